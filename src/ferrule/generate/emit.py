@@ -57,12 +57,17 @@ def tile_names(form: Form) -> tuple[str, ...]:
 
 
 @functools.cache
-def _template() -> "jinja2.Template":
+def _template(name: str = "pointwise") -> "jinja2.Template":
     import jinja2
 
-    text = Path(__file__).with_name("pointwise.py.jinja").read_text()
+    text = (Path(__file__).parent / f"{name}.py.jinja").read_text()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     return environment.from_string(text)
+
+
+def fill(template: str, /, **values: Any) -> str:
+    """`template` is a path from this package, without `.py.jinja`."""
+    return _template(template).render(**values)
 
 
 def _converted(expression: str, conversion: Conversion) -> str:
@@ -90,20 +95,24 @@ def _number_type(name: str, index_bits: int) -> str:
     return "tl.int1" if name == "aligned" else f"tl.{'u' * name.startswith(('multiplier', 'shift'))}int{index_bits}"
 
 
-def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
-    """The kernel's name and text."""
-    parameters, returned, results, form, numbers = blueprint
+def operand_names(operands: int, outputs: int) -> list[str]:
+    return [*(f"in{index}" for index in range(operands - outputs)), *(f"out{index}" for index in range(outputs))]
+
+
+def declared(name: str, parameter: Parameter) -> str:
+    if parameter.dtype is None:
+        return f"{name}: tl.constexpr"
+    return f"{name}: {triton_name(parameter.dtype)}" if parameter.by_value else name
+
+
+def render_visit(kernel: str, parameters: tuple[Parameter, ...], returned: int, results: tuple[Result, ...]) -> str:
+    """The text of `{kernel}_visit`, which reads a block of each input, calls the scalar function and writes."""
     count = len(parameters) - len(results)
-    names = [*(f"in{index}" for index in range(count)), *(f"out{index}" for index in range(len(results)))]
-    declared, reads = [], {}
+    names = operand_names(len(parameters), len(results))
+    reads = {}
     offsets: dict[str, str] = {}
     for name, parameter in zip(names, parameters, strict=True):
-        if parameter.dtype is None:
-            declared.append(f"{name}: tl.constexpr")
-        elif parameter.by_value:
-            declared.append(f"{name}: {triton_name(parameter.dtype)}")
-        else:
-            declared.append(name)
+        if parameter.dtype is not None and not parameter.by_value:
             offsets[name] = f"{name}, offsets[{len(offsets)}], mask"
     for index, (name, parameter) in enumerate(zip(names[:count], parameters, strict=False)):
         if name in offsets:
@@ -121,23 +130,34 @@ def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
         value = _converted(value, (*before, torch.float32 if stored in FP8 else stored))
         options = _storage_options(parameter) + (f", SATURATE={saturates(stored)}" if stored in FP8 else "")
         writes.append(f"write({offsets[name]}, {value}{options})")
-
-    stem = function_name if function_name.isascii() and function_name != "walk" else "pointwise"
-    name = f"{stem}_{'tiled' if form.tiled else 'flat'}"
-    return name, _template().render(
-        name=name,
-        form=form,
+    return fill(
+        "visit",
+        name=kernel,
         returned=returned,
-        operands=names,
         visit_parameters=[
-            text if text.endswith("constexpr") else name for name, text in zip(names, declared, strict=True)
+            name if each.dtype else declared(name, each) for name, each in zip(names, parameters, strict=True)
         ],
         reads=reads.items(),
         evaluations=[list(map(_converted, inputs, conversions)) for conversions in evaluations],
         writes=writes,
+    )
+
+
+def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
+    """The kernel's name and text."""
+    parameters, returned, results, form, numbers = blueprint
+    names = operand_names(len(parameters), len(results))
+    stem = function_name if function_name.isascii() and function_name != "walk" else "pointwise"
+    name = f"{stem}_{'tiled' if form.tiled else 'flat'}"
+    return name, fill(
+        "pointwise",
+        name=name,
+        form=form,
+        operands=names,
+        visit=render_visit(name, parameters, returned, results),
         unspecialized=[*(name for name, each in zip(names, parameters, strict=True) if each.by_value), *numbers],
         parameters=[
-            *declared,
+            *map(declared, names, parameters),
             *(f"{name}: {_number_type(name, form.index_bits)}" for name in numbers),
             *(f"{name}: tl.constexpr" for name in tile_names(form)),
         ],
@@ -147,19 +167,23 @@ def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
     )
 
 
-def build(function: JITFunction, blueprint: Blueprint) -> JITFunction:
-    name, text = render(function.__name__, blueprint)
+def define(name: str, text: str, visible: dict[str, Any]) -> JITFunction:
+    """Runs the text, which may use the names in `visible` and all that a visit needs."""
     label = f"<ferrule {name} {digest_of(text)[:12]}>"
     linecache.cache[label] = len(text), None, text.splitlines(keepends=True), label  # Triton reads source from here
     helpers = [cast, elements.read, elements.write, elements.round_to_fp8, elements.count_of, elements.not_a_float]
-    helpers += [walks.walk_flat, walks.walk_tiled]
     scope: dict[str, Any] = {helper.__name__: helper for helper in helpers}
-    scope |= {"triton": triton, "tl": tl, "ferrule": SimpleNamespace(jit=jit), "scalar_function": function}
-    scope |= {"IN_ORDER": walks.IN_ORDER, "__name__": _MODULE}
+    scope |= {"triton": triton, "tl": tl, "ferrule": SimpleNamespace(jit=jit), "__name__": _MODULE, **visible}
     exec(compile(text, label, "exec"), scope)
-    scope[name].launch_metadata = costs.declaration(function)
-    scope[name]._ferrule_home = function.__module__
     return scope[name]
+
+
+def build(function: JITFunction, blueprint: Blueprint) -> JITFunction:
+    visible = {"walk_flat": walks.walk_flat, "walk_tiled": walks.walk_tiled, "IN_ORDER": walks.IN_ORDER}
+    kernel = define(*render(function.__name__, blueprint), {**visible, "scalar_function": function})
+    kernel.launch_metadata = costs.declaration(function)
+    kernel._ferrule_home = function.__module__
+    return kernel
 
 
 def listing(function: JITFunction, blueprint: Blueprint, tile: Tile) -> str:
