@@ -1,4 +1,4 @@
-"""A runtime for Triton kernels. Only the names in `__all__`, `ferrule.compat` and `ferrule.math` are public."""
+"""A runtime for Triton kernels. Only the names in `__all__` and the modules `compat`, `math` and `ops` are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from ferrule.settings import settings
 if TYPE_CHECKING:
     from ferrule import compat as compat
     from ferrule import math as math
+    from ferrule import ops as ops
     from ferrule.backends.dispatcher import dispatch
     from ferrule.fleet.warming import warm
     from ferrule.generate.buffers import StridedBuffer
@@ -68,7 +69,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("compat", "math"):
+        if name in ("compat", "math", "ops"):
             return importlib.import_module(f"ferrule.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

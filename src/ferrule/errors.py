@@ -24,6 +24,14 @@ class OperandError(FerruleError, RuntimeError, ValueError):
     """A generated operator cannot take an operand's shape, dtype, device or memory. PyTorch raises RuntimeError."""
 
 
+class UnsupportedError(OperandError, NotImplementedError):
+    """An operator of `ferrule.ops` lacks this dtype or option, which PyTorch's may have."""
+
+
+class DimensionError(OperandError, IndexError):
+    """A dimension is out of range. PyTorch raises IndexError."""
+
+
 class BackendError(FerruleError, ValueError):
     """No back end, or not the one that was asked for, can run a call. `reasons` has each one's refusal."""
 

@@ -94,5 +94,6 @@ def promote(schema: Schema, operands: Sequence[Operand], default: torch.dtype) -
                 conversions.append(_promoted(operand, rule[1], rule[0].promotion))
             else:
                 conversions.append(_unpromoted(operand, common, output.promotion))
-        typings.append(Typing(torch.bool if output.promotion is Promotion.ALWAYS_BOOL else common, tuple(conversions)))
+        result = output.dtype or (torch.bool if output.promotion is Promotion.ALWAYS_BOOL else common)
+        typings.append(Typing(result, tuple(conversions)))
     return tuple(typings)

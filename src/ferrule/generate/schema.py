@@ -41,6 +41,7 @@ class Output:
     promotion: Promotion
     assumed: bool = False  # nobody asked for this promotion
     conditions: tuple[int, ...] = ()  # inputs that stay bool if they are
+    dtype: Any = None  # the result's, if the inputs decide only the compute type
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,176 @@
+"""Pointwise operators with PyTorch's restrictions and gradients. Both cost time only when a call is planned."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ferrule.errors import ArgumentError, OperandError, UnsupportedError
+from ferrule.generate.calls import Calls
+from ferrule.generate.dtypes import STORABLE
+from ferrule.generate.gradients import Backward
+from ferrule.generate.layout import View
+from ferrule.generate.operands import Operand, Strided, bind, describe
+from ferrule.generate.planner import Planner
+from ferrule.generate.pointwise import Operator
+from ferrule.generate.promotion import promote
+from ferrule.generate.results import Results, infer
+from ferrule.generate.schema import Input, Limits, Output, Promotion, Role, Schema
+from ferrule.launch.plans import Condition, Recipe
+from ferrule.triton_api import JITFunction
+from ferrule.triton_api.guards import MISSING
+
+Function = Callable[..., Any]
+
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+BITS = INTEGERS | {torch.bool}
+NUMBERS = FLOATS | INTEGERS
+USUAL = FLOATS | BITS
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What PyTorch asks of a call. Strings list parameters of the scalar function, by name."""
+
+    promotion: str = "DEFAULT"
+    dtypes: Collection[torch.dtype] = USUAL  # for the operands' common dtype
+    either: str = ""  # operands that may be numbers
+    numbers: str = ""  # always numbers, of any type
+    apart: str = ""  # operands with no say in the common dtype
+    results: Sequence[torch.dtype | None] = (None,)  # the dtype of each, where promotion does not decide it
+    casts: bool | None = None  # whether out= may have another dtype. By default, unless one operand keeps its own
+    check: Function | None = None  # takes the inputs and raises. It may look at types and layouts, but not at values
+    like: Function | None = None  # PyTorch's operator on the same inputs, if the mirrored one takes others
+    layout: torch.memory_format | None = None  # of a new result, if it is not that of an elementwise operator
+    instead: Function | None = None  # takes the inputs and the output or None, and does the scalar function's work
+
+
+def _input(parameter: inspect.Parameter, rules: Rules) -> Input:
+    name, annotation = parameter.name, parameter.annotation
+    role: Role = "any" if name in rules.either.split() else "tensor"
+    if annotation is not tl.tensor or name in rules.numbers.split():
+        role = "constant" if annotation is tl.constexpr else "number"
+    default = MISSING if parameter.default is parameter.empty else parameter.default
+    return Input(name, role, annotation if annotation in (bool, int, float) else None, default)
+
+
+def _schema(name: str, function: JITFunction, rules: Rules) -> Schema:
+    """Built directly, since `ferrule.pointwise` would parse every function on import to find its author's mistakes."""
+    inputs = tuple(_input(parameter, rules) for parameter in function.signature.parameters.values())
+    promoted = tuple(
+        position
+        for position, each in enumerate(inputs)
+        if each.role in ("any", "tensor") and each.name not in rules.apart.split()
+    )
+    promotion = Promotion[rules.promotion]
+    outputs = tuple(Output(index, promoted, promotion, dtype=dtype) for index, dtype in enumerate(rules.results))
+    return Schema(name, inputs, outputs, len(outputs), Limits())
+
+
+def _backward(schema: Schema, reference: Function, by_position: bool) -> Backward:
+    """Runs PyTorch's operator again, for its derivative."""
+
+    def run(grads: Sequence[Any], inputs: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
+        again, values = torch.is_grad_enabled(), list(inputs)
+        with torch.enable_grad():
+            for position in wanted:  # a tensor that is passed twice has a gradient for each place
+                value = values[position]
+                values[position] = value.view_as(value) if again else value.detach().requires_grad_()
+            named = {
+                each.name: value
+                for each, value in zip(schema.inputs, values, strict=True)
+                if each.role in ("number", "constant") and not by_position
+            }
+            outputs = reference(*values[: len(values) - len(named)], **named)
+        first = outputs[0] if isinstance(outputs, tuple) else outputs
+        if not first.requires_grad:
+            return [None] * len(wanted)
+        leaves = [values[position] for position in wanted]
+        return torch.autograd.grad(first, leaves, grads[0], create_graph=again, allow_unused=True)
+
+    return run
+
+
+class _CheckedCalls(Calls):
+    def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function) -> None:
+        schema = _schema(name, function, rules)
+        super().__init__(Planner(function, schema), _backward(schema, rules.like or reference, bool(rules.like)))
+        self.rules = rules
+
+    def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = bind(self.schema, args, kwargs)
+        operands = describe(self.schema, values)
+        self._check(values, operands)
+        inputs, out = values[: len(self.schema.inputs)], values[len(self.schema.inputs)]
+        if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values):
+            if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
+                with torch.no_grad():  # This is a kernel under the dispatcher, which has made the graph already.
+                    return self(*args, **kwargs)
+            if any(value is out for value in inputs) and isinstance(out, torch.Tensor):
+                return self._update_in_graph(inputs, out, operands)
+        return super().resolve(key, args, kwargs)
+
+    def _check(self, values: tuple[Any, ...], operands: tuple[Operand, ...]) -> None:
+        schema, rules, count = self.schema, self.rules, len(self.schema.inputs)
+        if not any(isinstance(value, torch.Tensor) for value in values[:count]):
+            raise ArgumentError(f"{schema.name} needs at least one tensor, but got only numbers.")
+        plain = Output(0, schema.outputs[0].inputs, Promotion.DEFAULT)
+        default = torch.get_default_dtype()
+        [typing] = promote(Schema(schema.name, schema.inputs, (plain,), 1, schema.limits), operands, default)
+        known = STORABLE if rules.dtypes == STORABLE else USUAL
+        foreign = [each.dtype for each in operands if isinstance(each, Strided) and each.dtype not in known]
+        if foreign or typing.result not in rules.dtypes:
+            raise UnsupportedError(f"{schema.name} is not implemented for {[*foreign, typing.result][0]}. Convert it.")
+        if rules.check:
+            rules.check(*values[:count])
+        keeps = len(plain.inputs) == 1 and rules.promotion in ("DEFAULT", "NO_OPMATH")
+        if not (not keeps if rules.casts is None else rules.casts):
+            for each, out in zip(promote(schema, operands, default), operands[count:], strict=True):
+                if out and out.dtype != each.result:
+                    raise OperandError(f"{schema.name}: the output must have the dtype {each.result}, not {out.dtype}.")
+
+    def _update_in_graph(self, inputs: tuple[Any, ...], out: torch.Tensor, operands: tuple[Operand, ...]) -> Any:
+        """The backward needs the value that is about to be overwritten."""
+        shape = infer(self.schema, operands, torch.get_default_dtype(), None).shape
+        if shape != out.shape:
+            raise OperandError(f"{self.schema.name}: a result of shape {shape} does not fit {tuple(out.shape)}.")
+        before = out.clone()
+        result = self(*(before if value is out else value for value in inputs))
+        try:
+            return out.copy_(result)
+        except RuntimeError as error:  # autograd refuses to write a leaf, or a view of one
+            raise OperandError(f"{self.schema.name}: {error}") from None
+
+    def _recipe(
+        self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results, conditions: list[Condition]
+    ) -> Recipe:
+        last = operands[-1]
+        if self.rules.instead:
+            return Recipe(self.rules.instead, (), (), (None,) * len(values), (), tuple(conditions))
+        if self.rules.layout and values[-1] is None and isinstance(last, Strided):
+            model = values[0].expand(results.shape)
+            strides = torch.empty_like(model, device="meta", memory_format=self.rules.layout).stride()
+            operands = (*operands[:-1], last._replace(view=View(results.shape, strides)))
+        return super()._recipe(values, operands, results, conditions)
+
+
+def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function) -> Operator:
+    """A parameter that is annotated `tl.tensor` is an operand, and `float` or `int` makes it a number.
+
+    `reference` is PyTorch's operator. It gets the operands by position, and the rest by name.
+    """
+    calls = _CheckedCalls(name, triton.jit(scalar), rules, reference)
+    operator = Operator(calls)
+    empty, kind = inspect.Parameter.empty, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [
+        inspect.Parameter(each.name, kind, default=empty if each.default is MISSING else each.default)
+        for each in calls.schema.inputs
+    ]
+    out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
+    vars(operator)["__signature__"] = inspect.Signature([*parameters, out])
+    return operator

@@ -1,0 +1,48 @@
+"""How PyTorch treats the numbers among a call's arguments. A plan knows only their types, so checks run each time."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ferrule import math as fm
+from ferrule.errors import ArgumentError, DimensionError, OperandError
+from ferrule.ops.kernels import FLOATS, INTEGERS
+
+# An unsigned type also takes a negative int, which wraps.
+_RANGES: dict[object, tuple[float, float]] = {
+    **{dtype: (torch.finfo(dtype).min, torch.finfo(dtype).max) for dtype in FLOATS},
+    **{dtype: (torch.iinfo(dtype).min or -torch.iinfo(dtype).max, torch.iinfo(dtype).max) for dtype in INTEGERS},
+}
+
+
+def check_fits(operator: str, value: Any, like: Any) -> None:
+    """Refuses a number that the dtype of the tensor `like` cannot hold."""
+    if type(value) in (int, float) and (bounds := _RANGES.get(getattr(like, "dtype", None))):
+        low, high = bounds
+        if not low <= value <= high and (math.isfinite(value) or like.dtype in INTEGERS):
+            raise OperandError(f"{operator}: {value} cannot be converted to {like.dtype} without overflow.")
+
+
+def axis_of(operator: str, dim: int, rank: int) -> int:
+    """A 0-dim tensor takes the dimensions of a 1-dim one."""
+    count = max(rank, 1)
+    if not isinstance(dim, int):
+        raise ArgumentError(f"{operator}: a dimension must be an int, not {dim!r}.")
+    if not -count <= dim < count:
+        raise DimensionError(f"{operator}: dimension {dim} is out of the range [{-count}, {count - 1}].")
+    return dim % count
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    """Half types as fp32."""
+    return x.to(tl.float32) if x.dtype.is_fp16() or x.dtype.is_bf16() else x
+
+
+@triton.jit
+def rounded(number: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A limit takes the tensor's dtype before it is compared with the elements."""
+    return widened(fm.cast(number, like.dtype))
