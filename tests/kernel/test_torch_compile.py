@@ -22,12 +22,13 @@ def dynamo(monkeypatch):
     torch._dynamo.reset()
 
 
+def kernels_in(graph):
+    return [kernel_side_table.get_kernel(n.kwargs["kernel_idx"]) for n in graph.graph.nodes if "kernel_idx" in n.kwargs]
+
+
 def blocks_in(graph):
     """For each launch in the graph, the blocks that Inductor would be given to choose from."""
-    kernels = [
-        kernel_side_table.get_kernel(n.kwargs["kernel_idx"]) for n in graph.graph.nodes if "kernel_idx" in n.kwargs
-    ]
-    return [tuple(config.kwargs["BLOCK"] for config in getattr(kernel, "configs", ())) for kernel in kernels]
+    return [tuple(config.kwargs["BLOCK"] for config in getattr(kernel, "configs", ())) for kernel in kernels_in(graph)]
 
 
 class Recorder:
@@ -102,6 +103,15 @@ def test_a_symbolic_key_is_left_to_inductor():
     kernel = ferrule.autotune(configs(), ["n"])(ferrule.jit(add_one))
     launch(kernel, Bench())
     assert traced(caller(kernel), dynamic=True) == [BLOCKS]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_is_told_what_its_trials_must_not_write(dynamic):
+    kernel, seen = ferrule.autotune(configs(), ["n"])(ferrule.jit(add_one)), []
+    backend = lambda graph, inputs: seen.extend(kernels_in(graph)) or graph  # noqa: E731
+    result = torch.compile(caller(kernel), backend=backend, fullgraph=True, dynamic=dynamic)(torch.ones(100))
+    assert result.tolist() == [3] * 100
+    assert [each.restore_value for each in seen] == [kernel.arg_names[:1]] and kernel.restore_value == []
 
 
 def test_deterministic_mode_traces_the_first_config():

@@ -1,8 +1,8 @@
-"""Gives `torch.compile` the stored winner.
+"""Gives `torch.compile` the stored winner, or else the names of the tensors that its trials must not write.
 
 Inductor copies a tuner's configs and times them itself, unless there is only one. So while a call is traced, the
-tuner is swapped for a copy that holds just the winner. This leans on torch's private tracer: if that changes, or if a
-key's value is symbolic, Inductor tunes as it would for Triton.
+tuner is swapped for a copy that holds just the winner. With no winner the copy has a longer `restore_value`. This leans
+on torch's private tracer: if that changes, Inductor tunes as it would for Triton.
 """
 
 import copy
@@ -18,6 +18,7 @@ from ferrule.launch import layers
 from ferrule.triton_api import Autotuner, Config
 from ferrule.tune.call import Call
 from ferrule.tune.candidates import config_text
+from ferrule.tune.effects import effects_of
 
 _TRACER_MODULE = "torch._higher_order_ops.triton_kernel_wrap"
 
@@ -35,8 +36,8 @@ def _example(value: Any) -> Any:
     return value.as_proxy().node.meta["example_value"]
 
 
-def _winner(tuner: Autotuner, args: Any, kwargs: dict[str, Any]) -> Config | None:
-    call = Call(tuner, tuple(map(_example, args)), {name: _example(value) for name, value in kwargs.items()}, None)
+def _winner(call: Call) -> Config | None:
+    tuner = call.tuner
     # Pruning on a symbol would tie the whole graph to that symbol's present value.
     decisive = call.passed.values() if call.is_pruned else [call.passed.get(name) for name in tuner.keys]
     symbolic = any(isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) for value in decisive)
@@ -56,22 +57,40 @@ def _narrowed(tuner: Autotuner, winner: Config) -> Autotuner:
     return copies[key]
 
 
+def _guarded(call: Call) -> Autotuner:
+    """Inductor tries its configs on clones of what `restore_value` names, and on the caller's tensors otherwise."""
+    tuner = call.tuner
+    tensors = frozenset(name for name, value in call.passed.items() if isinstance(value, torch.Tensor))
+    written = tuple(sorted(effects_of(call.fn, tensors).writes & tensors - {*tuner.restore_value}))
+    if not written:
+        return tuner
+    copies = vars(tuner).setdefault("_ferrule_guarded", {})
+    key = id(tuner), written
+    if key not in copies or copies[key].configs is not tuner.configs:
+        copies[key] = copy.copy(tuner)
+        copies[key].restore_value = [*tuner.restore_value, *written]
+    return copies[key]
+
+
 def _with_winner(tracer: Any, variable: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tuner = variable.kernel
     ours = isinstance(tuner, Autotuner) and getattr(type(tuner), "configs", None) is CONFIGS
     if not ours or len(tuner.configs) < 2:
         return variable
+    stand_in = tuner
     try:
-        winner = _winner(tuner, args, kwargs)
+        call = Call(tuner, tuple(map(_example, args)), {name: _example(value) for name, value in kwargs.items()}, None)
+        stand_in = _guarded(call)
+        if (winner := _winner(call)) is not None:
+            stand_in = _narrowed(tuner, winner)
     except FrozenError:
         raise
     except Exception as error:
         log.logger.info("%s: Inductor tunes this call itself: %s", tuner.base_fn.__name__, summarize(error))
-        return variable
-    if winner is None:
+    if stand_in is tuner:
         return variable
     variable = copy.copy(variable)
-    tracer.init_variable(variable, _narrowed(tuner, winner), None, variable.grid)
+    tracer.init_variable(variable, stand_in, None, variable.grid)
     return variable
 
 
