@@ -6,8 +6,8 @@ import pytest
 import ferrule
 
 PUBLIC = """
-    Config FerruleError Space StridedBuffer autotune cdiv compile_async device dispatch heuristics jit next_power_of_2
-    patch pointwise register_policy register_strategy settings warm
+    Config FerruleError Space StridedBuffer autotune cdiv compile_async device dispatch enable heuristics jit
+    next_power_of_2 patch pointwise register_policy register_strategy settings warm
 """
 
 

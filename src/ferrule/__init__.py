@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ferrule.kernel.ahead import compile_async
     from ferrule.kernel.decorators import autotune, heuristics, jit
     from ferrule.kernel.patching import patch
+    from ferrule.routing.switch import enable
     from ferrule.triton_api import Config
     from ferrule.triton_api.host_math import cdiv, next_power_of_2
     from ferrule.tune.buckets import register_strategy
@@ -35,6 +36,7 @@ __all__ = [
     "compile_async",
     "device",
     "dispatch",
+    "enable",
     "heuristics",
     "jit",
     "next_power_of_2",
@@ -56,6 +58,7 @@ _HOMES = {
     "compile_async": "kernel.ahead",
     "device": "hardware.properties",
     "dispatch": "backends.dispatcher",
+    "enable": "routing.switch",
     "heuristics": "kernel.decorators",
     "jit": "kernel.decorators",
     "next_power_of_2": "triton_api.host_math",

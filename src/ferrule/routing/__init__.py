@@ -1,0 +1,1 @@
+"""Routes PyTorch's operators to those of `ferrule.ops`."""

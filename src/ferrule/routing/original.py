@@ -1,0 +1,66 @@
+"""PyTorch's own side of one overload: what the dispatcher knows of it, and how to call its kernel."""
+
+from typing import Any
+
+import torch
+
+from ferrule.routing import wrapping
+from ferrule.routing.wrapping import NUMBER_TYPES, wrap
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+class Overload:
+    def __init__(self, name: str) -> None:
+        packet, _, variant = name.partition(".")
+        self.op = getattr(getattr(torch.ops.aten, packet), variant or "default")
+        self.name: str = self.op.name()
+        arguments = self.op._schema.arguments
+        tensors = [(at, each) for at, each in enumerate(arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")]
+        self._positions = [at for at, each in tensors if not each.kwarg_only]
+        self._keywords = [each.name for _, each in tensors if each.kwarg_only and not each.is_write]
+        self.writes = any(each.is_write for each in arguments)
+        # Where the dispatcher advances the versions of what is written. For lists it leaves that to the kernel.
+        self.versioned: list[int | str] = [
+            each.name if each.kwarg_only else at
+            for at, each in tensors
+            if each.is_write and _has_kernel(self.name, "ADInplaceOrView")
+        ]
+
+    def can_be_routed(self, key: str) -> bool:
+        """A kernel for one that only decomposes would take its gradient away. Its pieces are routed in its place."""
+        if _has_kernel(self.name, key):
+            return True
+        explicit = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+        return any(_has_kernel(self.name, each) for each in explicit)
+
+    def takes_names(self) -> bool:
+        """Whether named tensors reach its kernel. Recent versions of PyTorch have none."""
+        return hasattr(torch.Tensor, "has_names") and _has_kernel(self.name, "Named")
+
+    def rewrap(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The positional arguments as C++ had them. The keywords are changed in place."""
+        values = list(args)
+        for at in self._positions:
+            if at < len(values) and type(values[at]) in NUMBER_TYPES:
+                values[at] = wrap(values[at])
+        for name in self._keywords:
+            if type(kwargs.get(name)) in NUMBER_TYPES:
+                kwargs[name] = wrap(kwargs[name])
+        return values
+
+
+class Original:
+    """The kernel that is in place now."""
+
+    def __init__(self, overload: Overload, key: str) -> None:
+        wrapping.templates()
+        self._rewrap = overload.rewrap
+        self._call = torch.library.get_kernel(overload.op, key).call_boxed
+        self._keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = self._rewrap(args, kwargs)
+        return self._call(self._keys, *values, **kwargs)
