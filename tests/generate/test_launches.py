@@ -111,7 +111,7 @@ def test_a_config_bounds_the_launch(gpu):
     operator = ferrule.pointwise(plus, config={"max_grid_size": 7, "max_num_warps": 2, "max_tile_size": 256})
     for size in (100, 1000, 100_000):
         operator(gpu.tensor(size), 1)
-    assert [(launch.grid[0], launch.block[0]) for launch in gpu.take()] == [(1, 32), (4, 32), (7, 32)]
+    assert [(launch.grid[0], launch.block[0]) for launch in gpu.take()] == [(1, 64), (4, 64), (7, 64)]
 
 
 def test_an_edit_to_a_global_takes_effect():

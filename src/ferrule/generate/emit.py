@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -70,7 +71,7 @@ def fill(template: str, /, **values: Any) -> str:
     return _template(template).render(**values)
 
 
-def _converted(expression: str, conversion: Conversion) -> str:
+def converted(expression: str, conversion: Conversion) -> str:
     for dtype in conversion:
         if dtype in FP8:
             expression = f"round_to_fp8({expression}, {short_name(dtype)!r}, SATURATE={saturates(dtype)})"
@@ -79,9 +80,17 @@ def _converted(expression: str, conversion: Conversion) -> str:
     return expression
 
 
-def _storage_options(parameter: Parameter) -> str:
+def storage_options(parameter: Parameter) -> str:
     fp8 = f", FP8={short_name(parameter.dtype)!r}" if parameter.dtype and parameter.dtype in FP8 else ""
     return fp8 + ", NEGATED=True" * parameter.negated
+
+
+def written(value: str, parameter: Parameter, result: Result) -> str:
+    """The arguments of `write` from the value on."""
+    *before, stored = result.rounding
+    value = f"not_a_float({value})" if result.refuses_floats else value
+    value = converted(value, (*before, torch.float32 if stored in FP8 else stored))
+    return value + storage_options(parameter) + (f", SATURATE={saturates(stored)}" if stored in FP8 else "")
 
 
 def _strides(tensor: int, pattern: Pattern) -> str:
@@ -91,8 +100,8 @@ def _strides(tensor: int, pattern: Pattern) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
 
-def _number_type(name: str, index_bits: int) -> str:
-    return "tl.int1" if name == "aligned" else f"tl.{'u' * name.startswith(('multiplier', 'shift'))}int{index_bits}"
+def number_type(name: str, index_bits: int) -> str:
+    return "tl.int32" if name == "aligned" else f"tl.{'u' * name.startswith(('multiplier', 'shift'))}int{index_bits}"
 
 
 def operand_names(operands: int, outputs: int) -> list[str]:
@@ -116,7 +125,7 @@ def render_visit(kernel: str, parameters: tuple[Parameter, ...], returned: int, 
             offsets[name] = f"{name}, offsets[{len(offsets)}], mask"
     for index, (name, parameter) in enumerate(zip(names[:count], parameters, strict=False)):
         if name in offsets:
-            reads[f"x{index}"] = f"read({offsets[name]}, offsets[{len(offsets) - 1}]{_storage_options(parameter)})"
+            reads[f"x{index}"] = f"read({offsets[name]}, offsets[{len(offsets) - 1}]{storage_options(parameter)})"
     inputs = [f"x{index}" if name in offsets else name for index, name in enumerate(names[:count])]
 
     # Outputs that differ in their compute types each get a call, of which the compiler keeps what they use.
@@ -124,12 +133,7 @@ def render_visit(kernel: str, parameters: tuple[Parameter, ...], returned: int, 
     writes = []
     for name, parameter, result in zip(names[count:], parameters[count:], results, strict=True):
         value = f"y{evaluations.index(result.conversions)}" + f"[{result.pick}]" * (returned > 1)
-        if result.refuses_floats:
-            value = f"not_a_float({value})"
-        *before, stored = result.rounding
-        value = _converted(value, (*before, torch.float32 if stored in FP8 else stored))
-        options = _storage_options(parameter) + (f", SATURATE={saturates(stored)}" if stored in FP8 else "")
-        writes.append(f"write({offsets[name]}, {value}{options})")
+        writes.append(f"write({offsets[name]}, {written(value, parameter, result)})")
     return fill(
         "visit",
         name=kernel,
@@ -138,7 +142,7 @@ def render_visit(kernel: str, parameters: tuple[Parameter, ...], returned: int, 
             name if each.dtype else declared(name, each) for name, each in zip(names, parameters, strict=True)
         ],
         reads=reads.items(),
-        evaluations=[list(map(_converted, inputs, conversions)) for conversions in evaluations],
+        evaluations=[list(map(converted, inputs, conversions)) for conversions in evaluations],
         writes=writes,
     )
 
@@ -158,7 +162,7 @@ def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
         unspecialized=[*(name for name, each in zip(names, parameters, strict=True) if each.by_value), *numbers],
         parameters=[
             *map(declared, names, parameters),
-            *(f"{name}: {_number_type(name, form.index_bits)}" for name in numbers),
+            *(f"{name}: {number_type(name, form.index_bits)}" for name in numbers),
             *(f"{name}: tl.constexpr" for name in tile_names(form)),
         ],
         tensor_strides=[_strides(*pair) for pair in enumerate(form.patterns)],
@@ -186,11 +190,14 @@ def build(function: JITFunction, blueprint: Blueprint) -> JITFunction:
     return kernel
 
 
+def with_callees_text(kernel: JITFunction, first: Sequence[JITFunction]) -> list[str]:
+    """The source of every function that a kernel calls, down to `ferrule.math` and Triton's own."""
+    called = [each for each in with_callees(kernel, JITCallable) if each.__module__ != _MODULE]
+    return [each.src for each in sorted(called, key=lambda each: all(each is not other for other in first))]
+
+
 def listing(function: JITFunction, blueprint: Blueprint, tile: Tile) -> str:
-    """The entry point, then every function that it calls, down to `ferrule.math` and Triton's own."""
     name, text = render(function.__name__, blueprint)
     sides = ", ".join(f"{key}={side}" for key, side in zip(tile_names(blueprint.form), tile.sides, strict=True))
     heading = f"# {name} runs with {sides} and num_warps={tile.num_warps}. scalar_function is {function.__name__}.\n"
-    found = with_callees(build(function, blueprint), JITCallable)
-    called = sorted((each for each in found if each.__module__ != _MODULE), key=lambda each: each is not function)
-    return "\n\n".join([heading + text, *(each.src for each in called)])
+    return "\n\n".join([heading + text, *with_callees_text(build(function, blueprint), [function])])

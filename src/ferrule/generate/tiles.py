@@ -40,7 +40,7 @@ def _bounded(tile: Tile, limits: Limits) -> Tile:
 @functools.lru_cache(maxsize=256)
 def flat_tiles(vector: int, limits: Limits) -> tuple[Tile, ...]:
     """The first is the default. For simple functions on an H100 the others are within a few percent of it."""
-    choices = [(2, 4), (1, 4), (4, 4), (1, 8), (2, 8), (4, 8)]  # vectors for each thread, and warps
+    choices = [(1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8)]  # vectors for each thread, and warps
     tiles = (Tile((vectors * vector * 32 * warps,), warps) for vectors, warps in choices)
     return tuple(dict.fromkeys(_bounded(tile, limits) for tile in tiles))
 

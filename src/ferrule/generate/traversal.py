@@ -52,6 +52,11 @@ def divisor(size: int, bits: int) -> tuple[int, int]:
     return (((1 << shift) - size) << bits) // size + 1, shift
 
 
+def divisor_numbers(axis: int, size: int, bits: int) -> dict[str, int]:
+    multiplier, shift = divisor(size, bits)
+    return {f"size{axis}": size, f"multiplier{axis}": multiplier, f"shift{axis}": shift}
+
+
 def _crossing_axis(layout: Layout) -> int | None:
     """The axis along which most of those tensors run that a walk along the innermost axis would cut across."""
     votes = Counter(
@@ -71,13 +76,13 @@ def _pattern(strides: Ints, sizes: Ints, tiled: bool) -> Pattern:
     return tuple(stride if axis <= tiled and stride in (0, 1) else None for axis, stride in enumerate(strides))
 
 
-def _is_aligned(layout: Layout, form: Form) -> bool:
+def _is_aligned(layout: Layout, form: Form, vector: int) -> bool:
     """Whether every run of consecutive elements consists of whole vectors."""
     multiples = list(layout.sizes[: 1 + form.tiled])
     for strides, pattern in zip(layout.strides, form.patterns, strict=True):
         if pattern and 1 in pattern:
             multiples += [stride for axis, stride in enumerate(strides) if axis != pattern.index(1)]
-    return all(number % form.vector == 0 for number in multiples)
+    return all(number % vector == 0 for number in multiples)
 
 
 def _numbers(layout: Layout, form: Form) -> dict[str, int]:
@@ -87,14 +92,15 @@ def _numbers(layout: Layout, form: Form) -> dict[str, int]:
     else:
         numbers = {"count": math.prod(sizes)}
     for axis in range(2 * form.tiled, form.rank - 1):
-        numbers[f"size{axis}"] = sizes[axis]
-        numbers[f"multiplier{axis}"], numbers[f"shift{axis}"] = divisor(sizes[axis], form.index_bits)
+        numbers |= divisor_numbers(axis, sizes[axis], form.index_bits)
     for tensor, (strides, pattern) in enumerate(zip(layout.strides, form.patterns, strict=True)):
         numbers |= {
             f"stride{tensor}_{axis}": strides[axis] for axis, known in enumerate(pattern or ()) if known is None
         }
-    if form.rank > 1:
-        numbers["aligned"] = _is_aligned(layout, form)
+    if form.tiled:
+        numbers["aligned"] = sum(_is_aligned(layout, form, vector) for vector in (form.vector, cdiv(form.vector, 2)))
+    elif form.rank > 1:
+        numbers["aligned"] = int(_is_aligned(layout, form, form.vector))
     return numbers
 
 

@@ -94,7 +94,7 @@ def flat_tile(
 ) -> None:
     index = tile * TILE + tl.arange(0, TILE // VECTOR)[:, None] * VECTOR
     lanes = tl.arange(0, VECTOR)[None, :]
-    if aligned:
+    if aligned != 0:
         flat_block(visit, operands, strides, index, lanes, unravel(index, divisors), index < count, VECTOR)
     elif tile * TILE + TILE <= count:  # without a mask, tensors in the order of the walk still move in vectors
         flat_block(visit, operands, strides, index, lanes, unravel(index + lanes, divisors), None, 1)
@@ -170,8 +170,10 @@ def tiled_tile(
     x = tile % across * WIDTH + tl.arange(0, WIDTH)[None, :]
     y = tile // across % down * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     batch = unravel(tile // across // down, divisors)
-    if aligned:
+    if aligned == 2:
         rectangle(x, y, batch, visit, operands, strides, width, height, VECTOR)
+    elif VECTOR > 2 and aligned == 1:
+        rectangle(x, y, batch, visit, operands, strides, width, height, VECTOR // 2)
     else:
         rectangle(x, y, batch, visit, operands, strides, width, height, 1)
 
@@ -191,7 +193,10 @@ def walk_tiled(
     VECTOR: tl.constexpr,
     LOOPS: tl.constexpr,
 ) -> None:
-    """Each program takes a rectangle of the first two axes, so a tensor that runs along either is read in order."""
+    """Each program takes a rectangle of the first two axes, so a tensor that runs along either is read in order.
+
+    `aligned` is 2 if the layout allows whole vectors, and 1 if it allows half ones.
+    """
     first = tl.program_id(0).to(width.dtype)
     if LOOPS:
         tiles = tl.cdiv(width, WIDTH) * tl.cdiv(height, HEIGHT) * depth
