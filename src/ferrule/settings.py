@@ -99,6 +99,7 @@ class Settings:
     host_snapshot_budget: int = _setting(4 << 30, _size)
     verify: bool = _setting(True, _flag)
     tune_generated: bool = _setting(False, _flag)
+    batch_invariant: bool = _setting(False, _flag)
     log_level: str | None = _setting(None, _choice("debug", "info", "warning", "error", "critical"))
 
 

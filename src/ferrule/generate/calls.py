@@ -1,13 +1,13 @@
 """An operator's cold call: check it, plan it, run it, and leave a recipe for the calls that follow."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from ferrule.errors import CompileError, OperandError, summarize
+from ferrule.errors import CompileError, OperandError, SettingError, summarize
 from ferrule.generate import gradients, handles, writes
 from ferrule.generate.dtypes import short_name
 from ferrule.generate.operands import (
@@ -23,11 +23,12 @@ from ferrule.generate.operands import (
 )
 from ferrule.generate.planner import Planner
 from ferrule.generate.results import Results, infer
+from ferrule.generate.schema import Schema
 from ferrule.launch import plans, signature, tensors
 from ferrule.launch.layers import Table, native
 from ferrule.launch.plans import Condition, Recipe
 from ferrule.settings import current, guard
-from ferrule.triton_api import CompilationError
+from ferrule.triton_api import CompilationError, JITFunction, knobs
 from ferrule.triton_api.code import code_of
 from ferrule.triton_api.guards import watch
 
@@ -38,17 +39,18 @@ def _as_now(function: Callable[[], Any]) -> Condition:
     return function, function()
 
 
-class Calls(Table):
-    """The recipes of one operator, by the layouts of its operands. `rank` is that of `instantiate`."""
+class BaseCalls(Table):
+    """The recipes of one operator, by the layouts of its operands. A subclass says what comes of a call, and how."""
 
     fingerprint = staticmethod(fingerprint)
+    rank: int | None = None
 
     def __init__(
-        self, planner: Planner, backward: gradients.Backward | None, rank: int | None = None, handle: str = ""
+        self, schema: Schema, functions: Sequence[JITFunction], backward: gradients.Backward | None, handle: str = ""
     ) -> None:
-        self.planner, self.schema, self.backward, self.rank = planner, planner.schema, backward, rank
-        self._instances: dict[int, Calls] = {}
-        self.handle = handle or handles.register(f"{planner.function.__module__}.{planner.function.__qualname__}", self)
+        self.schema, self.functions, self.backward = schema, functions, backward
+        name = "+".join(f"{function.__module__}.{function.__qualname__}" for function in functions)
+        self.handle = handle or handles.register(name, self)
         inputs, outputs = self.schema.inputs, self.schema.outputs
         kinds = [signature.CONSTEXPR if each.role == "constant" else signature.INFERRED for each in inputs]
         super().__init__(
@@ -64,25 +66,29 @@ class Calls(Table):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return native.run_planned(self, args, kwargs)
 
-    def of_rank(self, rank: int | None) -> "Calls":
-        if rank is None:
-            return self
-        return self._instances.get(rank) or self._instances.setdefault(
-            rank, Calls(self.planner, None, rank, self.handle)
-        )
+    def of_rank(self, rank: int | None) -> "BaseCalls":
+        return self
+
+    def infer(self, values: tuple[Any, ...], operands: tuple[Operand, ...], default: torch.dtype) -> Results:
+        raise NotImplementedError
+
+    def launching(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Recipe:
+        """Without allocators and conditions. The operands end with the final outputs."""
+        raise NotImplementedError
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = self.schema
         if "out" in kwargs and (len(schema.outputs) > 1 or isinstance(kwargs["out"], tuple | list)):
             return self(*args, **spread_outputs(schema, kwargs))
         dual_level = watch(vars(forward_ad), "_current_level")
-        guards = (guard(current()), dual_level, *code_of(self.planner.function).guards)
+        code = (each for function in self.functions for each in code_of(function).guards)
+        guards = (guard(current()), dual_level, *code)
         values = bind(schema, args, kwargs)
         present = {at: tensor for at, tensor in enumerate(map(tensor_behind, values)) if tensor is not None}
-        self._refuse_transforms(present, dual=dual_level[2] >= 0)
+        self.refuse_transforms(present, dual=dual_level[2] >= 0)
         operands = describe(schema, values)
         conditions = [_as_now(torch.get_default_dtype)]
-        results = infer(schema, operands, conditions[0][1], self.rank)
+        results = self.infer(values, operands, conditions[0][1])
 
         traced = torch._C._len_torch_dispatch_stack() or any(map(tensors.is_intercepted, present.values()))
         key = None if dual_level[2] >= 0 else key  # the key does not tell dual tensors from others
@@ -94,7 +100,7 @@ class Calls(Table):
                 recipe = Recipe(apply, (), (), (None,) * len(schema.inputs), (), tuple(conditions))
                 self.remember(key, native.Entry(recipe, guards))
                 return native.run_recipe(recipe, values)
-        resized = writes.check_outputs(schema, values, results.shape)
+        resized = writes.check_outputs(schema, values, results)
         if traced:
             return self._trace(values, operands, results, resized)
         if any(tensor.is_inference() for position, tensor in present.items() if position >= len(schema.inputs)):
@@ -117,10 +123,13 @@ class Calls(Table):
     ) -> Recipe:
         """The operands end with the final outputs."""
         recipe, count = _NO_LAUNCH, len(self.schema.inputs)
-        if 0 not in results.shape and results.device.type != "meta":
+        if results.device.type != "meta" and any(0 not in shape for shape in results.output_shapes()):
+            if knobs.runtime.interpret:
+                raise SettingError(
+                    f"{self.schema.name} cannot run under TRITON_INTERPRET. Unset it: CPU tensors do not need it."
+                )
             writes.check_memory(self.schema, values, operands, results.device)
-            plan = self.planner.plan(operands, results, exact=self.rank is None)
-            recipe = self.planner.recipe(plan, operands, current().tune_generated)
+            recipe = self.launching(values, operands, results)
         allocators: list[Callable[[], torch.Tensor] | None] = []
         for given, output in zip(values[count:], operands[count:], strict=True):
             allocate = None
@@ -130,7 +139,7 @@ class Calls(Table):
             allocators.append(allocate)
         return recipe._replace(allocators=tuple(allocators), conditions=tuple(dict.fromkeys(conditions)))
 
-    def _refuse_transforms(self, present: dict[int, torch.Tensor], dual: bool) -> None:
+    def refuse_transforms(self, present: dict[int, torch.Tensor], dual: bool) -> None:
         if torch._C._is_tracing():
             raise OperandError(f"{self.schema.name}: torch.jit.trace cannot record it. Use torch.compile or export.")
         for position, tensor in present.items():
@@ -145,6 +154,32 @@ class Calls(Table):
         from ferrule.generate import tracing
 
         if resized:
-            problem = f"would have to be resized to {results.shape}, which cannot be traced. Allocate it in that shape."
+            shape = results.output_shapes()[resized[0] - len(self.schema.inputs)]
+            problem = f"would have to be resized to {shape}, which cannot be traced. Allocate it in that shape."
             raise complaint(self.schema, resized[0], problem)
         return tracing.record(self, values, operands, results)
+
+
+class Calls(BaseCalls):
+    """Those of an elementwise operator. `rank` is that of `instantiate`."""
+
+    def __init__(
+        self, planner: Planner, backward: gradients.Backward | None, rank: int | None = None, handle: str = ""
+    ) -> None:
+        self.planner, self.rank = planner, rank
+        self._instances: dict[int, Calls] = {}
+        super().__init__(planner.schema, [planner.function], backward, handle)
+
+    def of_rank(self, rank: int | None) -> "Calls":
+        if rank is None:
+            return self
+        return self._instances.get(rank) or self._instances.setdefault(
+            rank, Calls(self.planner, None, rank, self.handle)
+        )
+
+    def infer(self, values: tuple[Any, ...], operands: tuple[Operand, ...], default: torch.dtype) -> Results:
+        return infer(self.schema, operands, default, self.rank)
+
+    def launching(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Recipe:
+        plan = self.planner.plan(operands, results, exact=self.rank is None)
+        return self.planner.recipe(plan, operands, current().tune_generated)

@@ -37,9 +37,10 @@ def read(
     block: tl.tensor,
     FP8: tl.constexpr = None,
     NEGATED: tl.constexpr = False,
+    EVICTION: tl.constexpr = None,
 ) -> tl.tensor:
     """The elements at these offsets, in the shape of `block`."""
-    x = tl.load(pointer + offsets, mask) if offsets.type.is_block() else tl.load(pointer)
+    x = tl.load(pointer + offsets, mask, eviction_policy=EVICTION) if offsets.type.is_block() else tl.load(pointer)
     if FP8 is not None:
         x = fp8_to_float(x, FP8)
     if NEGATED:
@@ -61,10 +62,11 @@ def write(
     FP8: tl.constexpr = None,
     SATURATE: tl.constexpr = False,
     NEGATED: tl.constexpr = False,
+    CACHING: tl.constexpr = None,
 ) -> None:
     """`x` has the tensor's dtype, or float32 for fp8."""
     if NEGATED:
         x = negate(x)
     if FP8 is not None:
         x = float_to_fp8(x, FP8, SATURATE)
-    tl.store(pointer + offsets, x, mask)
+    tl.store(pointer + offsets, x, mask, cache_modifier=CACHING)

@@ -141,7 +141,7 @@ def _strided(operator: str, name: str, value: torch.Tensor | StridedBuffer) -> S
 def describe(schema: Schema, values: tuple[Any, ...]) -> tuple[Operand, ...]:
     operands: list[Operand] = []
     for declared, value in zip(schema.inputs, values, strict=False):
-        if declared.role == "constant":
+        if declared.role == "constant" or (value is None and declared.default is None):
             if isinstance(value, torch.Tensor | StridedBuffer):
                 raise ArgumentError(f"{schema.name}: {declared.name!r} is a tl.constexpr, so it cannot be a tensor.")
             operands.append(None)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.errors import OperandError
-from ferrule.generate.layout import View, expanded_strides
+from ferrule.generate.layout import View, broadcast, expanded_strides
 from ferrule.launch.spans import Span, overlaps, span_of
 
 # The question is NP-hard in general. This many steps take a few milliseconds.
@@ -54,6 +54,8 @@ def _overlaps_itself(region: Region) -> bool:
 
 def _coincide(output: Region, other: Region) -> bool:
     shape = output.view.shape
+    if broadcast(shape, other.view.shape) != shape:
+        return False
     steps = zip(shape, output.view.strides, expanded_strides(other.view, shape), strict=True)
     same_start = (output.address, output.itemsize) == (other.address, other.itemsize)
     return same_start and all(size == 1 or one == two for size, one, two in steps)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.errors import SettingError
 from ferrule.generate import emit, tiles
 from ferrule.generate.buffers import StridedBuffer
 from ferrule.generate.dtypes import FP8
@@ -20,7 +19,7 @@ from ferrule.generate.schema import Schema
 from ferrule.generate.traversal import EXTENTS, Traversal, traverse
 from ferrule.kernel.decorators import autotune
 from ferrule.launch.plans import Recipe
-from ferrule.triton_api import Config, JITFunction, knobs
+from ferrule.triton_api import Config, JITFunction
 
 # AMD's limit is on threads, not programs.
 _MAX_PROGRAMS = 2**32 // 1024 - 1 if torch.version.hip else 2**31 - 1
@@ -56,10 +55,35 @@ def _item(value: torch.Tensor | StridedBuffer) -> Any:
     return value.item()
 
 
-def _slot(operand: Operand, parameter: Parameter) -> Callable[[Any], Any] | None:
+def slot_of(operand: Operand, parameter: Parameter) -> Callable[[Any], Any] | None:
     if isinstance(operand, Number):  # numpy's numbers become Python's
         return float if operand.dtype.is_floating_point else bool if operand.dtype == torch.bool else int
     return _item if parameter.by_value else _as_bytes if parameter.dtype in FP8 else None
+
+
+def parameters_of(schema: Schema, operands: Sequence[Operand], results: Results) -> tuple[Parameter, ...]:
+    """The operands end with the final outputs."""
+    count = len(schema.inputs)
+    conversions = zip(*(typing.conversions for typing in results.typings), strict=True)
+    inputs = (_parameter(each, results.device, steps) for each, steps in zip(operands, conversions, strict=False))
+    outputs = (Parameter(each.dtype, negated=each.negated) for each in operands[count:] if isinstance(each, Strided))
+    return (*inputs, *outputs)
+
+
+def computations(
+    function: JITFunction, schema: Schema, parameters: Sequence[Parameter], results: Results, exact: bool
+) -> tuple[Result, ...]:
+    """With `exact`, a value is rounded to its result dtype before it takes that of its output, as in PyTorch."""
+    found = []
+    for declared, typing, output in zip(schema.outputs, results.typings, parameters[len(schema.inputs) :], strict=True):
+        conversions, stored = list(typing.conversions), output.dtype or typing.result
+        if all(conversions[at][-1:] == (torch.bool,) for at in declared.inputs) and counts_booleans(function):
+            for position in declared.inputs:
+                conversions[position] += (torch.int32,)
+        rounding = (typing.result, stored) if exact and typing.result != stored else (stored,)
+        whole = declared.assumed and not typing.result.is_floating_point
+        found.append(Result(declared.index, tuple(conversions), rounding, whole))
+    return tuple(found)
 
 
 class Planner:
@@ -70,37 +94,20 @@ class Planner:
         self.kernel = functools.cache(functools.partial(emit.build, function))
         self._tuner = functools.cache(self._make_tuner)
 
-    def _results(self, results: Results, outputs: Sequence[Strided], exact: bool) -> tuple[Result, ...]:
-        found = []
-        for declared, typing, output in zip(self.schema.outputs, results.typings, outputs, strict=True):
-            conversions = list(typing.conversions)
-            if all(conversions[at] == (torch.bool,) for at in declared.inputs) and counts_booleans(self.function):
-                for position in declared.inputs:
-                    conversions[position] += (torch.int32,)
-            rounding = (typing.result, output.dtype) if exact and typing.result != output.dtype else (output.dtype,)
-            whole = declared.assumed and not typing.result.is_floating_point
-            found.append(Result(declared.index, tuple(conversions), rounding, whole))
-        return tuple(found)
-
     def plan(self, operands: Sequence[Operand], results: Results, exact: bool) -> Plan:
-        """With `exact`, a value is rounded to its result dtype before it takes that of its output, as in PyTorch."""
-        inputs = operands[: len(self.schema.inputs)]
-        outputs = [each for each in operands[len(inputs) :] if isinstance(each, Strided)]
-        conversions = zip(*(typing.conversions for typing in results.typings), strict=True)
-        parameters = [_parameter(each, results.device, steps) for each, steps in zip(inputs, conversions, strict=True)]
-        parameters += [Parameter(output.dtype, negated=output.negated) for output in outputs]
+        parameters = parameters_of(self.schema, operands, results)
         tensors = {
             position: operand
             for position, operand in enumerate(operands)
             if isinstance(operand, Strided) and not parameters[position].by_value
         }
         strides = [expanded_strides(each.view, results.shape) for each in tensors.values()]
-        layout = normalize(results.shape, strides, leader=len(tensors) - len(outputs))
+        layout = normalize(results.shape, strides, leader=len(tensors) - len(self.schema.outputs))
         widest = max(each.dtype.itemsize for each in tensors.values())
         traversal = traverse(layout, widest, self.schema.limits, _MAX_PROGRAMS)
-        computed = self._results(results, outputs, exact)
+        computed = computations(self.function, self.schema, parameters, results, exact)
         return Plan(
-            Blueprint(tuple(parameters), self.schema.returned, computed, traversal.form, tuple(traversal.numbers)),
+            Blueprint(parameters, self.schema.returned, computed, traversal.form, tuple(traversal.numbers)),
             traversal,
         )
 
@@ -115,11 +122,7 @@ class Planner:
     def recipe(self, plan: Plan, operands: Sequence[Operand], tuned: bool) -> Recipe:
         """Without allocators and conditions."""
         blueprint, traversal = plan
-        if knobs.runtime.interpret:
-            raise SettingError(
-                f"{self.schema.name} cannot run under TRITON_INTERPRET. Unset it: CPU tensors do not need it."
-            )
-        slots = tuple(map(_slot, operands, blueprint.parameters))
+        slots = tuple(map(slot_of, operands, blueprint.parameters))
         arguments = (*(None for _ in slots), *traversal.numbers.values())
         if tuned and len(traversal.tiles) > 1:
             names: Sequence[str] = emit.tile_names(blueprint.form)

@@ -56,11 +56,19 @@ def _promoted_dtype(schema: Schema, output: Output, operands: Sequence[Operand],
         raise OperandError(f"{schema.name}: PyTorch has no common dtype for {listed}. Convert one of them.") from None
     if output.promotion is Promotion.INT_TO_FLOAT and not common.is_floating_point:
         return default
+    if output.promotion is Promotion.INT_TO_LONG and not common.is_floating_point:
+        return torch.int64
     return torch.int64 if output.promotion is Promotion.BOOL_TO_LONG and common == torch.bool else common
 
 
 def _compute_dtype(dtype: torch.dtype, promotion: Promotion) -> torch.dtype:
     return torch.float32 if dtype in (FP8 if promotion is Promotion.NO_OPMATH else NARROW_FLOATS) else dtype
+
+
+def _result_dtype(common: torch.dtype, promotion: Promotion) -> torch.dtype:
+    if promotion is Promotion.COMPUTE_TYPE:
+        return _compute_dtype(common, promotion)
+    return {Promotion.ALWAYS_BOOL: torch.bool, Promotion.ALWAYS_LONG: torch.int64}.get(promotion, common)
 
 
 def _promoted(operand: Strided | Number, common: torch.dtype, promotion: Promotion) -> Conversion:
@@ -94,6 +102,5 @@ def promote(schema: Schema, operands: Sequence[Operand], default: torch.dtype) -
                 conversions.append(_promoted(operand, rule[1], rule[0].promotion))
             else:
                 conversions.append(_unpromoted(operand, common, output.promotion))
-        result = output.dtype or (torch.bool if output.promotion is Promotion.ALWAYS_BOOL else common)
-        typings.append(Typing(result, tuple(conversions)))
+        typings.append(Typing(output.dtype or _result_dtype(common, output.promotion), tuple(conversions)))
     return tuple(typings)

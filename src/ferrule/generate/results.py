@@ -19,6 +19,10 @@ class Results(NamedTuple):
     shape: Ints
     device: torch.device
     typings: tuple[Typing, ...]
+    views: tuple[View, ...] | None = None  # of new outputs, unless the operator is elementwise
+
+    def output_shapes(self) -> list[Ints]:
+        return [view.shape for view in self.views] if self.views else [self.shape] * len(self.typings)
 
 
 def _strided(operands: Sequence[Operand], start: int = 0) -> dict[int, Strided]:

@@ -24,6 +24,9 @@ class Promotion(enum.Enum):
     ALWAYS_BOOL = enum.auto()
     COMPLEX_TO_FLOAT = enum.auto()
     BOOL_TO_LONG = enum.auto()
+    INT_TO_LONG = enum.auto()
+    ALWAYS_LONG = enum.auto()
+    COMPUTE_TYPE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def _per_input(option: str, values: Any, count: int) -> Sequence[Any]:
     return values
 
 
-def _input(parameter: Any, declared: inspect.Parameter, is_tensor: Any, number_type: Any) -> Input:
+def declared_input(parameter: Any, declared: inspect.Parameter, is_tensor: Any, number_type: Any) -> Input:
     name = parameter.name
     if declared.kind is not declared.POSITIONAL_OR_KEYWORD:
         raise ValueError(f"{name!r} must be a plain parameter, not {declared.kind.description}.")
@@ -95,7 +98,7 @@ def _input(parameter: Any, declared: inspect.Parameter, is_tensor: Any, number_t
     return Input(name, "constant" if parameter.is_constexpr else role, number_type, default)
 
 
-def _output(index: int, method: Any, inputs: Sequence[Input]) -> Output:
+def declared_output(index: int, method: Any, inputs: Sequence[Input]) -> Output:
     if not isinstance(method, list | tuple) or len(method) < 2:
         raise ValueError(f"each of promotion_methods must look like (0, 1, 'DEFAULT'), not {method!r}.")
     *positions, kind = method
@@ -150,7 +153,7 @@ def _schema(
         raise ValueError(f"num_inputs is {num_inputs!r}, but the function takes {count}.")
     declarations = function.signature.parameters.values()
     per_input = _per_input("is_tensor", is_tensor, count), _per_input("dtypes", dtypes, count)
-    inputs = tuple(map(_input, function.params, declarations, *per_input))
+    inputs = tuple(map(declared_input, function.params, declarations, *per_input))
     variable = tuple(position for position, each in enumerate(inputs) if each.role != "constant")
     if not variable:
         raise ValueError("the function needs an input that is not a tl.constexpr.")
@@ -165,7 +168,7 @@ def _schema(
     if methods is not None:
         if not isinstance(methods, list | tuple) or not methods:
             raise ValueError(f"promotion_methods must be a list such as [(0, 1, 'DEFAULT')], not {methods!r}.")
-        outputs = tuple(_output(index, method, inputs) for index, method in enumerate(methods))
+        outputs = tuple(declared_output(index, method, inputs) for index, method in enumerate(methods))
         claims["promotion_methods"] = len(methods)
     returned = output_count(function, claims)
     if count + returned > MAX_OPERANDS:

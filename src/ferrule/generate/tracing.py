@@ -27,6 +27,8 @@ _library.define(f"pointwise_out({_INPUTS}, int? rank, Tensor(a!)[] outputs) -> (
 
 
 def _constant(value: Any) -> Any:
+    if isinstance(value, dict):
+        return getattr(torch, value["dtype"])
     return tuple(map(_constant, value)) if isinstance(value, list) else value
 
 
@@ -43,8 +45,13 @@ def _fill(handle: str, form: str, tensors: list[Any], numbers: list[Any], rank: 
 
 
 def _allocate(*arguments: Any) -> list[torch.Tensor]:
+    """Each dtype has all of the shape and strides, or with a suffix such as ":2:5" that slice of them."""
     shape, strides, dtypes, device = arguments[-4:]
-    return [torch.empty_strided(shape, strides, dtype=getattr(torch, name), device=device) for name in dtypes.split()]
+    outputs = []
+    for name, *ends in (word.split(":") for word in dtypes.split()):
+        axes = slice(*map(int, ends)) if ends else slice(None)
+        outputs.append(torch.empty_strided(shape[axes], strides[axes], dtype=getattr(torch, name), device=device))
+    return outputs
 
 
 def _compute(handle: str, form: str, tensors: list[Any], numbers: list[Any], *layout: Any) -> list[torch.Tensor]:
@@ -86,7 +93,9 @@ def _literal(value: Any) -> Any:
     """A constant is compiled in, so the graph is tied to its value. Raises TypeError for what JSON cannot hold."""
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return guard_scalar(value)
-    if type(value) is tuple:
+    if isinstance(value, torch.dtype):
+        return {"dtype": short_name(value)}
+    if isinstance(value, tuple | list):
         return list(map(_literal, value))
     if value is not None and type(value) not in (bool, int, float, str):
         raise TypeError
@@ -133,11 +142,13 @@ def record(calls: Any, values: tuple[Any, ...], operands: tuple[Operand, ...], r
             raise complaint(schema, position, "is a StridedBuffer, which cannot be traced.")
     handles.find(calls.handle)
     inputs = calls.handle, *_split(schema, values, operands)
-    strides = _strides(schema, values, operands, results.shape)
-    dtypes = [
-        short_name(typing.result) for typing, given in zip(results.typings, outputs, strict=True) if given is None
-    ]
-    layout = results.shape, strides, " ".join(dtypes), results.device
+    dtypes = [short_name(typing.result) for typing in results.typings]
+    shape, strides = ((), ()) if results.views else (results.shape, _strides(schema, values, operands, results.shape))
+    for index, view in enumerate(results.views or ()):
+        dtypes[index] += f":{len(shape)}:{len(shape) + len(view.shape)}"
+        shape, strides = shape + view.shape, strides + view.strides
+    dtypes = [dtype for dtype, given in zip(dtypes, outputs, strict=True) if given is None]
+    layout = shape, strides, " ".join(dtypes), results.device
     if len(dtypes) == len(outputs):
         outputs = torch.ops.ferrule.pointwise.default(*inputs, *layout)
     else:

@@ -20,27 +20,29 @@ def final_outputs(schema: Schema, operands: Sequence[Operand], results: Results)
     """Each output as it will be once it has been allocated or resized."""
     found: list[Strided] = []
     strides: Ints | None = None
-    for typing, given in zip(results.typings, operands[len(schema.inputs) :], strict=True):
+    for index, (typing, shape) in enumerate(zip(results.typings, results.output_shapes(), strict=True)):
+        given = operands[len(schema.inputs) + index]
         output = given if isinstance(given, Strided) else None
-        if output is None or output.view.shape != results.shape:
-            strides = strides or new_strides(schema, operands, results.shape)
-            view = View(results.shape, strides)
+        if output is None or output.view.shape != shape:
+            strides = results.views[index].strides if results.views else strides or new_strides(schema, operands, shape)
+            view = View(shape, strides)
             output = output._replace(view=view) if output else Strided(view, typing.result, results.device, False)
         found.append(output)
     return found
 
 
-def check_outputs(schema: Schema, values: Sequence[Any], shape: Ints) -> list[int]:
+def check_outputs(schema: Schema, values: Sequence[Any], results: Results) -> list[int]:
     """Returns the positions of the outputs that must be resized."""
     count, resized = len(schema.inputs), []
-    for position, value in enumerate(values[count:], count):
+    for position, (value, shape) in enumerate(zip(values[count:], results.output_shapes(), strict=True), count):
         if (tensor := tensor_behind(value)) is None:
             continue
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             raise complaint(schema, position, "is an inference tensor, which only inference mode may write. Clone it.")
         if tuple(value.shape) != shape:
             if tensor is not value or any(tensor is tensor_behind(each) for each in values[:count]):
-                problem = f"has the shape {tuple(value.shape)}, which doesn't match the broadcast shape {shape}."
+                kind = "result's" if results.views else "broadcast"
+                problem = f"has the shape {tuple(value.shape)}, which doesn't match the {kind} shape {shape}."
                 raise complaint(schema, position, problem)
             resized.append(position)
     return resized
@@ -55,11 +57,11 @@ def _leaves_its_storage(value: Any) -> bool:
 
 
 def check_memory(schema: Schema, values: Sequence[Any], operands: Sequence[Operand], device: torch.device) -> None:
-    """The operands end with the final outputs, which have elements."""
+    """The operands end with the final outputs."""
     read: list[Region] = []
     written: list[Region] = []
     for position, (value, operand) in enumerate(zip(values, operands, strict=True)):
-        if value is None or not isinstance(operand, Strided) or operand.device != device:
+        if value is None or not isinstance(operand, Strided) or operand.device != device or 0 in operand.view.shape:
             continue
         if not value.numel():  # an output that will grow within its storage, if it has one
             storage = value.untyped_storage()

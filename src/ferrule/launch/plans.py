@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 Condition = tuple[Callable[[], Any], Any]
+# What turns an operand into its argument. With None it is passed as it is, and with False not at all.
+Slot = Callable[[Any], Any] | Literal[False] | None
 
 
 class Recipe(NamedTuple):
@@ -18,7 +20,7 @@ class Recipe(NamedTuple):
     launch: Callable[..., Any] | None  # None when there are no elements
     arguments: tuple[Any, ...]  # with a placeholder for each operand, and the keywords' values last
     keywords: tuple[str, ...]
-    slots: tuple[Callable[[Any], Any] | None, ...]  # what turns each operand into its argument, if anything
+    slots: tuple[Slot, ...]
     allocators: tuple[Callable[[], torch.Tensor] | None, ...]  # None for an output that the caller passes
     conditions: tuple[Condition, ...]  # the recipe holds while each function returns the value beside it
 

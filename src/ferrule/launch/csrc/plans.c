@@ -133,11 +133,13 @@ static int launch(PyObject *recipe, PyObject *const *operands) {
   Py_ssize_t count = PyTuple_GET_SIZE(FIELD(ARGUMENTS)), owned = 0;
   memcpy(arguments, PySequence_Fast_ITEMS(FIELD(ARGUMENTS)), count * sizeof(PyObject *));
   bool failed = false;
-  for (Py_ssize_t i = 0; !failed && i < PyTuple_GET_SIZE(FIELD(SLOTS)); i++) {
+  for (Py_ssize_t i = 0, at = 0; !failed && i < PyTuple_GET_SIZE(FIELD(SLOTS)); i++) {
     PyObject *convert = PyTuple_GET_ITEM(FIELD(SLOTS), i);
-    if (convert == Py_None) arguments[i] = operands[i];
-    else if ((arguments[i] = PyObject_CallOneArg(convert, operands[i]))) converted[owned++] = arguments[i];
+    if (convert == Py_False) continue;
+    if (convert == Py_None) arguments[at] = operands[i];
+    else if ((arguments[at] = PyObject_CallOneArg(convert, operands[i]))) converted[owned++] = arguments[at];
     else failed = true;
+    at++;
   }
   if (!failed)
     result = PyObject_Vectorcall(FIELD(LAUNCH), arguments, count - PyTuple_GET_SIZE(FIELD(KEYWORDS)), FIELD(KEYWORDS));
