@@ -31,6 +31,10 @@ def _file(description: str) -> Any:
     return typer.Option(metavar="FILE", help=description)
 
 
+def _names(description: str) -> Any:
+    return typer.Option(metavar="NAMES", help=description)
+
+
 @app.command(
     short_help="Run a program with its kernels on ferrule.",
     context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True},
@@ -46,9 +50,15 @@ def run(
         list[str] | None, typer.Option(metavar="NAME", help="Profile only names that hold this, or match it as a glob.")
     ] = None,
     profile_json: Annotated[Path | None, _file("Profile, and write the figures to this file too.")] = None,
+    ops: Annotated[bool, typer.Option("--ops", help="Route PyTorch's operators to ferrule's, and count them.")] = False,
+    ops_include: Annotated[list[str] | None, _names("Route these operators or groups, not the default ones.")] = None,
+    ops_exclude: Annotated[list[str] | None, _names("Route operators, but leave these to PyTorch.")] = None,
+    ops_device: Annotated[
+        str | None, typer.Option(metavar="cuda|cpu", help="Route the operators of this device's tensors.")
+    ] = None,
 ) -> None:
     """Run a program with its Triton kernels on ferrule, then list what each kernel chose."""
-    from ferrule.cli.run import check_program, prepare
+    from ferrule.cli.run import check_program, prepare, route_operators
 
     try:
         current()
@@ -57,6 +67,8 @@ def run(
     if problem := check_program(program, module=module):
         raise typer.BadParameter(problem, param_hint="SCRIPT")
     with refusing():
+        if ops or ops_include or ops_exclude or ops_device:
+            route_operators(ops_include, ops_exclude, ops_device or "cuda")
         profiled = profile or profile_filter or profile_json
         prepare(record, warm, (profile_filter or []) if profiled else None, profile_json)
     _to_run.append((program, arguments or [], module))

@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
 import multiprocessing
@@ -33,6 +34,17 @@ class _PatchedChildren:
 
     def __reduce__(self) -> Any:
         return type(self), (self._record,)
+
+
+class _RoutedChildren:
+    """Routes operators in the process that unpickles it."""
+
+    def __init__(self, include: list[str] | None, exclude: list[str] | None, device: str) -> None:
+        self._arguments = include, exclude, device
+        self.routing = ferrule.enable(include, exclude, device=device)
+
+    def __reduce__(self) -> Any:
+        return type(self), self._arguments
 
 
 def _lead_path_with(folder: str) -> None:
@@ -87,6 +99,22 @@ def _check_writable(file: Path) -> str:
     if os.path.isdir(path) or not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
         raise FormatError(f"Cannot write {file}. Name a file in a writable folder.")
     return path
+
+
+def _split(options: list[str] | None) -> list[str] | None:
+    return [name.strip() for option in options for name in option.split(",")] if options else None
+
+
+def route_operators(include: list[str] | None, exclude: list[str] | None, device: str) -> None:
+    """Each option may hold several names, with commas between."""
+    children, owner = _RoutedChildren(_split(include), _split(exclude), device), os.getpid()
+    vars(multiprocessing.current_process())["_config"]["ferrule operators"] = children
+
+    @atexit.register
+    def show() -> None:
+        if os.getpid() == owner and sys.stderr:
+            with contextlib.suppress(OSError, ValueError):  # the program may have closed it
+                print(children.routing.summary(), file=sys.stderr)
 
 
 def prepare(record: Path | None, warm: Path | None, profile: list[str] | None, profile_json: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""An operator advances the version of what it writes, and so does the dispatcher above it. One of them is taken back."""
+"""An operator advances the version of what it writes, and so does the dispatcher. One of the two is taken back."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

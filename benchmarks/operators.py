@@ -1,0 +1,121 @@
+"""The part `operators` of the suite `models`: each one routed, against PyTorch's own. It decides the default list."""
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from triton.testing import do_bench
+
+import ferrule
+from benchmarks import model_cases, operator_cases
+from benchmarks.operator_cases import CASES
+from benchmarks.session import Session
+
+ROUNDS = 3
+MILLISECONDS = 3
+BURSTS, CALLS = 3, 100
+COMPILE_THREADS = 8
+NOISE = 1.03
+GAIN = 1.1
+
+
+def enable(include=None):
+    return ferrule.enable(include, device=model_cases.DEVICE)
+
+
+@functools.cache
+def _calls() -> dict[str, dict[str, Callable]]:
+    layouts = operator_cases.layouts()
+    return {
+        name: {layout: functools.partial(call, layouts[layout]) for layout in chosen}
+        for name, (call, chosen) in CASES.items()
+    }
+
+
+def compile_kernels() -> None:
+    """A hundred of them, one after another, would take longer than the timing. What fails here fails there too."""
+
+    def call_each(calls: dict[str, Callable]) -> None:
+        for call in calls.values():
+            with contextlib.suppress(Exception):
+                call()
+
+    cases = _calls().values()
+    with enable("all"), ThreadPoolExecutor(COMPILE_THREADS) as pool:
+        list(pool.map(call_each, cases))
+    torch.cuda.synchronize()
+
+
+def _checked(calls: dict[str, Callable]) -> tuple[list[str], list[str]]:
+    """The operators that the calls are routed to, and the reasons of any fallbacks."""
+    operators, reasons = set(), set()
+    for call in calls.values():
+        expected = call()
+        if expected is call():  # in place, so the right answer must not be left in it
+            expected, _ = expected.clone(), expected.zero_()
+        with enable("all") as routing:
+            actual = call()
+        if not torch.equal(actual, expected):
+            torch.testing.assert_close(actual, expected, rtol=0.02, atol=1e-2 * float(expected.abs().float().mean()))
+        operators |= routing.summary().keys()
+        reasons |= {reason for counts in routing.summary().values() for reason in counts.fallbacks}
+    return sorted(operators), sorted(reasons)
+
+
+def _device_us(call: Callable) -> float:
+    return 1e3 * do_bench(call, warmup=MILLISECONDS / 4, rep=MILLISECONDS, return_mode="median")
+
+
+def _host_us(call: Callable) -> float:
+    bursts = []
+    for _ in range(BURSTS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        bursts.append((time.perf_counter() - start) / CALLS * 1e6)
+    return statistics.median(bursts)
+
+
+def _times(calls: dict[str, Callable], operators: list[str]) -> dict[str, tuple[float, float]]:
+    """Routed, then PyTorch's own, for each layout."""
+    samples = {layout: ([], []) for layout in calls}
+    for _ in range(ROUNDS):
+        for side, included in enumerate([operators, []]):
+            with enable(included):
+                for layout, call in calls.items():
+                    samples[layout][side].append((_host_us if layout == "small" else _device_us)(call))
+    return {layout: (statistics.median(ours), statistics.median(eager)) for layout, (ours, eager) in samples.items()}
+
+
+def run(session: Session) -> None:
+    verdicts: dict[str, list[str]] = {"faster": [], "level": [], "slower": [], "absent": []}
+    added = []
+    for name, calls in _calls().items():
+        with session.attempt(name):
+            operators, reasons = _checked(calls)
+            if reasons or not operators:
+                verdicts["absent"].append(f"{name} ({reasons[0].rstrip('.')})" if reasons else name)
+                continue
+            times = _times(calls, operators)
+            for layout, (ours, eager) in times.items():
+                label = "host time" if layout == "small" else layout
+                session.row(f"{name}, {label}", "us", ours, peers={"eager": eager})
+            added.append(times["small"][0] - times["small"][1])
+            ratios = [ours / eager for layout, (ours, eager) in times.items() if layout != "small"]
+            verdict = "slower" if max(ratios) > NOISE else "faster" if min(ratios) < 1 / GAIN else "level"
+            verdicts[verdict].append(name if operators == [name] else f"{name} (as {' and '.join(operators)})")
+    subjects = {
+        "faster": f"At least {GAIN}x as fast as eager in one layout, and within {NOISE - 1:.0%} in all",
+        "level": "Level with eager",
+        "slower": f"More than {NOISE - 1:.0%} behind eager in some layout",
+        "absent": "Not routed",
+    }
+    for verdict, subject in subjects.items():
+        session.note(subject, ", ".join(verdicts[verdict]) or "none")
+    if added:
+        session.note("Host time that routing adds to a small call", f"median {statistics.median(added):.1f} us")

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.routing import scenarios
+
+GPT2 = "openai-community/gpt2"
+
+
+def test_training_follows_eagers_loss():
+    scenarios.training(scenarios.Gated, "cpu")
+
+
+@pytest.mark.services
+def test_gpt2_gives_eagers_logits(lacking):
+    try:
+        import transformers
+    except ImportError:
+        lacking("transformers, from the `services` extra")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+        model = transformers.AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager")
+    except OSError as error:
+        lacking(f"the weights of {GPT2}: {error}")
+    logits = scenarios.same_logits(model, tokenizer("one two three four", return_tensors="pt").input_ids, "cpu")
+    assert tokenizer.decode(logits[0, -1].argmax()) == " five"
