@@ -3,7 +3,18 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ferrule.ops import activations, arithmetic, copies, powers  # noqa: F401  (each adds its entries to the table)
+from ferrule.ops import (  # noqa: F401  (each adds its entries to the table)
+    activations,
+    arithmetic,
+    backwards,
+    bits,
+    comparisons,
+    copies,
+    elementary,
+    powers,
+    rounding,
+    special,
+)
 from ferrule.ops.table import TABLE
 
 _FUNCTIONS = {name: function for entry in TABLE.values() for name, function in entry.functions().items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.errors import OperandError
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, NUMBERS
+from ferrule.ops.kernels import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.numbers import axis_of, check_fits, rounded, widened
 
 group = Group("Activations", "torch.nn.functional")
@@ -61,12 +61,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _leaky_relu(input, negative_slope, out=input if inplace else None)
 
 
-def _check_same_dtype(input: Tensor, weight: Tensor) -> None:
-    if input.dtype != weight.dtype:
-        raise OperandError(f"prelu: the input is {input.dtype}, but the weight is {weight.dtype}. Convert one.")
-
-
-@group.kernel("prelu", dtypes=FLOATS, check=_check_same_dtype, like=lambda *inputs: aten._prelu_kernel(*inputs))
+@group.kernel("prelu", dtypes=FLOATS, check=same_dtype("prelu"), like=lambda *inputs: aten._prelu_kernel(*inputs))
 def _prelu(input: tl.tensor, weight: tl.tensor) -> tl.tensor:
     return tl.where(input > 0, input, input * weight)
 
@@ -178,7 +173,12 @@ def softplus(input: tl.tensor, beta: float = 1.0, threshold: float = 20.0) -> tl
     return tl.where(input * beta > threshold, input, fm.log1p(fm.exp(input * beta)) / beta)
 
 
-@group.operator(dtypes=FLOATS)
+def _log_sigmoid_forward(input: Tensor) -> tuple[Tensor, Tensor]:
+    """Only PyTorch's backward for CPUs reads the second result."""
+    return logsigmoid(input), input.new_empty(0) if input.is_cuda else input.abs().neg_().exp_().contiguous()
+
+
+@group.operator(dtypes=FLOATS, overloads={"log_sigmoid_forward.default": _log_sigmoid_forward})
 def logsigmoid(input: tl.tensor) -> tl.tensor:
     return fm.minimum(input, 0) - fm.log1p(fm.exp(-tl.abs(input)))
 

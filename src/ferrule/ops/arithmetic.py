@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule import math as fm
-from ferrule.errors import OperandError
+from ferrule.errors import ArgumentError, OperandError
 from ferrule.generate.elements import negate
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import BITS, FLOATS, NUMBERS
@@ -72,6 +72,8 @@ def sub(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) ->
 
 @group.function()
 def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
+    if not isinstance(input, Tensor):
+        raise ArgumentError(f"rsub: 'input' must be a tensor, not {type(input).__name__}.")
     return sub(other, input, alpha=alpha)
 
 

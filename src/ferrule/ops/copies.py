@@ -55,7 +55,7 @@ def _converter(dtype: torch.dtype | None) -> Function:
     def like(input: Tensor) -> Tensor:
         return input.to(dtype or input.dtype, copy=True)
 
-    return group.kernel("_to_copy", "NO_OPMATH", dtypes=STORABLE, results=[dtype], layout=_PRESERVE, like=like)(_same)
+    return group.kernel("_to_copy", "NO_OPMATH", dtypes=STORABLE, result=dtype, layout=_PRESERVE, like=like)(_same)
 
 
 _CONVERTERS = {dtype: _converter(dtype) for dtype in (None, *sorted(STORABLE, key=str))}

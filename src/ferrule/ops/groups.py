@@ -1,7 +1,7 @@
 """The decorators by which elementwise operators enter the table."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,25 +36,24 @@ class Group:
         module: str | None = None,
         aten: str | None = None,
         core: Function | None = None,
-        inplace: bool | None = None,
         aliases: str = "",
+        overloads: Mapping[str, Function] | None = None,
         exceptions: Sequence[str] = (),
     ) -> Decorator:
         """For a function with the signature of PyTorch's.
 
-        aten     the name of ATen's operator, if it is another
-        core     takes ATen's arguments and `out=`, if the function does not
-        inplace  whether there is a `NAME_`. By default there is if ATen has one
+        aten       the name of ATen's operator, if it is another
+        core       takes ATen's arguments and `out=`, if the function does not
+        overloads  where they cannot be derived from that
         """
 
         def decorate(function: Function) -> Function:
             name, home, served = function.__name__, module or self.module, core or function
             packet = aten or ("special_" * (home == "torch.special") + name)
-            updates = bool(torch._C._jit_get_schemas_for_operator(f"aten::{packet}_")) if inplace is None else inplace
+            updates = torch._C._jit_get_schemas_for_operator(f"aten::{packet}_")
             update = in_place(f"{name}_", served) if updates else None
-            overloads = Overloads(packet, served, update)
-            mirrors = f"{home}.{name}"
-            register(Entry(name, self.title, mirrors, function, overloads, exceptions, update, tuple(aliases.split())))
+            kernels = overloads or Overloads(packet, served, update)
+            register(Entry(name, self.title, f"{home}.{name}", function, kernels, exceptions, update, aliases.split()))
             return function
 
         return decorate

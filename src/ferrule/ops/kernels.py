@@ -12,7 +12,7 @@ import triton.language as tl
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.generate.calls import Calls
 from ferrule.generate.dtypes import STORABLE
-from ferrule.generate.gradients import Backward
+from ferrule.generate.gradients import Backward, tensor_positions
 from ferrule.generate.layout import View
 from ferrule.generate.operands import Operand, Strided, bind, describe
 from ferrule.generate.planner import Planner
@@ -42,12 +42,22 @@ class Rules:
     either: str = ""  # operands that may be numbers
     numbers: str = ""  # always numbers, of any type
     apart: str = ""  # operands with no say in the common dtype
-    results: Sequence[torch.dtype | None] = (None,)  # the dtype of each, where promotion does not decide it
+    result: torch.dtype | None = None  # where promotion does not decide it
     casts: bool | None = None  # whether out= may have another dtype. By default, unless one operand keeps its own
     check: Function | None = None  # takes the inputs and raises. It may look at types and layouts, but not at values
     like: Function | None = None  # PyTorch's operator on the same inputs, if the mirrored one takes others
     layout: torch.memory_format | None = None  # of a new result, if it is not that of an elementwise operator
     instead: Function | None = None  # takes the inputs and the output or None, and does the scalar function's work
+
+
+def same_dtype(operator: str) -> Function:
+    """A `check` for an operator that does not promote its first two operands."""
+
+    def check(first: torch.Tensor, second: torch.Tensor, *others: Any) -> None:
+        if first.dtype != second.dtype:
+            raise OperandError(f"{operator} needs one dtype, but got {first.dtype} and {second.dtype}. Convert one.")
+
+    return check
 
 
 def _input(parameter: inspect.Parameter, rules: Rules) -> Input:
@@ -67,13 +77,13 @@ def _schema(name: str, function: JITFunction, rules: Rules) -> Schema:
         for position, each in enumerate(inputs)
         if each.role in ("any", "tensor") and each.name not in rules.apart.split()
     )
-    promotion = Promotion[rules.promotion]
-    outputs = tuple(Output(index, promoted, promotion, dtype=dtype) for index, dtype in enumerate(rules.results))
-    return Schema(name, inputs, outputs, len(outputs), Limits())
+    return Schema(name, inputs, (Output(0, promoted, Promotion[rules.promotion], dtype=rules.result),), 1, Limits())
 
 
 def _backward(schema: Schema, reference: Function, by_position: bool) -> Backward:
     """Runs PyTorch's operator again, for its derivative."""
+    count = len(schema.inputs) if by_position else tensor_positions(schema)[-1] + 1
+    names = [each.name for each in schema.inputs[count:]]
 
     def run(grads: Sequence[Any], inputs: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
         again, values = torch.is_grad_enabled(), list(inputs)
@@ -81,17 +91,11 @@ def _backward(schema: Schema, reference: Function, by_position: bool) -> Backwar
             for position in wanted:  # a tensor that is passed twice has a gradient for each place
                 value = values[position]
                 values[position] = value.view_as(value) if again else value.detach().requires_grad_()
-            named = {
-                each.name: value
-                for each, value in zip(schema.inputs, values, strict=True)
-                if each.role in ("number", "constant") and not by_position
-            }
-            outputs = reference(*values[: len(values) - len(named)], **named)
-        first = outputs[0] if isinstance(outputs, tuple) else outputs
-        if not first.requires_grad:
+            output = reference(*values[:count], **dict(zip(names, values[count:], strict=True)))
+        if not output.requires_grad:
             return [None] * len(wanted)
         leaves = [values[position] for position in wanted]
-        return torch.autograd.grad(first, leaves, grads[0], create_graph=again, allow_unused=True)
+        return torch.autograd.grad(output, leaves, grads[0], create_graph=again, allow_unused=True)
 
     return run
 
@@ -107,12 +111,9 @@ class _CheckedCalls(Calls):
         operands = describe(self.schema, values)
         self._check(values, operands)
         inputs, out = values[: len(self.schema.inputs)], values[len(self.schema.inputs)]
-        if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values):
-            if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
-                with torch.no_grad():  # This is a kernel under the dispatcher, which has made the graph already.
-                    return self(*args, **kwargs)
-            if any(value is out for value in inputs) and isinstance(out, torch.Tensor):
-                return self._update_in_graph(inputs, out, operands)
+        tracked = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
+        if tracked and isinstance(out, torch.Tensor) and any(value is out for value in inputs):
+            return self._update_in_graph(inputs, out, operands)
         return super().resolve(key, args, kwargs)
 
     def _check(self, values: tuple[Any, ...], operands: tuple[Operand, ...]) -> None:
@@ -128,11 +129,11 @@ class _CheckedCalls(Calls):
             raise UnsupportedError(f"{schema.name} is not implemented for {[*foreign, typing.result][0]}. Convert it.")
         if rules.check:
             rules.check(*values[:count])
-        keeps = len(plain.inputs) == 1 and rules.promotion in ("DEFAULT", "NO_OPMATH")
-        if not (not keeps if rules.casts is None else rules.casts):
-            for each, out in zip(promote(schema, operands, default), operands[count:], strict=True):
-                if out and out.dtype != each.result:
-                    raise OperandError(f"{schema.name}: the output must have the dtype {each.result}, not {out.dtype}.")
+        casts = len(plain.inputs) > 1 or rules.promotion not in ("DEFAULT", "NO_OPMATH")
+        if (out := operands[count]) and not (casts if rules.casts is None else rules.casts):
+            [typing] = promote(schema, operands, default)
+            if out.dtype != typing.result:
+                raise OperandError(f"{schema.name}: the output must have the dtype {typing.result}, not {out.dtype}.")
 
     def _update_in_graph(self, inputs: tuple[Any, ...], out: torch.Tensor, operands: tuple[Operand, ...]) -> Any:
         """The backward needs the value that is about to be overwritten."""
@@ -162,7 +163,7 @@ class _CheckedCalls(Calls):
 def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function) -> Operator:
     """A parameter that is annotated `tl.tensor` is an operand, and `float` or `int` makes it a number.
 
-    `reference` is PyTorch's operator. It gets the operands by position, and the rest by name.
+    `reference` is PyTorch's operator. It gets what follows the last operand by name.
     """
     calls = _CheckedCalls(name, triton.jit(scalar), rules, reference)
     operator = Operator(calls)

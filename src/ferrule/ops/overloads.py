@@ -33,9 +33,8 @@ def _adapted(function: Function, keywords: list[str], count: int, outputs: list[
 def _has_kernels(schema: torch.FunctionSchema) -> bool:
     """The others are TorchScript's, or decompose above autograd: a kernel of their own would lose their gradients."""
     name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-    return torch._C._dispatch_has_kernel(name) and not torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, "CompositeImplicitAutograd"
-    )
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    return torch._C._dispatch_has_kernel(name) and (has("CPU") or not has("CompositeImplicitAutograd"))
 
 
 class Overloads(Mapping[str, Function]):

@@ -15,7 +15,7 @@ class Entry:
     group: str  # a heading of the manual
     mirrors: str  # such as "torch.add"
     function: Callable[..., Any]  # with the signature of that
-    # By names such as "add.Tensor" and "relu.default". Each takes and returns what a Python kernel of it does.
+    # By names such as "add.Tensor" and "relu.default". Each is a Python kernel, to be called with grad mode off.
     overloads: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     exceptions: Sequence[str] = ()  # sentences on how it differs from PyTorch's
     inplace: Callable[..., Any] | None = None  # `ferrule.ops.NAME_`
