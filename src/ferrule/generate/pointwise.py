@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from ferrule.errors import ArgumentError, OperandError, SettingError
 from ferrule.generate import emit, gradients, writes
 from ferrule.generate.calls import Calls
+from ferrule.generate.lists.calls import ListCalls
 from ferrule.generate.operands import bind, describe
 from ferrule.generate.planner import Planner
 from ferrule.generate.results import infer
@@ -24,6 +25,12 @@ def _traced(handle: str, rank: int | None, /, *args: Any, **kwargs: Any) -> Any:
     from ferrule.generate import tracing
 
     return tracing.call(handle, rank, args, kwargs)
+
+
+def _traced_lists(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from ferrule.generate.lists import tracing
+
+    return tracing.call(handle, args, kwargs)
 
 
 @native.call_natively
@@ -66,6 +73,13 @@ class Pointwise(Operator):
     def __init__(self, function: JITFunction, schema: Schema, backward: gradients.Backward | None = None) -> None:
         super().__init__(Calls(Planner(function, schema), backward))
         self._instances: dict[int, Operator] = {}
+        self._lists = ListCalls(self._calls)
+
+    def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The operator on each index of some lists, in few launches. An input that is not a list is shared by all."""
+        if is_dynamo_compiling():
+            return _traced_lists(self._handle, args, kwargs)
+        return self._lists(args, kwargs)
 
     def instantiate(self, ndim: int) -> Any:
         """The bare kernel call: all tensors have one shape of this rank, and every output is passed in."""

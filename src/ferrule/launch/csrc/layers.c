@@ -303,6 +303,7 @@ static PyMethodDef functions[] = {
     {"run_planned", run_planned, METH_VARARGS},
     {"call_natively", call_natively, METH_O},
     {"run_recipe", run_recipe, METH_VARARGS},
+    {"read_lists", read_lists, METH_VARARGS},
     {"run_chosen", run_chosen, METH_VARARGS},
     {"choose_natively", choose_natively, METH_O},
     {"configure_choices", configure_choices, METH_VARARGS},

@@ -178,6 +178,9 @@ PyObject *run_planned(PyObject *module, PyObject *arguments);
 PyObject *call_natively(PyObject *module, PyObject *type);
 PyObject *run_recipe(PyObject *module, PyObject *args);
 
+/* lists.c */
+PyObject *read_lists(PyObject *module, PyObject *args);
+
 /* choices.c */
 PyObject *run_chosen(PyObject *module, PyObject *arguments);
 PyObject *choose_natively(PyObject *module, PyObject *type);

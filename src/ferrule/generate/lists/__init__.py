@@ -1,0 +1,1 @@
+"""Operators over lists of tensors of different sizes, in few launches."""

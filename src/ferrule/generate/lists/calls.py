@@ -1,0 +1,118 @@
+"""A call over lists: find the plan for these layouts, see that the items are independent, and launch each group."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from ferrule.errors import CompileError, summarize
+from ferrule.generate.calls import Calls
+from ferrule.generate.dtypes import short_name
+from ferrule.generate.lists import table
+from ferrule.generate.lists.arguments import Lists, bind_lists, call_item, in_turn, returned, with_python_numbers
+from ferrule.generate.lists.chunks import HEADER_ROWS
+from ferrule.generate.lists.items import Check, check_items, is_traced
+from ferrule.generate.lists.planner import Group, ListPlanner, Plan
+from ferrule.generate.lists.table import Words
+from ferrule.launch.layers import native
+from ferrule.triton_api import CompilationError
+from ferrule.triton_api.code import code_of
+from ferrule.triton_api.guards import Guard, all_hold
+
+# An operator whose plans cover this many items starts again.
+_MAX_ITEMS = 1 << 16
+
+
+def _words(numbers: list[Any], dtype: torch.dtype) -> Words:
+    kind = np.float64 if dtype.is_floating_point else np.uint64 if dtype == torch.uint64 else np.int64
+    return np.array(numbers, kind).view(np.int64)
+
+
+class ListCalls:
+    """The plans of one operator, by the layouts of all the operands of all the items."""
+
+    def __init__(self, calls: Calls, check: Check | None = None) -> None:
+        self._check = check
+        self._calls, self._schema, self.planner = calls, calls.schema, ListPlanner(calls.planner)
+        self._constants = [position for position, each in enumerate(calls.schema.inputs) if each.role == "constant"]
+        self._plans: dict[Any, tuple[Plan | None, tuple[Guard, ...]]] = {}
+        self._planned_items = 0
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        lists = bind_lists(self._schema, args, kwargs)
+        if reading := self._read(lists):
+            key, addresses = reading
+            plan = self._plan(key, lists)
+            if plan and not plan.hazards.found(addresses):
+                return self._follow(plan, lists, np.frombuffer(addresses, np.int64))
+        if not is_traced(lists):
+            check_items(self._calls, lists, self._check)
+        return in_turn(self._calls, self._schema, lists)
+
+    def _read(self, lists: Lists) -> tuple[Any, bytes] | None:
+        """The key and the addresses, unless something is not a plain tensor or number."""
+        if forward_ad._current_level >= 0:  # the key does not tell dual tensors from others
+            return None
+        values, inference = list(lists.values), torch.is_inference_mode_enabled()
+        for position in self._constants:
+            values[position] = None
+        options = len(self._schema.inputs), lists.length, torch.is_grad_enabled(), not inference
+        found = native.read_lists(tuple(values), *options) or native.read_lists(with_python_numbers(values), *options)
+        if found is None:
+            return None
+        constants = (type(lists.values[position]) for position in self._constants)
+        return (found[0], torch.get_default_dtype(), *constants), found[1]
+
+    def _plan(self, key: Any, lists: Lists) -> Plan | None:
+        if known := self._plans.get(key):
+            plan, guards = known
+            if all_hold(guards) and (plan is None or all(ask() == answer for ask, answer in plan.conditions)):
+                return plan
+        items = check_items(self._calls, lists, self._check)
+        # Only the plan for booleans depends on the function's code. The kernels watch it for themselves.
+        booleans = any(each and each.dtype == torch.bool for item in items for each in item.operands)
+        guards = tuple(code_of(self._calls.planner.function).guards) if booleans else ()
+        plan = self.planner.plan(lists, items)
+        if self._planned_items >= _MAX_ITEMS:
+            self._plans, self._planned_items = {}, 0
+        self._plans[key] = plan, guards
+        self._planned_items += lists.length + 16  # a plan has a size of its own
+        return plan
+
+    def _follow(self, plan: Plan, lists: Lists, addresses: Words) -> Any:
+        count, outputs, written = len(self._schema.inputs), [], []
+        for position, output in enumerate(plan.outputs, count):
+            tensors: list[Any] = list(lists.values[position] or [None] * lists.length)
+            outputs.append(tensors)
+            written += tensors if len(output.passed) == lists.length else [tensors[index] for index in output.passed]
+            if output.allocated:
+                for index, allocate in zip(output.allocated, output.allocators, strict=True):
+                    tensors[index] = allocate()
+                addresses = addresses.copy()
+                row = addresses[position * lists.length :]
+                row[output.allocated] = [tensors[index].data_ptr() for index in output.allocated]
+        for group in plan.groups:
+            self._launch(group, lists, addresses)
+        torch._C._increment_version(written)
+        for index in plan.alone:
+            for tensors, tensor in zip(outputs, call_item(self._calls, self._schema, lists.item(index)), strict=True):
+                tensors[index] = tensor
+        return returned(outputs)
+
+    def _launch(self, group: Group, lists: Lists, addresses: Words) -> None:
+        parameters, tabled = group.blueprint.parameters, group.blueprint.tabled
+        rows, arguments = np.concatenate([group.header, addresses[group.cells]]), []
+        for position, (value, slot) in enumerate(zip(lists.values, group.slots, strict=True)):
+            dtype, by_value, _ = parameters[position]
+            if position not in tabled:
+                arguments.append(slot(value) if slot else value)
+            elif by_value and slot and dtype:
+                numbers = value if len(group.indices) == lists.length else map(value.__getitem__, group.indices)
+                rows[HEADER_ROWS + tabled.index(position)] = _words(list(map(slot, numbers)), dtype)
+        sides, num_warps = group.tile
+        try:
+            group.launch(table.upload(rows, group.device), *group.extents, *arguments, *sides, num_warps=num_warps)
+        except CompilationError as error:
+            dtypes = ", ".join(short_name(each.dtype) for each in parameters[: len(self._schema.inputs)] if each.dtype)
+            raise CompileError(f"{self._schema.name} does not compile for {dtypes}: {summarize(error)}") from error

@@ -1,0 +1,99 @@
+"""Writes the kernel that takes each program's operands from the table, and visits them as a pointwise kernel does."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from ferrule.generate import costs, emit, walks
+from ferrule.generate.dtypes import FP8, triton_name
+from ferrule.generate.emit import Parameter, Result
+from ferrule.generate.lists import chunks, table
+from ferrule.triton_api import JITFunction
+
+# Without vectors every element takes a register, so a larger tile is walked in steps of this many.
+_UNALIGNED_STEP = 1024
+
+
+class Blueprint(NamedTuple):
+    """With the scalar function, this fixes the kernel's code. No size, length or alignment is part of it."""
+
+    parameters: tuple[Parameter, ...]  # the inputs, then the outputs
+    returned: int
+    results: tuple[Result, ...]
+    tabled: tuple[int, ...]  # the operands that have a row in the table; the others are arguments
+    singles: tuple[int, ...]  # the tensors whose one element serves the whole item
+    vector: int = 1
+    loops: bool = False
+
+    def walked(self) -> dict[int, torch.dtype]:
+        """The tensors that have an element for each of the item's, and how they are stored."""
+        return {
+            position: torch.uint8 if dtype in FP8 else dtype
+            for position, (dtype, by_value, _) in enumerate(self.parameters)
+            if dtype is not None and not by_value and position not in self.singles
+        }
+
+
+def _number(word: str, dtype: torch.dtype) -> str:
+    if dtype == torch.bool:
+        return f"{word} != 0"
+    return f"{word}{'.to(tl.float64, bitcast=True)' * dtype.is_floating_point}.to({triton_name(dtype)})"
+
+
+def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
+    """The kernel's name and text."""
+    parameters, returned, results, tabled, _, vector, loops = blueprint
+    names, walked = emit.operand_names(len(parameters), len(results)), blueprint.walked()
+    operands, aligned_operands = list(names), list(names)
+    cells, offsets, remainders = {}, [], []
+    for row, position in enumerate(tabled, chunks.HEADER_ROWS):
+        name, (dtype, by_value, _) = names[position], parameters[position]
+        assert dtype is not None
+        word = f"cell(table, items, {row}, item)"
+        pointer = f".to(tl.pointer_type({triton_name(torch.uint8 if dtype in FP8 else dtype)}))"
+        if by_value:
+            cells[name] = _number(word, dtype)
+        elif position not in walked:
+            cells[name] = word + pointer
+            offsets.append("single")
+        else:
+            cells[name] = f"{word} + start * {dtype.itemsize}"
+            offsets.append("lanes")
+            alignment = vector * dtype.itemsize
+            remainders.append(f"{name} & {alignment - 1}")
+            operands[position] = name + pointer
+            aligned_operands[position] = f"tl.multiple_of({name}{pointer}, {alignment})"
+    passed = {name: parameters[position] for position, name in enumerate(names) if position not in tabled}
+    name = f"{function_name if function_name.isascii() else 'pointwise'}_foreach"
+    return name, emit.fill(
+        "lists/foreach",
+        name=name,
+        visit=emit.render_visit(name, parameters, returned, results),
+        cells=cells.items(),
+        remainders=remainders,
+        offsets=", ".join(offsets) + "," * (len(offsets) == 1),
+        step=_UNALIGNED_STEP,
+        operands=operands,
+        aligned_operands=aligned_operands,
+        vector=vector,
+        loops=loops,
+        parameters=[emit.declared(*pair) for pair in passed.items()],
+        passed=[f"{each}, " for each in passed],
+        passed_parameters=[f"{each if kind.dtype else emit.declared(each, kind)}, " for each, kind in passed.items()],
+        unspecialized=["items", "chunks", "elements", *(each for each, kind in passed.items() if kind.by_value)],
+    )
+
+
+def build(function: JITFunction, blueprint: Blueprint) -> JITFunction:
+    operations = functools.cache(functools.partial(costs.operations, function))
+    size = sum(dtype.itemsize for dtype in blueprint.walked().values())
+
+    def declare(grid: Any, metadata: Any, arguments: dict[str, Any]) -> dict[str, int]:
+        return {"bytes": size * arguments["elements"], "flops": operations() * arguments["elements"]}
+
+    visible = {"scalar_function": function, "locate": chunks.locate, "cell": table.cell, "whole": walks.whole}
+    kernel = emit.define(*render(function.__name__, blueprint), visible)
+    kernel.launch_metadata = declare
+    kernel._ferrule_home = function.__module__
+    return kernel
