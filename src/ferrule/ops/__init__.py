@@ -11,6 +11,7 @@ from ferrule.ops import (  # noqa: F401  (each adds its entries to the table)
     comparisons,
     copies,
     elementary,
+    foreach,
     powers,
     rounding,
     special,

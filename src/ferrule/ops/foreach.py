@@ -1,0 +1,206 @@
+"""PyTorch's elementwise `_foreach_` operators: the kernels of the plain ones, over lists.
+
+Each function here takes the list to write, or None, and then PyTorch's arguments.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule.errors import ArgumentError, OperandError
+from ferrule.generate.lists.arguments import bind_lists, in_turn
+from ferrule.generate.lists.calls import ListCalls
+from ferrule.ops import arithmetic, comparisons, copies, powers
+from ferrule.ops.kernels import Function
+from ferrule.ops.table import Entry, register
+
+Tensors = Sequence[Tensor]
+Out = Tensors | None
+
+_GROUP = "Lists of tensors"
+_IN_A_GRAPH = "Items that need a gradient have a launch each. In place, each is checked only when it is reached."
+_BINARY = "Scalar List ScalarList"
+# What PyTorch calls the last argument in some of an operator's forms.
+_SYNONYMS = frozenset({"scalar", "scalars", "weights"})
+
+
+@functools.cache
+def _over_lists(kernel: Any) -> ListCalls:
+    return ListCalls(kernel._calls, kernel._calls._check)
+
+
+def _is_tracked(value: Any) -> bool:
+    return any(getattr(each, "requires_grad", False) for each in (value if type(value) in (list, tuple) else [value]))
+
+
+def _run(kernel: Any, out: Out, *inputs: Any) -> Any:
+    if out is not None and torch.is_grad_enabled() and any(map(_is_tracked, inputs)):
+        schema = kernel._calls.schema  # The plain operators know how to update a tensor that is in a graph.
+        return in_turn(kernel, schema, bind_lists(schema, inputs, {"out0": out}))
+    return _over_lists(kernel)(inputs, {"out0": out})
+
+
+def _function(name: str, core: Function, in_place: bool) -> Function:
+    _, *parameters = inspect.signature(core).parameters.values()
+    last = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY][-1]
+
+    def function(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            kwargs = {last if key in _SYNONYMS else key: value for key, value in kwargs.items()}
+        if not isinstance(self, list | tuple):
+            if in_place or core is not pow:
+                raise ArgumentError(f"{name} takes a list of tensors, not {type(self).__name__}.")
+        elif not self:
+            raise OperandError(f"{name}: the list must have at least one tensor.")
+        found = core(self if in_place else None, self, *args, **kwargs)
+        return self if in_place else tuple(found)
+
+    function.__name__ = function.__qualname__ = name
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+    return function
+
+
+def _kernel(function: Function, in_place: bool) -> Function:
+    """ATen returns a list, and nothing for an update."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        found = function(*args, **kwargs)
+        return None if in_place else list(found)
+
+    return kernel
+
+
+def _entry(forms: str = "default", name: str = "", allocates: bool = True) -> Callable[[Function], Function]:
+    """`forms` lists ATen's overloads."""
+
+    def decorate(core: Function) -> Function:
+        stem = f"_foreach_{name or core.__name__}"
+        function, update = _function(stem, core, False), _function(f"{stem}_", core, True)
+        overloads = {f"{stem}_.{form}": _kernel(update, True) for form in forms.split() if form != "ScalarAndTensor"}
+        if allocates:
+            overloads |= {f"{stem}.{form}": _kernel(function, False) for form in forms.split()}
+            register(Entry(stem, _GROUP, f"torch.{stem}", function, overloads, [_IN_A_GRAPH], update))
+        else:
+            register(Entry(f"{stem}_", _GROUP, f"torch.{stem}_", update, overloads, [_IN_A_GRAPH]))
+        return core
+
+    return decorate
+
+
+def _shared(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor) and value.ndim:
+        raise OperandError(f"_foreach_{name}: a tensor for all items must be 0-dim, but has {value.ndim} dimension(s).")
+    return value
+
+
+def _number(name: str, value: Any) -> Any:
+    """Where an operator has no form for one tensor, PyTorch takes a 0-dim one as a number."""
+    return _shared(name, value).item() if isinstance(value, Tensor) else value
+
+
+def _integers(tensors: Tensors, numbers: Any) -> Iterable[tuple[Tensor, int]]:
+    """The items whose number is an int. Some checks depend on its value, which a plan does not."""
+    if isinstance(numbers, list | tuple):
+        return [pair for pair in zip(tensors, numbers, strict=False) if type(pair[1]) is int]
+    return [(tensor, numbers) for tensor in tensors] if type(numbers) is int else []
+
+
+def _scaled(plain: Function, scaled: Function, out: Out, self: Tensors, other: Any, alpha: Any) -> Any:
+    return _run(plain, out, self, other) if type(alpha) is int and alpha == 1 else _run(scaled, out, self, other, alpha)
+
+
+@_entry(f"{_BINARY} Tensor")
+def add(out: Out, self: Tensors, other: Any, *, alpha: Any = 1) -> Any:
+    return _scaled(arithmetic._add, arithmetic._add_scaled, out, self, _shared("add", other), _number("add", alpha))
+
+
+@_entry(_BINARY)
+def sub(out: Out, self: Tensors, other: Any, *, alpha: Any = 1) -> Any:
+    return _scaled(arithmetic._sub, arithmetic._sub_scaled, out, self, _number("sub", other), _number("sub", alpha))
+
+
+@_entry(f"{_BINARY} Tensor")
+def mul(out: Out, self: Tensors, other: Any) -> Any:
+    return _run(arithmetic.mul, out, self, _shared("mul", other))
+
+
+@_entry(f"{_BINARY} Tensor")
+def div(out: Out, self: Tensors, other: Any) -> Any:
+    return _run(arithmetic.true_divide, out, self, _shared("div", other))
+
+
+@_entry(f"{_BINARY} ScalarAndTensor")
+def pow(out: Out, self: Any, exponent: Any) -> Any:
+    base, exponent = _number("pow", self), _number("pow", exponent)
+    if isinstance(base, list | tuple):
+        for tensor, power in _integers(base, exponent):
+            powers._check_cheap_power(tensor, power, power)
+        if type(exponent) in (int, float) and exponent in powers._CHEAP_EXPONENTS:
+            return _run(powers._cheap_pow, out, base, exponent, exponent)
+    return _run(powers._pow, out, base, exponent)
+
+
+def _bounded(name: str, kernel: Function) -> None:
+    @_entry(_BINARY, name)
+    def core(out: Out, self: Tensors, other: Any) -> Any:
+        other = _number(name, other)
+        for tensor, bound in _integers(self, other):
+            comparisons._check_bound(tensor, bound, None)
+        return _run(kernel, out, self, other)
+
+
+_bounded("clamp_min", comparisons._at_least)
+_bounded("clamp_max", comparisons._at_most)
+_bounded("maximum", comparisons._at_least)
+_bounded("minimum", comparisons._at_most)
+
+
+@_entry(_BINARY)
+def lerp(out: Out, self: Tensors, tensors1: Tensors, weight: Any) -> Any:
+    return _run(arithmetic.lerp, out, self, tensors1, _number("lerp", weight))
+
+
+def _factors(name: str, value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.ndim:
+        return _number(name, value)
+    if value.ndim > 1 or not value.is_cpu:
+        raise OperandError(f"_foreach_{name}: a tensor of factors must have one dimension, and be on the CPU.")
+    return value.tolist()
+
+
+@_entry("Scalar ScalarList Tensor")
+def addcmul(out: Out, self: Tensors, tensor1: Tensors, tensor2: Tensors, value: Any = 1) -> Any:
+    return _run(arithmetic._addcmul, out, self, tensor1, tensor2, _factors("addcmul", value))
+
+
+@_entry("Scalar ScalarList Tensor")
+def addcdiv(out: Out, self: Tensors, tensor1: Tensors, tensor2: Tensors, value: Any = 1) -> Any:
+    return _run(arithmetic._addcdiv, out, self, tensor1, tensor2, _factors("addcdiv", value))
+
+
+def _unary(name: str, kernel: Function) -> None:
+    @_entry(name=name)
+    def core(out: Out, self: Tensors) -> Any:
+        return _run(kernel, out, self)
+
+
+_unary("abs", arithmetic.abs)
+_unary("neg", arithmetic.neg)
+_unary("reciprocal", arithmetic.reciprocal)
+_unary("rsqrt", powers.rsqrt)
+_unary("sign", arithmetic.sign)
+_unary("sqrt", powers.sqrt)
+
+
+@_entry(allocates=False)
+def zero(out: Out, self: Tensors) -> Any:
+    return _run(copies._filled, out, self, 0)
+
+
+@_entry(allocates=False)
+def copy(out: Out, self: Tensors, src: Tensors, non_blocking: bool = False) -> Any:
+    return _run(copies._overwrite, out, self, src)
