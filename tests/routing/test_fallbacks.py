@@ -153,9 +153,10 @@ def test_an_overload_that_decomposes_or_does_not_exist_is_left_alone(replace):
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this PyTorch has no named tensors")
 @pytest.mark.filterwarnings("ignore:Named tensors")
-def test_names_propagate():
+def test_names_are_never_lost_in_silence():
     named = torch.ones(4, names=["rows"])
-    with enable("all") as routing:
-        results = X * X, X * named, named * 2, X.clone().mul_(named), named.clone()
-    assert [each.names for each in results] == [(None,), *[("rows",)] * 4]
-    assert routing.summary()["mul"] == Counts(1, {route.NAMED: 3})
+    with enable("all"):
+        with pytest.raises(RuntimeError, match="Named tensors"):
+            X * named
+        with ferrule.enable(exclude="mul", device="cpu"):
+            assert (X * named).names == ("rows",)

@@ -19,8 +19,9 @@ class Overload:
         self.name: str = self.op.name()
         arguments = self.op._schema.arguments
         tensors = [(at, each) for at, each in enumerate(arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")]
-        self._positions = [at for at, each in tensors if not each.kwarg_only]
-        self._keywords = [each.name for _, each in tensors if each.kwarg_only and not each.is_write]
+        # Where a Python number stands for a tensor.
+        self.positions = [at for at, each in tensors if not each.kwarg_only]
+        self.keywords = [each.name for _, each in tensors if each.kwarg_only and not each.is_write]
         self.writes = any(each.is_write for each in arguments)
         # Where the dispatcher advances the versions of what is written. For lists it leaves that to the kernel.
         self.versioned: list[int | str] = [
@@ -36,12 +37,17 @@ class Overload:
         explicit = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
         return any(_has_kernel(self.name, each) for each in explicit)
 
-    def takes_names(self) -> bool:
-        """Whether named tensors reach its kernel. Recent versions of PyTorch have none."""
-        return hasattr(torch.Tensor, "has_names") and _has_kernel(self.name, "Named")
 
-    def rewrap(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The positional arguments as C++ had them. The keywords are changed in place."""
+class Original:
+    """The kernel that is in place now."""
+
+    def __init__(self, overload: Overload, key: str) -> None:
+        wrapping.templates()
+        self._positions, self._keywords = overload.positions, overload.keywords
+        self._call = torch.library.get_kernel(overload.op, key).call_boxed
+        self._keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = list(args)
         for at in self._positions:
             if at < len(values) and type(values[at]) in NUMBER_TYPES:
@@ -49,18 +55,4 @@ class Overload:
         for name in self._keywords:
             if type(kwargs.get(name)) in NUMBER_TYPES:
                 kwargs[name] = wrap(kwargs[name])
-        return values
-
-
-class Original:
-    """The kernel that is in place now."""
-
-    def __init__(self, overload: Overload, key: str) -> None:
-        wrapping.templates()
-        self._rewrap = overload.rewrap
-        self._call = torch.library.get_kernel(overload.op, key).call_boxed
-        self._keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values = self._rewrap(args, kwargs)
         return self._call(self._keys, *values, **kwargs)

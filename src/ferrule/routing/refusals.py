@@ -7,17 +7,19 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ferrule.errors import CompileError
+from ferrule.routing.wrapping import NUMBER_TYPES
 
 MOST = 512
 
 Call = Sequence[Any]
 
 
-def _tensors(values: Call) -> Iterator[torch.Tensor]:
+def _tensors(values: Call) -> Iterator[Tensor]:
     for value in values:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             yield value
         elif isinstance(value, list):
             yield from _tensors(value)
@@ -27,17 +29,20 @@ def _outline(values: Call) -> Hashable:
     """What every call of an operator that has refused one must pay for."""
     facts: list[Any] = []
     for value in values:
-        if isinstance(value, torch.Tensor):
-            facts += value.dtype, value.device, not value.ndim
-        elif type(value) is list:
+        kind = type(value)
+        if kind in NUMBER_TYPES:
+            facts.append(kind)
+        elif kind is Tensor or isinstance(value, Tensor):
+            facts += value.dtype, value.get_device(), not value.ndim
+        elif kind is list:
             facts += len(value), _outline(value[:1])
         else:
-            facts.append(type(value) if isinstance(value, int | float | complex) else value)
+            facts.append(value)
     return tuple(facts)
 
 
 def _details(value: Any) -> Hashable:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         frozen = value.is_inference() and not torch.is_inference_mode_enabled()
         return value.dtype, value.shape, value.stride(), value._is_zerotensor(), frozen
     return tuple(map(_details, value)) if isinstance(value, list | tuple) else value

@@ -41,8 +41,6 @@ class Registration:
                 op = route.overload.op
                 self._library.impl(op, route.kernel, key, allow_override=True)
                 self._kernels.append(torch.library.get_kernel(op, key))
-                if route.overload.takes_names():
-                    self._library.impl(op, route.named_kernel, "Named", with_keyset=True, allow_override=True)
 
     def remove(self) -> None:
         now = time.monotonic()

@@ -19,19 +19,17 @@ from ferrule.routing.versions import keeping_versions
 
 MOST_REASONS = 16
 INVALID = "PyTorch refuses the call too"
-NAMED = "a tensor has names"
 DUAL = "forward-mode differentiation is active"
 OTHER = "other reasons"
 
-# What an operator or a fallback calls in turn is PyTorch's, and is not counted. That also ends any recursion.
-_INSIDE = "inside"
-
 
 class _State:
-    __slots__ = ("detour",)
+    """What an operator or a fallback calls in turn is PyTorch's, and is not counted. That also ends any recursion."""
+
+    __slots__ = ("inside",)
 
     def __init__(self) -> None:
-        self.detour: str | None = None  # why this thread's calls go to PyTorch for now
+        self.inside = False
 
 
 class _Thread(threading.local):
@@ -57,7 +55,6 @@ class Route:
         self._fallbacks: Counter[str] = Counter()
         self._taken = Counts()
         self.kernel = self._make_kernel(keeping_versions(function, overload.versioned))
-        self.named_kernel = self._make_named_kernel()
 
     def take_counts(self) -> Counts:
         """Those since the last time. Nothing is reset, so a call in another thread is not lost."""
@@ -65,29 +62,31 @@ class Route:
         return Counts(self._taken.routed - before.routed, Counter(self._taken.fallbacks) - Counter(before.fallbacks))
 
     def _make_kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        refused, find = self._refusals.known, self._refusals.find
+        original, refused, find = self._original.call, self._refusals.known, self._refusals.find
 
         # Every routed call pays for each line of this.
         def kernel(*args: Any, **kwargs: Any) -> Any:
             state = _thread.state
-            if state.detour or forward_ad._current_level >= 0:
-                return self._fall_back(state.detour or DUAL, args, kwargs)
+            if state.inside:
+                return original(args, kwargs)
+            if forward_ad._current_level >= 0:
+                return self._fall_back(DUAL, args, kwargs)
             if refused and (reason := find((*args, *kwargs.values()) if kwargs else args)):
                 return self._fall_back(reason, args, kwargs)
             tracking = is_grad_enabled()
             try:
-                state.detour = _INSIDE
+                state.inside = True
                 if tracking:  # autograd has recorded the call already, but the inputs still require grad
                     _set_grad_enabled(False)
                 result = function(*args, **kwargs)
                 self._routed += 1
                 return result
             except Exception as error:
-                if not self._is_refusal(error):
+                if not self._may_fall_back(error):
                     raise
                 refusal = self._describe(error, (*args, *kwargs.values()))
             finally:
-                state.detour = None
+                state.inside = False
                 if tracking:
                     _set_grad_enabled(True)
             # Outside the handler, so that an error of PyTorch's does not have ferrule's chained to it.
@@ -96,27 +95,8 @@ class Route:
         _hide_from_dynamo(kernel)
         return kernel
 
-    def _make_named_kernel(self) -> Callable[..., Any]:
-        """Only calls with named tensors pass the dispatch key that this serves, so that no other is slowed."""
-
-        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-            state = _thread.state
-            before = state.detour
-            try:
-                state.detour = _INSIDE
-                values = self.overload.rewrap(args, kwargs)
-                state.detour = before or NAMED
-                return self.overload.op.redispatch(
-                    keys.remove(torch._C._parse_dispatch_key("Named")), *values, **kwargs
-                )
-            finally:
-                state.detour = before
-
-        _hide_from_dynamo(kernel)
-        return kernel
-
-    def _is_refusal(self, error: Exception) -> bool:
-        """Any other error is one too, if it cannot have left something half written and may not pass."""
+    def _may_fall_back(self, error: Exception) -> bool:
+        """A fault in the operator may have left an argument half written, and a want of memory may pass."""
         passing = isinstance(error, torch.OutOfMemoryError | MemoryError | Warning)
         return isinstance(error, FerruleError) or not (self.overload.writes or passing)
 
@@ -129,22 +109,21 @@ class Route:
         known = reason in self._fallbacks or len(self._fallbacks) < MOST_REASONS
         self._fallbacks[reason if known else OTHER] += 1
 
-    def _fall_back(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if reason is not _INSIDE:
+    def _fall_back(self, reason: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if reason:
             self._count(reason)
         state = _thread.state
-        before = state.detour
         try:
-            state.detour = _INSIDE
+            state.inside = True
             return self._original.call(args, kwargs)
         finally:
-            state.detour = before
+            state.inside = False
 
     def _fall_back_first(
         self, reason: str, expected: bool, keys: tuple[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         try:
-            result = self._fall_back(_INSIDE, args, kwargs)
+            result = self._fall_back(None, args, kwargs)
         except Exception:
             self._count(INVALID)
             raise
