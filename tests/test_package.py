@@ -7,7 +7,7 @@ import ferrule
 
 PUBLIC = """
     Config FerruleError Space StridedBuffer autotune cdiv compile_async device dispatch enable heuristics jit
-    next_power_of_2 patch pointwise register_policy register_strategy settings warm
+    next_power_of_2 patch pointwise reduction register_policy register_strategy scan settings warm
 """
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ferrule.fleet.warming import warm
     from ferrule.generate.buffers import StridedBuffer
     from ferrule.generate.pointwise import pointwise
+    from ferrule.generate.rows.operators import reduction, scan
     from ferrule.hardware.properties import device
     from ferrule.kernel.ahead import compile_async
     from ferrule.kernel.decorators import autotune, heuristics, jit
@@ -42,8 +43,10 @@ __all__ = [
     "next_power_of_2",
     "patch",
     "pointwise",
+    "reduction",
     "register_policy",
     "register_strategy",
+    "scan",
     "settings",
     "warm",
 ]
@@ -64,8 +67,10 @@ _HOMES = {
     "next_power_of_2": "triton_api.host_math",
     "patch": "kernel.patching",
     "pointwise": "generate.pointwise",
+    "reduction": "generate.rows.operators",
     "register_policy": "tune.policies",
     "register_strategy": "tune.buckets",
+    "scan": "generate.rows.operators",
     "warm": "fleet.warming",
 }
 

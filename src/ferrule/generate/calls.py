@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ferrule.errors import CompileError, OperandError, SettingError, summarize
-from ferrule.generate import gradients, handles, writes
+from ferrule.generate import emit, gradients, handles, writes
 from ferrule.generate.dtypes import short_name
 from ferrule.generate.operands import (
     Operand,
@@ -74,6 +74,10 @@ class BaseCalls(Table):
 
     def launching(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Recipe:
         """Without allocators and conditions. The operands end with the final outputs."""
+        raise NotImplementedError
+
+    def listing(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> str:
+        """The code that `launching` would run."""
         raise NotImplementedError
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,3 +187,7 @@ class Calls(BaseCalls):
     def launching(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Recipe:
         plan = self.planner.plan(operands, results, exact=self.rank is None)
         return self.planner.recipe(plan, operands, current().tune_generated)
+
+    def listing(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> str:
+        plan = self.planner.plan(operands, results, exact=self.rank is None)
+        return emit.listing(self.planner.function, plan.blueprint, plan.traversal.tiles[0])

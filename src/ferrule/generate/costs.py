@@ -1,8 +1,9 @@
 """The bytes and FLOPs of a generated kernel's launch, as Triton's `launch_metadata` declares them."""
 
 import ast
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.triton_api import JITFunction
@@ -43,4 +44,17 @@ def declaration(function: JITFunction) -> Callable[[Any, Any, dict[str, Any]], d
         return {"bytes": sum(map(_distinct_bytes, tensors)), "flops": counted[0] * arguments["out0"].numel()}
 
     counted: list[int] = []
+    return declare
+
+
+def declaration_of_rows(
+    functions: Sequence[JITFunction], moved: tuple[str, ...]
+) -> Callable[[Any, Any, dict[str, Any]], dict[str, int]]:
+    """`functions` run for each element. The launch reads or writes the operands whose names start with `moved`."""
+    count = functools.cache(lambda: sum(map(operations, functions)))
+
+    def declare(grid: Any, metadata: Any, arguments: dict[str, Any]) -> dict[str, int]:
+        tensors = [value for name, value in arguments.items() if name.startswith(moved) and hasattr(value, "data_ptr")]
+        return {"bytes": sum(map(_distinct_bytes, tensors)), "flops": count() * arguments["rows"] * arguments["length"]}
+
     return declare

@@ -15,6 +15,11 @@ _ACROSS_ELEMENTS = frozenset(
 )
 
 
+def scalar_function(value: object) -> JITFunction | None:
+    function = as_jit_callable(value)
+    return function if isinstance(function, JITFunction) else None
+
+
 def with_callees(function: JITFunction, kind: type = JITFunction) -> list[JITFunction]:
     """The function, and those of this kind that it calls, down to Triton's own and `ferrule.math`."""
     found = [] if is_library(function) else [function]

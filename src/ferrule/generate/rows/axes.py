@@ -1,0 +1,127 @@
+"""Which axes a call runs along, the shapes of its outputs, and the simplest layout of its rows."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ferrule.errors import ArgumentError, DimensionError, OperandError
+from ferrule.generate.dtypes import STORABLE
+from ferrule.generate.layout import Ints, Layout, View, normalize, packed_strides
+from ferrule.generate.operands import Operand, Strided
+from ferrule.generate.results import Results, infer
+from ferrule.generate.rows.stages import OPTION_COUNT, Stages
+from ferrule.generate.schema import Promotion
+
+_WIDENING = (Promotion.INT_TO_LONG, Promotion.BOOL_TO_LONG)
+
+
+class Options(NamedTuple):
+    dims: Ints  # ascending
+    flag: bool  # keepdim, or reverse
+    dtype: torch.dtype | None
+
+
+class Rows(NamedTuple):
+    """Each operand's strides in two groups."""
+
+    along: Layout
+    across: Layout
+
+
+def wrapped_dims(name: str, dim: Any, rank: int) -> Ints:
+    """As in PyTorch, None and an empty list mean all, and a tensor with no dimensions has 0 and -1."""
+    listed = dim if isinstance(dim, tuple | list) else () if dim is None else (dim,)
+    found: list[int] = []
+    for each in listed:
+        if isinstance(each, bool) or not hasattr(each, "__index__"):
+            raise ArgumentError(f"{name}: dim must be a whole number, or a tuple of them, not {dim!r}.")
+        index, span = operator.index(each), max(rank, 1)
+        if not -span <= index < span:
+            raise DimensionError(
+                f"{name}: Dimension out of range (expected to be in range of [{-span}, {span - 1}], but got {index})."
+            )
+        if index % span in found:
+            raise OperandError(f"{name}: dim {index % span} appears multiple times in the list of dims.")
+        found.append(index % span)
+    return tuple(sorted(found) if found and rank else range(rank))
+
+
+def options_of(stages: Stages, values: Sequence[Any], rank: int) -> Options:
+    name, first = stages.schema.name, len(stages.inputs)
+    dim, flag, dtype = values[first : first + OPTION_COUNT]
+    if stages.is_scan and (dim is None or isinstance(dim, tuple | list)):
+        raise ArgumentError(f"{name}: a scan runs along one dimension, so dim must be a whole number, not {dim!r}.")
+    if type(flag) is not bool:
+        raise ArgumentError(f"{name}: {stages.schema.inputs[first + 1].name} must be True or False, not {flag!r}.")
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise ArgumentError(f"{name}: dtype must be a torch.dtype, not {dtype!r}.")
+    if dtype is not None and dtype not in STORABLE:
+        raise OperandError(f"{name}: the dtype {dtype} is not supported.")
+    return Options(wrapped_dims(name, dim, rank), flag, dtype)
+
+
+def _rank(operands: Sequence[Operand]) -> int:
+    return max((len(each.view.shape) for each in operands if isinstance(each, Strided)), default=-1)
+
+
+def _contiguous(shape: Ints) -> View:
+    return View(shape, packed_strides(shape, reversed(range(len(shape))), 1))
+
+
+def infer_rows(stages: Stages, values: Sequence[Any], operands: Sequence[Operand], default: torch.dtype) -> Results:
+    schema, converted = stages.schema, []
+    if (rank := _rank(operands[: len(schema.inputs)])) < 0:
+        raise ArgumentError(f"{schema.name} needs at least one tensor, but got only numbers.")
+    dims, keepdim, dtype = options_of(stages, values, rank)
+    if dtype:
+        operands = list(operands)
+        for position in schema.outputs[0].inputs:
+            if isinstance(operand := operands[position], Strided):
+                operands[position] = operand._replace(dtype=dtype)
+                converted.append(position)
+        outputs = (
+            dataclasses.replace(each, promotion=Promotion.DEFAULT) if each.promotion in _WIDENING else each
+            for each in schema.outputs
+        )
+        schema = dataclasses.replace(schema, outputs=tuple(outputs))
+    shape, device, typings, _ = infer(schema, operands, default, None)
+    # All outputs come from one state, so the first decides how the inputs are converted.
+    steps = tuple(
+        (dtype, *each) if dtype and at in converted else each for at, each in enumerate(typings[0].conversions)
+    )
+    reduced = tuple(1 if axis in dims else size for axis, size in enumerate(shape) if keepdim or axis not in dims)
+    views = tuple(_contiguous(shape if index < stages.full_outputs else reduced) for index in range(len(typings)))
+    return Results(shape, device, tuple(typing._replace(conversions=steps) for typing in typings), views)
+
+
+def strides_beside_rows(view: View, shape: Ints, dims: Ints) -> Ints:
+    """Those of a reduced output, for each axis of the inputs."""
+    axes = range(len(shape)) if len(view.shape) == len(shape) else _others(shape, dims)
+    strides = dict(zip(axes, view.strides, strict=True))
+    return tuple(0 if axis in dims else strides[axis] for axis in range(len(shape)))
+
+
+def index_strides(shape: Ints, dims: Ints) -> Ints:
+    """With these, an element's offset is its place in its row."""
+    return packed_strides(shape, reversed(dims), 1)
+
+
+def _others(shape: Ints, dims: Ints) -> Ints:
+    return tuple(axis for axis in range(len(shape)) if axis not in dims)
+
+
+def _group(shape: Ints, strides: Sequence[Ints], axes: Ints, leader: int) -> Layout:
+    sizes = tuple(shape[axis] for axis in axes)
+    if 0 in sizes or all(size == 1 for size in sizes):
+        return Layout((int(0 not in sizes),), ((0,),) * len(strides))
+    return normalize(sizes, [tuple(each[axis] for axis in axes) for each in strides], leader)
+
+
+def rows_of(shape: Ints, strides: Sequence[Ints], dims: Ints, leader: int, by_index: bool) -> Rows:
+    """Axes are ordered as the leading operand lies in memory. With `by_index`, a row keeps the order of its indices."""
+    guide = index_strides(shape, dims) if by_index else strides[leader]
+    along = _group(shape, [*strides, guide], dims, -1)
+    return Rows(along._replace(strides=along.strides[:-1]), _group(shape, strides, _others(shape, dims), leader))
