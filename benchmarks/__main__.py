@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.session import RESULTS, Session
 
-SUITES = ("launch", "tuning", "pointwise", "models", "dispatch", "fleet")
+SUITES = ("launch", "tuning", "pointwise", "reductions", "models", "dispatch", "fleet")
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from benchmarks.pointwise import bytes_per_us
+from benchmarks.device import bytes_per_us
 from benchmarks.session import Session
 from examples.adamw import AdamW
 

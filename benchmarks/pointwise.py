@@ -1,23 +1,18 @@
 """Suite `pointwise`: device time against the memory floor, and the host time of a small call."""
 
 import functools
-import statistics
 from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
-from triton.testing import do_bench
 
 import ferrule
 from benchmarks import peers
+from benchmarks.device import compiled, device_medians, floor_us, summary
 from benchmarks.host import burst_medians
 from benchmarks.pointwise_cases import OTHER, USUAL, Case, Sizes, cases
 from benchmarks.session import Session
-
-ROUNDS = 3
-MILLISECONDS = 20
-COPIED_BYTES = 2**31
 
 
 @ferrule.pointwise
@@ -34,11 +29,6 @@ def swiglu(a, b):
 
 OPERATORS = {"add": add, "swiglu": swiglu}
 EAGER = {"add": torch.add, "swiglu": lambda a, b: torch.nn.functional.silu(a) * b}
-
-
-def _compiled(operator: str) -> Callable:
-    torch._dynamo.reset()  # Each case gets code made for its own sizes.
-    return torch.compile(lambda a, b: EAGER[operator](a, b), dynamic=False, fullgraph=True)
 
 
 def _flaggems(operator: str) -> Callable:
@@ -59,7 +49,7 @@ def _contenders(session: Session, case: str, operator: str, inputs: tuple) -> di
         del result
 
     contenders = {"ferrule": OPERATORS[operator]}
-    makers = {"eager": EAGER.get, "compile": _compiled} if session.peers else {}
+    makers = {"eager": EAGER.get, "compile": lambda name: compiled(EAGER[name])} if session.peers else {}
     if session.peers and peers.has_flaggems():
         makers["flaggems"] = _flaggems
     for name, make in makers.items():
@@ -70,30 +60,10 @@ def _contenders(session: Session, case: str, operator: str, inputs: tuple) -> di
     return contenders
 
 
-def _device_us(call: Callable) -> float:
-    return 1e3 * do_bench(call, warmup=MILLISECONDS / 4, rep=MILLISECONDS, return_mode="median")
-
-
-@functools.cache
-def bytes_per_us() -> float:
-    """The rate of a large copy, counting what it reads and what it writes."""
-    source = torch.randn(COPIED_BYTES // 4, device="cuda")
-    copy = functools.partial(torch.empty_like(source).copy_, source)
-    return 2 * COPIED_BYTES / statistics.median(_device_us(copy) for _ in range(ROUNDS))
-
-
-def floor_us(inputs: tuple, result: torch.Tensor) -> float:
-    return sum(tensor.numel() * tensor.element_size() for tensor in (*inputs, result)) / bytes_per_us()
-
-
 def _device_time(session: Session, label: str, case: Case, dtype: torch.dtype) -> float:
     inputs = case.inputs(functools.partial(torch.randn, device="cuda", dtype=dtype))
     contenders = _contenders(session, label, case.operator, inputs)
-    samples = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
-        for name, function in contenders.items():
-            samples[name].append(_device_us(functools.partial(function, *inputs)))
-    times = {name: statistics.median(figures) for name, figures in samples.items()}
+    times = device_medians(contenders, inputs)
     ours, floor = times.pop("ferrule"), floor_us(inputs, contenders["ferrule"](*inputs))
     session.row(label, "us", ours, floor=floor, peers=times)
     return ours / floor
@@ -105,8 +75,7 @@ def _device_times(part: str, sizes: Sizes, dtype: torch.dtype, session: Session)
         label = f"{part.partition(',')[0]} {case.name}"
         with session.attempt(label):
             ratios.append(_device_time(session, label, case, dtype))
-    summary = f"geometric mean {statistics.geometric_mean(ratios):.3f}x, worst {max(ratios):.3f}x"
-    session.note(f"Over the floor, {part}", f"{summary}, of {len(ratios)} cases, at {bytes_per_us() / 1e6:.2f} TB/s")
+    session.note(f"Over the floor, {part}", summary(ratios))
 
 
 def _host_times(session: Session) -> None:

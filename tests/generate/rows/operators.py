@@ -103,12 +103,12 @@ def recurrence(a, b, later_a, later_b):
     return a * later_a, b * later_a + later_b
 
 
-def recurrence_in_turn(a, b, dim, reverse):
-    a, b = (each.movedim(dim, 0).cpu().numpy() for each in torch.broadcast_tensors(a, b))
-    found, state = b.copy(), b[:1] * 0
-    for at in reversed(range(len(b))) if reverse else range(len(b)):
-        found[at : at + 1] = state = a[at : at + 1] * state + b[at : at + 1]
-    return torch.from_numpy(found).movedim(0, dim)
+def satisfies_recurrence(h, a, b, dim, reverse):
+    """Each value follows from the one before it, so by induction all are right."""
+    h, a, b = (each.flip(dim) if reverse else each for each in (h, a, b))
+    before = h.roll(1, dim)
+    before.narrow(dim, 0, 1).zero_()
+    return torch.equal(h, a * before + b)
 
 
 def close(actual, expected, dtype=None):
@@ -145,7 +145,7 @@ def check_scans(x, dim, reverse):
     close(running_total(x, dim, reverse), flip(flip(x.double()).cumsum(dim)), x.dtype)
     b = (x * 100).to(torch.int64 if x.dtype == torch.float64 else torch.int32)
     a = b | 1  # odd, so that no product wraps to zero and hides what came before
-    assert torch.equal(recurrence(a, b, dim, reverse).cpu(), recurrence_in_turn(a, b, dim, reverse))
+    assert satisfies_recurrence(recurrence(a, b, dim, reverse), a, b, dim, reverse)
 
 
 def check_random_layout(seed, device, most_elements, sizes=(2, 3, 4, 8, 17, 40)):

@@ -1,0 +1,48 @@
+"""Times the GPU's share of calls that are bound by memory, and finds their floor."""
+
+import functools
+import statistics
+from collections.abc import Callable
+
+import torch
+from triton.testing import do_bench
+
+ROUNDS = 3
+MILLISECONDS = 20
+COPIED_BYTES = 2**31
+
+
+def _device_us(call: Callable) -> float:
+    return 1e3 * do_bench(call, warmup=MILLISECONDS / 4, rep=MILLISECONDS, return_mode="median")
+
+
+@functools.cache
+def bytes_per_us() -> float:
+    """The rate of a large copy, counting what it reads and what it writes."""
+    source = torch.randn(COPIED_BYTES // 4, device="cuda")
+    copy = functools.partial(torch.empty_like(source).copy_, source)
+    return 2 * COPIED_BYTES / statistics.median(_device_us(copy) for _ in range(ROUNDS))
+
+
+def floor_us(inputs: tuple, result: torch.Tensor) -> float:
+    return sum(tensor.numel() * tensor.element_size() for tensor in (*inputs, result)) / bytes_per_us()
+
+
+def device_medians(contenders: dict[str, Callable], inputs: tuple) -> dict[str, float]:
+    """Microseconds for each call. The contenders take turns."""
+    rounds = [
+        {name: _device_us(functools.partial(function, *inputs)) for name, function in contenders.items()}
+        for _ in range(ROUNDS)
+    ]
+    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+
+def compiled(function: Callable) -> Callable:
+    torch._dynamo.reset()  # Each case gets code made for its own sizes.
+    return torch.compile(lambda *inputs: function(*inputs), dynamic=False, fullgraph=True)
+
+
+def summary(ratios: list[float]) -> str:
+    """Of times over their floors."""
+    mean, rate = statistics.geometric_mean(ratios), bytes_per_us() / 1e6
+    return f"geometric mean {mean:.3f}x, worst {max(ratios):.3f}x, of {len(ratios)} cases, at {rate:.2f} TB/s"

@@ -1,0 +1,112 @@
+"""Suite `reductions`: device time against the memory floor, the host time of a small call, and an optimizer's step."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+import ferrule
+from benchmarks import optimizer, peers
+from benchmarks.device import compiled, device_medians, floor_us, summary
+from benchmarks.host import burst_medians
+from benchmarks.session import Session
+
+
+class Case(NamedTuple):
+    operator: str
+    shape: tuple[int, ...]
+    dim: int | None
+    dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        dtype = "fp32" if self.dtype == torch.float32 else "bf16"
+        return f"{dtype} {self.operator} {list(self.shape)}, {'all' if self.dim is None else f'dim {self.dim}'}"
+
+    def bound_to(self, library: ModuleType) -> Callable:
+        function = getattr(library, self.operator)
+        return function if self.dim is None else lambda x: function(x, self.dim)
+
+
+def cases(square: tuple[int, int], narrow: tuple[int, int], long: tuple[int, int]) -> list[Case]:
+    return [
+        *(Case("sum", square, dim) for dim in (1, 0, None)),
+        Case("sum", narrow, 0),
+        Case("argmax", long, 1),
+        Case("softmax", square, 1),
+        Case("softmax", long, 1),
+        *(Case("cumsum", square, dim, torch.float32) for dim in (1, 0)),
+        Case("cumsum", (square[0] * square[1],), 0, torch.float32),
+    ]
+
+
+USUAL = cases((8192, 8192), (2**22, 16), (512, 131072))
+# The tiles were not tuned on these.
+OTHER = cases((12_300, 7_000), (3_000_001, 24), (1700, 50_257))
+
+
+def _flaggems(case: Case) -> Callable:
+    gems = peers.flaggems()
+    if case.operator == "sum" and case.dim is not None:
+        return lambda x: gems.sum_dim(x, [case.dim])
+    return case.bound_to(gems)
+
+
+def _check(result: torch.Tensor, expected: torch.Tensor, slack: float) -> None:
+    """`expected` comes from float64. A running sum passes zero, so its error is judged by its largest value."""
+    if not expected.is_floating_point():
+        return torch.testing.assert_close(result, expected)
+    tolerance = slack * max(torch.finfo(result.dtype).eps, 1e-5)
+    torch.testing.assert_close(result.double(), expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
+
+
+def _contenders(session: Session, case: Case, x: torch.Tensor, others: tuple[str, ...]) -> dict[str, Callable]:
+    """Those whose result is right."""
+    eager, ours = case.bound_to(torch), case.bound_to(ferrule.ops)
+    expected = eager(x.double())
+    for _ in range(2):  # The second call takes the path that is timed.
+        _check(result := ours(x), expected, slack=1)
+        result.fill_(-1)
+        del result
+    makers = {"eager": lambda: eager, "compile": lambda: compiled(eager), "flaggems": lambda: _flaggems(case)}
+    contenders = {"ferrule": ours}
+    for name in others if session.peers else ():
+        if name != "flaggems" or peers.has_flaggems():
+            with session.attempt(f"{case}, {name}"):
+                _check((function := makers[name]())(x), expected, slack=8)
+                contenders[name] = function
+    return contenders
+
+
+def _device_times(part: str, chosen: list[Case], others: tuple[str, ...], session: Session) -> None:
+    ratios = []
+    for case in chosen:
+        with session.attempt(str(case)):
+            x = torch.randn(case.shape, device="cuda", dtype=case.dtype)
+            contenders = _contenders(session, case, x, others)
+            times, floor = device_medians(contenders, (x,)), floor_us((x,), contenders["ferrule"](x))
+            ratios.append(times["ferrule"] / floor)
+            session.row(str(case), "us", times.pop("ferrule"), floor=floor, peers=times)
+    session.note(f"Over the floor, {part}", summary(ratios))
+
+
+def _host_times(session: Session) -> None:
+    for case in (Case(operator, (8, 1024), 1) for operator in ("sum", "softmax", "cumsum")):
+        x = torch.randn(case.shape, device="cuda", dtype=case.dtype)
+
+        def burst(function: Callable, calls: int, x: torch.Tensor = x) -> None:
+            for _ in range(calls):
+                function(x)
+
+        contenders = _contenders(session, case, x, ("eager",))
+        times = burst_medians({name: functools.partial(burst, function) for name, function in contenders.items()})
+        session.row(f"host time, {case}", "us", times.pop("ferrule"), peers=times)
+
+
+PARTS = {
+    "host": _host_times,
+    "usual sizes": functools.partial(_device_times, "usual sizes", USUAL, ("eager", "compile", "flaggems")),
+    "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
+    **optimizer.PARTS,
+}

@@ -1,0 +1,96 @@
+"""Generated reductions and scans on a real GPU, with the tiles that it really gets."""
+
+import pytest
+import torch
+
+from tests.generate.rows.operators import (
+    check_invariance,
+    check_random_layout,
+    check_reductions,
+    check_scans,
+    normed,
+    peak,
+    running_total,
+    total,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims", "dtype"),
+    [
+        ((7, 33), (1,), torch.float32),
+        ((3001, 24), (1,), torch.float16),
+        ((300, 4096), (1,), torch.bfloat16),
+        ((2100, 40_001), (1,), torch.float32),
+        ((3, 1_000_008), (1,), torch.bfloat16),
+        ((6, 5000), (0,), torch.float32),
+        ((100, 150_000), (0,), torch.bfloat16),
+        ((200_003, 16), (0,), torch.float64),
+        ((40, 64, 56, 56), (0, 2, 3), torch.float16),
+    ],
+)
+def test_each_walk_of_a_reduction(shape, dims, dtype):
+    check_reductions(normal(*shape, dtype=dtype), dims)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype"),
+    [
+        ((7, 33), 1, torch.float32),
+        ((300, 2000), 1, torch.bfloat16),
+        ((200, 20_001), 1, torch.float32),
+        ((700, 8000), 0, torch.float32),
+        ((2, 1_200_004), 1, torch.float32),
+        ((1_100_001,), 0, torch.float64),
+        ((70_000, 24), 0, torch.float32),
+    ],
+)
+def test_each_walk_of_a_scan(shape, dim, dtype, reverse):
+    check_scans(normal(*shape, dtype=dtype), dim, reverse)
+
+
+@pytest.mark.parametrize("seed", range(100, 116))
+def test_random_layouts(seed):
+    check_random_layout(seed, "cuda", 2_000_000, sizes=(2, 3, 8, 17, 64, 96, 1001, 4096))
+
+
+@pytest.mark.parametrize(("length", "batch"), [(100, 64), (4096, 64), (150_001, 40)])
+def test_a_rows_bits_do_not_depend_on_the_batch(length, batch):
+    check_invariance("cuda", length, batch)
+
+
+def test_split_results_repeat_across_streams_and_graph_replays():
+    x = normal(2**24)
+
+    def run():
+        return total(x), running_total(x, 0), normed(x)[0]
+
+    expected, found = run(), []
+    torch.cuda.synchronize()
+    for stream in [torch.cuda.Stream() for _ in range(4)] * 3:
+        with torch.cuda.stream(stream):
+            found.append(run())
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found.append(run())
+    for _ in range(2):  # what the first replay leaves in the scratch must not reach the second
+        x.neg_()
+        graph.replay()
+    assert all(torch.equal(*pair) for results in found for pair in zip(results, expected, strict=True))
+
+
+def test_rows_past_2_to_the_31_elements():
+    x = torch.ones(2**31 + 24, device="cuda", dtype=torch.int8)
+    x[-3] = 5
+    assert total(x).item() == 2**31 + 28
+    assert [each.item() for each in peak(x)] == [5, 2**31 + 21]
+    assert total(x.view(-1, 8), 1)[-2:].tolist() == [8, 12]
+    wrapped = running_total(x, 0, dtype=torch.int8)
+    assert wrapped[-4:].tolist() == [21, 26, 27, 28] and wrapped[2**30 : 2**30 + 2].tolist() == [1, 2]
