@@ -12,6 +12,7 @@ from ferrule.errors import OperandError
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.numbers import axis_of, check_fits, rounded, widened
+from ferrule.ops.shortcuts import logistic, normal_cdf
 
 group = Group("Activations", "torch.nn.functional")
 aten = torch.ops.aten
@@ -106,14 +107,14 @@ def selu(input: Tensor, inplace: bool = False) -> Any:
     return _selu(input, out=input if inplace else None)
 
 
-@group.kernel("gelu", dtypes=FLOATS)
+@group.kernel("gelu", "NO_OPMATH", dtypes=FLOATS)
 def _exact_gelu(input: tl.tensor) -> tl.tensor:
-    return 0.5 * input * (1 + tl.erf(input * 0.7071067811865476))
+    return widened(input) * normal_cdf(input)
 
 
-@group.kernel("gelu", dtypes=FLOATS, like=lambda input: aten.gelu(input, approximate="tanh"))
+@group.kernel("gelu", "NO_OPMATH", dtypes=FLOATS, like=lambda input: aten.gelu(input, approximate="tanh"))
 def _tanh_gelu(input: tl.tensor) -> tl.tensor:
-    return input * fm.sigmoid(gelu_argument(input))
+    return widened(input) * logistic(gelu_argument(widened(input)), input)
 
 
 def is_approximate(operator: str, approximate: str) -> bool:
@@ -129,9 +130,9 @@ def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None)
     )
 
 
-@group.kernel("silu", dtypes=FLOATS)
+@group.kernel("silu", "NO_OPMATH", dtypes=FLOATS)
 def _silu(input: tl.tensor) -> tl.tensor:
-    return input * fm.sigmoid(input)
+    return widened(input) * logistic(input, input)
 
 
 @group.function(core=_silu)
@@ -183,7 +184,7 @@ def logsigmoid(input: tl.tensor) -> tl.tensor:
     return fm.minimum(input, 0) - fm.log1p(fm.exp(-tl.abs(input)))
 
 
-@group.operator("INT_TO_FLOAT")
+@group.operator("INT_TO_FLOAT", exceptions=["The largest integers do not wrap when 1 is added."])
 def softsign(input: tl.tensor) -> tl.tensor:
     return input / (tl.abs(input) + 1)
 

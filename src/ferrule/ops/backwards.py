@@ -68,7 +68,7 @@ def _exact_gelu_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
 
 @group.kernel("gelu_backward", dtypes=FLOATS, like=lambda *inputs: aten.gelu_backward(*inputs, approximate="tanh"))
 def _tanh_gelu_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
-    gate = fm.sigmoid(gelu_argument(input))
+    gate = 0.5 * (1 + fm.tanh(0.5 * gelu_argument(input)))
     slope = 1.5957691216057308 * (1 + 3 * 0.044715 * input * input)
     return grad_output * (gate + input * gate * (1 - gate) * slope)
 
@@ -142,7 +142,7 @@ def hardtanh_backward(grad_output: tl.tensor, input: tl.tensor, min_val: float, 
 
 @group.operator(dtypes=FLOATS)
 def hardsigmoid_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(input) < 3, grad_output * (1 / 6), 0)
+    return tl.where(tl.abs(input) < 3, grad_output * 0.1666666716337204, 0)  # PyTorch's sixth is a float32.
 
 
 @group.operator(dtypes=FLOATS)
@@ -192,6 +192,6 @@ def _check_kept(grad_output: Tensor, mask: Tensor, scale: float) -> None:
         raise OperandError(f"native_dropout_backward: the mask must be bool, not {mask.dtype}.")
 
 
-@group.operator(dtypes=FLOATS, apart="mask", check=_check_kept)
+@group.operator("INT_TO_FLOAT", apart="mask", check=_check_kept)
 def native_dropout_backward(grad_output: tl.tensor, mask: tl.tensor, scale: float) -> tl.tensor:
     return mask.to(grad_output.dtype) * grad_output * scale

@@ -50,7 +50,7 @@ def ge(input: tl.tensor, other: tl.tensor) -> tl.tensor:
 def _isclose(input: tl.tensor, other: tl.tensor, rtol: float, atol: float, equal_nan: bool) -> tl.tensor:
     a, b = as_float(input), as_float(other)
     distance = tl.abs(a - b)
-    near = fm.isfinite(distance) & (distance <= fm.add(tl.abs(b) * rtol.to(b.dtype), atol))
+    near = fm.isfinite(distance) & (distance <= fm.add(tl.abs(b) * fm.cast(rtol, b.dtype), atol))
     return (input == other) | near | (equal_nan & (a != a) & (b != b))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import FLOATS
+from ferrule.ops.shortcuts import hyperbolic_tangent, logistic
 
 group = Group("Exponentials, logarithms and trigonometry")
 
@@ -48,9 +49,9 @@ def log1p(input: tl.tensor) -> tl.tensor:
     return fm.log1p(input)
 
 
-@group.operator("INT_TO_FLOAT")
+@group.operator("INT_TO_FLOAT", narrow=True)
 def sigmoid(input: tl.tensor) -> tl.tensor:
-    return fm.sigmoid(input)
+    return logistic(input, input)
 
 
 @triton.jit
@@ -127,9 +128,9 @@ def cosh(input: tl.tensor) -> tl.tensor:
     return fm.cosh(input)
 
 
-@group.operator("INT_TO_FLOAT")
+@group.operator("INT_TO_FLOAT", narrow=True)
 def tanh(input: tl.tensor) -> tl.tensor:
-    return fm.tanh(input)
+    return hyperbolic_tangent(input)
 
 
 @group.operator("INT_TO_FLOAT", aliases="arcsinh")

@@ -15,8 +15,8 @@ from ferrule.generate.dtypes import STORABLE
 from ferrule.generate.gradients import Backward, tensor_positions
 from ferrule.generate.layout import View
 from ferrule.generate.operands import Operand, Strided, bind, describe
-from ferrule.generate.planner import Planner
-from ferrule.generate.pointwise import Operator
+from ferrule.generate.operator import Operator
+from ferrule.generate.planner import Plan, Planner
 from ferrule.generate.promotion import promote
 from ferrule.generate.results import Results, infer
 from ferrule.generate.schema import Input, Limits, Output, Promotion, Role, Schema
@@ -42,6 +42,7 @@ class Rules:
     either: str = ""  # operands that may be numbers
     numbers: str = ""  # always numbers, of any type
     apart: str = ""  # operands with no say in the common dtype
+    narrow: bool = False  # whether its one operand arrives in a half type, and not as float32
     result: torch.dtype | None = None  # where promotion does not decide it
     casts: bool | None = None  # whether out= may have another dtype. By default, unless one operand keeps its own
     check: Function | None = None  # takes the inputs and raises. It may look at types and layouts, but not at values
@@ -100,10 +101,21 @@ def _backward(schema: Schema, reference: Function, by_position: bool) -> Backwar
     return run
 
 
+class _NarrowPlanner(Planner):
+    """`NO_OPMATH` does the same, but cannot also turn integers into floats."""
+
+    def plan(self, operands: Sequence[Operand], results: Results, exact: bool) -> Plan:
+        [typing] = results.typings
+        return super().plan(
+            operands, results._replace(typings=(typing._replace(conversions=((typing.result,),)),)), exact
+        )
+
+
 class _CheckedCalls(Calls):
     def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function) -> None:
         schema = _schema(name, function, rules)
-        super().__init__(Planner(function, schema), _backward(schema, rules.like or reference, bool(rules.like)))
+        planner = (_NarrowPlanner if rules.narrow else Planner)(function, schema)
+        super().__init__(planner, _backward(schema, rules.like or reference, bool(rules.like)))
         self.rules = rules
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
