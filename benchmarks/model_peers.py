@@ -27,7 +27,7 @@ def trial(peer: str, case: str, failure: str) -> Callable[[], float]:
         workload = WORKLOADS[case]()
         workload.compile() if peer == "compile" else peers.flaggems().enable()
         workload.step()
-        workload.check()
+        workload.check(workload.results())
     except Exception as error:
         Path(failure).write_text(f"{type(error).__name__}: {error}".splitlines()[0])
         raise

@@ -51,7 +51,8 @@ def prepare(session: Session, chosen: list[str]) -> Iterator[None]:
 
 def _check(session: Session, label: str, workload: Workload, included: str) -> None:
     with enable(included) as routing:
-        workload.check()
+        results = workload.results()
+    workload.check(results)
     summary = routing.summary()
     if not any(counts.routed for counts in summary.values()):
         raise AssertionError("Nothing was routed")

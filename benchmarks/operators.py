@@ -52,18 +52,18 @@ def compile_kernels() -> None:
 
 def _checked(calls: dict[str, Callable]) -> tuple[list[str], list[str]]:
     """The operators that the calls are routed to, and the reasons of any fallbacks."""
-    operators, reasons = set(), set()
+    expected = []
     for call in calls.values():
-        expected = call()
-        if expected is call():  # in place, so the right answer must not be left in it
-            expected, _ = expected.clone(), expected.zero_()
-        with enable("all") as routing:
-            actual = call()
-        if not torch.equal(actual, expected):
-            torch.testing.assert_close(actual, expected, rtol=0.02, atol=1e-2 * float(expected.abs().float().mean()))
-        operators |= routing.summary().keys()
-        reasons |= {reason for counts in routing.summary().values() for reason in counts.fallbacks}
-    return sorted(operators), sorted(reasons)
+        result = call()
+        expected.append(result.clone())
+        result.zero_()  # an operator that works in place must not find the answer there
+    with enable("all") as routing:
+        results = [call() for call in calls.values()]
+    for actual, wanted in zip(results, expected, strict=True):
+        if actual.dtype != wanted.dtype or not torch.equal(actual, wanted):
+            torch.testing.assert_close(actual, wanted, rtol=0.02, atol=0.01 * float(wanted.float().abs().mean()))
+    summary = routing.summary()
+    return sorted(summary), sorted({reason for counts in summary.values() for reason in counts.fallbacks})
 
 
 def _device_us(call: Callable) -> float:
