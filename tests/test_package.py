@@ -85,6 +85,7 @@ def test_the_readmes_example_runs(run_python, pytestconfig):
     assert run_python(example + "print(len(halve.cache))").stdout.strip() == "1"
 
 
-def test_the_examples_of_the_pointwise_page_run(run_python, pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "pointwise.md").read_text()
-    assert "def copy_flat(" in run_python("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL))).stdout
+@pytest.mark.parametrize(("name", "kernel"), [("pointwise", "copy_flat"), ("reductions", "recurrence_row")])
+def test_the_examples_of_a_page_run(run_python, pytestconfig, name, kernel):
+    page = (pytestconfig.rootpath / "docs" / f"{name}.md").read_text()
+    assert f"def {kernel}(" in run_python("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL))).stdout
