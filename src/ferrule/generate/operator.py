@@ -19,6 +19,12 @@ def traced(handle: str, rank: int | None, /, *args: Any, **kwargs: Any) -> Any:
     return tracing.call(handle, rank, args, kwargs)
 
 
+def traced_lists(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from ferrule.generate.lists import tracing
+
+    return tracing.call(handle, args, kwargs)
+
+
 @native.call_natively
 class Operator:
     """Takes the scalar function's inputs, and outputs as `out0=`, `out1=`, ... or `out=`."""

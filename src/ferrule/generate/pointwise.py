@@ -12,17 +12,11 @@ from ferrule.generate import gradients
 from ferrule.generate.calls import Calls
 from ferrule.generate.inspection import scalar_function
 from ferrule.generate.lists.calls import ListCalls
-from ferrule.generate.operator import Operator, traced
+from ferrule.generate.operator import Operator, traced, traced_lists
 from ferrule.generate.planner import Planner
 from ferrule.generate.schema import Schema, make_schema
 from ferrule.launch.layers import native
 from ferrule.triton_api import JITFunction
-
-
-def _traced_lists(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from ferrule.generate.lists import tracing
-
-    return tracing.call(handle, args, kwargs)
 
 
 @native.call_natively
@@ -35,7 +29,7 @@ class Pointwise(Operator):
     def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
         """The operator on each index of some lists, in few launches. An input that is not a list is shared by all."""
         if is_dynamo_compiling():
-            return _traced_lists(self._handle, args, kwargs)
+            return traced_lists(self._handle, args, kwargs)
         return self._lists(args, kwargs)
 
     def instantiate(self, ndim: int) -> Any:

@@ -15,7 +15,7 @@ HEADER_ROWS = 2
 
 
 def header(counts: Sequence[int], tile: int) -> tuple[Words, int]:
-    """The rows, and the number of chunks. Every item has elements."""
+    """The rows, and the number of chunks. An empty item has none."""
     elements = np.array(counts, np.int64)
     chunks = -(-elements // tile)
     return np.stack([np.cumsum(chunks) - chunks, elements]), int(chunks.sum())

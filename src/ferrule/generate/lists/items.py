@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from ferrule.errors import FerruleError
 from ferrule.generate import gradients, writes
-from ferrule.generate.calls import Calls
+from ferrule.generate.calls import BaseCalls
 from ferrule.generate.lists.arguments import Lists, at_index
 from ferrule.generate.operands import Operand, describe, tensor_behind
 from ferrule.generate.results import Results
@@ -29,7 +29,7 @@ class Item(NamedTuple):
         return 0 not in self.results.shape and self.results.device.type != "meta"
 
 
-def _check(calls: Calls, values: tuple[Any, ...], check: Check | None, known: _Known) -> Item:
+def _check(calls: BaseCalls, values: tuple[Any, ...], check: Check | None, known: _Known) -> Item:
     schema = calls.schema
     present = {at: tensor for at, tensor in enumerate(map(tensor_behind, values)) if tensor is not None}
     calls.refuse_transforms(present, dual=forward_ad._current_level >= 0)
@@ -56,7 +56,7 @@ def is_traced(lists: Lists) -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or any(is_intercepted(each) for each in cells if each is not None)
 
 
-def check_items(calls: Calls, lists: Lists, check: Check | None) -> list[Item]:
+def check_items(calls: BaseCalls, lists: Lists, check: Check | None) -> list[Item]:
     items: list[Item] = []
     known: _Known = {}  # a model repeats its shapes
     for index in range(lists.length):

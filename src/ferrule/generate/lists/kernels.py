@@ -12,7 +12,7 @@ from ferrule.generate.lists import chunks, table
 from ferrule.triton_api import JITFunction
 
 # Without vectors every element takes a register, so a larger tile is walked in steps of this many.
-_UNALIGNED_STEP = 1024
+UNALIGNED_STEP = 1024
 
 
 class Blueprint(NamedTuple):
@@ -31,7 +31,7 @@ class Blueprint(NamedTuple):
         return {
             position: torch.uint8 if dtype in FP8 else dtype
             for position, (dtype, by_value, _) in enumerate(self.parameters)
-            if dtype is not None and not by_value and position not in self.singles
+            if dtype is not None and not by_value and position in self.tabled and position not in self.singles
         }
 
 
@@ -41,9 +41,9 @@ def _number(word: str, dtype: torch.dtype) -> str:
     return f"{word}{'.to(tl.float64, bitcast=True)' * dtype.is_floating_point}.to({triton_name(dtype)})"
 
 
-def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
-    """The kernel's name and text."""
-    parameters, returned, results, tabled, _, vector, loops = blueprint
+def operand_texts(blueprint: Blueprint, from_start: bool) -> dict[str, Any]:
+    """For a template: how a program gets the operands of `item`. With `from_start`, pointers move on to its chunk."""
+    parameters, _, results, tabled, _, vector, _ = blueprint
     names, walked = emit.operand_names(len(parameters), len(results)), blueprint.walked()
     operands, aligned_operands = list(names), list(names)
     cells, offsets, remainders = {}, [], []
@@ -58,31 +58,33 @@ def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
             cells[name] = word + pointer
             offsets.append("single")
         else:
-            cells[name] = f"{word} + start * {dtype.itemsize}"
+            cells[name] = word + f" + start * {dtype.itemsize}" * from_start
             offsets.append("lanes")
             alignment = vector * dtype.itemsize
             remainders.append(f"{name} & {alignment - 1}")
             operands[position] = name + pointer
             aligned_operands[position] = f"tl.multiple_of({name}{pointer}, {alignment})"
     passed = {name: parameters[position] for position, name in enumerate(names) if position not in tabled}
+    return {
+        "cells": cells.items(),
+        "remainders": remainders,
+        "offsets": ", ".join(offsets) + "," * (len(offsets) == 1),
+        "operands": operands,
+        "aligned_operands": aligned_operands,
+        "vector": vector,
+        "parameters": [emit.declared(*pair) for pair in passed.items()],
+        "passed": [f"{each}, " for each in passed],
+        "passed_parameters": [f"{each if of.dtype else emit.declared(each, of)}, " for each, of in passed.items()],
+        "unspecialized": ["items", "chunks", "elements", *(each for each, of in passed.items() if of.by_value)],
+    }
+
+
+def render(function_name: str, blueprint: Blueprint) -> tuple[str, str]:
+    """The kernel's name and text."""
     name = f"{function_name if function_name.isascii() else 'pointwise'}_foreach"
-    return name, emit.fill(
-        "lists/foreach",
-        name=name,
-        visit=emit.render_visit(name, parameters, returned, results),
-        cells=cells.items(),
-        remainders=remainders,
-        offsets=", ".join(offsets) + "," * (len(offsets) == 1),
-        step=_UNALIGNED_STEP,
-        operands=operands,
-        aligned_operands=aligned_operands,
-        vector=vector,
-        loops=loops,
-        parameters=[emit.declared(*pair) for pair in passed.items()],
-        passed=[f"{each}, " for each in passed],
-        passed_parameters=[f"{each if kind.dtype else emit.declared(each, kind)}, " for each, kind in passed.items()],
-        unspecialized=["items", "chunks", "elements", *(each for each, kind in passed.items() if kind.by_value)],
-    )
+    visit = emit.render_visit(name, blueprint.parameters, blueprint.returned, blueprint.results)
+    texts = operand_texts(blueprint, from_start=True)
+    return name, emit.fill("lists/foreach", name=name, visit=visit, step=UNALIGNED_STEP, loops=blueprint.loops, **texts)
 
 
 def build(function: JITFunction, blueprint: Blueprint) -> JITFunction:

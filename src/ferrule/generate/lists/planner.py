@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ferrule.generate import planner, tiles
+from ferrule.generate.emit import Parameter
 from ferrule.generate.lists import chunks, kernels
 from ferrule.generate.lists.arguments import Lists
 from ferrule.generate.lists.hazards import Hazards
@@ -69,9 +70,39 @@ def _blueprint(plan: planner.Plan, listed: Sequence[bool]) -> Blueprint | None:
     if form.rank > 1 or any(form.patterns):
         return None
     tensors = [position for position, each in enumerate(parameters) if each.dtype and not each.by_value]
-    tabled = tuple(position for position in range(len(parameters)) if position in tensors or listed[position])
     singles = tuple(position for position, pattern in zip(tensors, form.patterns, strict=True) if pattern == ())
-    return Blueprint(parameters, returned, results, tabled, singles)
+    return Blueprint(parameters, returned, results, tabled_among(parameters, listed), singles)
+
+
+def tabled_among(parameters: Sequence[Parameter], listed: Sequence[bool]) -> tuple[int, ...]:
+    """Tensors, and the numbers that come in lists."""
+    return tuple(at for at, each in enumerate(parameters) if each.dtype and (listed[at] or not each.by_value))
+
+
+def cells_of(blueprint: Blueprint, indices: list[int], length: int) -> Words:
+    return np.array(blueprint.tabled, np.int64)[:, None] * length + np.array(indices, np.int64)
+
+
+def sort_into_groups(
+    items: Sequence[Item], blueprint_of: Callable[[Item], Blueprint | None]
+) -> list[tuple[Blueprint, list[int]]]:
+    """Leaves out the items that have no blueprint or need a gradient."""
+    known: dict[Any, Blueprint | None] = {}
+    groups: dict[tuple[torch.device, Blueprint], list[int]] = {}
+    # With one element, any operand can count as a single. So such items go last, and join whatever group there is.
+    for index in sorted(range(len(items)), key=lambda index: math.prod(items[index].results.shape) <= 1):
+        operands, results, differentiated, _ = item = items[index]
+        if differentiated:
+            continue
+        if operands not in known:
+            blueprint = blueprint_of(item)
+            if blueprint and math.prod(results.shape) <= 1:
+                peers = (each for device, each in groups if device == results.device)
+                blueprint = next((each for each in peers if each._replace(singles=()) == blueprint), blueprint)
+            known[operands] = blueprint
+        if blueprint := known[operands]:
+            groups.setdefault((results.device, blueprint), []).append(index)
+    return [(blueprint, sorted(indices)) for (_, blueprint), indices in groups.items()]
 
 
 class ListPlanner:
@@ -79,23 +110,10 @@ class ListPlanner:
         self._pointwise, self._schema = pointwise, pointwise.schema
         self.kernel = functools.cache(functools.partial(kernels.build, pointwise.function))
 
-    def _groups(self, lists: Lists, items: Sequence[Item]) -> dict[tuple[torch.device, Blueprint], list[int]]:
-        known: dict[Any, Blueprint | None] = {}
-        groups: dict[tuple[torch.device, Blueprint], list[int]] = {}
-        # With one element, any operand can count as a single. So such items go last, and join whatever group there is.
-        for index in sorted(range(len(items)), key=lambda index: math.prod(items[index].results.shape) == 1):
-            operands, results, differentiated, _ = item = items[index]
-            if differentiated or not item.has_work():
-                continue
-            if operands not in known:
-                blueprint = _blueprint(self._pointwise.plan(operands, results, exact=True), lists.listed)
-                if blueprint and math.prod(results.shape) == 1:
-                    peers = (each for device, each in groups if device == results.device)
-                    blueprint = next((each for each in peers if each._replace(singles=()) == blueprint), blueprint)
-                known[operands] = blueprint
-            if blueprint := known[operands]:
-                groups.setdefault((results.device, blueprint), []).append(index)
-        return groups
+    def _blueprint(self, listed: Sequence[bool], item: Item) -> Blueprint | None:
+        if not item.has_work():
+            return None
+        return _blueprint(self._pointwise.plan(item.operands, item.results, exact=True), listed)
 
     def _group(self, blueprint: Blueprint, indices: list[int], items: Sequence[Item]) -> Group:
         operands, results, *_ = items[indices[0]]
@@ -106,7 +124,7 @@ class ListPlanner:
         counts, tile = [math.prod(items[index].results.shape) for index in indices], _tile(blueprint, limits)
         header, total = chunks.header(counts, tile.sides[0])
         blueprint = blueprint._replace(loops=limits.max_grid_size is not None or total > most)
-        cells = np.array(blueprint.tabled, np.int64)[:, None] * len(items) + np.array(indices, np.int64)
+        cells = cells_of(blueprint, indices, len(items))
         launch, extents = self.kernel(blueprint)[(min(total, most),)], (len(indices), total, sum(counts))
         return Group(results.device, blueprint, slots, indices, header, cells, launch, extents, tile)
 
@@ -114,7 +132,8 @@ class ListPlanner:
         """None if an output is to be resized, which may move it, or if the operator's own call has to explain."""
         if knobs.runtime.interpret or any(item.resizes for item in items):
             return None
-        groups = [self._group(each, sorted(found), items) for (_, each), found in self._groups(lists, items).items()]
+        found = sort_into_groups(items, functools.partial(self._blueprint, lists.listed))
+        groups = [self._group(blueprint, indices, items) for blueprint, indices in found]
         grouped = {index for group in groups for index in group.indices}
         inputs = len(self._schema.inputs)
         outputs = [Output([], [], []) for _ in self._schema.outputs]

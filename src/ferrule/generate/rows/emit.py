@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ferrule.generate import costs, emit, walks
 from ferrule.generate.emit import Parameter, Result
@@ -125,11 +125,26 @@ class _Writer:
         )
 
 
+def stem_of(stages: Stages) -> str:
+    """What the names of its kernels start with."""
+    name = stages.schema.name
+    return name if name.isascii() and name.isidentifier() else "scan" if stages.is_scan else "reduction"
+
+
+def render_steps(stages: Stages, blueprint: Blueprint) -> str:
+    return _Writer(stages, blueprint).steps()
+
+
+def visible_names(stages: Stages) -> dict[str, Any]:
+    """What the steps and an entry point may call."""
+    visible = {helper.__name__: helper for helper in _HELPERS} | {"combine": stages.combine}
+    named = {"map": stages.map, "finalize": stages.finalize, "then": stages.then}
+    return visible | {f"{name}_function": stage.function for name, stage in named.items() if stage}
+
+
 def render(stages: Stages, blueprint: Blueprint) -> tuple[str, str]:
     """The kernel's name and text."""
-    writer, form, stem = _Writer(stages, blueprint), blueprint.form, stages.schema.name
-    stem = stem if stem.isascii() and stem.isidentifier() else "scan" if stages.is_scan else "reduction"
-    name = f"{stem}_{blueprint.strategy}"
+    writer, form, name = _Writer(stages, blueprint), blueprint.form, f"{stem_of(stages)}_{blueprint.strategy}"
     extra = extra_parameters(stages.is_scan, blueprint.phase)
     numbers = [*blueprint.numbers, *(each for each in extra if each in ("parts", "steps"))]
     by_value = [operand for operand, each in zip(writer.operands, blueprint.parameters, strict=True) if each.by_value]
@@ -154,10 +169,7 @@ def render(stages: Stages, blueprint: Blueprint) -> tuple[str, str]:
 
 
 def build(stages: Stages, blueprint: Blueprint) -> JITFunction:
-    visible = {helper.__name__: helper for helper in _HELPERS} | {"combine": stages.combine}
-    named = {"map": stages.map, "finalize": stages.finalize, "then": stages.then}
-    visible |= {f"{name}_function": stage.function for name, stage in named.items() if stage}
-    kernel = emit.define(*render(stages, blueprint), visible)
+    kernel = emit.define(*render(stages, blueprint), visible_names(stages))
     reads, writes = blueprint.phase != "merge", blueprint.phase != "parts"
     functions = [stage.function for stage, used in ((stages.map, reads), (stages.then, writes)) if stage and used]
     moved = ("in",) * (reads or stages.then is not None) + ("out",) * writes

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ferrule.errors import SettingError
 from ferrule.generate import emit, gradients, inspection
 from ferrule.generate.calls import BaseCalls
+from ferrule.generate.lists.reductions.calls import ReductionCalls
 from ferrule.generate.operands import Operand
-from ferrule.generate.operator import Operator
+from ferrule.generate.operator import Operator, traced_lists
 from ferrule.generate.results import Results
 from ferrule.generate.rows.axes import infer_rows, options_of
 from ferrule.generate.rows.emit import render
@@ -48,15 +50,27 @@ class RowCalls(BaseCalls):
         return "\n\n".join([*texts, *called])
 
 
+class _OverRows(Operator):
+    def __init__(self, calls: RowCalls) -> None:
+        super().__init__(calls)
+        self._lists = ReductionCalls(calls, calls.stages)
+
+    def foreach(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The operator on each index of some lists. Reductions of whole tensors share two launches."""
+        if is_dynamo_compiling():
+            return traced_lists(self._handle, args, kwargs)
+        return self._lists(args, kwargs)
+
+
 @native.call_natively
-class Reduction(Operator):
+class Reduction(_OverRows):
     """Takes the inputs, then `dim=None`, `keepdim=False` and `dtype=None`, and outputs as any `Operator` does."""
 
     kind = "reduction"
 
 
 @native.call_natively
-class Scan(Operator):
+class Scan(_OverRows):
     """Takes the inputs, then `dim`, `reverse=False` and `dtype=None`, and outputs as any `Operator` does."""
 
     kind = "scan"

@@ -90,10 +90,9 @@ def load_parts(
     like: tl.tuple,
     row: tl.tensor,
     rows: tl.tensor,
+    part: tl.tensor,
     parts: tl.tensor,
-    PARTS: tl.constexpr,
 ) -> tl.tuple:
-    part = tl.arange(0, PARTS)
     mask = inside(row, part, rows, parts)
     state = ()  # type: tl.tuple
     for piece in tl.static_range(len(like)):

@@ -1,0 +1,1 @@
+"""Reductions of each whole tensor of some lists, in two launches."""
