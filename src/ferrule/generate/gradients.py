@@ -17,6 +17,22 @@ from ferrule.triton_api.guards import MISSING
 Backward = Callable[[Sequence[Any], Sequence[Any], tuple[int, ...]], Sequence[Any]]
 
 
+@dataclasses.dataclass(frozen=True)
+class WithOutputs:
+    """A backward that gets the outputs too, after the inputs."""
+
+    run: Backward
+
+    def __call__(self, grads: Sequence[Any], inputs: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
+        return self.run(grads, inputs, wanted)
+
+
+def kept_outputs(backward: Backward | None, outputs: Any) -> Sequence[torch.Tensor]:
+    if not isinstance(backward, WithOutputs):
+        return ()
+    return outputs if isinstance(outputs, tuple | list) else (outputs,)
+
+
 def tensor_positions(schema: Schema) -> list[int]:
     """A backward returns one gradient for each of these inputs."""
     return [position for position, each in enumerate(schema.inputs) if each.role in ("any", "tensor")]
@@ -114,12 +130,14 @@ class PointwiseFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: Callable[..., Any], backward: Backward, *inputs: Any) -> Any:
         ctx.run_backward = backward
-        ctx.others = [None if isinstance(value, torch.Tensor) else value for value in inputs]
-        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in inputs))
-        return operator(*inputs)
+        outputs = operator(*inputs)
+        kept = *inputs, *kept_outputs(backward, outputs)
+        ctx.others = [None if isinstance(value, torch.Tensor) else value for value in kept]
+        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in kept))
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         inputs = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
         wanted = tuple(position for position, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
-        return None, None, *input_gradients(ctx.run_backward, grads, inputs, wanted)
+        return None, None, *input_gradients(ctx.run_backward, grads, inputs, wanted)[: len(ctx.needs_input_grad) - 2]

@@ -62,7 +62,7 @@ def _compute(handle: str, form: str, tensors: list[Any], numbers: list[Any], *la
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.handle, ctx.form, tensors, ctx.numbers = inputs[:4]
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, *gradients.kept_outputs(handles.find(ctx.handle).backward, output))
     # PyTorch takes an empty list for one of tensors, and wants a list of their gradients.
     ctx.no_gradients = [[] if isinstance(each, list) and not each else None for each in inputs[3:]]
 
@@ -72,7 +72,8 @@ def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
     positions = [position for position, item in enumerate(json.loads(ctx.form)) if item in ("tensor", "boxed")]
     wanted = tuple(position for position, needed in zip(positions, ctx.needs_input_grad[2], strict=True) if needed)
     backward = gradients.required(calls.schema, calls.backward, wanted[0])
-    found = gradients.input_gradients(backward, grads, _inputs(ctx.form, tensors, ctx.numbers), wanted)
+    kept = [*_inputs(ctx.form, tensors, ctx.numbers), *tensors[len(positions) :]]
+    found = gradients.input_gradients(backward, grads, kept, wanted)
     return None, None, [found[position] for position in positions], *ctx.no_gradients
 
 

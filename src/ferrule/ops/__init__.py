@@ -11,9 +11,13 @@ from ferrule.ops import (  # noqa: F401  (each adds its entries to the table)
     comparisons,
     copies,
     elementary,
+    extremes,
     foreach,
     powers,
+    reductions,
     rounding,
+    scans,
+    softmaxes,
     special,
 )
 from ferrule.ops.table import TABLE

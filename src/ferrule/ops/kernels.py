@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
-from ferrule.generate.calls import Calls
+from ferrule.generate.calls import BaseCalls, Calls
 from ferrule.generate.dtypes import STORABLE
 from ferrule.generate.gradients import Backward, tensor_positions
 from ferrule.generate.layout import View
@@ -61,18 +61,18 @@ def same_dtype(operator: str) -> Function:
     return check
 
 
-def _input(parameter: inspect.Parameter, rules: Rules) -> Input:
+def input_of(parameter: inspect.Parameter, rules: Rules) -> Input:
     name, annotation = parameter.name, parameter.annotation
     role: Role = "any" if name in rules.either.split() else "tensor"
     if annotation is not tl.tensor or name in rules.numbers.split():
         role = "constant" if annotation is tl.constexpr else "number"
     default = MISSING if parameter.default is parameter.empty else parameter.default
-    return Input(name, role, annotation if annotation in (bool, int, float) else None, default)
+    return Input(name, role, float if annotation is float else None, default)
 
 
 def _schema(name: str, function: JITFunction, rules: Rules) -> Schema:
     """Built directly, since `ferrule.pointwise` would parse every function on import to find its author's mistakes."""
-    inputs = tuple(_input(parameter, rules) for parameter in function.signature.parameters.values())
+    inputs = tuple(input_of(parameter, rules) for parameter in function.signature.parameters.values())
     promoted = tuple(
         position
         for position, each in enumerate(inputs)
@@ -81,7 +81,7 @@ def _schema(name: str, function: JITFunction, rules: Rules) -> Schema:
     return Schema(name, inputs, (Output(0, promoted, Promotion[rules.promotion], dtype=rules.result),), 1, Limits())
 
 
-def _backward(schema: Schema, reference: Function, by_position: bool) -> Backward:
+def torch_backward(schema: Schema, reference: Function, by_position: bool) -> Backward:
     """Runs PyTorch's operator again, for its derivative."""
     count = len(schema.inputs) if by_position else tensor_positions(schema)[-1] + 1
     names = [each.name for each in schema.inputs[count:]]
@@ -93,12 +93,24 @@ def _backward(schema: Schema, reference: Function, by_position: bool) -> Backwar
                 value = values[position]
                 values[position] = value.view_as(value) if again else value.detach().requires_grad_()
             output = reference(*values[:count], **dict(zip(names, values[count:], strict=True)))
-        if not output.requires_grad:
+        pairs = zip(output if isinstance(output, tuple) else (output,), grads, strict=False)
+        if not (tracked := [pair for pair in pairs if pair[0].requires_grad]):
             return [None] * len(wanted)
+        outputs, weights = zip(*tracked, strict=True)
         leaves = [values[position] for position in wanted]
-        return torch.autograd.grad(output, leaves, grads[0], create_graph=again, allow_unused=True)
+        return torch.autograd.grad(outputs, leaves, weights, create_graph=again, allow_unused=True)
 
     return run
+
+
+def update_in_graph(calls: BaseCalls, inputs: tuple[Any, ...], out: torch.Tensor) -> torch.Tensor:
+    """The backward needs the value that is about to be overwritten."""
+    before = out.clone()
+    result = calls(*(before if value is out else value for value in inputs))
+    try:
+        return out.copy_(result)
+    except RuntimeError as error:  # autograd refuses to write a leaf, or a view of one
+        raise OperandError(f"{calls.schema.name}: {error}") from None
 
 
 class _NarrowPlanner(Planner):
@@ -115,7 +127,7 @@ class _CheckedCalls(Calls):
     def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function) -> None:
         schema = _schema(name, function, rules)
         planner = (_NarrowPlanner if rules.narrow else Planner)(function, schema)
-        super().__init__(planner, _backward(schema, rules.like or reference, bool(rules.like)))
+        super().__init__(planner, torch_backward(schema, rules.like or reference, bool(rules.like)))
         self.rules = rules
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -148,16 +160,10 @@ class _CheckedCalls(Calls):
                 raise OperandError(f"{schema.name}: the output must have the dtype {typing.result}, not {out.dtype}.")
 
     def _update_in_graph(self, inputs: tuple[Any, ...], out: torch.Tensor, operands: tuple[Operand, ...]) -> Any:
-        """The backward needs the value that is about to be overwritten."""
         shape = infer(self.schema, operands, torch.get_default_dtype(), None).shape
         if shape != out.shape:
             raise OperandError(f"{self.schema.name}: a result of shape {shape} does not fit {tuple(out.shape)}.")
-        before = out.clone()
-        result = self(*(before if value is out else value for value in inputs))
-        try:
-            return out.copy_(result)
-        except RuntimeError as error:  # autograd refuses to write a leaf, or a view of one
-            raise OperandError(f"{self.schema.name}: {error}") from None
+        return update_in_graph(self, inputs, out)
 
     def _recipe(
         self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results, conditions: list[Condition]
@@ -173,7 +179,7 @@ class _CheckedCalls(Calls):
 
 
 def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function) -> Operator:
-    """A parameter that is annotated `tl.tensor` is an operand, and `float` or `int` makes it a number.
+    """A parameter that is annotated `tl.tensor` is an operand. Any other is a number, or a `tl.constexpr`.
 
     `reference` is PyTorch's operator. It gets what follows the last operand by name.
     """

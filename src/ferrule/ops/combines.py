@@ -1,0 +1,86 @@
+"""The states that several reductions and scans share, with the functions that start and combine them."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from ferrule import math as fm
+
+NO_EXPONENTIALS = (-math.inf, 0)
+NO_MOMENTS = (0, 0, 0)
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def comparable(input: tl.tensor) -> tl.tensor:
+    """Booleans as integers."""
+    return input.to(tl.int32) if input.dtype.is_bool() else input
+
+
+@triton.jit
+def square(input: tl.tensor) -> tl.tensor:
+    return input * input
+
+
+@triton.jit
+def average(total: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return fm.div(total, count.to(total.dtype))
+
+
+@triton.jit
+def quick_exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x) if x.dtype.is_fp32() else fm.exp(x)
+
+
+@triton.jit
+def one_exponential(input: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return input, tl.full(input.shape, 1, input.dtype)
+
+
+@triton.jit
+def add_exponentials(m: tl.tensor, s: tl.tensor, n: tl.tensor, t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A state (m, s) stands for s * exp(m), where m is the largest exponent. A NaN stays in s."""
+    scale = quick_exp(tl.where(m == n, 0, -tl.abs(m - n)))  # Equal infinities have no difference.
+    first = m > n
+    return tl.where(first, m, n), tl.where(first, s + t * scale, t + s * scale)
+
+
+@triton.jit
+def log_of_exponentials(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return peak + fm.log(total)
+
+
+@triton.jit
+def one_sample(input: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The deviation of an infinity from itself is NaN."""
+    return input, input - input, tl.full(input.shape, 1, input.dtype)
+
+
+@triton.jit
+def add_moments(
+    mean_a: tl.tensor, squares_a: tl.tensor, n_a: tl.tensor, mean_b: tl.tensor, squares_b: tl.tensor, n_b: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A state is the mean, the sum of squared deviations from it, and the count. Plain sums would cancel."""
+    n, step = n_a + n_b, mean_b - mean_a
+    shift = tl.where(n_b == 0, 0, step * tl.where(n_a == 0, 1, n_b / n))
+    return mean_a + shift, squares_a + squares_b + shift * n_a * step, n

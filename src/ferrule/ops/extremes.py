@@ -1,0 +1,129 @@
+"""The largest and smallest elements, and where they are. NaN wins, and a tie goes to the first."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule.errors import ArgumentError
+from ferrule.ops.combines import comparable, larger, smaller
+from ferrule.ops.comparisons import maximum, minimum
+from ferrule.ops.kernels import NUMBERS, Function
+from ferrule.ops.reductions import group
+from ferrule.ops.rows import Dims, make_reduction
+
+
+@triton.constexpr_function
+def _lowest(dtype: tl.dtype) -> Any:
+    return dtype.get_int_min_value()
+
+
+@triton.jit
+def _entrant(x: tl.tensor, index: tl.tensor, BEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A NaN enters as the best value with its index made negative, so it wins every tie and combining is spared it."""
+    if x.dtype.is_floating():
+        return tl.where(x != x, BEST, x), tl.where(x != x, index | _lowest(index.dtype), index)
+    else:
+        return comparable(x), index
+
+
+@triton.jit
+def _for_largest(input: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return _entrant(input, index, float("inf"))
+
+
+@triton.jit
+def _for_smallest(input: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return _entrant(input, index, float("-inf"))
+
+
+@triton.jit
+def _first_largest(a: tl.tensor, i: tl.tensor, b: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first = (a > b) | ((a == b) & (i < j))
+    return tl.where(first, a, b), tl.where(first, i, j)
+
+
+@triton.jit
+def _first_smallest(a: tl.tensor, i: tl.tensor, b: tl.tensor, j: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first = (a < b) | ((a == b) & (i < j))
+    return tl.where(first, a, b), tl.where(first, i, j)
+
+
+@triton.jit
+def _place(value: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return tl.where(at < 0, at ^ _lowest(at.dtype), at)
+
+
+@triton.jit
+def _value_and_place(value: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if value.dtype.is_floating():
+        value = tl.where(at < 0, float("nan"), value)
+    return value, _place(value, at)
+
+
+def _along(function: Function) -> Function:
+    return lambda input, dim, keepdim, dtype: function(input, () if dim is None else dim, keepdim)
+
+
+def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) -> tuple[Function, Function, Function]:
+    """For `amax`, `argmax` and `max`, or their opposites."""
+    theirs, start = getattr(torch, name), (worst, math.inf)
+    values = make_reduction(f"a{name}", plain, worst, comparable, filled=True, like=_along(getattr(torch, f"a{name}")))
+    # Of a NaN, its gradient differs from that of amax.
+    whole = make_reduction(name, plain, worst, comparable, filled=True, like=lambda input, *options: theirs(input))
+    rules: dict[str, Any] = {"single": True, "filled": True}
+    places = make_reduction(
+        f"arg{name}", indexed, start, entrant, _place, outputs="ALWAYS_LONG", dtypes=NUMBERS, **rules
+    )
+    both = make_reduction(
+        name, indexed, start, entrant, _value_and_place, outputs="DEFAULT ALWAYS_LONG", like=_along(theirs), **rules
+    )
+    named, elementwise = getattr(torch.return_types, name), maximum if name == "max" else minimum
+
+    def any_form(input: Tensor, dim: Any, keepdim: bool, other: Tensor | None, out: Any) -> Any:
+        if other is None and isinstance(dim, Tensor):
+            dim, other = None, dim
+        if dim is not None and other is None:
+            return named(both(input, dim, keepdim) if out is None else both(input, dim, keepdim, out=out))
+        if keepdim or dim is not None:
+            raise ArgumentError(f"{name} takes a tensor alone, with dim and keepdim, or with another tensor.")
+        return whole(input, out=out) if other is None else elementwise(input, other, out=out)
+
+    return values, places, any_form
+
+
+_amax, _argmax, _max = _kernels("max", larger, _first_largest, _for_largest, -math.inf)
+_amin, _argmin, _min = _kernels("min", smaller, _first_smallest, _for_smallest, math.inf)
+
+
+@group.function()
+def amax(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Any = None) -> Any:
+    return _amax(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
+
+
+@group.function()
+def amin(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Any = None) -> Any:
+    return _amin(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
+
+
+@group.function()
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    return _argmax(input, dim, keepdim, out=out)
+
+
+@group.function()
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+    return _argmin(input, dim, keepdim, out=out)
+
+
+@group.function()
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None, out: Any = None) -> Any:
+    return _max(input, dim, keepdim, other, out)
+
+
+@group.function()
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None, out: Any = None) -> Any:
+    return _min(input, dim, keepdim, other, out)
