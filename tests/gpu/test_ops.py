@@ -14,12 +14,13 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("name", TABLE)
 def test_every_dtype(name):
-    """Each layout in each dtype is a kernel, so the first dtype gets every sample and the others one of each kind."""
+    """Each layout in each dtype is a kernel, so two dtypes get every sample, and the others one of each kind."""
     trial = Trial(TABLE[name], "cuda")
     dtypes = samples.dtypes(trial.entry, "cuda")
     for dtype in dtypes:
         calls = samples.calls(trial.entry, dtype, "cuda")
-        for call in calls if dtype == dtypes[0] else samples.one_of_each_kind(calls)[:4]:
+        whole = dtype == dtypes[0] or (dtype == torch.bfloat16 and trial.entry.group in ELEMENTWISE)
+        for call in calls if whole else samples.one_of_each_kind(calls)[:4]:
             trial.forms(call)
         trial.edges(calls, dtype)
     for overload in trial.entry.overloads:

@@ -42,10 +42,15 @@ def _divides_by_zero(call):
     return not any(x.is_floating_point() for x in call.tensors()) and bool((torch.as_tensor(call.args[1]) == 0).any())
 
 
+def _has_a_foreign_buffer(call):
+    _, x, buffer = call.args
+    return not torch.allclose(buffer.double(), (-x.double().abs()).exp(), rtol=0.02, atol=1e-6)
+
+
 # Samples that are not compared, by the words of the exception that the manual lists for them.
 SKIPS = {
     "Integer division by zero": lambda call: _divides_by_zero(call) and call.kwargs.get("rounding_mode", True),
-    "The buffer is not read": lambda call: call.args[2].isnan().any(),
+    "The buffer is not read": _has_a_foreign_buffer,
     "The largest integers do not wrap": lambda call: (
         call.args[0].itemsize == 1 and call.args[0].float().abs().ge(127).any()
     ),

@@ -4,10 +4,11 @@ import os
 import random
 
 _CHOICE = os.environ.get("OPS_TESTS", "0")
+WHOLE = _CHOICE == "all"
 
 
 def some(items, count, key):
     items = list(items)
-    if _CHOICE == "all" or len(items) <= count:
+    if WHOLE or len(items) <= count:
         return items
     return random.Random(f"{_CHOICE} {key}").sample(items, count)

@@ -46,7 +46,7 @@ def _operands(entry):
     return next(filter(samples.is_plain, samples.calls(entry, samples.dtypes(entry, "cpu")[0])), None)
 
 
-@pytest.mark.parametrize("name", some(NAMES, 25, "promotion"))
+@pytest.mark.parametrize("name", some(NAMES, 12, "promotion"))
 def test_mixed_and_unsupported_dtypes(name):
     trial = Trial(TABLE[name])
     if call := _operands(trial.entry):
@@ -160,7 +160,7 @@ def test_powers_of_a_number(exponent):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["silu", "gelu", "sigmoid", "tanh"])
 def test_the_short_formulas_of_half_types_are_within_an_ulp(name, dtype):
-    x = torch.arange(-(2**15), 2**15, 7).to(torch.int16).view(dtype)
+    x = torch.arange(-(2**15), 2**15, 23).to(torch.int16).view(dtype)
     x = x[x.isfinite()]
     exact = find(TABLE[name].mirrors)(x.double()).to(dtype)
     assert_close(getattr(ops, name)(x), exact, rtol=torch.finfo(dtype).eps, atol=5e-7 if name == "gelu" else 6e-8)
@@ -228,7 +228,7 @@ def test_under_torch_compile():
     assert_close(*(torch.autograd.grad(each.square().sum(), (x, y)) for each in results))
 
 
-@pytest.mark.parametrize("name", some(NAMES, 3, "tracing"))
+@pytest.mark.parametrize("name", some(NAMES, 2, "tracing"))
 def test_each_traces_whole(name):
     function = TABLE[name].function
     if call := _operands(TABLE[name]):

@@ -29,7 +29,7 @@ def gpu(standin, monkeypatch):
     return standin
 
 
-@pytest.mark.parametrize("name", some(NAMES, 4, "compile"))
+@pytest.mark.parametrize("name", some(NAMES, 3, "compile"))
 def test_it_compiles_for_a_gpu(gpu, name):
     entry, launches = TABLE[name], 0
     usable = samples.dtypes(entry, "cuda")

@@ -254,8 +254,14 @@ def softshrink(input: Tensor, lambd: float = 0.5, *, out: Tensor | None = None) 
 
 
 @group.kernel("threshold", "NO_OPMATH", dtypes=NUMBERS, numbers="threshold value", casts=True)
-def _threshold(input: tl.tensor, threshold: tl.tensor, value: tl.tensor) -> tl.tensor:
+def _cut_off(input: tl.tensor, threshold: tl.tensor, value: tl.tensor) -> tl.tensor:
     return tl.where(widened(input) <= rounded(threshold, input), fm.cast(value, input.dtype), input)
+
+
+def _threshold(input: Tensor, threshold: float, value: float, *, out: Tensor | None = None) -> Any:
+    check_fits("threshold", threshold, input)
+    check_fits("threshold", value, input)
+    return _cut_off(input, threshold, value, out=out)
 
 
 @group.function(core=_threshold)

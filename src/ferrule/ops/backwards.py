@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule import math as fm
-from ferrule.errors import OperandError
+from ferrule.errors import OperandError, UnsupportedError
 from ferrule.ops.activations import gelu_argument, halves, is_approximate, softplus_tanh
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, NUMBERS
+from ferrule.ops.kernels import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.numbers import rounded, widened
 
 group = Group("Backwards of activations", "torch.ops.aten")
@@ -85,7 +85,15 @@ def silu_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
     return grad_output * gate * (1 + input * (1 - gate))
 
 
-@group.operator(dtypes=FLOATS)
+_ONE_DTYPE = "The gradient and the input must have one dtype."
+
+
+def _check_mish(grad_output: Tensor, input: Tensor) -> None:
+    if grad_output.dtype != input.dtype:
+        raise UnsupportedError(f"mish_backward got {grad_output.dtype} and {input.dtype}. {_ONE_DTYPE}")
+
+
+@group.operator(dtypes=FLOATS, check=_check_mish, exceptions=[_ONE_DTYPE])
 def mish_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
     gate = softplus_tanh(input)
     return grad_output * (gate + input * fm.sigmoid(input) * (1 - gate * gate))
@@ -110,7 +118,9 @@ def _like_log_sigmoid(grad_output: Tensor, input: Tensor) -> Tensor:
     return grad_output * torch.sigmoid(-input)
 
 
-@group.kernel("log_sigmoid_backward", dtypes=FLOATS, casts=False, like=_like_log_sigmoid)
+@group.kernel(
+    "log_sigmoid_backward", dtypes=FLOATS, casts=False, check=same_dtype("log_sigmoid_backward"), like=_like_log_sigmoid
+)
 def _log_sigmoid_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
     return grad_output * fm.sigmoid(-input)
 
@@ -145,7 +155,7 @@ def hardsigmoid_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(input) < 3, grad_output * 0.1666666716337204, 0)  # PyTorch's sixth is a float32.
 
 
-@group.operator(dtypes=FLOATS)
+@group.operator(dtypes=FLOATS, casts=False)
 def hardswish_backward(grad_output: tl.tensor, input: tl.tensor) -> tl.tensor:
     return tl.where(input <= -3, 0, tl.where(input < 3, grad_output * (input * (1 / 3) + 0.5), grad_output))
 
@@ -192,6 +202,6 @@ def _check_kept(grad_output: Tensor, mask: Tensor, scale: float) -> None:
         raise OperandError(f"native_dropout_backward: the mask must be bool, not {mask.dtype}.")
 
 
-@group.operator("INT_TO_FLOAT", apart="mask", check=_check_kept)
+@group.operator("INT_TO_FLOAT", apart="mask", casts=False, check=_check_kept)
 def native_dropout_backward(grad_output: tl.tensor, mask: tl.tensor, scale: float) -> tl.tensor:
     return mask.to(grad_output.dtype) * grad_output * scale

@@ -47,7 +47,7 @@ def ge(input: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @group.kernel("isclose", "ALWAYS_BOOL", check=same_dtype("isclose"))
-def _isclose(input: tl.tensor, other: tl.tensor, rtol: float, atol: float, equal_nan: bool) -> tl.tensor:
+def _isclose(input: tl.tensor, other: tl.tensor, rtol: float, atol: float, equal_nan: tl.int1) -> tl.tensor:
     a, b = as_float(input), as_float(other)
     distance = tl.abs(a - b)
     near = fm.isfinite(distance) & (distance <= fm.add(tl.abs(b) * fm.cast(rtol, b.dtype), atol))

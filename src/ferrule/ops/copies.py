@@ -22,7 +22,7 @@ _PRESERVE, _CONTIGUOUS = torch.preserve_format, torch.contiguous_format
 
 
 def _check_copy(input: Tensor, src: Any) -> None:
-    if isinstance(src, Tensor) and src.device != input.device and (src.ndim or src.device.type != "cpu"):
+    if isinstance(src, Tensor) and src.device != input.device:
         raise UnsupportedError(f"copy_ from {src.device} to {input.device}: {_ONE_DEVICE}")
 
 

@@ -22,6 +22,7 @@ def check_fits(operator: str, value: Any, like: Any) -> None:
     """Refuses a number that the dtype of the tensor `like` cannot hold."""
     if type(value) in (int, float) and (bounds := _RANGES.get(getattr(like, "dtype", None))):
         low, high = bounds
+        low = 0 if type(value) is float and like.dtype == torch.uint8 else low
         if not low <= value <= high and (math.isfinite(value) or like.dtype in INTEGERS):
             raise OperandError(f"{operator}: {value} cannot be converted to {like.dtype} without overflow.")
 
