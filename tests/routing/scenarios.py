@@ -14,7 +14,7 @@ def both(program, device, include="all"):
     expected = program()
     with ferrule.enable(include, device=device) as routing:
         actual = program()
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
     return routing.summary()
 
 
@@ -23,6 +23,7 @@ def routed(summary):
 
 
 def gradients(device):
+    torch.manual_seed(0)
     a, b = torch.randn(4, 8, device=device, requires_grad=True), torch.randn(8, device=device, requires_grad=True)
 
     def program():

@@ -21,7 +21,7 @@ if __name__ == "__main__":
 
 
 def test_a_program_and_its_children_are_routed_and_the_summary_comes_last(run_python):
-    options = "--ops-device", "cpu", "--ops-include", "default,neg", "--ops-exclude", "add"
+    options = "--ops-device", "cpu", "--ops-include", "add, mul,neg", "--ops-exclude", "add"
     done = run_python(PROGRAM, via=("-m", "ferrule", "run", *options), check=False)
     assert (done.returncode, done.stdout) == (3, "[-0.0, -2.0, -6.0] ['mul', 'neg']\n" * 2), done.stderr
     assert [line.split() for line in done.stderr.splitlines()[-2:]] == [["mul", "1", "0"], ["neg", "1", "0"]]

@@ -160,3 +160,22 @@ def test_names_are_never_lost_in_silence():
             X * named
         with ferrule.enable(exclude="mul", device="cpu"):
             assert (X * named).names == ("rows",)
+
+
+@pytest.mark.parametrize(
+    ("overload", "call"),
+    [
+        ("max.dim_max", lambda: torch.max(X.view(2, 2), 1, out=(torch.empty(0), torch.empty(0, dtype=torch.int64)))),
+        ("sum.dim_IntList", lambda: X.view(2, 2).sum([0], dtype=torch.float64)),
+        ("native_layer_norm.default", lambda: torch.native_layer_norm(X, [4], None, X, 1e-5)),
+        ("_foreach_addcmul.ScalarList", lambda: torch._foreach_addcmul([X, X], [X, X], [X, X], [2, 0.5])),
+        ("_to_copy.default", lambda: X.to("cpu", torch.float64, memory_format=torch.contiguous_format)),
+    ],
+)
+def test_any_kind_of_argument_and_result_passes_through(replace, overload, call):
+    expected = call()
+    replace("add", overload, refusing := Refusing())
+    with enable("add") as routing:
+        results = call(), call()
+    torch.testing.assert_close(results, (expected, expected), rtol=0, atol=0)
+    assert (refusing.calls, routing.summary()["add"].fell_back) == (1, 2)

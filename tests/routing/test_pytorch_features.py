@@ -52,6 +52,18 @@ def test_versions_advance_as_without_routing(write):
     assert routed(both(program, "cpu"))
 
 
+def test_each_of_several_outputs_advances_once(replace):
+    def extremes(x, *, dim, min, max):
+        return ferrule.ops.minimum(*x.unbind(dim), out=min), ferrule.ops.maximum(*x.unbind(dim), out=max)
+
+    def program():
+        outputs = torch.aminmax(X, dim=0, out=(torch.empty(3), torch.empty(0)))
+        return tuple(outputs), [each._version for each in outputs]
+
+    replace("add", "aminmax.out", extremes)
+    assert both(program, "cpu", "add") == {"add": Counts(1)}
+
+
 def test_overwriting_a_saved_tensor_is_still_caught():
     x = X.clone().requires_grad_()
     with ferrule.enable("all", device="cpu"):
@@ -110,6 +122,14 @@ def test_a_dispatch_mode_sees_only_the_programs_operators():
         X * 2, z * 0.375
     assert seen == ["aten.mul.Tensor"] * 2
     assert (routing.summary()["mul"].routed, routing.summary()["mul"].fell_back) == (1, 1)
+
+
+def test_a_bypassed_dispatch_mode():
+    def program():
+        with TorchDispatchMode(), torch._C._DisableTorchDispatch():
+            return (X * 2).mul_(X)
+
+    assert both(program, "cpu")["mul"] == Counts(0, {route.BYPASSED: 2})
 
 
 def test_a_default_device_does_not_reach_into_an_operator():

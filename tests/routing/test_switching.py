@@ -124,7 +124,7 @@ def test_a_thread_inside_an_operator_does_not_divert_the_others(replace):
 
 def test_the_summary_prints_as_a_table():
     z = torch.ones(2, dtype=torch.complex64)
-    with enable() as routing:
+    with enable(["add", "mul"]) as routing:
         X * 2, X * 3, z * z, X + X
     header, add, mul = str(routing.summary()).splitlines()
     assert header.split("  ") == ["operator", "routed", "fell back", "why"]

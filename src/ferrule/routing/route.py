@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
-from torch._C import _set_grad_enabled
+from torch._C import _len_torch_dispatch_stack, _set_grad_enabled
 from torch.autograd import forward_ad
 
 from ferrule.errors import FerruleError, summarize
@@ -20,6 +20,7 @@ from ferrule.routing.versions import keeping_versions
 MOST_REASONS = 16
 INVALID = "PyTorch refuses the call too"
 DUAL = "forward-mode differentiation is active"
+BYPASSED = "a dispatch mode is being bypassed"
 OTHER = "other reasons"
 
 
@@ -71,6 +72,8 @@ class Route:
                 return original(args, kwargs)
             if forward_ad._current_level >= 0:
                 return self._fall_back(DUAL, args, kwargs)
+            if _len_torch_dispatch_stack():  # the operator would offer itself to the mode, and be sent back
+                return self._fall_back(BYPASSED, args, kwargs)
             if refused and (reason := find((*args, *kwargs.values()) if kwargs else args)):
                 return self._fall_back(reason, args, kwargs)
             tracking = is_grad_enabled()
