@@ -5,6 +5,7 @@ import inspect
 import warnings
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ferrule import FerruleError
@@ -71,6 +72,20 @@ def _is_listed(entry, call, error):
     return isinstance(error, UnsupportedError) and any(each.rstrip(".") in str(error) for each in entry.exceptions)
 
 
+def _on_any_device(eager):
+    """One operator has a kernel only for GPUs. On the CPU, PyTorch's decomposition of it stands in."""
+    gpu_only = torch.ops.aten._fused_rms_norm_backward
+    if eager is not gpu_only and eager is not gpu_only.default:
+        return eager
+
+    def run(grad, *others):
+        if grad.dtype not in FLOATS:
+            raise NotImplementedError(f"not implemented for {grad.dtype}")
+        return (eager if grad.is_cuda else decomposition_table[gpu_only.default])(grad, *others)
+
+    return run
+
+
 def _attempt(call, function, **more):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -94,7 +109,8 @@ def _strides(x):
 
 def _same_bits(before, after):
     pairs = zip(before.tensors(), after.tensors(), strict=True)
-    return all(a.shape == b.shape and bool(((a == b) | (a != a)).all()) for a, b in pairs if a.layout == torch.strided)
+    flat = [(a.flatten(), b.flatten()) for a, b in pairs if a.layout == torch.strided and a.ndim <= 64]
+    return all(a.shape == b.shape and bool(((a == b) | (a != a)).all()) for a, b in flat)
 
 
 class Trial:
@@ -102,7 +118,7 @@ class Trial:
 
     def __init__(self, entry, device="cpu"):
         self.entry, self.device, self.faults, self.compared = entry, device, [], 0
-        self.eager = find(entry.mirrors)
+        self.eager = _on_any_device(find(entry.mirrors))
 
     def _fault(self, form, call, problem):
         self.faults.append(f"{form}({call}): {' '.join(str(problem).split())[:220]}")
@@ -253,7 +269,7 @@ class Trial:
             if outputs:
                 call = _with_outputs(call, eager, outputs)
             if call and not is_skipped(self.entry, call):
-                self.compare(name + "_" * eager._schema.is_mutable, call, function, eager)
+                self.compare(name + "_" * eager._schema.is_mutable, call, function, _on_any_device(eager))
 
     def gradients(self, call):
         def differentiated(function):

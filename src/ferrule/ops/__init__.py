@@ -13,12 +13,14 @@ from ferrule.ops import (  # noqa: F401  (each adds its entries to the table)
     elementary,
     extremes,
     foreach,
+    norms,
     powers,
     reductions,
     rounding,
     scans,
     softmaxes,
     special,
+    statistics,
 )
 from ferrule.ops.table import TABLE
 

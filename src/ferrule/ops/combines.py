@@ -38,6 +38,12 @@ def comparable(input: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def one_if_nonzero(input: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The type of `count` is wide enough for the total."""
+    return (input != 0).to(count.dtype)
+
+
+@triton.jit
 def square(input: tl.tensor) -> tl.tensor:
     return input * input
 

@@ -40,12 +40,6 @@ def _truth(input: tl.tensor) -> tl.tensor:
     return (input != 0).to(tl.int32)
 
 
-@triton.jit
-def one_if_nonzero(input: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The type of `count` is wide enough for the total."""
-    return (input != 0).to(count.dtype)
-
-
 def _for_truth(name: str, combine: Any, identity: int) -> Function:
     """`dtype` is that of the result."""
 
@@ -83,7 +77,7 @@ _logsumexp = make_reduction(
     check=_names_a_dim,
     like=_torch_logsumexp,
 )
-_count_nonzero = make_reduction("count_nonzero", combines.add, 0, one_if_nonzero, outputs="ALWAYS_LONG")
+_count_nonzero = make_reduction("count_nonzero", combines.add, 0, combines.one_if_nonzero, outputs="ALWAYS_LONG")
 _all, _any = _for_truth("all", combines.smaller, 1), _for_truth("any", combines.larger, 0)
 
 
