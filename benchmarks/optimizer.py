@@ -1,14 +1,16 @@
-"""Part of the suite `reductions`: a whole AdamW step, host and device, beside PyTorch's fused one."""
+"""Part of the suite `reductions`: a whole AdamW step and the gradients' norms, host and device, beside PyTorch's."""
 
 import math
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 
 from benchmarks.device import bytes_per_us
 from benchmarks.session import Session
 from examples.adamw import AdamW
+from ferrule import ops
 
 ROUNDS = 7
 STEPS = 10
@@ -78,4 +80,38 @@ def _adamw(session: Session) -> None:
             _case(session, label, shapes)
 
 
-PARTS = {"adamw": _adamw}
+def _norms_sample(function: Callable, tensors: list[torch.Tensor]) -> tuple[float, float, float]:
+    """Microseconds for each call: until the GPU is done, on the host alone, and on the GPU alone."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(STEPS):
+        function(tensors)
+    host = time.perf_counter() - start
+    torch.cuda.synchronize()
+    wall = time.perf_counter() - start
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(10_000_000)  # so that the call is queued before the GPU gets to it
+    before.record()
+    function(tensors)
+    after.record()
+    after.synchronize()
+    return wall / STEPS * 1e6, host / STEPS * 1e6, before.elapsed_time(after) * 1e3
+
+
+def _norms(session: Session) -> None:
+    with session.attempt(label := "Norms of 300 tensors, 315M fp32"):
+        tensors = [torch.randn(shape, device="cuda") for shape in transformer(1024)]
+        contenders = {"ferrule": ops._foreach_norm, "eager": torch._foreach_norm}
+        torch.testing.assert_close(*(torch.stack(each(tensors)) for each in contenders.values()), rtol=1e-4, atol=0)
+        if not session.peers:
+            del contenders["eager"]
+        rounds = [{name: _norms_sample(each, tensors) for name, each in contenders.items()} for _ in range(ROUNDS)]
+        wall, host, device = (
+            {name: statistics.median(each[name][at] for each in rounds) for name in contenders} for at in range(3)
+        )
+        session.row(label, "us", wall.pop("ferrule"), floor=sum(x.nbytes for x in tensors) / bytes_per_us(), peers=wall)
+        for side, figures in {"host": host, "device": device}.items():
+            session.note(f"{label}, {side} time", ", ".join(f"{name} {us:.0f} us" for name, us in figures.items()))
+
+
+PARTS = {"adamw": _adamw, "gradient_norms": _norms}

@@ -7,7 +7,9 @@ import ferrule
 from examples.adamw import AdamW
 from tests.generate.lists import compare_with_eager
 from tests.generate.operators import add, mul, plus, where
-from tests.ops.lists import NAMES, compare_samples, compare_training, dtypes_of
+from tests.generate.rows.lists import check_lists, check_random_lists
+from tests.generate.rows.operators import peak, total
+from tests.ops.lists import NAMES, compare_norms, compare_samples, compare_training, dtypes_of
 
 pytestmark = pytest.mark.gpu
 
@@ -110,3 +112,52 @@ def test_a_cuda_graph_outlives_the_tables_of_later_calls():
         graph.replay()
         assert all_equal(tensors, expected)
         assert all_equal(results, [x + size for x, size in zip(expected, sizes, strict=True)])
+
+
+@pytest.mark.parametrize("ord", [2, 1.5, torch.inf])
+def test_norms_of_several_chunks(ord):
+    compare_norms(ord, "cuda", length=20_003)
+
+
+def test_reductions_of_random_lists_equal_eager():
+    for seed in range(4):
+        check_random_lists(seed, "cuda", [torch.bfloat16], most_elements=300_000, most_items=3)
+    check_lists(normal(1, 4096, 16_385, 100_003, (700, 300), 0, 2**25 + 2**20))
+
+
+def test_reductions_of_thousands_of_views_are_exact_and_repeat():
+    sizes = torch.randint(0, 40_000, (3000,), generator=torch.Generator().manual_seed(0))
+    whole = torch.randint(-3, 4, (int(sizes.sum()),), device="cuda")
+    running = torch.cat([whole.new_zeros(1), whole.cumsum(0)])
+    expected = running[sizes.cumsum(0)] - running[sizes.cumsum(0) - sizes]
+    assert torch.equal(torch.stack(total.foreach(whole.float().split(sizes.tolist()))).long(), expected)
+    views = torch.randn(whole.shape, device="cuda").split(sizes.tolist())
+    assert torch.equal(torch.stack(total.foreach(views)), torch.stack(total.foreach(views)))
+
+
+def test_a_reduction_of_an_item_past_2_to_the_31_elements():
+    tensors = [torch.zeros(size, device="cuda", dtype=torch.int8) for size in (5, 2**31 + 2**20 + 3)]
+    tensors[0][3], tensors[1][9], tensors[1][-2] = 1, 6, 7
+    assert [torch.stack(each).tolist() for each in peak.foreach(tensors)] == [[1, 7], [3, 2**31 + 2**20 + 1]]
+
+
+def test_reductions_on_side_streams_and_in_a_graph():
+    def work(number):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10_000_000)
+            found = [total.foreach([x * (number + step) for x in ones]) for step in range(5)]
+            return [torch.stack(each).tolist() for each in found]
+
+    sizes, graph = (5, 70_000, 1024), torch.cuda.CUDAGraph()
+    ones = [torch.ones(size, device="cuda") for size in sizes]
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        for number, found in enumerate(pool.map(work, range(4))):
+            assert found == [[size * (number + step) for size in sizes] for step in range(5)]
+    with torch.cuda.graph(graph):
+        results = total.foreach(ones)
+    for factor in (2, 3):
+        torch._foreach_add_(ones, 1)
+        total.foreach(normal(*sizes))
+        graph.replay()
+        assert torch.stack(results).tolist() == [size * factor for size in sizes]

@@ -23,7 +23,7 @@ _TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-5, t
 def info_of(name):
     from torch.testing._internal import common_methods_invocations as infos
 
-    lists = (getattr(infos, f"foreach_{kind}_op_db") for kind in ("unary", "binary", "pointwise", "other"))
+    lists = (getattr(infos, f"foreach_{kind}_op_db") for kind in ("unary", "binary", "pointwise", "reduce", "other"))
     return next(info for info in itertools.chain(*lists) if info.name == name.removesuffix("_"))
 
 
@@ -69,6 +69,12 @@ def compare_samples(name, dtype, device, lengths, count):
             _compare(form, args, kwargs, device)
 
 
+def compare_norms(ord, device, length):
+    torch.manual_seed(0)
+    tensors = [torch.randn(length), torch.randn(3, 5).t(), torch.tensor(-2.0), torch.tensor([0.0, torch.nan, 1.0])]
+    _compare("_foreach_norm", (tensors + [torch.ones(0)] * (0 <= ord < torch.inf), ord), {}, device)
+
+
 def compare_training(device, steps, **options):
     """Clipping and AdamW's steps, with PyTorch's `_foreach_` functions and then with ferrule's in their place."""
 
@@ -86,10 +92,10 @@ def compare_training(device, steps, **options):
         return params, [param.grad for param in params]
 
     ours = {form: mock.Mock(wraps=function) for name in NAMES for form, function in TABLE[name].functions().items()}
-    missing = {name: None for name in dir(torch) if name.startswith("_foreach_") and name != "_foreach_norm"}
+    missing = {name: None for name in dir(torch) if name.startswith("_foreach_")}
     with mock.patch("torch.optim.adam._get_capturable_supported_devices", lambda **_: [device]):
         expected = train()
         with mock.patch.multiple(torch, **missing | ours):
             got = train()
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    assert ours["_foreach_addcdiv_"].call_count == steps
+    assert ours["_foreach_addcdiv_"].call_count == ours["_foreach_norm"].call_count == steps

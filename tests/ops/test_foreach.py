@@ -1,12 +1,15 @@
 """PyTorch's `_foreach_` operators, in the interpreter."""
 
+import math
+
 import pytest
 import torch
 
+import ferrule
 from ferrule import FerruleError, ops
 from ferrule.ops.table import TABLE
 
-from .lists import NAMES, compare_samples, compare_training, dtypes_of
+from .lists import NAMES, compare_norms, compare_samples, compare_training, dtypes_of
 from .selection import some
 
 
@@ -44,6 +47,28 @@ def test_forms_that_the_samples_lack():
         torch.testing.assert_close(getattr(ops, name)(*args), getattr(torch, name)(*args))
 
 
+@pytest.mark.parametrize("ord", [0, 1, 2.0, 3.5, -1, math.inf, -math.inf])
+def test_norms_of_every_order(ord):
+    compare_norms(ord, "cpu", length=50)
+
+
+@pytest.mark.parametrize("name", ["_foreach_norm", "_foreach_max"])
+def test_gradients_of_reductions(name):
+    leaves = [torch.tensor(values, requires_grad=True) for values in ([1.0, 3.0, 3.0], [math.nan, 2.0])]
+    ours, theirs = (torch.autograd.grad(sum(getattr(module, name)(leaves)), leaves) for module in (ops, torch))
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
+def test_clipping_is_wholly_routed():
+    param = torch.zeros(2, requires_grad=True)
+    param.grad = torch.tensor([3.0, 4.0])
+    with ferrule.enable("all", device="cpu") as routing:
+        norm = torch.nn.utils.clip_grad_norm_([param], 1.0, foreach=True)
+    torch.testing.assert_close([norm, param.grad], [torch.tensor(5.0), torch.tensor([0.6, 0.8])])
+    summary = routing.summary()
+    assert all(summary[name].routed == 1 for name in ("_foreach_norm", "vector_norm", "_foreach_mul")), str(summary)
+
+
 @pytest.mark.parametrize("name", ["_foreach_mul", "_foreach_mul_"])
 def test_gradients(name):
     leaves = [torch.randn(size, requires_grad=True) for size in (3, 5, 3, 5)]
@@ -67,6 +92,10 @@ WHOLE = [torch.ones(2), torch.ones(2, dtype=torch.int8)]
         ("_foreach_sub_", (WHOLE, [1, True])),
         ("_foreach_pow_", (WHOLE, [2, -3])),
         ("_foreach_clamp_min_", (WHOLE, 1000)),
+        ("_foreach_norm", (WHOLE,)),
+        ("_foreach_norm", (WHOLE[:1], 2, torch.float16)),
+        ("_foreach_norm", ([torch.ones(2), torch.ones(0)], math.inf)),
+        ("_foreach_max", ([torch.ones(2), torch.ones(0)],)),
     ],
 )
 def test_what_pytorch_refuses_writes_nothing(name, args):

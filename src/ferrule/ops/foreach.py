@@ -1,4 +1,4 @@
-"""PyTorch's elementwise `_foreach_` operators: the kernels of the plain ones, over lists.
+"""PyTorch's `_foreach_` operators: the kernels of the plain ones, over lists.
 
 Each function here takes the list to write, or None, and then PyTorch's arguments.
 """
@@ -14,7 +14,8 @@ from torch import Tensor
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.generate.lists.arguments import bind_lists, in_turn
 from ferrule.generate.lists.calls import ListCalls
-from ferrule.ops import arithmetic, comparisons, copies, powers
+from ferrule.generate.lists.reductions.calls import ReductionCalls
+from ferrule.ops import arithmetic, comparisons, copies, extremes, powers, statistics
 from ferrule.ops.kernels import Function
 from ferrule.ops.table import Entry, register
 
@@ -23,6 +24,7 @@ Out = Tensors | None
 
 _GROUP = "Lists of tensors"
 _IN_A_GRAPH = "Items that need a gradient have a launch each. In place, each is checked only when it is reached."
+_ONE_STORAGE = "Results share a storage. Items that need a gradient have launches of their own."
 _BINARY = "Scalar List ScalarList"
 # What PyTorch calls the last argument in some of an operator's forms.
 _SYNONYMS = frozenset({"scalar", "scalars", "weights"})
@@ -204,3 +206,37 @@ def zero(out: Out, self: Tensors) -> Any:
 @_entry(allocates=False)
 def copy(out: Out, self: Tensors, src: Tensors, non_blocking: bool = False) -> Any:
     return _run(copies._overwrite, out, self, src)
+
+
+@functools.cache
+def _reducing(kernel: Any) -> ReductionCalls:
+    return ReductionCalls(kernel._calls, kernel._calls.stages)
+
+
+def _reduction(form: str) -> Callable[[Function], Function]:
+    def decorate(core: Function) -> Function:
+        name = f"_foreach_{core.__name__}"
+        function = _function(name, core, False)
+        overloads = {f"{name}.{form}": _kernel(function, False)}
+        register(Entry(name, _GROUP, f"torch.{name}", function, overloads, [_ONE_STORAGE]))
+        return core
+
+    return decorate
+
+
+@_reduction("Scalar")
+def norm(out: None, self: Tensors, ord: Any = 2, dtype: torch.dtype | None = None) -> Any:
+    ord = _number("norm", ord)
+    if not isinstance(ord, int | float):
+        raise (OperandError if isinstance(ord, complex) else ArgumentError)(f"_foreach_norm: ord cannot be {ord!r}.")
+    if special := statistics._NORMS.get(ord):
+        return _reducing(special)((self, None, False, dtype), {})
+    general = statistics._negative_norm if ord < 0 else statistics._positive_norm
+    return _reducing(general)((self, ord, None, False, dtype), {})
+
+
+@_reduction("default")
+def max(out: None, self: Tensors) -> Any:
+    if torch.is_grad_enabled() and _is_tracked(self):  # Of a NaN, its gradient differs from that of amax.
+        return map(extremes.max, self)
+    return _reducing(extremes._amax)((self,), {})

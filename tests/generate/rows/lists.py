@@ -25,9 +25,8 @@ def check_lists(tensors):
         close(centre, x.double().mean(), x.dtype)
 
 
-def check_random_lists(seed, device, most_elements, most_items):
+def check_random_lists(seed, device, dtypes, most_elements, most_items):
     chance = random.Random(seed)
-    dtypes = chance.sample([torch.float16, torch.bfloat16, torch.float32, torch.float64], chance.randint(1, 2))
 
     def item():
         shape = [chance.randint(0, most_elements)] if chance.random() < 0.4 else random_shape(chance, most_elements)

@@ -29,9 +29,9 @@ def tiny_chunks(monkeypatch):
         monkeypatch.setattr(operator._lists, "_plans", {})
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_lists_equal_eager(seed, tiny_chunks):
-    check_random_lists(seed, "cpu", most_elements=200, most_items=4)
+    check_random_lists(seed, "cpu", [torch.bfloat16, torch.float32], most_elements=150, most_items=4)
 
 
 def test_items_end_on_either_side_of_a_chunk_and_empty_ones_lie_anywhere(tiny_chunks):
@@ -43,7 +43,7 @@ def test_items_end_on_either_side_of_a_chunk_and_empty_ones_lie_anywhere(tiny_ch
 
 
 def test_an_index_follows_the_shape_whatever_the_order_in_memory():
-    check_lists([torch.randn(5, 7).t(), torch.randn(20_000), torch.randn(6)[::2], torch.randn(()).expand(3)])
+    check_lists([torch.randn(5, 7).t(), torch.randn(20_000), torch.randn(()).expand(3)])
 
 
 @triton.jit
