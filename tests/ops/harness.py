@@ -171,7 +171,8 @@ class Trial:
             return None
         if isinstance(expected, Exception):
             # PyTorch's kernels for CPUs and GPUs lack different dtypes, and ferrule's serve both.
-            if "not implemented for" not in str(expected) and not self._works_on_cpu(call, eager):
+            lacking = isinstance(expected, NotImplementedError) or "not implemented for" in str(expected)
+            if not lacking and not self._works_on_cpu(call, eager):
                 self._fault(form, call, f"accepts what PyTorch refuses: {expected}")
             return None
         wide = call.copy().map(lambda x: x.double() if x.dtype in FLOATS else x)

@@ -189,7 +189,7 @@ def one_of_each_kind(calls):
     for call in filter(is_plain, calls):
         options = [(key, type(value), isinstance(value, str) and value) for key, value in call.kwargs.items()]
         found.setdefault((*map(type, call.args), *options), call)
-    return list(found.values()) or calls[:2]
+    return list(found.values()) or [call for call in calls if all(x.numel() for x in call.tensors())][-2:]
 
 
 def at_the_edges(calls, dtype):
