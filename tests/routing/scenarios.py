@@ -104,8 +104,8 @@ class Gated(nn.Module):
 def _losses(model, batches):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.03, foreach=True)
     losses, norms = [], []
-    for tokens in batches:
-        loss = F.cross_entropy(model(tokens).flatten(0, 1), ((tokens * 3 + 1) % 16).flatten())
+    for tokens, targets in batches:
+        loss = F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
         optimizer.zero_grad()
         loss.backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.25, foreach=True).item())
@@ -116,15 +116,16 @@ def _losses(model, batches):
 
 def training(kind, device):
     torch.manual_seed(0)
-    model, batches = kind().to(device), torch.randint(16, (50, 2, 8), device=device)
+    model = kind().to(device)
+    batches = [(tokens, (tokens * 3 + 1) % 16) for tokens in torch.randint(16, (50, 2, 8), device=device)]
     expected, norms = _losses(copy.deepcopy(model), batches)
     assert expected[-5:].mean() < expected[:5].mean() / 2 and max(norms) > 0.25  # it learns, and it clips
     with ferrule.enable("all", device=device) as routing:
         actual, _ = _losses(model, batches)
     torch.testing.assert_close(actual, expected, rtol=5e-3, atol=1e-4)
     summary = routing.summary()
-    assert all(summary[name].routed >= 50 for name in ("mul", "silu")), str(summary)
-    return summary
+    for name in ("mul", "silu", "silu_backward", "log_softmax", "_foreach_norm", "_foreach_addcdiv"):
+        assert summary[name].routed >= 50, str(summary)
 
 
 def same_logits(model, tokens, device):
@@ -134,6 +135,6 @@ def same_logits(model, tokens, device):
             actual = model(tokens).logits
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     summary, layers = routing.summary(), model.config.n_layer
-    for name in ("add", "mul", "tanh", "pow"):
+    for name in ("add", "mul", "tanh", "pow", "layer_norm", "softmax"):
         assert summary[name].routed >= layers and not summary[name].fell_back, str(summary)
     return actual

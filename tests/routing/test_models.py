@@ -20,5 +20,5 @@ def test_gpt2_gives_eagers_logits(lacking):
         model = transformers.AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager")
     except OSError as error:
         lacking(f"the weights of {GPT2}: {error}")
-    logits = scenarios.same_logits(model, tokenizer("one two three four", return_tensors="pt").input_ids, "cpu")
-    assert tokenizer.decode(logits[0, -1].argmax()) == " five"
+    logits = scenarios.same_logits(model, tokenizer("Thank you very", return_tensors="pt").input_ids, "cpu")
+    assert tokenizer.decode(logits[0, -1].argmax()) == " much"
