@@ -42,13 +42,13 @@ def _promote(a: tl.dtype, b: tl.dtype) -> tl.dtype:
 @triton.constexpr_function
 def result_type(x: Any, y: Any = None, z: Any = None) -> tl.dtype:
     """An operand of lower rank counts only if it is of a higher kind."""
-    operands = [operand for operand in (x, y, z) if operand is not None]
+    operands = [each for each in (x, y, z) if each is not None]
     result = None
     for rank in (2, 1, 0):
         common = None
-        for operand in operands:
-            if _rank(operand) == rank:
-                common = _type_of(operand) if common is None else _promote(common, _type_of(operand))
+        for each in operands:
+            if _rank(each) == rank:
+                common = _type_of(each) if common is None else _promote(common, _type_of(each))
         if common is not None and (result is None or _kind(common) > _kind(result)):
             result = common
     return result
@@ -57,7 +57,7 @@ def result_type(x: Any, y: Any = None, z: Any = None) -> tl.dtype:
 @triton.constexpr_function
 def float_type(x: Any, y: Any = None) -> tl.dtype:
     """The result of a function that turns integers into floats."""
-    if any(_type_of(operand).is_floating() for operand in (x, y) if operand is not None):
+    if any(_type_of(each).is_floating() for each in (x, y) if each is not None):
         return result_type(x, y)
     return tl.float32
 
