@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from ferrule import ops
 from ferrule.ops.table import TABLE
-from tests.ops import samples
+from tests.ops import rows, samples
 from tests.ops.harness import ELEMENTWISE, Trial
 
 pytestmark = pytest.mark.gpu
@@ -14,12 +14,13 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("name", TABLE)
 def test_every_dtype(name):
-    """Each layout in each dtype is a kernel, so two dtypes get every sample, and the others one of each kind."""
+    """Elementwise, each layout and dtype is a kernel, so two dtypes get every sample, and others one of each kind."""
     trial = Trial(TABLE[name], "cuda")
     dtypes = samples.dtypes(trial.entry, "cuda")
     for dtype in dtypes:
         calls = samples.calls(trial.entry, dtype, "cuda")
         whole = dtype == dtypes[0] or (dtype == torch.bfloat16 and trial.entry.group in ELEMENTWISE)
+        whole |= name in rows.NAMES  # for small tensors, one of their kernels serves every layout
         for call in calls if whole else samples.one_of_each_kind(calls)[:4]:
             trial.forms(call)
         trial.edges(calls, dtype)

@@ -73,15 +73,16 @@ def _is_listed(entry, call, error):
 
 
 def _on_any_device(eager):
-    """One operator has a kernel only for GPUs. On the CPU, PyTorch's decomposition of it stands in."""
-    gpu_only = torch.ops.aten._fused_rms_norm_backward
-    if eager is not gpu_only and eager is not gpu_only.default:
+    """On the CPU one of these has no kernel and the other takes other dtypes, so their decompositions stand in."""
+    packet = getattr(eager, "overloadpacket", eager)
+    if packet not in (torch.ops.aten._fused_rms_norm_backward, torch.ops.aten.native_layer_norm_backward):
         return eager
 
     def run(grad, *others):
         if grad.dtype not in FLOATS:
             raise NotImplementedError(f"not implemented for {grad.dtype}")
-        return (eager if grad.is_cuda else decomposition_table[gpu_only.default])(grad, *others)
+        exact = grad.is_cuda or grad.requires_grad
+        return (eager if exact else decomposition_table[packet.default])(grad, *others)
 
     return run
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ferrule.ops import softmaxes
 from ferrule.ops.kernels import FLOATS, USUAL
 
 DTYPES = sorted(USUAL, key=lambda dtype: (dtype != torch.float32, dtype != torch.int64, str(dtype)))
@@ -87,6 +88,8 @@ def overload(name):
 def dtypes(entry, device):
     """Without an OpInfo, PyTorch's refusal tells which are not supported."""
     found = infos(entry)
+    if not found and entry.group == softmaxes.group.title:  # with no elements, PyTorch would refuse none
+        return [dtype for dtype in DTYPES if dtype in FLOATS]
     return [dtype for dtype in DTYPES if not found or any(dtype in info.supported_dtypes(device) for info in found)]
 
 

@@ -32,12 +32,14 @@ def _entrant(x: tl.tensor, index: tl.tensor, BEST: tl.constexpr) -> tuple[tl.ten
 
 @triton.jit
 def _for_largest(input: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return _entrant(input, index, float("inf"))
+    value, at = _entrant(input, index, float("inf"))
+    return value, at
 
 
 @triton.jit
 def _for_smallest(input: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return _entrant(input, index, float("-inf"))
+    value, at = _entrant(input, index, float("-inf"))
+    return value, at
 
 
 @triton.jit

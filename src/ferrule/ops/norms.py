@@ -122,7 +122,7 @@ def _check_layer(input: Tensor, eps: float, weight: Any, bias: Any, shape: Any, 
         raise OperandError(f"layer_norm: the weight and bias must be {input.dtype}, or both float32 for a half type.")
 
 
-def _backward_kernels(name: str, sums: tuple[Any, ...], finalize: Any, then: Any, outputs: str) -> list[Function]:
+def _backward_kernels(name: str, sums: tuple[Any, Any, Any], finalize: Any, then: Any, outputs: str) -> list[Function]:
     """For the input's gradient, and for those of the parameters, whose dtype is `dtype`."""
 
     def check(input: Tensor, grad: Tensor, *others: Any) -> None:

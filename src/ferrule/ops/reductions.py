@@ -31,7 +31,7 @@ def _torch_logsumexp(input: Tensor, dim: Any, keepdim: bool, dtype: None) -> Ten
 
 
 def _names_a_dim(input: Tensor, dim: Dims, *options: Any) -> None:
-    if dim is None or (dim == () and input.ndim):
+    if dim is None or (dim == () and input.ndim and 0 not in input.shape):
         raise OperandError("logsumexp: dim must name at least one dimension.")
 
 

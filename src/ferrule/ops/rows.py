@@ -61,10 +61,10 @@ class _CheckedRowCalls(RowCalls):
         self.rules, self.count = rules, len(stages.schema.inputs)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        out = kwargs.get("out")
+        out: Any = kwargs.get("out")
         tracked = isinstance(out, torch.Tensor) and out.requires_grad and torch.is_grad_enabled()
-        if tracked and self.stages.is_scan and out is args[0] and args[3:] in ((None,), (args[0].dtype,)):
-            return update_in_graph(self, args, args[0])
+        if tracked and self.stages.is_scan and out is args[0] and args[3:] in ((None,), (out.dtype,)):
+            return update_in_graph(self, args, out)
         return super().resolve(key, args, kwargs)
 
     def _as_generated(self, values: tuple[Any, ...], dtype: Any = None) -> tuple[Any, ...]:
