@@ -88,14 +88,26 @@ def state_types(fetch: tl.constexpr, begin: tl.constexpr, arguments: tl.tuple, r
 
 
 @triton.jit
-def _pairs(x: tl.tensor) -> tl.tuple:
-    return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+def to_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(_unsigned(x.dtype), bitcast=True).to(tl.uint64 if x.dtype.primitive_bitwidth == 64 else tl.uint32)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return bits.to(_unsigned(dtype)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _picked(x: tl.tensor, AT: tl.constexpr) -> tl.tensor:
+    """x[..., AT]. `tl.split` would move each whole row into one thread, which takes minutes to compile."""
+    chosen = tl.arange(0, x.shape[len(x.shape) - 1]) == AT
+    return from_bits(tl.sum(tl.where(chosen, to_bits(x), 0), len(x.shape) - 1), x.dtype)
 
 
 @triton.jit
 def _halved(combine: tl.constexpr, state: tl.tuple) -> tl.tuple:
-    pairs = [_pairs(x) for x in state]
-    return merged(combine, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    pairs = [tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)) for x in state]
+    return merged(combine, [_picked(x, 0) for x in pairs], [_picked(x, 1) for x in pairs])
 
 
 @triton.jit
@@ -113,24 +125,8 @@ def narrowed(fold: tl.constexpr, state: tl.tuple, LANES: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def to_bits(x: tl.tensor) -> tl.tensor:
-    return x.to(_unsigned(x.dtype), bitcast=True).to(tl.uint64 if x.dtype.primitive_bitwidth == 64 else tl.uint32)
-
-
-@triton.jit
-def from_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return bits.to(_unsigned(dtype)).to(dtype, bitcast=True)
-
-
-@triton.jit
-def _picked(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    return from_bits(tl.sum(tl.where(chosen, to_bits(x), 0), 1, keep_dims=True), x.dtype)
-
-
-@triton.jit
 def column(state: tl.tuple, AT: tl.constexpr) -> tl.tuple:
-    chosen = tl.arange(0, state[0].shape[1])[None, :] == AT
-    return [_picked(x, chosen) for x in state]
+    return [_picked(x, AT)[:, None] for x in state]
 
 
 @triton.jit

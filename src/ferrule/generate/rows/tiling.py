@@ -75,7 +75,7 @@ def _invariant(problem: Problem) -> Tiling:
     block = _within(problem.length, INVARIANT_BLOCK)
     parts = min(cdiv(problem.length, block * INVARIANT_STEPS), INVARIANT_PARTS)
     rows = max(TILE // 2 // block, 16 if problem.outer else 1)
-    return _tiling(problem, _within(problem.rows, rows), block, max(parts, 1), per_thread=32)
+    return _tiling(problem, _within(problem.rows, rows), block, max(parts, 1))
 
 
 def tile_reduction(problem: Problem, mapped: bool, invariant: bool) -> Tiling:
