@@ -35,6 +35,12 @@ CASES = {
         "more(ARG)",
         "1",
     ),
+    "a global that a comprehension hides": (
+        "@triton.jit\ndef each():\n    return 1\n"
+        "@triton.constexpr_function\ndef total(n):\n    return max([each + 1 for each in range(n)])",
+        "total(ARG)",
+        "7",
+    ),
     "function as argument": ("@triton.jit\ndef seven():\n    return 7", "ARG()", "seven"),
     "namedtuple": ("import collections\nPair = collections.namedtuple('Pair', 'a b')", "ARG.b", "Pair(1, 7)"),
     "typed namedtuple": (

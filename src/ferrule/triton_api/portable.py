@@ -3,6 +3,7 @@
 These bytes only ever travel from a process to its own workers. They are never stored.
 """
 
+import ast
 import io
 import marshal
 import pickle
@@ -13,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 from cloudpickle.cloudpickle import _dynamic_class_reduce
+from triton.language import constexpr
 from triton.runtime.driver import driver
 
 from ferrule.triton_api import GPUTarget, JITCallable
@@ -80,6 +82,14 @@ def _finish_function(fn: Any, state: tuple[Any, ...]) -> None:
         setattr(module, name, value)
 
 
+def _shadowed(fn: JITCallable) -> dict[str, Any]:
+    """Triton's hash takes some locals, such as a comprehension's, for the globals of the same name."""
+    nodes = ast.walk(fn.parse())
+    assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    found = {name: fn.__globals__.get(name) for name in sorted(assigned)}
+    return {name: value for name, value in found.items() if isinstance(value, JITCallable | constexpr)}
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
@@ -103,6 +113,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def _state(self, fn: JITCallable) -> tuple[Any, ...]:
         names, cells, members = captures(fn, self._excerpt)
+        names = _shadowed(fn) | names
         attributes = {
             name: value
             for name, value in vars(fn).items()
