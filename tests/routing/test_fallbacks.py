@@ -1,4 +1,7 @@
 import math
+import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -6,7 +9,7 @@ import triton
 
 import ferrule
 from ferrule.errors import CompileError, OperandError
-from ferrule.routing import refusals, route
+from ferrule.routing import original, refusals, route
 from ferrule.routing.summary import Counts
 from tests.routing import scenarios
 
@@ -179,3 +182,23 @@ def test_any_kind_of_argument_and_result_passes_through(replace, overload, call)
         results = call(), call()
     torch.testing.assert_close(results, (expected, expected), rtol=0, atol=0)
     assert (refusing.calls, routing.summary()["add"].fell_back) == (1, 2)
+
+
+def test_other_threads_run_while_a_copy_falls_back():
+    x, me, seen = torch.ones(1 << 22, dtype=torch.complex64), threading.get_ident(), threading.Event()
+    deadline, interval = time.monotonic() + 20, sys.getswitchinterval()
+
+    def watch():
+        while sys._current_frames()[me].f_code.co_filename != original.__file__ and time.monotonic() < deadline:
+            time.sleep(0.001)
+        seen.set()
+
+    with enable("_to_copy") as routing:
+        sys.setswitchinterval(60)  # so that the other thread runs only where this one lets go
+        try:
+            threading.Thread(target=watch).start()
+            while not seen.is_set():
+                x.to(torch.complex128)
+        finally:
+            sys.setswitchinterval(interval)
+    assert routing.summary()["_to_copy"].fell_back and time.monotonic() < deadline

@@ -1,5 +1,7 @@
 """PyTorch's own side of one overload: what the dispatcher knows of it, and how to call its kernel."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,12 @@ from ferrule.routing.wrapping import NUMBER_TYPES, wrap
 
 def _has_kernel(name: str, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def _call_composite(op: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike a boxed call, this lets go of the GIL. Copies are of this kind, and one may wait long for the GPU."""
+    with torch._C.DisableTorchFunction():
+        return op._op_dk(key, *args, **kwargs)
 
 
 class Overload:
@@ -32,10 +40,12 @@ class Overload:
 
     def can_be_routed(self, key: str) -> bool:
         """A kernel for one that only decomposes would take its gradient away. Its pieces are routed in its place."""
-        if _has_kernel(self.name, key):
-            return True
-        explicit = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-        return any(_has_kernel(self.name, each) for each in explicit)
+        return self.serving_key(key) is not None
+
+    def serving_key(self, key: str) -> str | None:
+        """Where the kernel is registered that serves this key."""
+        keys = key, "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"
+        return next((each for each in keys if _has_kernel(self.name, each)), None)
 
 
 class Original:
@@ -44,8 +54,13 @@ class Original:
     def __init__(self, overload: Overload, key: str) -> None:
         wrapping.templates()
         self._positions, self._keywords = overload.positions, overload.keywords
-        self._call = torch.library.get_kernel(overload.op, key).call_boxed
-        self._keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+        serving = getattr(torch._C.DispatchKey, overload.serving_key(key) or key)
+        self._call: Callable[..., Any]
+        if serving.name == key:  # routing is about to take that place
+            boxed = torch.library.get_kernel(overload.op, key).call_boxed
+            self._call = functools.partial(boxed, torch._C.DispatchKeySet(serving))
+        else:
+            self._call = functools.partial(_call_composite, overload.op, serving)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = list(args)
@@ -55,4 +70,4 @@ class Original:
         for name in self._keywords:
             if type(kwargs.get(name)) in NUMBER_TYPES:
                 kwargs[name] = wrap(kwargs[name])
-        return self._call(self._keys, *values, **kwargs)
+        return self._call(*values, **kwargs)
