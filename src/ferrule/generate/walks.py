@@ -138,16 +138,19 @@ def tiled_offsets(x: tl.tensor, y: tl.tensor, batch: tl.tuple, strides: tl.tuple
 
 @triton.jit
 def rectangle(
-    x: tl.tensor,
-    y: tl.tensor,
+    left: tl.tensor,
+    top: tl.tensor,
     batch: tl.tuple,
     visit: tl.constexpr,
     operands: tl.tuple,
     strides: tl.tuple,
     width: tl.tensor,
     height: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
+    x, y = left + tl.arange(0, WIDTH)[None, :], top + tl.arange(0, HEIGHT)[:, None]
     inside = (x < whole(width, VECTOR)) & (y < whole(height, VECTOR))
     visit([tiled_offsets(x, y, batch, each, VECTOR) for each in strides], inside, *operands)
 
@@ -167,15 +170,16 @@ def tiled_tile(
     VECTOR: tl.constexpr,
 ) -> None:
     across, down = tl.cdiv(width, WIDTH), tl.cdiv(height, HEIGHT)
-    x = tile % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    y = tile // across % down * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    left, top = tile % across * WIDTH, tile // across % down * HEIGHT
     batch = unravel(tile // across // down, divisors)
     if aligned == 2:
-        rectangle(x, y, batch, visit, operands, strides, width, height, VECTOR)
+        rectangle(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR)
     elif VECTOR > 2 and aligned == 1:
-        rectangle(x, y, batch, visit, operands, strides, width, height, VECTOR // 2)
-    else:
-        rectangle(x, y, batch, visit, operands, strides, width, height, 1)
+        rectangle(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR // 2)
+    else:  # In strips, or this branch's registers would leave room for fewer programs in the other two.
+        STRIP: tl.constexpr = HEIGHT // 4 if HEIGHT >= 32 else HEIGHT
+        for start in tl.range(top, top + HEIGHT, STRIP, num_stages=1, disable_licm=True):
+            rectangle(left, start, batch, visit, operands, strides, width, height, WIDTH, STRIP, 1)
 
 
 @triton.jit
