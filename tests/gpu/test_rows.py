@@ -29,6 +29,7 @@ def normal(*shape, dtype=torch.float32):
         ((300, 4096), (1,), torch.bfloat16),
         ((2100, 40_001), (1,), torch.float32),
         ((3, 1_000_008), (1,), torch.bfloat16),
+        ((5, 300_001), (1,), torch.bfloat16),
         ((6, 5000), (0,), torch.float32),
         ((100, 150_000), (0,), torch.bfloat16),
         ((200_003, 16), (0,), torch.float64),

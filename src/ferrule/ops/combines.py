@@ -65,10 +65,12 @@ def one_exponential(input: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def add_exponentials(m: tl.tensor, s: tl.tensor, n: tl.tensor, t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A state (m, s) stands for s * exp(m), where m is the largest exponent. A NaN stays in s."""
-    scale = quick_exp(tl.where(m == n, 0, -tl.abs(m - n)))  # Equal infinities have no difference.
+    """A state (m, s) stands for s * exp(m), where m is the largest exponent. A NaN stays in m."""
+    gap = tl.abs(m - n)
+    # The minimum turns the NaN of equal infinities into 0. Unlike exp, exp2 spends nothing on subnormal results.
+    scale = tl.exp2(tl.minimum(gap * -1.4426950408889634, 0)) if m.dtype.is_fp32() else fm.exp(tl.minimum(-gap, 0))
     first = m > n
-    return tl.where(first, m, n), tl.where(first, s + t * scale, t + s * scale)
+    return larger(m, n), tl.where(first, s + t * scale, t + s * scale)
 
 
 @triton.jit

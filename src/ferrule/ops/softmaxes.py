@@ -20,7 +20,7 @@ group = Group("Softmax and norms")
 
 @triton.jit
 def _peak_and_inverse(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return peak, fm.div(1, total + (peak - peak))  # An infinite peak makes the whole row NaN.
+    return peak, 1 / (total + (peak - peak))  # An infinite peak makes the whole row NaN.
 
 
 @triton.jit

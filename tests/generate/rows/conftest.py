@@ -5,9 +5,10 @@ from ferrule.generate.rows import planner, tiling
 from ..test_launches import gpu  # noqa: F401
 
 TINY = {
-    "TILE": 128,
+    "TILE": 64,
     "LONGEST_WHOLE": 128,
     "LONGEST_KEPT": 128,
+    "LOOPED_TILE": 128,
     "REREAD_TILE": 128,
     "OUTER_ROWS": 16,
     "FEWEST_STEPS_TO_SPLIT": 4,

@@ -137,6 +137,7 @@ def check_reductions(x, dims, keepdim=False):
     factor = (wide.square().mean(dims, keepdim=True) + 0.5).rsqrt()
     y, kept = normed(x, 0.5, weight, dims, keepdim=True)
     close(y, wide * factor * weight, x.dtype)
+    close(normed(x, 0.5, dim=dims)[0], wide * factor, x.dtype)
     close(kept, factor, torch.promote_types(x.dtype, torch.float32))
 
 

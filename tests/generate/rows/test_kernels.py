@@ -83,6 +83,15 @@ def test_inputs_move_in_vectors_and_nothing_adds_floats_atomically():
         assert vectors and not narrow and not re.search(r"\b(atom|red)\.\S*\.b?f\d", ptx)
 
 
+@pytest.mark.parametrize("rows", [3, 1000])
+def test_long_rows_of_an_odd_length_still_move_in_vectors(rows, monkeypatch):
+    monkeypatch.setattr(planner, "overlaps_launches", lambda device: True)
+    kernels = [future.result().asm["ptx"] for future in compiling(normed, "sm_90", meta(rows, 150_001), dim=1)]
+    assert accesses(kernels[0], "ld")[0] and accesses(kernels[-1], "st")[0]
+    waits = [re.findall(r"griddepcontrol\.(\w+)", ptx) for ptx in kernels]
+    assert waits == ([["launch_dependents"], ["wait"]] if rows == 3 else [[]])
+
+
 def test_a_row_that_fits_is_read_once():
     [future] = compiling(normed, "sm_90", meta(64, 8192), dim=1)
     ptx = future.result().asm["ptx"]
@@ -121,7 +130,7 @@ def test_the_warm_call_runs_no_python_and_dim_is_not_compiled_in(gpu):
 def test_both_launches_of_a_split_share_scratch(gpu):
     total(gpu.tensor(2**20))
     parts, merge = gpu.take()
-    assert parts.parameters == merge.parameters and (parts.grid[0], merge.grid[0]) == (128, 1)
+    assert parts.parameters == merge.parameters and (parts.grid[0], merge.grid[0]) == (64, 1)
 
 
 def test_the_setting_reaches_a_warm_operator(gpu):

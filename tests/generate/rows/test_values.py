@@ -37,10 +37,12 @@ def kernels(operator, *args):
     [
         ((5, 100), 1, ["row"]),
         ((2, 300), 1, ["looped"]),
-        ((20, 24), 0, ["outer"]),
+        ((12, 24), 0, ["outer"]),
         ((3, 50), 0, ["small_outer"]),
         ((1, 900), 1, ["split", "merge"]),
         ((90, 12), 0, ["split", "merge"]),
+        ((3, 131), 1, ["looped"]),
+        ((2, 515), 1, ["split", "merge"]),
     ],
 )
 def test_each_walk_of_a_reduction(tiny_tiles, shape, dim, names):

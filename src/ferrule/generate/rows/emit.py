@@ -15,8 +15,10 @@ from ferrule.triton_api import JITFunction
 Phase = Literal["whole", "looped", "parts", "merge", "chained"]
 
 _HELPERS = (
-    *(walks.unravel, walks.whole, places.locate, places.run_from, places.inside),
-    *(states.settled, states.tupled, states.padded, states.fold_as_tree, states.continued, states.state_types),
+    *(walks.unravel, walks.whole, walks.offset_of),
+    *(places.locate, places.run_from, places.inside, places.trim, places.edges_of),
+    *(states.settled, states.tupled, states.padded, states.fold_as_tree, states.continued),
+    *(states.merged, states.state_types),
     *(reducing.block_state, reducing.gather, reducing.revisit, reducing.save_part, reducing.load_parts),
     *(scanning.places_of, scanning.total_of, scanning.scan_in_turn, chain.take_number, chain.look_back),
 )
@@ -31,6 +33,7 @@ class Blueprint(NamedTuple):
     numbers: tuple[str, ...]
     phase: Phase
     strategy: str  # ends the kernel's name
+    overlapped: bool = False  # the merge is launched while the parts still run, and waits for them itself
 
 
 def extra_parameters(is_scan: bool, phase: Phase) -> list[str]:
@@ -55,21 +58,32 @@ class _Writer:
         self.operands = emit.operand_names(len(blueprint.parameters), len(blueprint.results))
         self.tensors = [at for at, each in enumerate(blueprint.parameters) if each.dtype and not each.by_value]
 
-    def _offsets(self, tensor: int, vectors: bool = True) -> str:
-        form = self.form
-        pattern = form.patterns[tensor]
+    def _strides(self, tensor: int) -> tuple[str, str]:
+        """Across the rows, and along them."""
+        pattern, rank = self.form.patterns[tensor], self.form.along_rank
         strides = [f"stride{tensor}_{axis}" if known is None else known for axis, known in enumerate(pattern)]
-        vector = form.vector if vectors and pattern[form.leading_axis] == 1 else 1
-        groups = _tuple(strides[form.along_rank :]), _tuple(strides[: form.along_rank])
-        return f"locate(across, along, {', '.join(groups)}, {f'{vector}, 1' if form.outer else f'1, {vector}'})"
+        return _tuple(strides[rank:]), _tuple(strides[:rank])
 
-    def _reads(self) -> list[str]:
+    def _offsets(self, tensor: int, vectors: bool) -> str:
+        form = self.form
+        vector = form.vector if vectors and form.patterns[tensor][form.leading_axis] == 1 else 1
+        lengths = f"{vector}, 1" if form.outer else f"1, {vector}"
+        if form.ragged and vector > 1:
+            return f"locate(across, (at,), {', '.join(self._strides(tensor))}, {lengths}, head)"
+        return f"locate(across, along, {', '.join(self._strides(tensor))}, {lengths})"
+
+    def row_start(self) -> str:
+        """The offset of a ragged row in the tensors that move in vectors."""
+        tensor = next(at for at, pattern in enumerate(self.form.patterns) if pattern[0] == 1)
+        return f"offset_of(unravel(tile, {self._divisors()['across']}), {self._strides(tensor)[0]}, 0)"
+
+    def _reads(self, vectors: bool) -> list[str]:
         found, inputs = [], self.tensors[: -len(self.blueprint.results)]
         repeats = [pattern.count(0) for pattern in self.form.patterns[: len(inputs)]]
         for tensor, position in enumerate(inputs):
             options = emit.storage_options(self.blueprint.parameters[position])
             options += ", EVICTION=EVICTION" * (repeats[tensor] == min(repeats))  # what is broadcast is needed again
-            found.append(f"read({self.operands[position]}, {self._offsets(tensor)}, mask, mask{options})")
+            found.append(f"read({self.operands[position]}, {self._offsets(tensor, vectors)}, mask, mask{options})")
         return [*found, self._offsets(len(self.tensors), vectors=False)] if self.stages.uses_index else found
 
     def _value(self, name: str) -> str:
@@ -85,20 +99,25 @@ class _Writer:
         arguments = [f"*{before}"] * (function != "map_function") + [self._value(name) for name in stage.named]
         return f"tupled({function}({', '.join(arguments)}))"
 
-    def _writes(self, source: str, indices: range, options: str = "") -> list[str]:
+    def _writes(self, source: str, indices: range, vectors: bool, options: str = "") -> list[str]:
         results, found = self.blueprint.results, []
         for pick, index in enumerate(indices):
             position = len(self.operands) - len(results) + index
-            offsets = self._offsets(self.tensors.index(position), vectors=source == "results")
+            offsets = self._offsets(self.tensors.index(position), vectors)
             value = emit.written(f"{source}[{pick}]", self.blueprint.parameters[position], results[index])
             found.append(f"write({self.operands[position]}, {offsets}, mask, {value}{options})")
         return found
 
-    def _divisors(self, axes: range) -> str:
-        return _tuple(f"(size{axis}, multiplier{axis}, shift{axis})" for axis in axes[:-1])
+    def _divisors(self) -> dict[str, str]:
+        axes, rank = range(len(self.form.patterns[0])), self.form.along_rank
+        return {
+            name: _tuple(f"(size{axis}, multiplier{axis}, shift{axis})" for axis in group[:-1])
+            for name, group in {"along": axes[:rank], "across": axes[rank:]}.items()
+        }
 
     def steps(self) -> str:
-        stages, blueprint, rank = self.stages, self.blueprint, self.form.along_rank
+        stages, blueprint = self.stages, self.blueprint
+        variants = {"": True, "_edges": False} if self.form.ragged else {"": True}
         plain = _tuple(self._value(each.name) for each in stages.inputs[: len(stages.identity)])
         # Results that stream past the cache leave room in it for the rows that have yet to be read again.
         streaming = ', CACHING=".cs"' * (not stages.is_scan and blueprint.phase != "whole")
@@ -109,19 +128,20 @@ class _Writer:
         return emit.fill(
             "rows/steps",
             is_scan=stages.is_scan,
-            signature=[*signature, *blueprint.numbers],
-            divisors={
-                "along": self._divisors(range(rank)),
-                "across": self._divisors(range(rank, len(self.form.patterns[0]))),
-            },
-            reads=self._reads(),
+            ragged=self.form.ragged,
+            signature=[*signature, *blueprint.numbers, *["head"] * self.form.ragged],
+            divisors=self._divisors(),
+            reads={suffix: self._reads(vectors) for suffix, vectors in variants.items()},
             state=self._call("map_function", stages.map, plain),
             identity=list(map(_literal, stages.identity)),
             reduced=self._call("finalize_function", stages.finalize, "state"),
             reduced_count=stages.finalize.returned if stages.finalize else len(stages.identity),
-            reduced_writes=self._writes("reduced", range(stages.full_outputs, len(blueprint.results))),
+            reduced_writes=self._writes("reduced", range(stages.full_outputs, len(blueprint.results)), False),
             results=self._call("then_function", stages.then, "reduced"),
-            full_writes=self._writes("results", range(stages.full_outputs), streaming),
+            full_writes={
+                suffix: self._writes("results", range(stages.full_outputs), vectors, streaming)
+                for suffix, vectors in variants.items()
+            },
         )
 
 
@@ -157,7 +177,9 @@ def render(stages: Stages, blueprint: Blueprint) -> tuple[str, str]:
         is_scan=stages.is_scan,
         mapped=stages.then is not None,
         steps=writer.steps(),
-        names=[*writer.operands, *blueprint.numbers],
+        names=[*writer.operands, *blueprint.numbers, *["head"] * form.ragged],
+        row_start=form.ragged and writer.row_start(),
+        overlapped=blueprint.overlapped,
         unspecialized=[*by_value, *numbers],
         parameters=[
             *map(emit.declared, writer.operands, blueprint.parameters),

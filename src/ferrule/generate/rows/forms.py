@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ferrule.generate.layout import Ints
 from ferrule.generate.rows.axes import Rows
+from ferrule.generate.rows.tiling import Tiling
 from ferrule.generate.tiles import VECTOR_BYTES
 from ferrule.generate.traversal import divisor_numbers
 
@@ -22,6 +23,8 @@ class Form(NamedTuple):
     vector: int
     index_bits: int
     invariant: bool
+    # Rows start anywhere within a vector. The elements before a row's first whole one and after its last go apart.
+    ragged: bool = False
 
     @property
     def leading_axis(self) -> int:
@@ -46,15 +49,17 @@ def patterns_of(rows: Rows, known: bool) -> tuple[Pattern, ...]:
     )
 
 
-def widest_vector(rows: Rows, form: Form, itemsizes: Sequence[int]) -> int:
+def with_vectors(rows: Rows, form: Form, itemsizes: Sequence[int], tile: Tiling, may_trim: bool) -> Form:
     """`itemsizes` is for the tensors that have an element at each place, which come first."""
-    axis = form.leading_axis
-    multiples, lengths = [(rows.along.sizes + rows.across.sizes)[axis]], [1]
-    for strides, pattern, itemsize in zip(all_strides(rows), form.patterns, itemsizes, strict=False):
-        if pattern[axis] == 1:
-            multiples += strides[:axis] + strides[axis + 1 :]
-            lengths.append(VECTOR_BYTES // itemsize)
-    return math.gcd(max(lengths), *multiples)
+    axis, tensors = form.leading_axis, zip(all_strides(rows), form.patterns, itemsizes, strict=False)
+    running = [(strides, VECTOR_BYTES // itemsize) for strides, pattern, itemsize in tensors if pattern[axis] == 1]
+    longest = min(max((length for _, length in running), default=1), tile.rows if form.outer else tile.block)
+    others = [stride for strides, _ in running for stride in strides[:axis] + strides[axis + 1 :]]
+    vector = math.gcd(longest, (rows.along.sizes + rows.across.sizes)[axis], *others)
+    alike = len({strides for strides, _ in running}) == 1 and form.along_rank == 1 and not form.outer
+    if vector < longest and alike and may_trim and tile.rows == 1 and tile.walk != "whole":
+        return form._replace(vector=longest, ragged=True)
+    return form._replace(vector=vector)
 
 
 def numbers_of(rows: Rows, form: Form) -> dict[str, int]:

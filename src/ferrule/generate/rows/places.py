@@ -24,10 +24,14 @@ def locate(
     along_strides: tl.tuple,
     ACROSS: tl.constexpr,
     ALONG: tl.constexpr,
+    head: tl.tensor = 0,
 ) -> tl.tensor:
-    """ACROSS or ALONG is above 1 if the tensor consists of whole vectors of that length in that direction."""
+    """ACROSS or ALONG is above 1 if the tensor consists of whole vectors of that length in that direction.
+
+    Along a ragged row, they start after its `head`.
+    """
     if ALONG > 1:
-        down, right = whole(offset_of(across, across_strides, 0), ALONG), _runs(along, along_strides, ALONG)
+        down, right = whole(offset_of(across, across_strides, 0) + head, ALONG), _runs(along, along_strides, ALONG)
     elif ACROSS > 1:
         down, right = _runs(across, across_strides, ACROSS), whole(offset_of(along, along_strides, 0), ACROSS)
     else:
@@ -44,3 +48,18 @@ def run_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def inside(row: tl.tensor, at: tl.tensor, rows: tl.tensor, length: tl.tensor) -> tl.tensor:
     return (row < rows)[:, None] & (at < length)[None, :]
+
+
+@triton.jit
+def trim(start: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """For a long row at this offset: how many elements come before its first whole vector, and how many are in those."""
+    head = -start & (VECTOR - 1)
+    return head, whole(length - head, VECTOR)
+
+
+@triton.jit
+def edges_of(head: tl.tensor, body: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """The places that `trim` leaves out, and their mask."""
+    lane = tl.arange(0, 2 * VECTOR)
+    at = tl.where(lane < head, lane, lane + body)
+    return at, (at < length)[None, :]

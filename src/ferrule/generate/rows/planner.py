@@ -44,6 +44,10 @@ def processors_of(device: torch.device) -> int:
     return (properties.device(device).multiprocessors or 1) if device.type == "cuda" else 1
 
 
+def overlaps_launches(device: torch.device) -> bool:
+    return device.type == "cuda" and "pdl" in properties.device(device).features
+
+
 def _strategy(tile: Tiling, outer: bool) -> str:
     if tile.walk == "whole":
         return "small_outer" if outer else "row"
@@ -110,11 +114,12 @@ class RowPlanner:
         patterns = forms.patterns_of(rows, known=not plain)
         form = Form(len(rows.along.sizes), patterns, problem.outer and not plain, 1, _index_bits(rows, tile), invariant)
         itemsizes = [each.dtype.itemsize for each in tensors[: inputs + stages.full_outputs]]
-        vector = min(forms.widest_vector(rows, form, itemsizes), tile.rows if form.outer else tile.block)
-        form = form._replace(vector=vector)
+        form = forms.with_vectors(rows, form, itemsizes, tile, may_trim=not (stages.is_scan or invariant))
         numbers = forms.numbers_of(rows, form)
         passed = parameters[:count] + parameters[count + OPTION_COUNT :]
         blueprint = Blueprint(passed, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
+        if tile.walk == "split" and not stages.is_scan:
+            blueprint = blueprint._replace(overlapped=overlaps_launches(results.device))
         return Plan(numbers, *self._launches(blueprint, problem, tile, options.flag))
 
     def _launches(
@@ -130,6 +135,8 @@ class RowPlanner:
             constants = {name: (known | changes)[name] for name in names} | {"num_warps": num_warps}
             if blueprint.form.invariant:  # which products fuse with a sum would differ between binaries
                 constants["enable_fp_fusion"] = False
+            if blueprint.overlapped and phase == "merge":
+                constants["launch_pdl"] = True
             strategy = "merge" if phase == "merge" else blueprint.strategy
             return Launch(blueprint._replace(phase=phase, strategy=strategy), programs, constants)
 

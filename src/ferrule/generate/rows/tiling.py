@@ -7,17 +7,20 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 # "whole": a row fits in one block. "looped": a program steps through its rows. "split": several programs share a row.
 Walk = Literal["whole", "looped", "split"]
 
-TILE = 4096
+TILE = 2048
 LONGEST_WHOLE = 8192
-# An operator that maps each row after reducing it gains a whole read by keeping the row in registers.
-LONGEST_KEPT = 32768
-REREAD_TILE = 16384
-OUTER_ROWS = 128
-PROGRAMS_PER_PROCESSOR = {"inner": 16, "outer": 8, "mapped": 2}
+# An operator that maps each row after reducing it saves a read by keeping the row in registers. Past this, one program
+# fills a multiprocessor and nothing hides its waits, so reading again from the cache is faster.
+LONGEST_KEPT = 16384
+LOOPED_TILE, REREAD_TILE = 8192, 16384
+OUTER_ROWS = 64
+# Rows up to this length that lie across memory are each reduced within one thread.
+SHORT_OUTER = 8
+PROGRAMS_PER_PROCESSOR = {"inner": 8, "outer": 8, "mapped": 2}
 # A second launch costs more than this many steps of a loop.
 FEWEST_STEPS_TO_SPLIT = 8
 MOST_PARTS = 2048
-MERGED_TILE = 8192
+MERGED_TILE = 2048
 INVARIANT_BLOCK, INVARIANT_STEPS, INVARIANT_PARTS = 1024, 32, 512
 SCAN_TILE, CHAINED_TILE = 4096, 8192
 # How many totals of earlier blocks a program of a split scan reads at once.
@@ -66,7 +69,7 @@ def _tiling(problem: Problem, rows: int, block: int, parts: int = 1, per_thread:
 def _parts(problem: Problem, rows: int, block: int, kind: str) -> int:
     tiles, steps = cdiv(problem.rows, rows), cdiv(problem.length, block)
     wanted = _floor_power(problem.processors * PROGRAMS_PER_PROCESSOR[kind]) // tiles
-    most = MERGED_TILE // rows // 4 if kind == "mapped" else MOST_PARTS
+    most = 2 * MERGED_TILE // rows if kind == "mapped" else MOST_PARTS
     return int(max(min(wanted, steps // 2, most), 1)) if steps >= FEWEST_STEPS_TO_SPLIT else 1
 
 
@@ -74,7 +77,7 @@ def _invariant(problem: Problem) -> Tiling:
     """The order of combining follows from the block and the steps, so they depend on the length alone."""
     block = _within(problem.length, INVARIANT_BLOCK)
     parts = min(cdiv(problem.length, block * INVARIANT_STEPS), INVARIANT_PARTS)
-    rows = max(TILE // 2 // block, 16 if problem.outer else 1)
+    rows = max(TILE // block, 16 if problem.outer else 1)
     return _tiling(problem, _within(problem.rows, rows), block, max(parts, 1))
 
 
@@ -83,20 +86,25 @@ def tile_reduction(problem: Problem, mapped: bool, invariant: bool) -> Tiling:
     if invariant:
         return _invariant(problem)
     if problem.is_small:
-        return _tiling(problem, TILE // 2 // SMALL_LENGTH, SMALL_LENGTH)
+        return _tiling(problem, TILE // SMALL_LENGTH, SMALL_LENGTH)
     length, longest = next_power_of_2(max(problem.length, 1)), LONGEST_WHOLE
-    if mapped:
-        longest = max(LONGEST_KEPT // _floor_power(problem.words), longest)
     if problem.outer:
+        if length <= SHORT_OUTER:
+            return _tiling(problem, _within(problem.rows, TILE // problem.itemsize), length)._replace(num_warps=4)
         rows = _within(problem.rows, max(OUTER_ROWS, TILE // length))
-        if mapped and length * min(rows, 16) <= longest // 2:
-            return _tiling(problem, min(rows, max(longest // 2 // length, 1), max(TILE // length, 32)), length)
-        block = _within(length, TILE // rows)
-        return _tiling(problem, rows, block, _parts(problem, rows, block, "mapped" if mapped else "outer"), 32)
-    if length <= longest:
-        return _tiling(problem, _within(problem.rows, TILE // 2 // length), length)
-    block = REREAD_TILE if mapped and problem.rows * 2 >= problem.processors else TILE
-    return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped" if mapped else "inner"), 32)
+        if mapped and length * min(rows, 32) <= longest:
+            return _tiling(problem, min(rows, longest // length), length, per_thread=32)
+        block = _within(length, TILE * (1 + mapped) // rows)
+        parts = _parts(problem, rows, block, "mapped" if mapped else "outer")
+        return _tiling(problem, rows, block, parts, 16 * (1 + mapped))
+    if length <= (max(LONGEST_KEPT // _floor_power(problem.words), longest) if mapped else longest):
+        return _tiling(
+            problem, _within(problem.rows, TILE // (1 + mapped) // length), length, per_thread=max(length // 512, 16)
+        )
+    block = REREAD_TILE if mapped and problem.rows * 2 >= problem.processors else LOOPED_TILE
+    if problem.rows >= 2 * problem.processors:
+        return _tiling(problem, 1, block)
+    return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped" if mapped else "inner"))
 
 
 def tile_scan(problem: Problem, invariant: bool) -> Tiling:
@@ -108,9 +116,9 @@ def tile_scan(problem: Problem, invariant: bool) -> Tiling:
         steps = cdiv(problem.length, block)
         return _tiling(problem, 1, block, steps if steps > INVARIANT_STEPS else 1)
     if problem.is_small:
-        return _tiling(problem, TILE // 2 // SMALL_LENGTH, SMALL_LENGTH)
+        return _tiling(problem, TILE // SMALL_LENGTH, SMALL_LENGTH)
     if not problem.outer and length <= LONGEST_WHOLE // shrink:
-        return _tiling(problem, _within(problem.rows, TILE // 2 // length), length, per_thread=32 // shrink or 1)
+        return _tiling(problem, _within(problem.rows, TILE // length), length, per_thread=32 // shrink or 1)
     tile = SCAN_TILE // shrink
     rows = _within(problem.rows, max(128 // problem.itemsize, tile // length)) if problem.outer else 1
     block = _within(length, tile // rows)
