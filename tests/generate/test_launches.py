@@ -14,22 +14,12 @@ import ferrule
 from ferrule.generate import writes
 from ferrule.generate.operands import bind, describe
 from ferrule.generate.results import infer
-from ferrule.launch import plans
 from tests.launch.helpers import define, library_calls, python_calls
 
 from .layouts import assert_same
 from .operators import plus, swiglu
 
 pytestmark = pytest.mark.versions
-
-
-@pytest.fixture
-def gpu(standin, monkeypatch):
-    def allocator(shape, strides, dtype, device):
-        return lambda: standin.to_gpu(torch.empty_strided(shape, strides, dtype=dtype), device.index), []
-
-    monkeypatch.setattr(plans, "allocator", allocator)
-    return standin
 
 
 LAYOUTS = {

@@ -136,5 +136,5 @@ def test_flaggems_spelling():
 
     a, b = torch.randn(2, 70, 70)
     assert_same(add_scaled(a, b.t(), 3), torch.add(a, b.t(), alpha=3))
-    assert "TILE=256 and num_warps=1" in add_scaled.source(a, b.t(), 3)
+    assert "TILE=256 and num_warps=2" in add_scaled.source(a, b.t(), 3)
     assert_same(compat.pointwise_dynamic(f=plus)(a, b), a + b)

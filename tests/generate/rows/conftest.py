@@ -2,8 +2,6 @@ import pytest
 
 from ferrule.generate.rows import planner, tiling
 
-from ..test_launches import gpu  # noqa: F401
-
 TINY = {
     "TILE": 64,
     "LONGEST_WHOLE": 128,
