@@ -16,7 +16,6 @@ from examples import adamw
 from ferrule.generate.lists import table
 from ferrule.generate.lists.arguments import bind_lists
 from ferrule.generate.lists.items import check_items
-from ferrule.launch import plans
 from tests.launch.helpers import define, python_calls
 
 from .layouts import assert_same
@@ -212,22 +211,6 @@ def test_the_examples(capsys, pytestconfig):
     define("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL)), {})
 
 
-@pytest.fixture
-def gpu(standin, monkeypatch):
-    """Keeps what it allocates, so that a table can be read after its launch."""
-
-    def allocator(shape, strides, dtype, device):
-        def allocate():
-            kept.append(standin.to_gpu(torch.empty_strided(shape, strides, dtype=dtype), device.index))
-            return kept[-1]
-
-        return allocate, []
-
-    kept = []
-    monkeypatch.setattr(plans, "allocator", allocator)
-    return standin
-
-
 def number(parameter):
     return int.from_bytes(parameter, "little", signed=True)
 
@@ -290,8 +273,9 @@ def test_0_dim_tensors_on_the_cpu_go_by_value(gpu):
     a = [gpu.tensor(4), gpu.tensor(5)]
     add.foreach(a, [torch.tensor(1.5), torch.tensor(2.5)], out=a)
     add.foreach(a, torch.tensor(3.5), out=a)
-    listed, shared = gpu.take()
-    assert rows_of(listed, 5)[3] == np.array([1.5, 2.5]).view(np.int64).tolist()
+    add.foreach(a, [torch.tensor(1.5), 2.5], out=a)
+    listed, shared, mixed = gpu.take()
+    assert rows_of(listed, 5)[3] == rows_of(mixed, 5)[3] == np.array([1.5, 2.5]).view(np.int64).tolist()
     assert shared.parameters[4] == np.float32(3.5).tobytes()
 
 

@@ -143,7 +143,7 @@ def test_overlap_equals_enumeration():
         safe = len(set(target)) == len(target) and (source == target or not set(source) & set(target))
         outcomes.add(safe)
         try:
-            check_overlap("test", [read], [written])
+            check_overlap("test", [read], [written], written.view.shape)
         except OperandError:
             assert not safe, (read, written)
         else:

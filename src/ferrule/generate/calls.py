@@ -73,7 +73,7 @@ class BaseCalls(Table):
         raise NotImplementedError
 
     def launching(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Recipe:
-        """Without allocators and conditions. The operands end with the final outputs."""
+        """Without allocators. The operands end with the final outputs."""
         raise NotImplementedError
 
     def listing(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> str:
@@ -132,7 +132,7 @@ class BaseCalls(Table):
                 raise SettingError(
                     f"{self.schema.name} cannot run under TRITON_INTERPRET. Unset it: CPU tensors do not need it."
                 )
-            writes.check_memory(self.schema, values, operands, results.device)
+            writes.check_memory(self.schema, values, operands, results)
             recipe = self.launching(values, operands, results)
         allocators: list[Callable[[], torch.Tensor] | None] = []
         for given, output in zip(values[count:], operands[count:], strict=True):
@@ -141,7 +141,8 @@ class BaseCalls(Table):
                 allocate, needs = plans.allocator(*output.view, output.dtype, output.device)
                 conditions = conditions + needs
             allocators.append(allocate)
-        return recipe._replace(allocators=tuple(allocators), conditions=tuple(dict.fromkeys(conditions)))
+        distinct = dict.fromkeys((*recipe.conditions, *conditions))
+        return recipe._replace(allocators=tuple(allocators), conditions=tuple(distinct))
 
     def refuse_transforms(self, present: dict[int, torch.Tensor], dual: bool) -> None:
         if torch._C._is_tracing():

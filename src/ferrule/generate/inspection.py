@@ -1,7 +1,7 @@
 """What the source of a scalar function tells about it."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ferrule import log
 from ferrule.triton_api import JITFunction
@@ -72,15 +72,19 @@ def conditions(function: JITFunction) -> set[str]:
     return {node.id for node in used if isinstance(node, ast.Name)}
 
 
-def counts_booleans(function: JITFunction) -> bool:
-    """Whether it adds, and so needs booleans as wider integers: in Triton's one bit, True + True wraps to False."""
-    nodes = [node for each in with_callees(function) for node in ast.walk(each.parse())]
-    if not any(isinstance(node, ast.Add) for node in nodes):
+def counts_booleans(functions: Sequence[JITFunction]) -> bool:
+    """Whether one adds, and so needs booleans as wider integers: in Triton's one bit, True + True wraps to False.
+
+    The first function's logic works on what any of them returns.
+    """
+    trees = [[node for each in with_callees(function) for node in ast.walk(each.parse())] for function in functions]
+    adding = next((nodes for nodes in trees if any(isinstance(node, ast.Add) for node in nodes)), None)
+    if adding is None:
         return False
-    if any(isinstance(node, _LOGIC) or _called_name(node) == "where" for node in nodes):
+    if any(isinstance(node, _LOGIC) or _called_name(node) == "where" for node in trees[0] + adding):
         log.warn_once(
-            ("booleans", function.__qualname__),
-            f"{function.__name__} uses both + and logic, and its inputs are bool. They stay tl.int1, for which "
+            ("booleans", functions[0].__qualname__),
+            f"{functions[0].__name__} uses both + and logic, and its inputs are bool. They stay tl.int1, for which "
             "Triton's True + True is False. Write ferrule.math.add(a, b) for PyTorch's True.",
         )
         return False

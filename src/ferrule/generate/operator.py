@@ -1,6 +1,8 @@
 """The callable that each generator returns."""
 
 import functools
+import pkgutil
+import sys
 from typing import Any
 
 import torch
@@ -47,8 +49,14 @@ class Operator:
     def __deepcopy__(self, memo: object) -> "Operator":
         return self  # as for a function, so that a module that holds one can be copied
 
-    def __reduce__(self) -> str:
-        return str(self._calls.functions[0].__qualname__)  # by name, again as for a function
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name, again as for a function. One that was assigned rather than decorated has a name of its own."""
+        modules = dict(sys.modules)
+        for home in (self.__module__, *modules):
+            namespace = vars(modules[home]) if type(modules.get(home)) is type(sys) else {}
+            if name := next((name for name, value in list(namespace.items()) if value is self), None):
+                return pkgutil.resolve_name, (f"{home}:{name}",)
+        return str(self._calls.functions[0].__qualname__)
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """The Triton code that a call with these arguments would run. Nothing is compiled or launched."""

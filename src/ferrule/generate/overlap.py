@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ferrule.errors import OperandError
-from ferrule.generate.layout import View, broadcast, expanded_strides
+from ferrule.generate.layout import Ints, View, expanded_strides
 from ferrule.launch.spans import Span, overlaps, span_of
 
 # The question is NP-hard in general. This many steps take a few milliseconds.
@@ -52,9 +52,9 @@ def _overlaps_itself(region: Region) -> bool:
     return any(_share_memory(slab[:1], slab[1:]) for slab in slabs)
 
 
-def _coincide(output: Region, other: Region) -> bool:
-    shape = output.view.shape
-    if broadcast(shape, other.view.shape) != shape:
+def _coincide(output: Region, other: Region, shape: Ints) -> bool:
+    """An output of another shape is reduced, and an input that lies on it is read at other places too."""
+    if output.view.shape != shape:
         return False
     steps = zip(shape, output.view.strides, expanded_strides(other.view, shape), strict=True)
     same_start = (output.address, output.itemsize) == (other.address, other.itemsize)
@@ -65,15 +65,15 @@ def _intersect(one: Region, other: Region) -> bool:
     return overlaps(one.span(), [other.span()]) and _share_memory(one.outline(), other.outline())
 
 
-def check_overlap(operator: str, inputs: Sequence[Region], outputs: Sequence[Region]) -> None:
-    """All have elements and lie on one device. An output may be an input, element for element."""
+def check_overlap(operator: str, inputs: Sequence[Region], outputs: Sequence[Region], shape: Ints) -> None:
+    """All have elements and lie on one device. An output of the inputs' `shape` may be one, element for element."""
     for position, output in enumerate(outputs):
         if _overlaps_itself(output):
             raise OperandError(
                 f"{operator}: more than one element of {output.name!r} refers to a single memory location: it has the "
                 f"shape {output.view.shape} and the strides {output.view.strides}. Write to a clone of it."
             )
-        for other in (*(each for each in inputs if not _coincide(output, each)), *outputs[:position]):
+        for other in (*(each for each in inputs if not _coincide(output, each, shape)), *outputs[:position]):
             if _intersect(output, other):
                 raise OperandError(
                     f"{operator}: some elements of {output.name!r} and {other.name!r} refer to a single memory "

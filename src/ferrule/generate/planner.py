@@ -47,12 +47,13 @@ def _as_bytes(value: torch.Tensor | StridedBuffer) -> StridedBuffer | torch.Tens
     return (torch._neg_view(value) if value.is_neg() else value).view(torch.uint8)
 
 
-def _item(value: torch.Tensor | StridedBuffer) -> Any:
+def _item(value: torch.Tensor | StridedBuffer | float) -> Any:
+    """A list may mix numbers with 0-dim tensors."""
     if isinstance(value, StridedBuffer):
         start = (value.data_ptr() - value.untyped_storage().data_ptr()) // value.element_size()
         element = torch.empty(0, dtype=value.dtype, device="cpu").set_(value.untyped_storage(), start, (), ())
         return -element.item() if value.base.is_neg() else element.item()
-    return value.item()
+    return value.item() if isinstance(value, torch.Tensor) else value
 
 
 def slot_of(operand: Operand, parameter: Parameter) -> Callable[[Any], Any] | None:
@@ -71,13 +72,13 @@ def parameters_of(schema: Schema, operands: Sequence[Operand], results: Results)
 
 
 def computations(
-    function: JITFunction, schema: Schema, parameters: Sequence[Parameter], results: Results, exact: bool
+    functions: Sequence[JITFunction], schema: Schema, parameters: Sequence[Parameter], results: Results, exact: bool
 ) -> tuple[Result, ...]:
     """With `exact`, a value is rounded to its result dtype before it takes that of its output, as in PyTorch."""
     found = []
     for declared, typing, output in zip(schema.outputs, results.typings, parameters[len(schema.inputs) :], strict=True):
         conversions, stored = list(typing.conversions), output.dtype or typing.result
-        if all(conversions[at][-1:] == (torch.bool,) for at in declared.inputs) and counts_booleans(function):
+        if all(conversions[at][-1:] == (torch.bool,) for at in declared.inputs) and counts_booleans(functions):
             for position in declared.inputs:
                 conversions[position] += (torch.int32,)
         rounding = (typing.result, stored) if exact and typing.result != stored else (stored,)
@@ -105,7 +106,7 @@ class Planner:
         layout = normalize(results.shape, strides, leader=len(tensors) - len(self.schema.outputs))
         widest = max(each.dtype.itemsize for each in tensors.values())
         traversal = traverse(layout, widest, self.schema.limits, _MAX_PROGRAMS)
-        computed = computations(self.function, self.schema, parameters, results, exact)
+        computed = computations([self.function], self.schema, parameters, results, exact)
         return Plan(
             Blueprint(parameters, self.schema.returned, computed, traversal.form, tuple(traversal.numbers)),
             traversal,

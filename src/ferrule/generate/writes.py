@@ -56,10 +56,11 @@ def _leaves_its_storage(value: Any) -> bool:
     return end > value.untyped_storage().nbytes()
 
 
-def check_memory(schema: Schema, values: Sequence[Any], operands: Sequence[Operand], device: torch.device) -> None:
+def check_memory(schema: Schema, values: Sequence[Any], operands: Sequence[Operand], results: Results) -> None:
     """The operands end with the final outputs."""
     read: list[Region] = []
     written: list[Region] = []
+    device = results.device
     for position, (value, operand) in enumerate(zip(values, operands, strict=True)):
         if value is None or not isinstance(operand, Strided) or operand.device != device or 0 in operand.view.shape:
             continue
@@ -72,7 +73,7 @@ def check_memory(schema: Schema, values: Sequence[Any], operands: Sequence[Opera
             raise complaint(schema, position, "has elements but no memory. Its storage was freed, or never allocated.")
         region = Region(schema.operand_name(position), address, operand.dtype.itemsize, operand.view)
         (read if position < len(schema.inputs) else written).append(region)
-    check_overlap(schema.name, read, written)
+    check_overlap(schema.name, read, written, results.shape)
 
 
 def _callers_level() -> int:

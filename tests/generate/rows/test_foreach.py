@@ -14,7 +14,7 @@ from ferrule.generate.lists.items import check_items
 from ferrule.generate.lists.reductions import planner
 from tests.launch.helpers import python_calls
 
-from ..test_foreach import addresses, assert_all_same, gpu, normal, number  # noqa: F401
+from ..test_foreach import addresses, assert_all_same, normal, number
 from .lists import check_lists, check_random_lists
 from .operators import add, dot, moments, normed, peak, product, running_total, total
 from .test_kernels import accesses
@@ -125,7 +125,7 @@ def test_batch_invariant_bits_are_those_of_the_item_alone():
 
 
 @pytest.mark.versions
-def test_two_launches_and_two_binaries_whatever_the_sizes_and_addresses(gpu):  # noqa: F811
+def test_two_launches_and_two_binaries_whatever_the_sizes_and_addresses(gpu):
     new, chunk = gpu.tensor, planner.CHUNK_BYTES // 4
     odd = [new(9)[1:], new(1), new(), new(0), new(3, 5).t(), new(2 * chunk + 1)]
     for tensors in [odd, [new(16)], [new(size % 7 + 1) for size in range(2000)]]:
@@ -139,7 +139,7 @@ def test_two_launches_and_two_binaries_whatever_the_sizes_and_addresses(gpu):  #
 
 
 @pytest.mark.versions
-def test_launches_for_each_dtype_and_device_and_for_each_item_with_gaps(gpu):  # noqa: F811
+def test_launches_for_each_dtype_and_device_and_for_each_item_with_gaps(gpu):
     new, gpu.streams = gpu.tensor, [11, 22]
     total.foreach([new(4), new(4, device=1), new(5, dtype=torch.float8_e4m3fn), new(8)[::2], new(6), new(7, device=1)])
     found = [(launch.name.removeprefix("total_"), launch.stream) for launch in gpu.take()]
@@ -148,7 +148,7 @@ def test_launches_for_each_dtype_and_device_and_for_each_item_with_gaps(gpu):  #
 
 
 @pytest.mark.versions
-def test_a_warm_call_runs_no_python_for_each_item(gpu):  # noqa: F811
+def test_a_warm_call_runs_no_python_for_each_item(gpu):
     counts = []
     for length in (3, 3, 40, 40):
         tensors = [gpu.tensor(700 + index) for index in range(length)]
@@ -202,3 +202,11 @@ def test_an_item_of_2_to_the_31_elements_gets_wide_indices(monkeypatch):
     asked, build = [], total._lists.planner.kernel
     monkeypatch.setattr(total._lists.planner, "kernel", lambda *key: asked.append(key[1]) or build(*key))
     assert [bits(2**30), bits(2**31 - 1), bits(2**33)] == [32, 64, 64]
+
+
+def test_a_warm_call_checks_every_item_before_it_writes_any():
+    x, y, first = torch.ones(2, 2), torch.ones(2, 2), torch.zeros(2)
+    total.foreach([x, y], dim=0, out=[torch.empty(2), torch.empty(2)])
+    with pytest.raises(RuntimeError, match="At index 1"):
+        total.foreach([x, y], dim=0, out=[first, y[0]])
+    assert first.tolist() == [0, 0]

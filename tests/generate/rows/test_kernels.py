@@ -11,6 +11,7 @@ from ferrule.generate import writes
 from ferrule.generate.operands import bind, describe
 from ferrule.generate.rows import planner
 from ferrule.generate.rows.stages import OPTION_COUNT
+from ferrule.launch import plans
 from tests.launch.helpers import library_calls, python_calls
 
 from .operators import moments, normed, peak, recurrence, running_total, total
@@ -131,6 +132,19 @@ def test_both_launches_of_a_split_share_scratch(gpu):
     total(gpu.tensor(2**20))
     parts, merge = gpu.take()
     assert parts.parameters == merge.parameters and (parts.grid[0], merge.grid[0]) == (64, 1)
+
+
+def test_scratch_is_planned_again_when_the_current_gpu_changes(gpu, monkeypatch):
+    def allocator(*layout):
+        planned.append(current[0])
+        return allocate(*layout)[0], [(lambda: current[0], current[0])]
+
+    allocate, planned, current = plans.allocator, [], [0]
+    monkeypatch.setattr(plans, "allocator", allocator)
+    x, out = gpu.tensor(2**20), gpu.tensor()
+    for current[0] in (0, 0, 1):
+        total(x, out=out)
+    assert planned == [0, 1]
 
 
 def test_the_setting_reaches_a_warm_operator(gpu):

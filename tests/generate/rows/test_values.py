@@ -1,6 +1,7 @@
 """Results in the interpreter, against PyTorch in float64."""
 
 import math
+import pickle
 import random
 import re
 
@@ -121,6 +122,45 @@ def test_fp8_negated_views_and_buffers():
     assert torch.equal(running_total(backwards, 0), x.flatten().flip(0).cumsum(0))
 
 
+def test_a_split_scan_passes_on_a_state_of_booleans(tiny_tiles):
+    @ferrule.scan(identity=False)
+    @triton.jit
+    def seen(a, b):
+        return a | b
+
+    x = torch.arange(520) == 400
+    assert kernels(seen, x, 0) == ["split"] and torch.equal(seen(x, 0), torch.arange(520) >= 400)
+
+
+def test_a_map_may_add_booleans():
+    @triton.jit
+    def larger(a, b):
+        return tl.maximum(a, b)
+
+    truths = torch.ones(3, dtype=torch.bool)
+    assert ferrule.reduction(larger, identity=False, map=add)(truths, truths).item() is True
+
+
+def test_parts_of_a_state_may_be_named_index_and_count():
+    @ferrule.reduction(identity=(0, 0))
+    @triton.jit
+    def sums(index, count, other_index, other_count):
+        return index + other_index, count + other_count
+
+    assert [each.item() for each in sums(torch.tensor([1, 2]), torch.tensor([10, 20]))] == [3, 30]
+
+
+def test_an_operator_that_was_assigned_is_pickled_by_that_name():
+    assert pickle.loads(pickle.dumps([total, differentiable])) == [total, differentiable]
+
+
+def test_a_reduced_output_may_not_be_an_input_that_other_rows_read():
+    matrix, vector = torch.ones(3, 3), torch.ones(3)
+    assert dot(matrix, vector, dim=1, out=torch.empty(3)).tolist() == [3] * 3
+    with pytest.raises(RuntimeError, match="refer to a single memory location"):
+        dot(matrix, vector, dim=1, out=vector)
+
+
 def test_numbers_defaults_and_absent_tensors():
     x = torch.randn(3, 9)
     close(moments(x, correction=0, dim=1)[0], x.double().var(1, correction=0))
@@ -198,6 +238,11 @@ def along(x, dim):
 
 
 @triton.jit
+def centred(mean, x):
+    return x - mean
+
+
+@triton.jit
 def blockwise(x):
     return tl.sum(x)
 
@@ -213,6 +258,7 @@ def blockwise(x):
         ({"map": along}, "'dim' is an option of every call"),
         ({"map": blockwise}, "is not elementwise"),
         ({"finalize": numbered}, "cannot take 'index'"),
+        ({"finalize": centred}, "cannot take the tensor 'x'"),
         ({"promotion_methods": [(0, "DEFAULT")] * 2}, "must be a list of 1"),
         ({"backward": add}, "backward must be a Python function"),
         ({"name": 3}, "name must be a string"),

@@ -91,9 +91,9 @@ class BaseListCalls(Generic[_Plan]):
             if all_hold(guards) and (plan is None or all(ask() == answer for ask, answer in plan.conditions)):
                 return plan
         items = check_items(self._calls, lists, self._check)
-        # Only the plan for booleans depends on the function's code. The kernels watch it for themselves.
+        # Only the plan for booleans depends on the functions' code. The kernels watch it for themselves.
         booleans = any(each and each.dtype == torch.bool for item in items for each in item.operands)
-        guards = tuple(code_of(self._calls.functions[0]).guards) if booleans else ()
+        guards = tuple(guard for each in self._calls.functions if booleans for guard in code_of(each).guards)
         plan = self._make_plan(lists, items)
         if self._planned_items >= _MAX_ITEMS:
             self._plans, self._planned_items = {}, 0

@@ -46,7 +46,7 @@ def _check(calls: BaseCalls, values: tuple[Any, ...], check: Check | None, known
         gradients.required(schema, calls.backward, tracked[0])
     item = Item(operands, results, differentiated, bool(writes.check_outputs(schema, values, results)))
     if item.has_work():
-        writes.check_memory(schema, values, operands, results.device)
+        writes.check_memory(schema, values, operands, results)
     return item
 
 

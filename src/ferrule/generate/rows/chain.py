@@ -48,6 +48,8 @@ def _peek(slots: tl.tensor, wanted: tl.tensor, like: tl.tuple, PLANE: tl.constex
             high = tl.load(slots + (2 * part + 1) * PLANE, wanted, other=_POSTED, volatile=True)
             missing |= high == 0
             bits = bits & (_POSTED - 1) | high << 32
+        elif like[part].dtype == tl.int1:  # a cast to it compares with zero, where others drop the mark
+            bits &= 1
         state = state + (from_bits(bits, like[part].dtype),)
     return state, tl.max(tl.max(missing.to(tl.int32), 1), 0)
 

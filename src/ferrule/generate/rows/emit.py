@@ -89,7 +89,9 @@ class _Writer:
     def _value(self, name: str) -> str:
         if name in (INDEX, COUNT):
             return f"values[{len(self.tensors) - len(self.blueprint.results)}]" if name == INDEX else "length"
-        position = [each.name for each in self.stages.inputs].index(name)
+        return self._input([each.name for each in self.stages.inputs].index(name))
+
+    def _input(self, position: int) -> str:
         source = f"values[{self.tensors.index(position)}]" if position in self.tensors else self.operands[position]
         return emit.converted(source, self.blueprint.results[0].conversions[position])
 
@@ -118,7 +120,7 @@ class _Writer:
     def steps(self) -> str:
         stages, blueprint = self.stages, self.blueprint
         variants = {"": True, "_edges": False} if self.form.ragged else {"": True}
-        plain = _tuple(self._value(each.name) for each in stages.inputs[: len(stages.identity)])
+        plain = "" if stages.map else _tuple(map(self._input, range(len(stages.identity))))
         # Results that stream past the cache leave room in it for the rows that have yet to be read again.
         streaming = ', CACHING=".cs"' * (not stages.is_scan and blueprint.phase != "whole")
         signature = [

@@ -52,7 +52,7 @@ def inside(row: tl.tensor, at: tl.tensor, rows: tl.tensor, length: tl.tensor) ->
 
 @triton.jit
 def trim(start: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
-    """For a long row at this offset: how many elements come before its first whole vector, and how many are in those."""
+    """For a long row at this offset: how many elements precede its whole vectors, and how many are in those."""
     head = -start & (VECTOR - 1)
     return head, whole(length - head, VECTOR)
 

@@ -89,7 +89,7 @@ class RowPlanner:
         """The operands end with the final outputs."""
         stages, schema, count = self.stages, self.stages.schema, len(self.stages.inputs)
         parameters = parameters_of(schema, operands, results)
-        computed = computations(stages.combine, schema, parameters, results, exact=True)
+        computed = computations(stages.functions, schema, parameters, results, exact=True)
         tensors = [
             operand
             for operand, parameter in zip(operands, parameters, strict=True)

@@ -104,7 +104,9 @@ def _inputs(first: list[Input], finalize: Stage | None, then: Stage | None, opti
     if finalize and INDEX in finalize.named:
         raise ValueError(f"finalize sees whole rows, so it cannot take {INDEX!r}.")
     for each in _declared(finalize, tensors=False) if finalize else ():
-        if found.setdefault(each.name, each).role == "any":
+        if (role := found.setdefault(each.name, each).role) == "tensor":
+            raise ValueError(f"finalize sees whole rows, so it cannot take the tensor {each.name!r}.")
+        if role == "any":
             found[each.name] = Input(each.name, "number", None, found[each.name].default)
     for each in _declared(then, tensors=True) if then else ():
         found.setdefault(each.name, each)

@@ -35,10 +35,12 @@ class ReductionCalls(BaseListCalls[Plan]):
         dtype = lists.values[self._count + OPTION_COUNT - 1]
         return self._shares_launches(lists), isinstance(dtype, torch.dtype) and dtype
 
-    def _make_plan(self, lists: Lists, items: Sequence[Item]) -> Plan:
+    def _make_plan(self, lists: Lists, items: Sequence[Item]) -> Plan | None:
         if self._shares_launches(lists):
             return self.planner.plan(lists, items)
-        return Plan([], list(range(lists.length)), ())
+        # With no plan, every call checks all of its items before it writes any.
+        writes = any(each is not None for each in lists.values[self._count + OPTION_COUNT :])
+        return None if writes else Plan([], list(range(lists.length)), ())
 
     def _follow(self, plan: Plan, lists: Lists, read: bytes) -> Any:
         addresses, count = np.frombuffer(read, np.int64), self._count

@@ -79,7 +79,7 @@ class ReductionPlanner:
         flat = _flat_strides(list(strides.values()), results.shape, stages.uses_index)
         if flat is None:
             return None
-        computed = computations(stages.combine, stages.schema, parameters, results, exact=True)
+        computed = computations(stages.functions, stages.schema, parameters, results, exact=True)
         tabled = tabled_among(parameters[: self._count], listed)
         singles = tuple(position for position, stride in zip(strides, flat, strict=True) if not stride)
         return Blueprint(self._without_options(parameters), len(computed), computed, tabled, singles)
