@@ -189,6 +189,8 @@ class Trial:
         ]
         if aliases[0] != aliases[1] and form.endswith(("_", "out")):
             self._fault(form, call, "does not return the tensor that it wrote")
+        if any(x._version for x, given in zip(_tensors(ours), aliases[0], strict=True) if not given):
+            self._fault(form, call, "gives a new tensor that is not at version 0")
         return expected
 
     def _works_on_cpu(self, call, eager):
@@ -281,7 +283,7 @@ class Trial:
                 results = [x for x in _tensors(tracked.map(torch.clone)(function)) if x.requires_grad]
                 weights = [torch.arange(x.numel(), device=x.device).view(x.shape).to(x.dtype).cos() for x in results]
                 found = torch.autograd.grad(results, leaves, weights, materialize_grads=True) if results else []
-                return [each.contiguous() for each in found]
+                return [each.clone(memory_format=torch.contiguous_format) for each in found]  # autograd adds in place
 
             return run
 

@@ -186,6 +186,11 @@ def is_plain(call):
     return bool(tensors) and all(x.numel() > 1 and x.shape == tensors[0].shape and x.is_contiguous() for x in tensors)
 
 
+def is_telling(call):
+    """On an empty tensor, or along a dimension of one element, a wrong operator may give the right result."""
+    return min(call.tensors()[0].shape, default=0) > 1 and all(x.numel() for x in call.tensors())
+
+
 def one_of_each_kind(calls):
     """A plain call for each set of options, since those may choose another kernel."""
     found = {}

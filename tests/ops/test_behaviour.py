@@ -109,6 +109,18 @@ def test_an_output_is_resized_and_its_version_advances():
             assert write(x) is x and x._version > version
 
 
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_new_tensor_is_at_version_0(tracked):
+    x = torch.randn(2, 3, requires_grad=tracked)
+
+    def copies():
+        return ops.flip(x, [0]), ops.clone(x.t(), memory_format=torch.contiguous_format)
+
+    assert [each._version for each in (*copies(), *copies())] == [0] * 4
+    with torch.inference_mode():
+        same(copies(), (x.flip(0), x.t().contiguous()))
+
+
 def test_negatives_are_floored_and_booleans_saturate():
     a, b, true = torch.tensor([-7, 7, -7]), torch.tensor([2, -2, -2]), torch.tensor([True])
     assert ops.floor_divide(a, b).tolist() == [-4, -4, 3] and ops.remainder(a, b).tolist() == [1, -1, -1]
@@ -217,6 +229,7 @@ def _block(library, x, y):
     hidden = library.gelu(library.pow(x, 2), approximate="tanh")
     library.add_(hidden, y, alpha=0.5)
     chosen = library.where(library.gt(x, 0), library.silu(hidden), library.clamp(x, -1, 1))
+    chosen = library.clone(chosen.t(), memory_format=torch.contiguous_format).t()
     return library.flip(library._to_copy(library.masked_fill(chosen, y > 1, 2), dtype=torch.float64), [1])
 
 

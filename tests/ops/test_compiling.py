@@ -7,7 +7,6 @@ import torch
 
 from ferrule import FerruleError, ops
 from ferrule.errors import CompileError
-from ferrule.launch import plans
 from ferrule.ops.table import TABLE
 from tests.generate.test_launches import compiled, meta
 from tests.launch.helpers import library_calls, python_calls
@@ -16,19 +15,10 @@ from . import samples
 from .harness import ELEMENTWISE
 from .selection import some
 
-pytestmark = pytest.mark.versions
 NAMES = [name for name, entry in TABLE.items() if entry.group in ELEMENTWISE]
 
 
-@pytest.fixture
-def gpu(standin, monkeypatch):
-    def allocator(shape, strides, dtype, device):
-        return lambda: standin.to_gpu(torch.empty_strided(shape, strides, dtype=dtype), device.index), []
-
-    monkeypatch.setattr(plans, "allocator", allocator)
-    return standin
-
-
+@pytest.mark.versions
 @pytest.mark.parametrize("name", some(NAMES, 3, "compile"))
 def test_it_compiles_for_a_gpu(gpu, name):
     entry, launches = TABLE[name], 0
@@ -50,17 +40,19 @@ def test_it_compiles_for_a_gpu(gpu, name):
     assert launches
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("exponent", [2, 2.0])
 def test_a_square_is_a_multiplication(gpu, exponent):
     ops.pow(gpu.tensor(4096), exponent)
     [launch] = gpu.take()
     assert "cheap_pow" in launch.name
-    ptx = compiled(ops.powers._cheap_pow, "sm_90", meta(4096), exponent, exponent).result().asm["ptx"]
+    ptx = compiled(ops.powers.cheap_pow, "sm_90", meta(4096), exponent, exponent).result().asm["ptx"]
     assert re.search(r"mul\.\S*(f32|bf16)", ptx) and not re.search("ex2|lg2", ptx)
 
 
+@pytest.mark.versions
 def test_a_copy_does_not_read_its_destination():
-    ptx = compiled(ops.copies._overwrite, "sm_90", meta(4096), meta(4096, dtype=torch.int8)).result().asm["ttir"]
+    ptx = compiled(ops.copies.overwrite, "sm_90", meta(4096), meta(4096, dtype=torch.int8)).result().asm["ttir"]
     assert ptx.count("tt.load") == ptx.count("tt.store") > 0
 
 

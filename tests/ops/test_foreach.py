@@ -47,6 +47,11 @@ def test_forms_that_the_samples_lack():
         torch.testing.assert_close(getattr(ops, name)(*args), getattr(torch, name)(*args))
 
 
+def test_empty_items_and_mixed_dtypes():
+    items = [torch.randn(3), torch.ones(0, 2), torch.arange(4), torch.randn(2).half()]
+    torch.testing.assert_close(ops._foreach_mul(items, 0.5), torch._foreach_mul(items, 0.5))
+
+
 @pytest.mark.parametrize("ord", [0, 1, 2.0, 3.5, -1, math.inf, -math.inf])
 def test_norms_of_every_order(ord):
     compare_norms(ord, "cpu", length=50)

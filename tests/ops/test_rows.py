@@ -1,5 +1,6 @@
 """What OpInfo's samples do not reach in the reductions, scans and norms."""
 
+import itertools
 import math
 
 import pytest
@@ -18,15 +19,21 @@ from . import rows, samples
 from .harness import Trial
 from .samples import Call
 from .selection import some
-from .test_compiling import gpu  # noqa: F401
 
 aten = torch.ops.aten
-ALWAYS = ["argmax", "min", "cummax", "softmax"]
 
 
-@pytest.mark.parametrize("name", dict.fromkeys(ALWAYS + some(rows.FORWARDS, 4, "awkward")))
+@pytest.mark.parametrize("name", rows.FORWARDS)
 def test_nan_infinities_and_ties(name):
     rows.check_awkward_rows(name, 20, "cpu")
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp", "logcumsumexp"])
+def test_exponentials_of_every_order_of_extremes(name):
+    values = [math.nan, math.inf, -math.inf, 0, 3e38, -3e38]
+    for dtype in some([torch.float32, torch.float64], 1, name):
+        x = torch.tensor(list(itertools.product(values, repeat=3)), dtype=dtype)
+        assert_close(getattr(ops, name)(x, 1), getattr(torch, name)(x, 1), equal_nan=True)
 
 
 @pytest.mark.usefixtures("tiny_tiles")
@@ -112,6 +119,12 @@ def test_only_the_wanted_gradients_and_each_in_its_dtype():
     assert_close(*(torch.autograd.grad(each(x, 1, torch.float32), x, grad) for each in (ops.softmax, torch.softmax)))
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_the_result_of_a_norm_may_be_overwritten(name):
+    x, grad = torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
+    assert_close(*(torch.autograd.grad(getattr(each, name)(x, (4,)).relu_(), x, grad) for each in (ops, F)))
+
+
 def test_half_to_float():
     x, grad = torch.randn(3, 7).half(), torch.randn(3, 7)
     y = TABLE["softmax"].overloads["_softmax.default"](x, 1, True)
@@ -153,7 +166,7 @@ def test_each_traces_whole(name):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("name", some(rows.NAMES, 1, "compile"))
-def test_it_compiles_for_a_gpu(gpu, name):  # noqa: F811
+def test_it_compiles_for_a_gpu(gpu, name):
     entry, launches = TABLE[name], 0
     for dtype in some([torch.bfloat16, torch.float64, torch.int64, torch.bool], 4, name):
         calls = samples.made_up(entry, dtype)[:1] if "backward" in name else []
@@ -168,7 +181,7 @@ def test_it_compiles_for_a_gpu(gpu, name):  # noqa: F811
     assert launches >= 2
 
 
-def test_the_common_calls_run_one_python_frame(gpu):  # noqa: F811
+def test_the_common_calls_run_one_python_frame(gpu):
     x = gpu.tensor(8, 4)
     calls = [
         (TABLE["mean"].overloads["mean.dim"], (x, [-1], True), {}),

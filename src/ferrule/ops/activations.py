@@ -176,7 +176,7 @@ def softplus(input: tl.tensor, beta: float = 1.0, threshold: float = 20.0) -> tl
 
 def _log_sigmoid_forward(input: Tensor) -> tuple[Tensor, Tensor]:
     """Only PyTorch's backward for CPUs reads the second result."""
-    return logsigmoid(input), input.new_empty(0) if input.is_cuda else input.abs().neg_().exp_().contiguous()
+    return logsigmoid(input), input.new_empty(0) if input.is_cuda else input.abs().neg().exp().contiguous()
 
 
 @group.operator(dtypes=FLOATS, overloads={"log_sigmoid_forward.default": _log_sigmoid_forward})

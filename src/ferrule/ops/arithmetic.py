@@ -37,37 +37,37 @@ def _check_difference(input: Any, other: Any, alpha: Any = 1) -> None:
 
 
 @group.kernel("add", either=_BOTH)
-def _add(input: tl.tensor, other: tl.tensor) -> tl.tensor:
+def add_plain(input: tl.tensor, other: tl.tensor) -> tl.tensor:
     return fm.add(input, other)
 
 
 @group.kernel("add", either=_BOTH, numbers="alpha", check=_check_alpha)
-def _add_scaled(input: tl.tensor, other: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+def add_scaled(input: tl.tensor, other: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return fm.add(input, other * fm.cast(alpha, other.dtype))
 
 
 @group.function()
 def add(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Any:
     if type(alpha) is int and alpha == 1:
-        return _add(input, other) if out is None else _add(input, other, out=out)
-    return _add_scaled(input, other, alpha, out=out)
+        return add_plain(input, other) if out is None else add_plain(input, other, out=out)
+    return add_scaled(input, other, alpha, out=out)
 
 
 @group.kernel("sub", either=_BOTH, check=_check_difference)
-def _sub(input: tl.tensor, other: tl.tensor) -> tl.tensor:
+def sub_plain(input: tl.tensor, other: tl.tensor) -> tl.tensor:
     return input - other
 
 
 @group.kernel("sub", either=_BOTH, numbers="alpha", check=_check_difference)
-def _sub_scaled(input: tl.tensor, other: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+def sub_scaled(input: tl.tensor, other: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     return input - other * fm.cast(alpha, other.dtype)
 
 
 @group.function(aliases="subtract")
 def sub(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Any:
     if type(alpha) is int and alpha == 1:
-        return _sub(input, other) if out is None else _sub(input, other, out=out)
-    return _sub_scaled(input, other, alpha, out=out)
+        return sub_plain(input, other) if out is None else sub_plain(input, other, out=out)
+    return sub_scaled(input, other, alpha, out=out)
 
 
 @group.function()
@@ -157,13 +157,13 @@ def nextafter(input: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @group.kernel("addcmul", dtypes=NUMBERS, numbers="value")
-def _addcmul(input: tl.tensor, tensor1: tl.tensor, tensor2: tl.tensor, value: tl.tensor) -> tl.tensor:
+def add_product(input: tl.tensor, tensor1: tl.tensor, tensor2: tl.tensor, value: tl.tensor) -> tl.tensor:
     return input + fm.cast(value, input.dtype) * tensor1 * tensor2
 
 
 @group.function()
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1, out: Tensor | None = None) -> Any:
-    return _addcmul(input, tensor1, tensor2, value, out=out)
+    return add_product(input, tensor1, tensor2, value, out=out)
 
 
 def _check_quotient(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any) -> None:
@@ -172,13 +172,13 @@ def _check_quotient(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any)
 
 
 @group.kernel("addcdiv", dtypes=FLOATS, check=_check_quotient)
-def _addcdiv(input: tl.tensor, tensor1: tl.tensor, tensor2: tl.tensor, value: float) -> tl.tensor:
+def add_quotient(input: tl.tensor, tensor1: tl.tensor, tensor2: tl.tensor, value: float) -> tl.tensor:
     return input + value * fm.div(tensor1, tensor2)
 
 
 @group.function()
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1, out: Tensor | None = None) -> Any:
-    return _addcdiv(input, tensor1, tensor2, value, out=out)
+    return add_quotient(input, tensor1, tensor2, value, out=out)
 
 
 def _check_lerp(input: Tensor, end: Tensor, weight: Any) -> None:

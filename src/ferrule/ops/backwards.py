@@ -10,7 +10,7 @@ from ferrule import math as fm
 from ferrule.errors import OperandError, UnsupportedError
 from ferrule.ops.activations import gelu_argument, halves, is_approximate, softplus_tanh
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, NUMBERS, same_dtype
+from ferrule.ops.kernels import FLOATS, NUMBERS, as_new, same_dtype
 from ferrule.ops.numbers import rounded, widened
 
 group = Group("Backwards of activations", "torch.ops.aten")
@@ -194,7 +194,7 @@ def glu_backward(grad_output: Tensor, input: Tensor, dim: int) -> Any:
     first, second = halves("glu_backward", result, dim)
     _value_gradient(grad_output, gate, out=first)
     _gate_gradient(grad_output, value, gate, out=second)
-    return result
+    return as_new(result)
 
 
 def _check_kept(grad_output: Tensor, mask: Tensor, scale: float) -> None:

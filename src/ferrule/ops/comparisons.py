@@ -116,7 +116,7 @@ def fmin(input: tl.tensor, other: tl.tensor) -> tl.tensor:
     return fm.fmin(input, other)
 
 
-def _check_bound(input: Tensor, bound: Any, out: Tensor | None) -> None:
+def check_bound(input: Tensor, bound: Any, out: Tensor | None) -> None:
     if not isinstance(input, Tensor) or isinstance(bound, Tensor):
         return
     if type(bound) is int and not input.is_floating_point():
@@ -126,25 +126,25 @@ def _check_bound(input: Tensor, bound: Any, out: Tensor | None) -> None:
 
 
 @group.kernel("clamp_min", either="min")
-def _at_least(input: tl.tensor, min: tl.tensor) -> tl.tensor:
+def at_least(input: tl.tensor, min: tl.tensor) -> tl.tensor:
     return fm.maximum(input, min)
 
 
 @group.function()
 def clamp_min(input: Tensor, min: Any, *, out: Tensor | None = None) -> Any:
-    _check_bound(input, min, out)
-    return _at_least(input, min, out=out)
+    check_bound(input, min, out)
+    return at_least(input, min, out=out)
 
 
 @group.kernel("clamp_max", either="max")
-def _at_most(input: tl.tensor, max: tl.tensor) -> tl.tensor:
+def at_most(input: tl.tensor, max: tl.tensor) -> tl.tensor:
     return fm.minimum(input, max)
 
 
 @group.function()
 def clamp_max(input: Tensor, max: Any, *, out: Tensor | None = None) -> Any:
-    _check_bound(input, max, out)
-    return _at_most(input, max, out=out)
+    check_bound(input, max, out)
+    return at_most(input, max, out=out)
 
 
 @group.kernel("clamp", dtypes=NUMBERS, either="min max")
@@ -158,6 +158,6 @@ def clamp(input: Tensor, min: Any = None, max: Any = None, *, out: Tensor | None
         raise OperandError("clamp: at least one of 'min' or 'max' must not be None.")
     if min is None or max is None:
         return clamp_max(input, max, out=out) if min is None else clamp_min(input, min, out=out)
-    _check_bound(input, min, None if type(max) is float else out)
-    _check_bound(input, max, None if type(min) is float else out)
+    check_bound(input, min, None if type(max) is float else out)
+    check_bound(input, max, None if type(min) is float else out)
     return _between(input, min, max, out=out)

@@ -12,7 +12,7 @@ from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.generate.buffers import StridedBuffer
 from ferrule.generate.dtypes import STORABLE
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import Function
+from ferrule.ops.kernels import Function, as_new
 from ferrule.ops.numbers import axis_of, check_fits
 from ferrule.ops.table import Entry, register
 
@@ -35,13 +35,13 @@ def _check_copy(input: Tensor, src: Any) -> None:
     check=_check_copy,
     like=lambda input, src: input.clone().copy_(src),
 )
-def _overwrite(input: tl.tensor, src: tl.tensor) -> tl.tensor:
+def overwrite(input: tl.tensor, src: tl.tensor) -> tl.tensor:
     """`input` gives the shape and the dtype. The compiler drops its load."""
     return src
 
 
 def copy_(input: Tensor, src: Any, non_blocking: bool = False) -> Any:
-    return _overwrite(input, src, out=input)
+    return overwrite(input, src, out=input)
 
 
 register(Entry("copy_", group.title, "torch.Tensor.copy_", copy_, {"copy_.default": copy_}, [_ONE_DEVICE]))
@@ -89,7 +89,7 @@ def _to_copy(
         result = torch.empty_like(input, dtype=dtype, memory_format=memory_format)
     except RuntimeError as error:  # the format is for another rank
         raise OperandError(f"_to_copy: {error}") from None
-    return _overwrite(result, input, out=result)
+    return as_new(overwrite(result, input, out=result))
 
 
 @group.function()
@@ -103,13 +103,13 @@ def _check_fill(input: Tensor, value: Any) -> None:
 
 
 @group.kernel("fill", "NO_OPMATH", dtypes=STORABLE, either="value", apart="value", check=_check_fill, layout=_PRESERVE)
-def _filled(input: tl.tensor, value: tl.tensor) -> tl.tensor:
+def filled(input: tl.tensor, value: tl.tensor) -> tl.tensor:
     return value
 
 
 def _fill(input: Tensor, value: Any, *, out: Tensor | None = None) -> Any:
     check_fits("fill", value, input)
-    return _filled(input, value, out=out)
+    return filled(input, value, out=out)
 
 
 _EXPANDED = "A tensor whose elements share memory, such as an expanded one, is refused in place."
@@ -121,7 +121,7 @@ def fill(input: Tensor, value: Any) -> Any:
 
 
 def zero_(input: Tensor) -> Any:
-    return _filled(input, 0, out=input)
+    return filled(input, 0, out=input)
 
 
 register(Entry("zero_", group.title, "torch.Tensor.zero_", zero_, {"zero_.default": zero_}, [_EXPANDED]))
@@ -167,10 +167,11 @@ def where(condition: tl.tensor, input: tl.tensor, other: tl.tensor) -> tl.tensor
 
 
 def _read_backwards(input: Tensor, dims: tuple[int, ...], out: Tensor | None) -> Any:
-    out = torch.empty_like(input) if out is None else out
     strides = [-stride if axis in dims else stride for axis, stride in enumerate(input.stride())]
     last = sum((input.shape[axis] - 1) * input.stride(axis) for axis in dims if input.ndim)
-    return _overwrite(out, StridedBuffer(input, strides=strides, offset=last), out=out)
+    result = torch.empty_like(input) if out is None else out
+    overwrite(result, StridedBuffer(input, strides=strides, offset=last), out=result)
+    return as_new(result) if out is None else out
 
 
 @group.kernel("flip", dtypes=STORABLE, instead=_read_backwards)

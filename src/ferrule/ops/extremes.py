@@ -97,18 +97,18 @@ def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) ->
     return values, places, any_form
 
 
-_amax, _argmax, _max = _kernels("max", larger, _first_largest, _for_largest, -math.inf)
-_amin, _argmin, _min = _kernels("min", smaller, _first_smallest, _for_smallest, math.inf)
+largest, _argmax, _max = _kernels("max", larger, _first_largest, _for_largest, -math.inf)
+smallest, _argmin, _min = _kernels("min", smaller, _first_smallest, _for_smallest, math.inf)
 
 
 @group.function()
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Any = None) -> Any:
-    return _amax(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
+    return largest(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
 
 
 @group.function()
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Any = None) -> Any:
-    return _amin(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
+    return smallest(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
 
 
 @group.function()

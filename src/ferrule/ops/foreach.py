@@ -32,7 +32,7 @@ _SYNONYMS = frozenset({"scalar", "scalars", "weights"})
 
 @functools.cache
 def _over_lists(kernel: Any) -> ListCalls:
-    return ListCalls(kernel._calls, kernel._calls._check)
+    return ListCalls(kernel._calls, kernel._calls.check_call)
 
 
 def _is_tracked(value: Any) -> bool:
@@ -117,12 +117,12 @@ def _scaled(plain: Function, scaled: Function, out: Out, self: Tensors, other: A
 
 @_entry(f"{_BINARY} Tensor")
 def add(out: Out, self: Tensors, other: Any, *, alpha: Any = 1) -> Any:
-    return _scaled(arithmetic._add, arithmetic._add_scaled, out, self, _shared("add", other), _number("add", alpha))
+    return _scaled(arithmetic.add_plain, arithmetic.add_scaled, out, self, _shared("add", other), _number("add", alpha))
 
 
 @_entry(_BINARY)
 def sub(out: Out, self: Tensors, other: Any, *, alpha: Any = 1) -> Any:
-    return _scaled(arithmetic._sub, arithmetic._sub_scaled, out, self, _number("sub", other), _number("sub", alpha))
+    return _scaled(arithmetic.sub_plain, arithmetic.sub_scaled, out, self, _number("sub", other), _number("sub", alpha))
 
 
 @_entry(f"{_BINARY} Tensor")
@@ -140,10 +140,10 @@ def pow(out: Out, self: Any, exponent: Any) -> Any:
     base, exponent = _number("pow", self), _number("pow", exponent)
     if isinstance(base, list | tuple):
         for tensor, power in _integers(base, exponent):
-            powers._check_cheap_power(tensor, power, power)
-        if type(exponent) in (int, float) and exponent in powers._CHEAP_EXPONENTS:
-            return _run(powers._cheap_pow, out, base, exponent, exponent)
-    return _run(powers._pow, out, base, exponent)
+            powers.check_cheap_power(tensor, power, power)
+        if type(exponent) in (int, float) and exponent in powers.CHEAP_EXPONENTS:
+            return _run(powers.cheap_pow, out, base, exponent, exponent)
+    return _run(powers.general_pow, out, base, exponent)
 
 
 def _bounded(name: str, kernel: Function) -> None:
@@ -151,14 +151,14 @@ def _bounded(name: str, kernel: Function) -> None:
     def core(out: Out, self: Tensors, other: Any) -> Any:
         other = _number(name, other)
         for tensor, bound in _integers(self, other):
-            comparisons._check_bound(tensor, bound, None)
+            comparisons.check_bound(tensor, bound, None)
         return _run(kernel, out, self, other)
 
 
-_bounded("clamp_min", comparisons._at_least)
-_bounded("clamp_max", comparisons._at_most)
-_bounded("maximum", comparisons._at_least)
-_bounded("minimum", comparisons._at_most)
+_bounded("clamp_min", comparisons.at_least)
+_bounded("clamp_max", comparisons.at_most)
+_bounded("maximum", comparisons.at_least)
+_bounded("minimum", comparisons.at_most)
 
 
 @_entry(_BINARY)
@@ -176,12 +176,12 @@ def _factors(name: str, value: Any) -> Any:
 
 @_entry("Scalar ScalarList Tensor")
 def addcmul(out: Out, self: Tensors, tensor1: Tensors, tensor2: Tensors, value: Any = 1) -> Any:
-    return _run(arithmetic._addcmul, out, self, tensor1, tensor2, _factors("addcmul", value))
+    return _run(arithmetic.add_product, out, self, tensor1, tensor2, _factors("addcmul", value))
 
 
 @_entry("Scalar ScalarList Tensor")
 def addcdiv(out: Out, self: Tensors, tensor1: Tensors, tensor2: Tensors, value: Any = 1) -> Any:
-    return _run(arithmetic._addcdiv, out, self, tensor1, tensor2, _factors("addcdiv", value))
+    return _run(arithmetic.add_quotient, out, self, tensor1, tensor2, _factors("addcdiv", value))
 
 
 def _unary(name: str, kernel: Function) -> None:
@@ -200,12 +200,12 @@ _unary("sqrt", powers.sqrt)
 
 @_entry(allocates=False)
 def zero(out: Out, self: Tensors) -> Any:
-    return _run(copies._filled, out, self, 0)
+    return _run(copies.filled, out, self, 0)
 
 
 @_entry(allocates=False)
 def copy(out: Out, self: Tensors, src: Tensors, non_blocking: bool = False) -> Any:
-    return _run(copies._overwrite, out, self, src)
+    return _run(copies.overwrite, out, self, src)
 
 
 @functools.cache
@@ -229,9 +229,9 @@ def norm(out: None, self: Tensors, ord: Any = 2, dtype: torch.dtype | None = Non
     ord = _number("norm", ord)
     if not isinstance(ord, int | float):
         raise (OperandError if isinstance(ord, complex) else ArgumentError)(f"_foreach_norm: ord cannot be {ord!r}.")
-    if special := statistics._NORMS.get(ord):
+    if special := statistics.NORMS.get(ord):
         return _reducing(special)((self, None, False, dtype), {})
-    general = statistics._negative_norm if ord < 0 else statistics._positive_norm
+    general = statistics.negative_norm if ord < 0 else statistics.positive_norm
     return _reducing(general)((self, ord, None, False, dtype), {})
 
 
@@ -239,4 +239,4 @@ def norm(out: None, self: Tensors, ord: Any = 2, dtype: torch.dtype | None = Non
 def max(out: None, self: Tensors) -> Any:
     if torch.is_grad_enabled() and _is_tracked(self):  # Of a NaN, its gradient differs from that of amax.
         return map(extremes.max, self)
-    return _reducing(extremes._amax)((self,), {})
+    return _reducing(extremes.largest)((self,), {})

@@ -113,6 +113,13 @@ def update_in_graph(calls: BaseCalls, inputs: tuple[Any, ...], out: torch.Tensor
         raise OperandError(f"{calls.schema.name}: {error}") from None
 
 
+def as_new(result: torch.Tensor) -> torch.Tensor:
+    """For a result that was allocated first and then written with `out=`: a new tensor is at version 0."""
+    if not (torch.compiler.is_compiling() or result.is_inference()):
+        torch._C._autograd._unsafe_set_version_counter((result,), (0,))
+    return result
+
+
 class _NarrowPlanner(Planner):
     """`NO_OPMATH` does the same, but cannot also turn integers into floats."""
 
@@ -133,14 +140,14 @@ class _CheckedCalls(Calls):
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = bind(self.schema, args, kwargs)
         operands = describe(self.schema, values)
-        self._check(values, operands)
+        self.check_call(values, operands)
         inputs, out = values[: len(self.schema.inputs)], values[len(self.schema.inputs)]
         tracked = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
         if tracked and isinstance(out, torch.Tensor) and any(value is out for value in inputs):
             return self._update_in_graph(inputs, out, operands)
         return super().resolve(key, args, kwargs)
 
-    def _check(self, values: tuple[Any, ...], operands: tuple[Operand, ...]) -> None:
+    def check_call(self, values: tuple[Any, ...], operands: tuple[Operand, ...]) -> None:
         schema, rules, count = self.schema, self.rules, len(self.schema.inputs)
         if not any(isinstance(value, torch.Tensor) for value in values[:count]):
             raise ArgumentError(f"{schema.name} needs at least one tensor, but got only numbers.")

@@ -256,6 +256,11 @@ def _fused_rms_norm(input: Tensor, shape: Shape, weight: Tensor | None, eps: flo
     return _rms_norm(input, eps, weight, tuple(shape), True)
 
 
+def _writable(output: Tensor) -> Any:
+    """Autograd keeps the output with the statistics, but no backward reads it. This alias has a version of its own."""
+    return torch.ops.aten._unsafe_view(output, output.shape)
+
+
 def _not_a_shape(name: str, shape: Any) -> ArgumentError:
     return ArgumentError(f"{name}: normalized_shape must be a tuple or list of sizes, not {shape!r}.")
 
@@ -266,11 +271,13 @@ def layer_norm(
 ) -> Any:
     if not isinstance(normalized_shape, tuple | list):
         raise _not_a_shape("layer_norm", normalized_shape)
-    return _layer_norm(input, eps, weight, bias, tuple(normalized_shape), True)[0]
+    output = _layer_norm(input, eps, weight, bias, tuple(normalized_shape), True)[0]
+    return _writable(output) if output.requires_grad else output
 
 
 @group.function(module="torch.nn.functional", overloads={"_fused_rms_norm.default": _fused_rms_norm})
 def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None) -> Any:
     if not isinstance(normalized_shape, tuple | list):
         raise _not_a_shape("rms_norm", normalized_shape)
-    return _fused_rms_norm(input, normalized_shape, weight, eps)[0]
+    output = _fused_rms_norm(input, normalized_shape, weight, eps)[0]
+    return _writable(output) if output.requires_grad else output

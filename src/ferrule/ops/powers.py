@@ -13,7 +13,7 @@ from ferrule.ops.kernels import BITS, FLOATS
 
 group = Group("Powers and roots")
 # A product or a root computes these, so each has a kernel of its own.
-_CHEAP_EXPONENTS = (2, 3, 0.5, -0.5, -1, -2)
+CHEAP_EXPONENTS = (2, 3, 0.5, -0.5, -1, -2)
 
 
 def _check_power(input: Any, exponent: Any) -> None:
@@ -22,17 +22,17 @@ def _check_power(input: Any, exponent: Any) -> None:
 
 
 @group.kernel("pow", either="input exponent", check=_check_power)
-def _pow(input: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+def general_pow(input: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return fm.pow(input, exponent)
 
 
-def _check_cheap_power(input: Tensor, exponent: Any, known: float) -> None:
+def check_cheap_power(input: Tensor, exponent: Any, known: float) -> None:
     if known < 0 and input.dtype in BITS and isinstance(exponent, int):
         raise OperandError("Integers to negative integer powers are not allowed. Convert the base to a float.")
 
 
-@group.kernel("pow", either="exponent", check=_check_cheap_power, like=lambda x, n, _: torch.pow(x, n))
-def _cheap_pow(input: tl.tensor, exponent: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
+@group.kernel("pow", either="exponent", check=check_cheap_power, like=lambda x, n, _: torch.pow(x, n))
+def cheap_pow(input: tl.tensor, exponent: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
     """`exponent` only takes part in promotion."""
     return fm.pow(input, KNOWN)
 
@@ -40,11 +40,11 @@ def _cheap_pow(input: tl.tensor, exponent: tl.tensor, KNOWN: tl.constexpr) -> tl
 @group.function()
 def pow(input: Any, exponent: Any, *, out: Tensor | None = None) -> Any:
     if type(exponent) is int or type(exponent) is float:
-        if exponent in _CHEAP_EXPONENTS:
-            return _cheap_pow(input, exponent, exponent, out=out)
+        if exponent in CHEAP_EXPONENTS:
+            return cheap_pow(input, exponent, exponent, out=out)
         if exponent < 0 and isinstance(input, Tensor):
-            _check_cheap_power(input, exponent, exponent)
-    return _pow(input, exponent, out=out)
+            check_cheap_power(input, exponent, exponent)
+    return general_pow(input, exponent, out=out)
 
 
 @group.operator("BOOL_TO_LONG", casts=True)
