@@ -114,18 +114,18 @@ def _losses(model, batches):
     return torch.tensor(losses), norms
 
 
-def training(kind, device):
+def training(kind, device, steps=50):
     torch.manual_seed(0)
     model = kind().to(device)
     batches = [(tokens, (tokens * 3 + 1) % 16) for tokens in torch.randint(16, (50, 2, 8), device=device)]
     expected, norms = _losses(copy.deepcopy(model), batches)
-    assert expected[-5:].mean() < expected[:5].mean() / 2 and max(norms) > 0.25  # it learns, and it clips
+    assert expected[-5:].mean() < expected[:5].mean() / 2 and max(norms[:steps]) > 0.25  # it learns, and it clips
     with ferrule.enable("all", device=device) as routing:
-        actual, _ = _losses(model, batches)
-    torch.testing.assert_close(actual, expected, rtol=5e-3, atol=1e-4)
+        actual, _ = _losses(model, batches[:steps])
+    torch.testing.assert_close(actual, expected[:steps], rtol=5e-3, atol=1e-4)
     summary = routing.summary()
     for name in ("mul", "silu", "silu_backward", "log_softmax", "_foreach_norm", "_foreach_addcdiv"):
-        assert summary[name].routed >= 50, str(summary)
+        assert summary[name].routed >= steps, str(summary)
 
 
 def same_logits(model, tokens, device):

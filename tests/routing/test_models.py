@@ -1,12 +1,13 @@
 import pytest
 
+from tests.ops.selection import WHOLE
 from tests.routing import scenarios
 
 GPT2 = "openai-community/gpt2"
 
 
 def test_training_follows_eagers_loss():
-    scenarios.training(scenarios.Gated, "cpu")
+    scenarios.training(scenarios.Gated, "cpu", steps=50 if WHOLE else 8)
 
 
 @pytest.mark.services
