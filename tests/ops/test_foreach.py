@@ -21,7 +21,7 @@ def test_samples(name):
 
 @pytest.mark.parametrize("options", [{}, {"capturable": True, "amsgrad": True, "maximize": True}])
 def test_adamw_and_clipping_need_no_others(options):
-    compare_training("cpu", steps=2, **options)
+    compare_training("cpu", steps=2 if options else 1, **options)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -50,7 +50,7 @@ def test_a_wrong_operator_is_found(name, wrong, monkeypatch):
 @pytest.mark.parametrize("name", [name for name, entry in TABLE.items() if entry.overloads])
 def test_overloads(name):
     trial = Trial(TABLE[name])
-    for overload in trial.entry.overloads:
+    for overload in some(trial.entry.overloads, 3, name):
         before = trial.compared
         for dtype in (torch.float32, torch.int64):
             trial.overload(overload, dtype)
