@@ -149,8 +149,11 @@ def rectangle(
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     VECTOR: tl.constexpr,
+    APART: tl.constexpr = False,
 ) -> None:
     x, y = left + tl.arange(0, WIDTH)[None, :], top + tl.arange(0, HEIGHT)[:, None]
+    if APART:  # In the shape of another branch, its loads would be given that one's layout and then be shuffled.
+        x, y = x[None, :, :], y[None, :, :]
     inside = (x < whole(width, VECTOR)) & (y < whole(height, VECTOR))
     visit([tiled_offsets(x, y, batch, each, VECTOR) for each in strides], inside, *operands)
 
@@ -175,7 +178,7 @@ def tiled_tile(
     if aligned == 2:
         rectangle(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR)
     elif VECTOR > 2 and aligned == 1:
-        rectangle(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR // 2)
+        rectangle(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR // 2, True)
     else:  # In strips, or this branch's registers would leave room for fewer programs in the other two.
         STRIP: tl.constexpr = HEIGHT // 4 if HEIGHT >= 32 else HEIGHT
         for start in tl.range(top, top + HEIGHT, STRIP, num_stages=1, disable_licm=True):
