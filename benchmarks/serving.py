@@ -54,14 +54,14 @@ def serve(mode: str) -> Callable[[], dict]:
         args = (a[:m], b, out[:m].fill_(torch.nan), m, n, k)
         torch.cuda.synchronize()
         time.sleep(PAUSE_S)
-        before, start = collector.seconds, time.perf_counter()
+        before, busy, start = collector.seconds, time.thread_time(), time.perf_counter()
         kernel[grid](*args)
         returned = time.perf_counter()
-        collecting = collector.seconds - before
+        shares = {"working": time.thread_time() - busy, "collecting": collector.seconds - before}
         torch.cuda.synchronize()
         done = time.perf_counter()
         require_close(f"The output at M={m}", out[:m], expected[:m])
-        return {"length": m, "host": returned - start, "total": done - start, "collecting": collecting}
+        return {"length": m, "host": returned - start, "total": done - start, **shares}
 
     def winners() -> dict[int, dict]:
         return {bucket(key[0]): workload.values_of(config) for key, config in list(kernel.cache.items())}

@@ -129,7 +129,7 @@ def _describe_waits(calls: list[dict], first_number: int) -> str:
     slowest = sorted(enumerate(calls, first_number), key=lambda pair: -pair[1]["host"])[:5]
     named = ", ".join(
         f"call {number} (M={call['length']}) {1e3 * call['host']:.2f} ms"
-        f" of which {1e3 * call['collecting']:.2f} garbage collection"
+        f" of which {1e3 * call['working']:.2f} on its own thread, {1e3 * call['collecting']:.2f} garbage collection"
         for number, call in slowest
     )
     return f"p50 {waits[len(waits) // 2]:.3f} ms, p99 {waits[len(waits) * 99 // 100]:.2f} ms; slowest: {named}"
