@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import triton
 
+import ferrule
 from tests.generate.rows.operators import (
     check_invariance,
     check_random_layout,
@@ -65,6 +67,16 @@ def test_random_layouts(seed):
 @pytest.mark.parametrize(("length", "batch"), [(100, 64), (4096, 64), (150_001, 40)])
 def test_a_rows_bits_do_not_depend_on_the_batch(length, batch):
     check_invariance("cuda", length, batch)
+
+
+def test_a_split_scan_of_booleans():
+    @ferrule.scan(identity=False)
+    @triton.jit
+    def parity(a, b):
+        return a ^ b
+
+    x = normal(3_000_001) > 0
+    assert torch.equal(parity(x, 0), x.cumsum(0) % 2 == 1)
 
 
 def test_split_results_repeat_across_streams_and_graph_replays():

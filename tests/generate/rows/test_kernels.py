@@ -93,6 +93,11 @@ def test_long_rows_of_an_odd_length_still_move_in_vectors(rows, monkeypatch):
     assert waits == ([["launch_dependents"], ["wait"]] if rows == 3 else [[]])
 
 
+def test_a_split_rows_results_reach_its_elements_without_a_shuffle():
+    _, merge = compiling(normed, "sm_90", meta(4, 150_000), dim=1)
+    assert merge.result().asm["ptx"].count("st.shared") < 16
+
+
 def test_a_row_that_fits_is_read_once():
     [future] = compiling(normed, "sm_90", meta(64, 8192), dim=1)
     ptx = future.result().asm["ptx"]

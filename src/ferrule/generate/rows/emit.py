@@ -18,7 +18,7 @@ _HELPERS = (
     *(walks.unravel, walks.whole, walks.offset_of),
     *(places.locate, places.run_from, places.inside, places.trim, places.edges_of),
     *(states.settled, states.tupled, states.padded, states.fold_as_tree, states.continued),
-    *(states.merged, states.state_types),
+    *(states.merged, states.unplaced, states.state_types),
     *(reducing.block_state, reducing.gather, reducing.revisit, reducing.save_part, reducing.load_parts),
     *(scanning.places_of, scanning.total_of, scanning.scan_in_turn, chain.take_number, chain.look_back),
 )

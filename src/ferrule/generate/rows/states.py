@@ -130,6 +130,20 @@ def column(state: tl.tuple, AT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _afresh(x: tl.tensor) -> tl.tensor:
+    if is_literal(x) or x.numel != 1 or len(x.shape) != 2:
+        return x
+    else:
+        return tl.full((1, 1), from_bits(tl.sum(tl.sum(to_bits(x), 1), 0), x.dtype), x.dtype)
+
+
+@triton.jit
+def unplaced(results: tl.tuple) -> tl.tuple:
+    """A lone row's results, by way of scalars. Else Triton may spread them as they were folded, and shuffle the lot."""
+    return [_afresh(x) for x in results]
+
+
+@triton.jit
 def continued(combine: tl.constexpr, before: tl.tuple, state: tl.tuple) -> tl.tuple:
     """`before` is one column."""
     return merged(combine, [tl.broadcast(x, state[0])[0] for x in before], state)

@@ -77,14 +77,16 @@ def _invariant(problem: Problem) -> Tiling:
     """The order of combining follows from the block and the steps, so they depend on the length alone."""
     block = _within(problem.length, INVARIANT_BLOCK)
     parts = min(cdiv(problem.length, block * INVARIANT_STEPS), INVARIANT_PARTS)
-    rows = max(TILE // block, 16 if problem.outer else 1)
+    rows = max(TILE // block, 16) if problem.outer else SMALL_LENGTH // block
     return _tiling(problem, _within(problem.rows, rows), block, max(parts, 1))
 
 
 def tile_reduction(problem: Problem, mapped: bool, invariant: bool) -> Tiling:
     """`mapped` is for an operator that goes over each row again."""
     if invariant:
-        return _invariant(problem)
+        tile = _invariant(problem)
+        # Triton would spread a kept row as the tree left its result, which can take thousands of registers.
+        return tile._replace(walk="looped") if mapped and tile.walk == "whole" else tile
     if problem.is_small:
         return _tiling(problem, TILE // SMALL_LENGTH, SMALL_LENGTH)
     length, longest = next_power_of_2(max(problem.length, 1)), LONGEST_WHOLE
