@@ -94,7 +94,8 @@ def main() -> None:
     page = options.page.read_text()
     for name, results in suites.items():
         page = _fill(page, name, _section(results))
-    compared = [row for results in suites.values() for row in results["rows"] if row["peers"]]
+    # The rows that have only eager PyTorch beside them would triple the plot's height.
+    compared = [row for results in suites.values() for row in results["rows"] if row["peers"].keys() - {"eager"}]
     if compared and importlib.util.find_spec("matplotlib"):
         _plot(compared, options.page.with_name(PLOT))
         page = _fill(page, "plot", f"![Each peer's time over ferrule's, case by case]({PLOT})")
