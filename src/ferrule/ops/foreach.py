@@ -32,7 +32,7 @@ _SYNONYMS = frozenset({"scalar", "scalars", "weights"})
 
 @functools.cache
 def _over_lists(kernel: Any) -> ListCalls:
-    return ListCalls(kernel._calls, kernel._calls.check_call)
+    return ListCalls(kernel._calls)
 
 
 def _is_tracked(value: Any) -> bool:
@@ -226,13 +226,8 @@ def _reduction(form: str) -> Callable[[Function], Function]:
 
 @_reduction("Scalar")
 def norm(out: None, self: Tensors, ord: Any = 2, dtype: torch.dtype | None = None) -> Any:
-    ord = _number("norm", ord)
-    if not isinstance(ord, int | float):
-        raise (OperandError if isinstance(ord, complex) else ArgumentError)(f"_foreach_norm: ord cannot be {ord!r}.")
-    if special := statistics.NORMS.get(ord):
-        return _reducing(special)((self, None, False, dtype), {})
-    general = statistics.negative_norm if ord < 0 else statistics.positive_norm
-    return _reducing(general)((self, ord, None, False, dtype), {})
+    kernel, order = statistics.norm_of_order("_foreach_norm", _number("norm", ord))
+    return _reducing(kernel)((self, *order, None, False, dtype), {})
 
 
 @_reduction("default")

@@ -132,15 +132,25 @@ def _norm(ord: float | None, *stages: Any, filled: bool = False) -> Function:
     return make_reduction("vector_norm", *stages, dtypes=FLOATS, filled=filled, check=_check_norm, like=like)
 
 
-NORMS = {
+_NORMS = {
     0: _norm(0, add, 0, combines.one_if_nonzero),
     1: _norm(1, add, 0, _magnitude),
     2: _norm(2, add, 0, combines.square, _root),
     math.inf: _norm(math.inf, combines.larger, 0, _magnitude, filled=True),
     -math.inf: _norm(-math.inf, combines.smaller, math.inf, _magnitude, filled=True),
 }
-positive_norm = _norm(None, add, 0, _power, _inverse_power)
-negative_norm = _norm(None, add, 0, _power, _inverse_power, filled=True)
+_positive_norm = _norm(None, add, 0, _power, _inverse_power)
+_negative_norm = _norm(None, add, 0, _power, _inverse_power, filled=True)
+
+
+def norm_of_order(name: str, ord: Any) -> tuple[Function, tuple[float, ...]]:
+    """The operator, and what it takes between the input and `dim`."""
+    if not isinstance(ord, int | float):
+        raise (OperandError if isinstance(ord, complex) else ArgumentError)(f"{name}: ord cannot be {ord!r}.")
+    for special, kernel in _NORMS.items():
+        if ord == special:
+            return kernel, ()
+    return _negative_norm if ord < 0 else _positive_norm, (ord,)
 
 
 @group.function(module="torch.linalg", aten="linalg_vector_norm")
@@ -153,10 +163,5 @@ def vector_norm(
     dtype: torch.dtype | None = None,
     out: Any = None,
 ) -> Any:
-    dim = tuple(dim) if type(dim) is list else dim
-    if not isinstance(ord, int | float):
-        raise (OperandError if isinstance(ord, complex) else ArgumentError)(f"vector_norm: ord cannot be {ord!r}.")
-    for special, kernel in NORMS.items():
-        if ord == special:
-            return kernel(x, dim, keepdim, dtype, out=out)
-    return (negative_norm if ord < 0 else positive_norm)(x, ord, dim, keepdim, dtype, out=out)
+    kernel, order = norm_of_order("vector_norm", ord)
+    return kernel(x, *order, tuple(dim) if type(dim) is list else dim, keepdim, dtype, out=out)
