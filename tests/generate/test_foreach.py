@@ -305,7 +305,7 @@ def compiled(operator, target, *inputs):
     """The inputs have one item. A plan needs no memory, so CPU tensors give the kernel that a GPU's would."""
     calls, planner = operator._calls, operator._lists.planner
     lists = bind_lists(calls.schema, inputs, {})
-    [group] = planner.plan(lists, check_items(calls, lists, None)).groups
+    [group] = planner.plan(lists, check_items(calls, lists)).groups
     passed = [value for position, value in enumerate(lists.values) if position not in group.blueprint.tabled]
     arguments = torch.int64, *group.extents, *passed, *group.tile.sides
     kernel = planner.kernel(group.blueprint)

@@ -18,7 +18,7 @@ from ferrule.generate.operands import Operand, Strided, bind, describe
 from ferrule.generate.operator import Operator
 from ferrule.generate.planner import Plan, Planner
 from ferrule.generate.promotion import promote
-from ferrule.generate.results import Results, infer
+from ferrule.generate.results import Results
 from ferrule.generate.schema import Input, Limits, Output, Promotion, Role, Schema
 from ferrule.launch.plans import Condition, Recipe
 from ferrule.triton_api import JITFunction
@@ -139,20 +139,21 @@ class _CheckedCalls(Calls):
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = bind(self.schema, args, kwargs)
-        operands = describe(self.schema, values)
-        self.check_call(values, operands)
         inputs, out = values[: len(self.schema.inputs)], values[len(self.schema.inputs)]
         tracked = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
         if tracked and isinstance(out, torch.Tensor) and any(value is out for value in inputs):
-            return self._update_in_graph(inputs, out, operands)
+            return self._update_in_graph(values)
         return super().resolve(key, args, kwargs)
 
-    def check_call(self, values: tuple[Any, ...], operands: tuple[Operand, ...]) -> None:
+    def infer(self, values: tuple[Any, ...], operands: tuple[Operand, ...], default: torch.dtype) -> Results:
+        self._check(values, operands, default)
+        return super().infer(values, operands, default)
+
+    def _check(self, values: tuple[Any, ...], operands: tuple[Operand, ...], default: torch.dtype) -> None:
         schema, rules, count = self.schema, self.rules, len(self.schema.inputs)
         if not any(isinstance(value, torch.Tensor) for value in values[:count]):
             raise ArgumentError(f"{schema.name} needs at least one tensor, but got only numbers.")
         plain = Output(0, schema.outputs[0].inputs, Promotion.DEFAULT)
-        default = torch.get_default_dtype()
         [typing] = promote(Schema(schema.name, schema.inputs, (plain,), 1, schema.limits), operands, default)
         known = STORABLE if rules.dtypes == STORABLE else USUAL
         foreign = [each.dtype for each in operands if isinstance(each, Strided) and each.dtype not in known]
@@ -166,8 +167,9 @@ class _CheckedCalls(Calls):
             if out.dtype != typing.result:
                 raise OperandError(f"{schema.name}: the output must have the dtype {typing.result}, not {out.dtype}.")
 
-    def _update_in_graph(self, inputs: tuple[Any, ...], out: torch.Tensor, operands: tuple[Operand, ...]) -> Any:
-        shape = infer(self.schema, operands, torch.get_default_dtype(), None).shape
+    def _update_in_graph(self, values: tuple[Any, ...]) -> Any:
+        inputs, out = values[:-1], values[-1]
+        shape = self.infer(values, describe(self.schema, values), torch.get_default_dtype()).shape
         if shape != out.shape:
             raise OperandError(f"{self.schema.name}: a result of shape {shape} does not fit {tuple(out.shape)}.")
         return update_in_graph(self, inputs, out)

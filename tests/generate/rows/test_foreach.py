@@ -161,7 +161,7 @@ def test_a_warm_call_runs_no_python_for_each_item(gpu):
 def compiling(operator, target, *inputs, bits=32):
     """The inputs have one item. A plan needs no memory, so CPU tensors give the kernels that a GPU's would."""
     calls, lists = operator._calls, bind_lists(operator._calls.schema, inputs, {})
-    [(group, allocators)] = operator._lists.planner.plan(lists, check_items(calls, lists, None)).groups
+    [(group, allocators)] = operator._lists.planner.plan(lists, check_items(calls, lists)).groups
     passed = [lists.values[at] for at in range(len(calls.stages.inputs)) if at not in group.blueprint.tabled]
     outputs = [allocate().dtype for allocate in allocators]
     arguments = torch.int64, torch.int64, *group.extents, *passed, *outputs, *group.tile.sides
@@ -191,7 +191,7 @@ def test_aligned_blocks_move_in_vectors_and_nothing_is_atomic(dtype):
 def test_an_item_of_2_to_the_31_elements_gets_wide_indices(monkeypatch):
     def bits(size):
         lists = bind_lists(total._calls.schema, ([torch.ones(2)],), {})
-        [item] = check_items(total._calls, lists, None)
+        [item] = check_items(total._calls, lists)
         view = item.operands[0].view._replace(shape=(size,))
         operands = item.operands[0]._replace(view=view), *item.operands[1:]
         total._lists.planner.plan(

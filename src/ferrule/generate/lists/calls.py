@@ -13,7 +13,7 @@ from ferrule.generate.dtypes import short_name
 from ferrule.generate.lists import table
 from ferrule.generate.lists.arguments import Lists, bind_lists, call_item, in_turn, returned, with_python_numbers
 from ferrule.generate.lists.chunks import HEADER_ROWS
-from ferrule.generate.lists.items import Check, Item, check_items, is_traced
+from ferrule.generate.lists.items import Item, check_items, is_traced
 from ferrule.generate.lists.planner import Group, ListPlanner, Plan
 from ferrule.generate.lists.table import Words
 from ferrule.launch.layers import native
@@ -42,8 +42,7 @@ _Plan = TypeVar("_Plan", bound=_Conditional)
 class BaseListCalls(Generic[_Plan]):
     """The plans of one operator, by the layouts of all the operands of all the items."""
 
-    def __init__(self, calls: BaseCalls, check: Check | None = None) -> None:
-        self._check = check
+    def __init__(self, calls: BaseCalls) -> None:
         self._calls, self._schema = calls, calls.schema
         self._constants = [position for position, each in enumerate(calls.schema.inputs) if each.role == "constant"]
         self._plans: dict[Any, tuple[_Plan | None, tuple[Guard, ...]]] = {}
@@ -57,7 +56,7 @@ class BaseListCalls(Generic[_Plan]):
             if plan and (outputs := self._follow(plan, lists, addresses)) is not None:
                 return outputs
         if not is_traced(lists):
-            check_items(self._calls, lists, self._check)
+            check_items(self._calls, lists)
         return in_turn(self._calls, self._schema, lists)
 
     def _options(self, lists: Lists) -> Hashable:
@@ -90,7 +89,7 @@ class BaseListCalls(Generic[_Plan]):
             plan, guards = known
             if all_hold(guards) and (plan is None or all(ask() == answer for ask, answer in plan.conditions)):
                 return plan
-        items = check_items(self._calls, lists, self._check)
+        items = check_items(self._calls, lists)
         # Only the plan for booleans depends on the functions' code. The kernels watch it for themselves.
         booleans = any(each and each.dtype == torch.bool for item in items for each in item.operands)
         guards = tuple(guard for each in self._calls.functions if booleans for guard in code_of(each).guards)
@@ -130,8 +129,8 @@ class BaseListCalls(Generic[_Plan]):
 class ListCalls(BaseListCalls[Plan]):
     """Those of an elementwise operator."""
 
-    def __init__(self, calls: Calls, check: Check | None = None) -> None:
-        super().__init__(calls, check)
+    def __init__(self, calls: Calls) -> None:
+        super().__init__(calls)
         self.planner = ListPlanner(calls.planner)
 
     def _make_plan(self, lists: Lists, items: Sequence[Item]) -> Plan | None:

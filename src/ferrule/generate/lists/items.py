@@ -1,6 +1,5 @@
 """Puts every item through the checks of the operator's own call, before any of them runs."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +13,6 @@ from ferrule.generate.operands import Operand, describe, tensor_behind
 from ferrule.generate.results import Results
 from ferrule.launch.tensors import is_intercepted
 
-# An operator's own restrictions. It takes an item's values and operands, and may look at types and layouts only.
-Check = Callable[[tuple[Any, ...], tuple[Operand, ...]], None]
 _Known = dict[tuple[Operand, ...], tuple[tuple[Operand, ...], Results]]
 
 
@@ -29,14 +26,12 @@ class Item(NamedTuple):
         return 0 not in self.results.shape and self.results.device.type != "meta"
 
 
-def _check(calls: BaseCalls, values: tuple[Any, ...], check: Check | None, known: _Known) -> Item:
+def _check(calls: BaseCalls, values: tuple[Any, ...], known: _Known) -> Item:
     schema = calls.schema
     present = {at: tensor for at, tensor in enumerate(map(tensor_behind, values)) if tensor is not None}
     calls.refuse_transforms(present, dual=forward_ad._current_level >= 0)
     given = describe(schema, values)
     if given not in known:
-        if check:
-            check(values, given)
         results = calls.infer(values, given, torch.get_default_dtype())
         known[given] = (*given[: len(schema.inputs)], *writes.final_outputs(schema, given, results)), results
     operands, results = known[given]
@@ -56,12 +51,12 @@ def is_traced(lists: Lists) -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or any(is_intercepted(each) for each in cells if each is not None)
 
 
-def check_items(calls: BaseCalls, lists: Lists, check: Check | None) -> list[Item]:
+def check_items(calls: BaseCalls, lists: Lists) -> list[Item]:
     items: list[Item] = []
     known: _Known = {}  # a model repeats its shapes
     for index in range(lists.length):
         try:
-            items.append(_check(calls, lists.item(index), check, known))
+            items.append(_check(calls, lists.item(index), known))
         except FerruleError as error:
             raise at_index(error, index) from None
     return items

@@ -9,7 +9,7 @@ import torch
 from ferrule.generate.calls import BaseCalls
 from ferrule.generate.lists.arguments import Lists, returned
 from ferrule.generate.lists.calls import BaseListCalls
-from ferrule.generate.lists.items import Check, Item
+from ferrule.generate.lists.items import Item
 from ferrule.generate.lists.reductions.planner import Plan, ReductionPlanner
 from ferrule.generate.rows.stages import OPTION_COUNT, Stages
 from ferrule.settings import current
@@ -22,8 +22,8 @@ def _elements(vector: torch.Tensor) -> list[torch.Tensor]:
 
 
 class ReductionCalls(BaseListCalls[Plan]):
-    def __init__(self, calls: BaseCalls, stages: Stages, check: Check | None = None) -> None:
-        super().__init__(calls, check)
+    def __init__(self, calls: BaseCalls, stages: Stages) -> None:
+        super().__init__(calls)
         self.planner, self._count = ReductionPlanner(stages), len(stages.inputs)
 
     def _shares_launches(self, lists: Lists) -> bool:
