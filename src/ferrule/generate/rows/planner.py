@@ -87,7 +87,7 @@ class RowPlanner:
 
     def plan(self, operands: Sequence[Operand], results: Results, options: Options, invariant: bool) -> Plan:
         """The operands end with the final outputs."""
-        stages, schema, count = self.stages, self.stages.schema, len(self.stages.inputs)
+        stages, schema = self.stages, self.stages.schema
         parameters = parameters_of(schema, operands, results)
         computed = computations(stages.functions, schema, parameters, results, exact=True)
         tensors = [
@@ -116,7 +116,7 @@ class RowPlanner:
         itemsizes = [each.dtype.itemsize for each in tensors[: inputs + stages.full_outputs]]
         form = forms.with_vectors(rows, form, itemsizes, tile, may_trim=not (stages.is_scan or invariant))
         numbers = forms.numbers_of(rows, form)
-        passed = parameters[:count] + parameters[count + OPTION_COUNT :]
+        passed = stages.without_options(parameters)
         blueprint = Blueprint(passed, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         if tile.walk == "split" and not stages.is_scan:
             blueprint = blueprint._replace(overlapped=overlaps_launches(results.device))
@@ -157,7 +157,7 @@ class RowPlanner:
     def recipe(self, plan: Plan, operands: Sequence[Operand], device: torch.device) -> Recipe:
         """Without allocators."""
         count, first = len(self.stages.inputs), plan.launches[0]
-        passed = (*operands[:count], *operands[count + OPTION_COUNT :])
+        passed = self.stages.without_options(operands)
         converting: list[Slot] = list(map(slot_of, passed, first.blueprint.parameters))
         converting[count:count] = [False] * OPTION_COUNT
         slots = tuple(converting)

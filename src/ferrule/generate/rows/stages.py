@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ferrule.errors import SettingError
 from ferrule.generate import inspection
@@ -27,6 +27,8 @@ INDEX, COUNT = "index", "count"
 REDUCTION_OPTIONS = {"dim": None, "keepdim": False, "dtype": None}
 SCAN_OPTIONS = {"dim": MISSING, "reverse": False, "dtype": None}
 OPTION_COUNT = 3
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Stages:
     @property
     def inputs(self) -> tuple[Input, ...]:
         return self.schema.inputs[:-OPTION_COUNT]
+
+    def without_options(self, values: Sequence[_T]) -> tuple[_T, ...]:
+        """Of one value for each input, option and output, those that the kernels take."""
+        return (*values[: len(self.inputs)], *values[len(self.schema.inputs) :])
 
     @property
     def uses_index(self) -> bool:

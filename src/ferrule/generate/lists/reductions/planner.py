@@ -18,7 +18,7 @@ from ferrule.generate.lists.reductions import kernels
 from ferrule.generate.operands import Strided
 from ferrule.generate.planner import computations, parameters_of, slot_of
 from ferrule.generate.rows.axes import index_strides, rows_of
-from ferrule.generate.rows.stages import OPTION_COUNT, Stages
+from ferrule.generate.rows.stages import Stages
 from ferrule.launch import plans
 from ferrule.launch.plans import Condition
 from ferrule.triton_api import knobs
@@ -63,9 +63,6 @@ class ReductionPlanner:
         self._stages, self._count = stages, len(stages.inputs)
         self.kernel = functools.cache(functools.partial(kernels.build, stages))
 
-    def _without_options(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        return values[: self._count] + values[self._count + OPTION_COUNT :]
-
     def _blueprint(self, listed: Sequence[bool], item: Item) -> Blueprint | None:
         stages, (operands, results, *_) = self._stages, item
         if stages.full_outputs or results.device.type == "meta" or knobs.runtime.interpret:
@@ -82,13 +79,14 @@ class ReductionPlanner:
         computed = computations(stages.functions, stages.schema, parameters, results, exact=True)
         tabled = tabled_among(parameters[: self._count], listed)
         singles = tuple(position for position, stride in zip(strides, flat, strict=True) if not stride)
-        return Blueprint(self._without_options(parameters), len(computed), computed, tabled, singles)
+        return Blueprint(stages.without_options(parameters), len(computed), computed, tabled, singles)
 
     def _group(
         self, blueprint: Blueprint, indices: list[int], items: Sequence[Item], conditions: list[Condition]
     ) -> tuple[Group, list[Allocator]]:
         """Adds to the conditions."""
-        operands, device = self._without_options(items[indices[0]].operands), items[indices[0]].results.device
+        first = items[indices[0]]
+        operands, device = self._stages.without_options(first.operands), first.results.device
 
         def vector_of(size: int, dtype: torch.dtype) -> Allocator:
             allocate, needs = plans.allocator((size,), (1,), dtype, device)
@@ -116,7 +114,7 @@ class ReductionPlanner:
             (len(indices), total, sum(counts)),
             tiles.Tile((chunk, block, min(block, UNALIGNED_STEP), SLOTS), NUM_WARPS),
         )
-        return group, [vector_of(len(indices), output.dtype) for output in operands[self._count :]]
+        return group, [vector_of(len(indices), result.rounding[-1]) for result in blueprint.results]
 
     def plan(self, lists: Lists, items: Sequence[Item]) -> Plan:
         """For a call that reduces whole tensors and is given no outputs."""
