@@ -25,6 +25,37 @@ class Node:
     def size(self) -> int: ...
     def serves(self, layer: Any, /) -> bool: ...
 
+class Route:
+    """A place is an argument's position or keyword. routing/route.py has the methods that a subclass supplies."""
+
+    @property
+    def routed(self) -> int: ...
+    def __init__(
+        self,
+        *,
+        function: Callable[..., Any],
+        direct: dict[Any, Callable[..., Any]],  # this and the next two are those of ops/direct.py
+        selector: str,
+        in_place: bool,
+        original: Callable[..., Any],  # PyTorch's kernel
+        wrap: Callable[[Any], Any],  # makes the tensor that it wants for a number
+        operands: tuple[int | str, ...],  # the places where it does
+        written: tuple[int | str, ...],  # the places whose versions the dispatcher advances
+        refused: dict[int, Any],  # by outline: a reason, or a dict for `reason_by_layout`
+        fallbacks: dict[str, int],  # the calls by reason. `count` adds the reasons
+        forward_ad: dict[str, Any],  # that module's globals
+        dual: str,  # the reason while it has a level
+        bypassed: str,  # and while `mode_count` is not 0
+        mode_count: Callable[[], int],
+        dynamo_callback: Callable[[], Any],  # unless it gives None, a call goes through `serve_hidden`
+        set_versions: Callable[..., None],
+        grad_mode: tuple[int, int],  # the addresses of its getter and setter
+    ) -> None: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def serve(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def call_original(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def outline(self, /, *args: Any, **kwargs: Any) -> int: ...
+
 def with_grid(layer: Any, grid: Any, /) -> Callable[..., Any]: ...
 def run(
     layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool, role: int = ..., /

@@ -12,10 +12,12 @@ import torch
 
 # While one of these is true, operators must go through PyTorch's dispatcher, or cannot run at all.
 INTERCEPTORS = (torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active, torch._C._is_tracing)
+# Torch's `TensorImpl` ends with the dispatch keys, and torch asserts that it is no larger than this.
+_IMPLEMENTATION_BYTES = 208
 
 
 class Accessors(NamedTuple):
-    """`Accessors` in csrc/native.h: an offset, then the addresses of torch's functions."""
+    """`Accessors` in csrc/native.h: an offset, the addresses of torch's functions, and where its flags are."""
 
     offset: int
     data_ptr: int
@@ -28,6 +30,9 @@ class Accessors(NamedTuple):
     storage_offset: int
     storage_size: int
     element_size: int
+    keys_offset: int
+    negative_key: int
+    versioned_key: int
 
 
 @functools.cache
@@ -37,15 +42,24 @@ def address_of(name: str) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0 if function else 0
 
 
+def _find_keys(sample: torch.Tensor) -> tuple[int, int, int]:
+    """The offset of a tensor's dispatch keys or 0, the bit of lazy negation, and one that inference tensors lack."""
+    keys, key = torch._C._dispatch_keys(sample).raw_repr(), torch._C.DispatchKey
+    words = range(8, _IMPLEMENTATION_BYTES, 8)
+    offset = next((at for at in words if ctypes.c_uint64.from_address(sample._cdata + at).value == keys), 0)
+    negative, versioned = (torch._C.DispatchKeySet(each).raw_repr() for each in (key.Negative, key.ADInplaceOrView))
+    return offset, negative, versioned
+
+
 @functools.cache
 def _find_accessors() -> Accessors | None:
     """A handle is the address of the field that points to the tensor's implementation."""
     sample = torch.empty(0, device="cpu")
     fields = range(object.__basicsize__, torch._C.TensorBase.__basicsize__, ctypes.sizeof(ctypes.c_void_p))
     offset = next((at for at in fields if ctypes.c_void_p.from_address(id(sample) + at).value == sample._cdata), None)
-    names = [*(f"get_{name}" for name in Accessors._fields[1:-1]), "dtype_element_size"]
+    names = [*(f"get_{name}" for name in Accessors._fields[1:-4]), "dtype_element_size"]
     addresses = list(map(address_of, names))
-    return Accessors(offset, *addresses) if offset is not None and all(addresses) else None
+    return Accessors._make((offset, *addresses, *_find_keys(sample))) if offset is not None and all(addresses) else None
 
 
 def stream_function(getter: object) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.generate.elements import negate
+from ferrule.ops.direct import passes_to
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import BITS, FLOATS, NUMBERS
 
@@ -47,6 +48,7 @@ def add_scaled(input: tl.tensor, other: tl.tensor, alpha: tl.tensor) -> tl.tenso
 
 
 @group.function()
+@passes_to(add_plain)
 def add(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Any:
     if type(alpha) is int and alpha == 1:
         return add_plain(input, other) if out is None else add_plain(input, other, out=out)
@@ -64,6 +66,7 @@ def sub_scaled(input: tl.tensor, other: tl.tensor, alpha: tl.tensor) -> tl.tenso
 
 
 @group.function(aliases="subtract")
+@passes_to(sub_plain)
 def sub(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Any:
     if type(alpha) is int and alpha == 1:
         return sub_plain(input, other) if out is None else sub_plain(input, other, out=out)
@@ -103,6 +106,7 @@ def _div_trunc(input: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @group.function(aliases="divide", exceptions=[_BY_ZERO, _ROUNDED_ONCE])
+@passes_to(true_divide)
 def div(input: Any, other: Any, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Any:
     if rounding_mode is None:
         return true_divide(input, other) if out is None else true_divide(input, other, out=out)

@@ -11,6 +11,7 @@ from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.generate.buffers import StridedBuffer
 from ferrule.generate.dtypes import STORABLE
+from ferrule.ops.direct import passes_to
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import Function, as_new
 from ferrule.ops.numbers import axis_of, check_fits
@@ -67,6 +68,7 @@ def _is_at(input: Tensor, device: torch.device) -> bool:
 
 
 @group.function(module="torch.ops.aten", exceptions=[_ONE_DEVICE, "Only strided results that are not pinned."])
+@passes_to(_CONVERTERS, "dtype")
 def _to_copy(
     input: Tensor,
     *,

@@ -103,12 +103,12 @@ smallest, _argmin, _min = _kernels("min", smaller, _first_smallest, _for_smalles
 
 @group.function()
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Any = None) -> Any:
-    return largest(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
+    return largest(input, dim, keepdim, out=out)
 
 
 @group.function()
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False, *, out: Any = None) -> Any:
-    return smallest(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
+    return smallest(input, dim, keepdim, out=out)
 
 
 @group.function()

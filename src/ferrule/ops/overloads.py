@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ferrule.ops.direct import declare, direct_calls
+
 Function = Callable[..., Any]
 
 
@@ -15,6 +17,7 @@ def in_place(name: str, function: Function) -> Function:
         return function(input, *args, out=input, **kwargs)
 
     update.__name__ = update.__qualname__ = name
+    declare(update, direct_calls(function)._replace(in_place=True))
     return update
 
 

@@ -1,4 +1,4 @@
-"""Sums, products and counts along dimensions. ATen passes those as a list, which is slower to look up than a tuple."""
+"""Sums, products and counts along dimensions."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ferrule.errors import OperandError
 from ferrule.ops import combines
+from ferrule.ops.direct import passes_to
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import FLOATS, Function
 from ferrule.ops.rows import Dims, make_reduction
@@ -51,8 +52,7 @@ def _for_truth(name: str, combine: Any, identity: int) -> Function:
     kernel = make_reduction(name, combine, identity, _truth, outputs="ALWAYS_BOOL", result=result)
 
     def run(input: Tensor, dim: Dims, keepdim: bool, out: Tensor | None) -> Any:
-        dim = tuple(dim) if isinstance(dim, list) else dim
-        if dim == () and isinstance(input, Tensor):  # Here that means no dimension, and not all of them.
+        if dim in ((), []) and isinstance(input, Tensor):  # Here that means no dimension, and not all of them.
             input, dim, keepdim = input.unsqueeze(-1), -1, False
         return kernel(input, dim, keepdim, getattr(out, "dtype", None), out=out)
 
@@ -82,17 +82,19 @@ _all, _any = _for_truth("all", combines.smaller, 1), _for_truth("any", combines.
 
 
 @group.function()
+@passes_to(_sum)
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Any = None
 ) -> Any:
-    return _sum(input, tuple(dim) if type(dim) is list else dim, keepdim, dtype, out=out)
+    return _sum(input, dim, keepdim, dtype, out=out)
 
 
 @group.function()
+@passes_to(_mean)
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None, out: Any = None
 ) -> Any:
-    return _mean(input, tuple(dim) if type(dim) is list else dim, keepdim, dtype, out=out)
+    return _mean(input, dim, keepdim, dtype, out=out)
 
 
 @group.function()
@@ -104,12 +106,12 @@ def prod(
 
 @group.function()
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False, *, out: Any = None) -> Any:
-    return _logsumexp(input, tuple(dim) if type(dim) is list else dim, keepdim, out=out)
+    return _logsumexp(input, dim, keepdim, out=out)
 
 
 @group.function()
 def count_nonzero(input: Tensor, dim: Dims = None) -> Any:
-    return _count_nonzero(input, tuple(dim) if type(dim) is list else dim)
+    return _count_nonzero(input, dim)
 
 
 @group.function()

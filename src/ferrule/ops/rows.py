@@ -61,6 +61,10 @@ class _CheckedRowCalls(RowCalls):
         self.rules, self.count = rules, len(stages.schema.inputs)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(isinstance(each, list) for each in args):  # the rules know dimensions as tuples
+            args = tuple(tuple(each) if isinstance(each, list) else each for each in args)
+            if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args):
+                return self(*args, **kwargs)  # a backward must not keep a list that the caller may change
         out: Any = kwargs.get("out")
         tracked = isinstance(out, torch.Tensor) and out.requires_grad and torch.is_grad_enabled()
         if tracked and self.stages.is_scan and out is args[0] and args[3:] in ((None,), (out.dtype,)):

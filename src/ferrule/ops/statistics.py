@@ -52,7 +52,7 @@ def _spread_options(name: str, dim: Any, unbiased: bool | None, correction: floa
         if correction is not None or type(unbiased) is not bool:
             raise ArgumentError(f"{name} takes either correction=, or unbiased as True or False.")
         correction = float(unbiased)
-    return 1.0 if correction is None else correction, tuple(dim) if type(dim) is list else dim
+    return 1.0 if correction is None else correction, dim
 
 
 _var, _std = _of_moments("var", _variance), _of_moments("std", _deviation)
@@ -164,4 +164,4 @@ def vector_norm(
     out: Any = None,
 ) -> Any:
     kernel, order = norm_of_order("vector_norm", ord)
-    return kernel(x, *order, tuple(dim) if type(dim) is list else dim, keepdim, dtype, out=out)
+    return kernel(x, *order, dim, keepdim, dtype, out=out)

@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 
-from ferrule.routing import wrapping
-from ferrule.routing.wrapping import NUMBER_TYPES, wrap
-
 
 def _has_kernel(name: str, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
@@ -26,17 +23,15 @@ class Overload:
         self.op = getattr(getattr(torch.ops.aten, packet), variant or "default")
         self.name: str = self.op.name()
         arguments = self.op._schema.arguments
-        tensors = [(at, each) for at, each in enumerate(arguments) if str(each.type) in ("Tensor", "Optional[Tensor]")]
+        places = [(each.name if each.kwarg_only else at, each) for at, each in enumerate(arguments)]
+        tensors = [(at, each) for at, each in places if str(each.type) in ("Tensor", "Optional[Tensor]")]
         # Where a Python number stands for a tensor.
-        self.positions = [at for at, each in tensors if not each.kwarg_only]
-        self.keywords = [each.name for _, each in tensors if each.kwarg_only and not each.is_write]
+        self.operands = tuple(at for at, each in tensors if not (each.kwarg_only and each.is_write))
         self.writes = any(each.is_write for each in arguments)
         # Where the dispatcher advances the versions of what is written. For lists it leaves that to the kernel.
-        self.versioned: list[int | str] = [
-            each.name if each.kwarg_only else at
-            for at, each in tensors
-            if each.is_write and _has_kernel(self.name, "ADInplaceOrView")
-        ]
+        self.versioned = tuple(
+            at for at, each in tensors if each.is_write and _has_kernel(self.name, "ADInplaceOrView")
+        )
 
     def can_be_routed(self, key: str) -> bool:
         """A kernel for one that only decomposes would take its gradient away. Its pieces are routed in its place."""
@@ -47,27 +42,10 @@ class Overload:
         keys = key, "CompositeExplicitAutogradNonFunctional", "CompositeExplicitAutograd"
         return next((each for each in keys if _has_kernel(self.name, each)), None)
 
-
-class Original:
-    """The kernel that is in place now."""
-
-    def __init__(self, overload: Overload, key: str) -> None:
-        wrapping.templates()
-        self._positions, self._keywords = overload.positions, overload.keywords
-        serving = getattr(torch._C.DispatchKey, overload.serving_key(key) or key)
-        self._call: Callable[..., Any]
-        if serving.name == key:  # routing is about to take that place
-            boxed = torch.library.get_kernel(overload.op, key).call_boxed
-            self._call = functools.partial(boxed, torch._C.DispatchKeySet(serving))
-        else:
-            self._call = functools.partial(_call_composite, overload.op, serving)
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values = list(args)
-        for at in self._positions:
-            if at < len(values) and type(values[at]) in NUMBER_TYPES:
-                values[at] = wrap(values[at])
-        for name in self._keywords:
-            if type(kwargs.get(name)) in NUMBER_TYPES:
-                kwargs[name] = wrap(kwargs[name])
-        return self._call(*values, **kwargs)
+    def present_kernel(self, key: str) -> Callable[..., Any]:
+        """The one that serves this key now. It takes wrapped numbers, not Python's."""
+        serving = getattr(torch._C.DispatchKey, self.serving_key(key) or key)
+        if serving.name != key:
+            return functools.partial(_call_composite, self.op, serving)
+        boxed = torch.library.get_kernel(self.op, key).call_boxed  # routing is about to take that place
+        return functools.partial(boxed, torch._C.DispatchKeySet(serving))

@@ -39,7 +39,7 @@ class Registration:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for route in self.routes:
                 op = route.overload.op
-                self._library.impl(op, route.kernel, key, allow_override=True)
+                self._library.impl(op, route, key, allow_override=True)
                 self._kernels.append(torch.library.get_kernel(op, key))
 
     def remove(self) -> None:

@@ -1,21 +1,20 @@
 """The kernel that stands in for PyTorch's, for one overload on one kind of device."""
 
-import threading
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
-from torch import is_grad_enabled
-from torch._C import _len_torch_dispatch_stack, _set_grad_enabled
 from torch.autograd import forward_ad
 
 from ferrule.errors import FerruleError, summarize
+from ferrule.launch.layers import native
+from ferrule.launch.tensors import address_of
 from ferrule.log import warn_once
-from ferrule.routing.original import Original, Overload
-from ferrule.routing.refusals import Refusals
+from ferrule.ops.direct import direct_calls
+from ferrule.routing import refusals, wrapping
+from ferrule.routing.original import Overload
 from ferrule.routing.summary import Counts
-from ferrule.routing.versions import keeping_versions
 
 MOST_REASONS = 16
 INVALID = "PyTorch refuses the call too"
@@ -23,115 +22,93 @@ DUAL = "forward-mode differentiation is active"
 BYPASSED = "a dispatch mode is being bypassed"
 OTHER = "other reasons"
 
-
-class _State:
-    """What an operator or a fallback calls in turn is PyTorch's, and is not counted. That also ends any recursion."""
-
-    __slots__ = ("inside",)
-
-    def __init__(self) -> None:
-        self.inside = False
+_frames: Any = torch._C._dynamo.eval_frame
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.state = _State()  # a slot is written several times faster than a thread's own attribute
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """So is all that it calls. Unlike `compiler.disable`, this is free."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    return function
 
 
-_thread = _Thread()
+class _Refusal(NamedTuple):
+    reason: str
+    expected: bool
+    outline: int
+    details: Hashable
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """Around a graph break, Dynamo would trace it like the user's code. Unlike `compiler.disable`, this is free."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+class Route(native.Route):
+    """Calls are served in csrc/routes.c, which asks these methods about whatever it has not met before."""
 
-
-class Route:
     def __init__(self, operator: str, overload: Overload, key: str, function: Callable[..., Any]) -> None:
-        self.operator, self.overload, self.key = operator, overload, key
-        self._original, self._refusals = Original(overload, key), Refusals()
-        self._routed = 0
-        self._fallbacks: Counter[str] = Counter()
-        self._taken = Counts()
-        self.kernel = self._make_kernel(keeping_versions(function, overload.versioned))
+        self.operator, self.overload = operator, overload
+        self._refusals, self._taken = refusals.Refusals(), Counts()
+        self._fallbacks: dict[str, int] = {}
+        wrapping.templates()
+        direct = direct_calls(function)
+        super().__init__(
+            function=function,
+            direct=direct.operators,
+            selector=direct.selector,
+            in_place=direct.in_place,
+            original=overload.present_kernel(key),
+            wrap=wrapping.wrap,
+            operands=overload.operands,
+            written=overload.versioned,
+            refused=self._refusals.known,
+            fallbacks=self._fallbacks,
+            forward_ad=vars(forward_ad),
+            dual=DUAL,
+            bypassed=BYPASSED,
+            mode_count=torch._C._len_torch_dispatch_stack,
+            dynamo_callback=_frames.get_eval_frame_callback,
+            set_versions=torch._C._autograd._unsafe_set_version_counter,
+            grad_mode=(address_of("grad_mode_is_enabled"), address_of("grad_mode_set_enabled")),
+        )
 
     def take_counts(self) -> Counts:
         """Those since the last time. Nothing is reset, so a call in another thread is not lost."""
-        before, self._taken = self._taken, Counts(self._routed, dict(self._fallbacks))
+        before, self._taken = self._taken, Counts(self.routed, dict(self._fallbacks))
         return Counts(self._taken.routed - before.routed, Counter(self._taken.fallbacks) - Counter(before.fallbacks))
 
-    def _make_kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        original, refused, find = self._original.call, self._refusals.known, self._refusals.find
+    @_hidden_from_dynamo
+    def serve_hidden(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.serve(*args, **kwargs)
 
-        # Every routed call pays for each line of this.
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            state = _thread.state
-            if state.inside:
-                return original(args, kwargs)
-            if forward_ad._current_level >= 0:
-                return self._fall_back(DUAL, args, kwargs)
-            if _len_torch_dispatch_stack():  # the operator would offer itself to the mode, and be sent back
-                return self._fall_back(BYPASSED, args, kwargs)
-            if refused and (reason := find((*args, *kwargs.values()) if kwargs else args)):
-                return self._fall_back(reason, args, kwargs)
-            tracking = is_grad_enabled()
-            try:
-                state.inside = True
-                if tracking:  # autograd has recorded the call already, but the inputs still require grad
-                    _set_grad_enabled(False)
-                result = function(*args, **kwargs)
-                self._routed += 1
-                return result
-            except Exception as error:
-                if not self._may_fall_back(error):
-                    raise
-                refusal = self._describe(error, (*args, *kwargs.values()))
-            finally:
-                state.inside = False
-                if tracking:
-                    _set_grad_enabled(True)
-            # Outside the handler, so that an error of PyTorch's does not have ferrule's chained to it.
-            return self._fall_back_first(*refusal, args, kwargs)
+    def count(self, reason: str) -> None:
+        if reason not in self._fallbacks and len(self._fallbacks) >= MOST_REASONS:
+            reason = OTHER
+        self._fallbacks[reason] = self._fallbacks.get(reason, 0) + 1
 
-        _hide_from_dynamo(kernel)
-        return kernel
+    def reason_by_layout(
+        self, reasons: dict[Hashable, str], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
+        return reasons.get(refusals.details((*args, *kwargs.values())))
 
-    def _may_fall_back(self, error: Exception) -> bool:
-        """A fault in the operator may have left an argument half written, and a want of memory may pass."""
-        passing = isinstance(error, torch.OutOfMemoryError | MemoryError | Warning)
-        return isinstance(error, FerruleError) or not (self.overload.writes or passing)
-
-    def _describe(self, error: Exception, values: tuple[Any, ...]) -> tuple[str, bool, tuple[Any, Any]]:
+    def describe(self, error: BaseException, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Refusal | None:
+        """None to raise it: a fault may have left an argument half written, and a want of memory may pass."""
         expected = isinstance(error, FerruleError)
-        reason = summarize(error)
-        return reason.partition(": ")[2] if expected else reason, expected, self._refusals.keys(values, error)
+        passing = isinstance(error, torch.OutOfMemoryError | MemoryError | Warning)
+        if not isinstance(error, Exception) or (not expected and (self.overload.writes or passing)):
+            return None
+        reason, values = summarize(error), (*args, *kwargs.values())
+        # Taken now, since PyTorch's kernel may resize an output.
+        details = None if refusals.holds_for_any_layout(values, error) else refusals.details(values)
+        return _Refusal(
+            reason.partition(": ")[2] if expected else reason, expected, self.outline(*args, **kwargs), details
+        )
 
-    def _count(self, reason: str) -> None:
-        known = reason in self._fallbacks or len(self._fallbacks) < MOST_REASONS
-        self._fallbacks[reason if known else OTHER] += 1
-
-    def _fall_back(self, reason: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if reason:
-            self._count(reason)
-        state = _thread.state
+    def fall_back_first(self, refusal: _Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        reason, expected, outline, details = refusal
         try:
-            state.inside = True
-            return self._original.call(args, kwargs)
-        finally:
-            state.inside = False
-
-    def _fall_back_first(
-        self, reason: str, expected: bool, keys: tuple[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        try:
-            result = self._fall_back(None, args, kwargs)
+            result = self.call_original(*args, **kwargs)
         except Exception:
-            self._count(INVALID)
+            self.count(INVALID)
             raise
-        self._count(reason)
-        self._refusals.remember(*keys, reason)
+        self.count(reason)
+        self._refusals.remember(outline, details, reason)
         if not expected:
             message = f"{self.operator} failed on a call of {self.overload.name}, so PyTorch's kernel ran: {reason}"
             warn_once(("route", self.overload.name), message)

@@ -10,7 +10,6 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 Number = bool | int | float | complex
-NUMBER_TYPES = frozenset({bool, int, float, complex})
 
 
 @functools.cache

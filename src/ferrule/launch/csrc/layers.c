@@ -322,7 +322,8 @@ PyMODINIT_FUNC PyInit__native(void) {
   static PyMethodDef getitem = {"__getitem__", with_grid, METH_O};
   PyObject *method = module ? PyDescr_NewMethod(&PyBaseObject_Type, &getitem) : NULL;
   if (!method || PyModule_AddObjectRef(module, "with_grid", method) < 0 || PyType_Ready(&LaunchType) < 0 ||
-      PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &NodeType) < 0)
+      PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &NodeType) < 0 ||
+      PyModule_AddType(module, &RouteType) < 0)
     Py_CLEAR(module);
   Py_XDECREF(method);
   return module;

@@ -1,13 +1,10 @@
 /* Reads the operands of a call over lists: their layouts, which select a plan, and their addresses, which fill it. */
 #include "native.h"
 
-enum { FLAG_NEGATED = 1, FLAG_TRACKED = 2, FLAG_INFERENCE = 4 };
-enum { TAG_SAME = TAG_TEXT + 1, TAG_LIST };
-
 typedef struct {
   uint8_t *bytes;
   size_t size, room;
-  bool gradients, inference; /* whether these matter: each costs a call into torch for every tensor */
+  bool gradients, inference; /* whether these matter: each is read from every tensor */
 } Key;
 
 /* Seven bits to a byte. The key of a thousand tensors is hashed on every call, so it pays to keep it short. */
@@ -22,70 +19,46 @@ static int put(Key *key, uint64_t number) {
   return DONE;
 }
 
-/* `answer` is a new reference to a bool, or NULL. */
-static int note(PyObject *answer, int flag, int *flags) {
-  if (!answer) return decline_on_error();
-  if (answer == Py_True) *flags |= flag;
-  Py_DECREF(answer);
-  return DONE;
-}
-
-static int put_tensor(Key *key, const Accessors *get, PyObject *tensor, uint64_t *address, int *flags) {
-  void *handle = (char *)tensor + get->offset;
-  Reading reading;
-  int32_t dtype;
-  int64_t rank, *sizes, *strides, first, available, last = 0;
-  bool empty = false;
-  TRY(read_tensor(get, tensor, &reading));
-  if (get->dtype(handle, &dtype) || get->rank(handle, &rank) || get->sizes(handle, &sizes) ||
-      get->strides(handle, &strides) || get->storage_offset(handle, &first) || get->storage_size(handle, &available))
-    return DECLINED;
-  TRY(put(key, reading.word & ~ALIGNED));
-  TRY(put(key, rank));
-  for (int64_t axis = 0; axis < rank; axis++) {
-    TRY(put(key, sizes[axis]));
-    TRY(put(key, strides[axis]));
-    last += (sizes[axis] - 1) * strides[axis];
-    empty |= !sizes[axis];
+static int put_tensor(Key *key, const Accessors *get, PyObject *tensor, uint64_t *address) {
+  Layout layout;
+  TRY(read_layout(get, tensor, &layout));
+  if (!layout.empty && !(layout.reading.address && layout.fits)) return DECLINED; /* a meta tensor has no address */
+  *address = layout.reading.address;
+  TRY(put(key, layout.reading.word & ~ALIGNED));
+  TRY(put(key, layout.rank));
+  for (int64_t axis = 0; axis < layout.rank; axis++) {
+    TRY(put(key, layout.sizes[axis]));
+    TRY(put(key, layout.strides[axis]));
   }
-  /* Its storage was freed under it, or it is a meta tensor. */
-  if (!empty && (!reading.address || (first + last + 1) * (int64_t)get->element_size(dtype) > available))
-    return DECLINED;
-  *address = reading.address;
-  if (key->gradients) TRY(note(PyObject_GetAttr(tensor, name.requires_grad), FLAG_TRACKED, flags));
-  return note(PyObject_CallMethodNoArgs(tensor, name.is_neg), FLAG_NEGATED, flags);
+  bool negated, tracked = false;
+  TRY(read_negated(get, tensor, &negated));
+  if (key->gradients) TRY(read_flag(PyObject_GetAttr(tensor, name.requires_grad), &tracked));
+  return put(key, tracked | negated << 1);
 }
 
 static PyObject *element(PyObject *operand, Py_ssize_t item) {
   return PyTuple_CheckExact(operand) ? PyTuple_GET_ITEM(operand, item) : operand;
 }
 
-/* `addresses` starts at this item in the first operand's row. A number counts by its type alone. */
+/* `addresses` starts at this item in the first operand's row. */
 static int put_cell(Key *key, PyObject **operands, Py_ssize_t position, Py_ssize_t item, bool written,
                     uint64_t *addresses, Py_ssize_t length) {
   PyObject *value = element(operands[position], item);
-  if (value == Py_None) return put(key, TAG_NONE);
-  if (PyBool_Check(value)) return put(key, TAG_BOOL);
-  if (PyFloat_CheckExact(value)) return put(key, TAG_FLOAT);
-  if (PyLong_CheckExact(value)) {
-    int overflow;
-    PyLong_AsLongLongAndOverflow(value, &overflow);
-    return overflow ? DECLINED : put(key, TAG_I64);
-  }
-  int flags = 0;
+  enum Tag tag = tag_of_number(value);
+  if (tag != TAG_ABSENT) return put(key, tag);
+  const Accessors *get = accessors_of(Py_TYPE(value));
+  if (!get) return PyErr_Occurred() ? FAILED : DECLINED;
+  bool inference = false;
+  if (written && key->inference) TRY(read_inference(get, value, &inference));
   Py_ssize_t earlier = 0;
   while (earlier < position && element(operands[earlier], item) != value) earlier++;
   if (earlier < position) { /* in place */
     addresses[position * length] = addresses[earlier * length];
     TRY(put(key, WORD(TAG_SAME, earlier)));
   } else {
-    const Accessors *accessors = accessors_of(Py_TYPE(value));
-    if (!accessors) return PyErr_Occurred() ? FAILED : DECLINED;
-    TRY(put_tensor(key, accessors, value, &addresses[position * length], &flags));
+    TRY(put_tensor(key, get, value, &addresses[position * length]));
   }
-  if (written && key->inference)
-    TRY(note(PyObject_CallMethodNoArgs(value, name.is_inference), FLAG_INFERENCE, &flags));
-  return put(key, flags);
+  return written ? put(key, inference) : DONE;
 }
 
 static int put_operands(Key *key, PyObject *all, Py_ssize_t inputs, uint64_t *addresses, Py_ssize_t length) {

@@ -26,7 +26,7 @@ enum Kind {
 
 enum Tag {
   TAG_ABSENT, TAG_NONE, TAG_BOOL, TAG_ONE, TAG_I32, TAG_I64, TAG_U64, TAG_FLOAT, TAG_TENSOR, TAG_OBJECT, TAG_TUPLE,
-  TAG_INT_VALUE, TAG_FLOAT_VALUE, TAG_TOKEN, TAG_DEFAULT, TAG_TEXT,
+  TAG_INT_VALUE, TAG_FLOAT_VALUE, TAG_TOKEN, TAG_DEFAULT, TAG_TEXT, TAG_LIST, TAG_SAME,
 };
 #define ALIGNED 0x80
 #define NULL_POINTER 0x40 /* may be on any device, so must not share a key with a tensor that may not */
@@ -89,7 +89,17 @@ typedef struct {
   int32_t (*storage_offset)(void *handle, int64_t *out);
   int32_t (*storage_size)(void *handle, int64_t *out);
   size_t (*element_size)(int32_t dtype);
+  size_t keys_offset;                   /* of the dispatch keys within torch's tensor, or 0 if they were not found */
+  uint64_t negative_key, versioned_key; /* their bits */
 } Accessors;
+
+/* The arrays are the tensor's own, and last until Python code runs. */
+typedef struct {
+  Reading reading;
+  int64_t rank, *sizes, *strides;
+  int64_t bytes;    /* from the first element to the end of the last */
+  bool empty, fits; /* it does not fit if its storage was freed under it */
+} Layout;
 
 /* One call on its way down the layers. Every reference is borrowed from the caller or an outer layer. */
 typedef struct {
@@ -123,12 +133,13 @@ typedef struct {
   PyObject *current_device, *deterministic, *interceptors, *grad_enabled, *advance_versions, *advance_unread;
 } Hooks;
 extern Hooks hooks;
-extern PyTypeObject EntryType, NodeType;
+extern PyTypeObject EntryType, NodeType, RouteType;
 
 #define NAMES(each) \
   each(run) each(fn) each(values) each(arg_names) each(grid) each(warmup) each(best_config) each(miss) \
   each(_ferrule_node) each(requires_grad) each(is_neg) each(is_inference) each(fingerprint) each(_calls) \
-  each(_decisions)
+  each(_decisions) each(out) each(dtype) each(_version) each(_current_level) each(count) each(describe) \
+  each(reason_by_layout) each(fall_back_first) each(serve_hidden)
 #define DECLARE(text) PyObject *text;
 typedef struct { NAMES(DECLARE) } Names;
 extern Names name;
@@ -153,6 +164,16 @@ static inline uint64_t dict_version(PyObject *dict) {
 #endif
 }
 
+/* An operator's plan knows a number by its type alone. TAG_ABSENT if it is neither None nor a number that fits. */
+static inline enum Tag tag_of_number(PyObject *value) {
+  if (value == Py_None) return TAG_NONE;
+  if (PyBool_Check(value)) return TAG_BOOL;
+  if (PyFloat_CheckExact(value)) return TAG_FLOAT;
+  int overflow = 1;
+  if (PyLong_CheckExact(value)) PyLong_AsLongLongAndOverflow(value, &overflow);
+  return overflow ? TAG_ABSENT : TAG_I64;
+}
+
 static inline PyObject *key_of(Call *call) {
   return PyBytes_FromStringAndSize((const char *)call->words, call->word_count * sizeof(uint64_t));
 }
@@ -160,6 +181,10 @@ static inline PyObject *key_of(Call *call) {
 /* tensors.c */
 const Accessors *accessors_of(PyTypeObject *type); /* NULL for any other class, or with an exception */
 int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading);
+int read_layout(const Accessors *get, PyObject *tensor, Layout *layout);
+int read_flag(PyObject *answer, bool *flag);
+int read_negated(const Accessors *get, PyObject *tensor, bool *flag);
+int read_inference(const Accessors *get, PyObject *tensor, bool *flag);
 
 /* grids.c */
 int find_grid(Node *node, Entry *entry, Call *call, long out[3]);
@@ -173,6 +198,7 @@ int put_result_of(Call *call, PyObject *result);
 int decline_on_error(void);
 
 /* plans.c */
+extern _Thread_local PyObject *versioned_by_caller; /* an output whose version a recipe leaves alone, or NULL */
 int check_interceptors(void);
 PyObject *run_planned(PyObject *module, PyObject *arguments);
 PyObject *call_natively(PyObject *module, PyObject *type);

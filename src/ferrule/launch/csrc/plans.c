@@ -12,38 +12,33 @@ typedef struct {
   uint64_t address, end;
 } Extent;
 
-/* `flag` is a new reference to a bool, or NULL. */
-static int put_flag(Call *call, PyObject *flag) {
-  if (!flag) return decline_on_error();
-  Py_DECREF(flag);
-  return put_word(call, flag == Py_True);
+_Thread_local PyObject *versioned_by_caller;
+
+static int put_grad_mode(Call *call) {
+  bool enabled;
+  TRY(read_flag(PyObject_CallNoArgs(hooks.grad_enabled), &enabled));
+  return put_word(call, enabled);
 }
 
 static int put_layout(Call *call, const Accessors *get, PyObject *tensor, bool written, Extent *extent) {
-  void *handle = (char *)tensor + get->offset;
-  Reading reading;
-  int32_t dtype;
-  int64_t rank, *sizes, *strides, first, available, last = 0;
-  TRY(read_tensor(get, tensor, &reading));
-  if (get->dtype(handle, &dtype) || get->rank(handle, &rank) || get->sizes(handle, &sizes) ||
-      get->strides(handle, &strides) || get->storage_offset(handle, &first) || get->storage_size(handle, &available))
-    return DECLINED;
-  TRY(put_word(call, reading.word & ~ALIGNED));
-  TRY(put_word(call, rank));
-  for (int64_t axis = 0; axis < rank; axis++) {
-    TRY(put_word(call, sizes[axis]));
-    TRY(put_word(call, strides[axis]));
-    last += (sizes[axis] - 1) * strides[axis];
+  Layout layout;
+  TRY(read_layout(get, tensor, &layout));
+  TRY(put_word(call, layout.reading.word & ~ALIGNED));
+  TRY(put_word(call, layout.rank));
+  for (int64_t axis = 0; axis < layout.rank; axis++) {
+    TRY(put_word(call, layout.sizes[axis]));
+    TRY(put_word(call, layout.strides[axis]));
   }
-  if (reading.address) {
-    int64_t size = get->element_size(dtype);
-    if ((first + last + 1) * size > available) return DECLINED; /* the storage was freed under it */
-    *extent = (Extent){reading.address, reading.address + (last + 1) * size};
+  if (layout.reading.address) {
+    if (!layout.fits) return DECLINED;
+    *extent = (Extent){layout.reading.address, layout.reading.address + layout.bytes};
   }
-  TRY(put_flag(call, PyObject_GetAttr(tensor, name.requires_grad)));
-  if (call->words[call->word_count - 1]) TRY(put_flag(call, PyObject_CallNoArgs(hooks.grad_enabled)));
-  if (written) TRY(put_flag(call, PyObject_CallMethodNoArgs(tensor, name.is_inference)));
-  return put_flag(call, PyObject_CallMethodNoArgs(tensor, name.is_neg));
+  bool tracked, negated, inference = false;
+  TRY(read_negated(get, tensor, &negated));
+  if (written) TRY(read_inference(get, tensor, &inference));
+  TRY(read_flag(PyObject_GetAttr(tensor, name.requires_grad), &tracked));
+  TRY(put_word(call, tracked | negated << 1 | inference << 2));
+  return tracked ? put_grad_mode(call) : DONE;
 }
 
 /* Anything else: Python answers None, or (a tuple of facts, its first address, the address after its last). */
@@ -58,19 +53,22 @@ static int put_fingerprint(Call *call, Node *node, PyObject *value, Extent *exte
   }
   Py_DECREF(answer);
   TRY(status);
-  return put_flag(call, PyObject_CallNoArgs(hooks.grad_enabled));
+  return put_grad_mode(call);
 }
 
-/* A number counts by its type alone. */
+/* ATen passes dimensions as a list. */
+static int put_option(Call *call, PyObject *value) {
+  if (!PyList_CheckExact(value)) return put_constant(call, value, 0);
+  PyObject *items = PyList_AsTuple(value);
+  int status = items ? put_word(call, TAG_LIST) : FAILED;
+  if (status == DONE) status = put_constant(call, items, 0);
+  Py_XDECREF(items);
+  return status;
+}
+
 static int put_operand(Call *call, Node *node, PyObject *value, bool written, Extent *extent) {
-  if (value == Py_None) return put_word(call, TAG_NONE);
-  if (PyBool_Check(value)) return put_word(call, TAG_BOOL);
-  if (PyFloat_CheckExact(value)) return put_word(call, TAG_FLOAT);
-  if (PyLong_CheckExact(value)) {
-    int overflow;
-    PyLong_AsLongLongAndOverflow(value, &overflow);
-    return overflow ? DECLINED : put_word(call, TAG_I64);
-  }
+  enum Tag tag = tag_of_number(value);
+  if (tag != TAG_ABSENT) return put_word(call, tag);
   const Accessors *accessors = accessors_of(Py_TYPE(value));
   if (accessors) return put_layout(call, accessors, value, written, extent);
   return PyErr_Occurred() ? FAILED : put_fingerprint(call, node, value, extent);
@@ -110,7 +108,7 @@ static int describe_operands(Call *call, Node *node) {
     if (!call->bound[i] && (call->bound[i] = PyTuple_GET_ITEM(node->defaults, i)) == hooks.missing) return DECLINED;
     PyObject *value = call->bound[i];
     extents[i] = (Extent){0, 0};
-    if (PyBytes_AS_STRING(node->kinds)[i] == KIND_CONSTEXPR) TRY(put_constant(call, value, 0));
+    if (PyBytes_AS_STRING(node->kinds)[i] == KIND_CONSTEXPR) TRY(put_option(call, value));
     else TRY(put_operand(call, node, value, i >= node->positional, &extents[i]));
     if (i >= node->positional && value != Py_None) TRY(put_neighbours(call, extents, i));
   }
@@ -162,7 +160,7 @@ static PyObject *follow(PyObject *recipe, PyObject **operands, Py_ssize_t count)
   }
   if (outputs && FIELD(LAUNCH) != Py_None && launch(recipe, operands) < 0) Py_CLEAR(outputs);
   for (Py_ssize_t i = 0; outputs && given && i < output_count; i++) {
-    if (PyTuple_GET_ITEM(FIELD(ALLOCATORS), i) != Py_None) continue;
+    if (PyTuple_GET_ITEM(FIELD(ALLOCATORS), i) != Py_None || first[i] == versioned_by_caller) continue;
     PyObject *advance = accessors_of(Py_TYPE(first[i])) ? hooks.advance_versions : hooks.advance_unread;
     PyObject *written = PyErr_Occurred() ? NULL : PyTuple_Pack(1, first[i]);
     PyObject *ignored = written ? PyObject_CallOneArg(advance, written) : NULL;

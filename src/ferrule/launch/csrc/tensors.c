@@ -35,3 +35,49 @@ int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading) {
                   (data ? 0 : NULL_POINTER);
   return DONE;
 }
+
+int read_layout(const Accessors *get, PyObject *tensor, Layout *layout) {
+  void *handle = (char *)tensor + get->offset;
+  int64_t first, available, last = 0;
+  TRY(read_tensor(get, tensor, &layout->reading));
+  if (get->rank(handle, &layout->rank) || get->sizes(handle, &layout->sizes) ||
+      get->strides(handle, &layout->strides) || get->storage_offset(handle, &first) ||
+      get->storage_size(handle, &available))
+    return DECLINED;
+  layout->empty = false;
+  for (int64_t axis = 0; axis < layout->rank; axis++) {
+    last += (layout->sizes[axis] - 1) * layout->strides[axis];
+    layout->empty |= !layout->sizes[axis];
+  }
+  int64_t size = get->element_size((uint16_t)(layout->reading.word >> 8));
+  layout->bytes = (last + 1) * size;
+  layout->fits = first * size + layout->bytes <= available;
+  return DONE;
+}
+
+/* `answer` is a new reference to a bool, or NULL. */
+int read_flag(PyObject *answer, bool *flag) {
+  *flag = answer == Py_True;
+  if (!answer) return decline_on_error();
+  Py_DECREF(answer);
+  return DONE;
+}
+
+/* The stable interface lacks the next two facts, and torch's methods for them let go of the GIL, which is slow. */
+static uint64_t dispatch_keys(const Accessors *get, PyObject *tensor) {
+  char *implementation = *(char **)((char *)tensor + get->offset);
+  return *(uint64_t *)(implementation + get->keys_offset);
+}
+
+int read_negated(const Accessors *get, PyObject *tensor, bool *flag) {
+  if (!get->keys_offset) return read_flag(PyObject_CallMethodNoArgs(tensor, name.is_neg), flag);
+  *flag = dispatch_keys(get, tensor) & get->negative_key;
+  return DONE;
+}
+
+/* `get` may be NULL. */
+int read_inference(const Accessors *get, PyObject *tensor, bool *flag) {
+  if (!get || !get->keys_offset) return read_flag(PyObject_CallMethodNoArgs(tensor, name.is_inference), flag);
+  *flag = !(dispatch_keys(get, tensor) & get->versioned_key);
+  return DONE;
+}
