@@ -195,3 +195,15 @@ def test_the_common_calls_run_one_python_frame(gpu):
             function(*args, **kwargs)
         assert len(library_calls(seen)) == 1, function
         assert len(gpu.take()) == 2
+
+
+def test_a_list_of_dimensions_is_read_at_each_call():
+    x, dims = torch.arange(6.0).view(2, 3), [0]
+    assert ops.sum(x, dims).tolist() == [3, 5, 7]
+    dims[0] = 1
+    assert ops.sum(x, dims).tolist() == [3, 12]
+    for _ in range(2):
+        dims[0] = 1
+        total = ops.sum(x.requires_grad_(), dims)
+        dims[0] = 0
+        assert torch.autograd.grad(total, x, torch.tensor([1.0, 2.0]))[0].tolist() == [[1] * 3, [2] * 3]
