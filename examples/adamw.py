@@ -23,28 +23,37 @@ class AdamW(torch.optim.Optimizer):
     def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
 
-    def _advanced_state(self, param):
-        state = self.state[param]
-        if not state:
-            state.update(step=0, mean=torch.zeros_like(param), square=torch.zeros_like(param))
-        state["step"] += 1
-        return state
+    def _advance(self, group):
+        """Lists of the parameters that have a gradient, their gradients, their two moments and their steps."""
+        params, grads, means, squares, steps = [], [], [], [], []
+        for param in group["params"]:
+            if (grad := param.grad) is None:
+                continue
+            if not (state := self.state[param]):
+                state.update(step=0, mean=torch.zeros_like(param), square=torch.zeros_like(param))
+            state["step"] = step = state["step"] + 1
+            params.append(param)
+            grads.append(grad)
+            means.append(state["mean"])
+            squares.append(state["square"])
+            steps.append(step)
+        return params, grads, means, squares, steps
 
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
             lr, (beta1, beta2) = group["lr"], group["betas"]
-            params = [param for param in group["params"] if param.grad is not None]
-            states = [self._advanced_state(param) for param in params]
-            means, squares = [state["mean"] for state in states], [state["square"] for state in states]
+            params, grads, means, squares, steps = self._advance(group)
+            # A parameter that has missed a gradient is at an earlier step than the others.
+            step_sizes = {step: lr / (1 - beta1**step) for step in set(steps)}
+            corrections = {step: (1 - beta2**step) ** -0.5 for step in step_sizes}
             adamw.foreach(
                 params,
-                [param.grad for param in params],
+                grads,
                 means,
                 squares,
-                # Lists, because a parameter that has missed a gradient is at an earlier step than the others.
-                step_size=[lr / (1 - beta1 ** state["step"]) for state in states],
-                correction=[(1 - beta2 ** state["step"]) ** -0.5 for state in states],
+                step_size=[step_sizes[step] for step in steps],
+                correction=[corrections[step] for step in steps],
                 shrink=1 - lr * group["weight_decay"],
                 gain1=1 - beta1,
                 gain2=1 - beta2,

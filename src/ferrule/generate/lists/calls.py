@@ -1,6 +1,6 @@
 """A call over lists: find the plan for these layouts, see that the items are independent, and launch each group."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -26,9 +26,9 @@ from ferrule.triton_api.guards import Guard, all_hold
 _MAX_ITEMS = 1 << 16
 
 
-def _words(numbers: list[Any], dtype: torch.dtype) -> Words:
+def _words(numbers: Iterable[Any], dtype: torch.dtype) -> Words:
     kind = np.float64 if dtype.is_floating_point else np.uint64 if dtype == torch.uint64 else np.int64
-    return np.array(numbers, kind).view(np.int64)
+    return np.fromiter(numbers, kind).view(np.int64)
 
 
 class _Conditional(Protocol):
@@ -115,7 +115,7 @@ class BaseListCalls(Generic[_Plan]):
                 arguments.append(None if lists.listed[position] else slot(value) if slot else value)
             elif by_value and slot and dtype:
                 numbers = value if len(group.indices) == lists.length else map(value.__getitem__, group.indices)
-                rows[HEADER_ROWS + tabled.index(position)] = _words(list(map(slot, numbers)), dtype)
+                rows[HEADER_ROWS + tabled.index(position)] = _words(map(slot, numbers), dtype)
         sides, num_warps = group.tile
         try:
             group.launch(table.upload(rows, group.device), *group.extents, *arguments, *sides, num_warps=num_warps)
