@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.session import RESULTS, Session
+from ferrule.errors import SettingError
 
 SUITES = ("launch", "tuning", "pointwise", "reductions", "models", "dispatch", "fleet")
 
@@ -26,6 +27,13 @@ def main() -> int:
     parser.add_argument("--no-peers", action="store_true", help="time ferrule alone")
     parser.add_argument("--output", type=Path, default=RESULTS, metavar="DIR", help="where SUITE.json goes")
     parser.add_argument("--commit", help="the commit to record, where git cannot tell")
+    parser.add_argument(
+        "--routed",
+        nargs="+",
+        default=[],
+        metavar="NAMES",
+        help="for the suite models: sets of operators to time beside the default one, such as add,mul or default,-neg",
+    )
     options = parser.parse_args()
 
     suite = importlib.import_module(f"benchmarks.{options.suite}")
@@ -35,6 +43,13 @@ def main() -> int:
             parser.error(f"no part's name contains {word!r}. The parts are: {'; '.join(parts)}")
     if getattr(suite, "NEEDS_GPU", True) and not torch.cuda.is_available():
         parser.error(f"the {options.suite} suite needs an NVIDIA GPU")
+    if options.routed:
+        if options.suite != "models":
+            parser.error("--routed is for the models suite")
+        try:
+            suite.compare(options.routed)
+        except SettingError as error:
+            parser.error(str(error))
 
     session = Session(
         options.output / f"{options.suite}.json",

@@ -12,8 +12,8 @@ MILLISECONDS = 20
 COPIED_BYTES = 2**31
 
 
-def _device_us(call: Callable) -> float:
-    return 1e3 * do_bench(call, warmup=MILLISECONDS / 4, rep=MILLISECONDS, return_mode="median")
+def device_us(call: Callable, milliseconds: float = MILLISECONDS) -> float:
+    return 1e3 * do_bench(call, warmup=milliseconds / 4, rep=milliseconds, return_mode="median")
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def bytes_per_us() -> float:
     """The rate of a large copy, counting what it reads and what it writes."""
     source = torch.randn(COPIED_BYTES // 4, device="cuda")
     copy = functools.partial(torch.empty_like(source).copy_, source)
-    return 2 * COPIED_BYTES / statistics.median(_device_us(copy) for _ in range(ROUNDS))
+    return 2 * COPIED_BYTES / statistics.median(device_us(copy) for _ in range(ROUNDS))
 
 
 def floor_us(inputs: tuple, result: torch.Tensor) -> float:
@@ -31,7 +31,7 @@ def floor_us(inputs: tuple, result: torch.Tensor) -> float:
 def device_medians(contenders: dict[str, Callable], inputs: tuple) -> dict[str, float]:
     """Microseconds for each call. The contenders take turns."""
     rounds = [
-        {name: _device_us(functools.partial(function, *inputs)) for name, function in contenders.items()}
+        {name: device_us(functools.partial(function, *inputs)) for name, function in contenders.items()}
         for _ in range(ROUNDS)
     ]
     return {name: statistics.median(each[name] for each in rounds) for name in contenders}

@@ -35,6 +35,7 @@ class Workload:
     exact: list[torch.Tensor]  # those of the same model in fp32
     compile: Callable[[], object]  # from then on, the steps are torch.compile's
     steps: int  # in one turn
+    rounds: int  # more where the host is the limit, since its time varies more
 
     def __post_init__(self) -> None:
         self.exact = [each.cpu() for each in self.exact]
@@ -67,7 +68,7 @@ def _llama() -> torch.nn.Module:
         return AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA), dtype=torch.bfloat16).eval()
 
 
-def _llama_on(shape: tuple[int, int], steps: int) -> Workload:
+def _llama_on(shape: tuple[int, int], steps: int, rounds: int) -> Workload:
     model = _llama()
     torch.manual_seed(1)
     tokens = torch.randint(LLAMA["vocab_size"], shape, device=DEVICE)
@@ -76,16 +77,21 @@ def _llama_on(shape: tuple[int, int], steps: int) -> Workload:
     def step(model: torch.nn.Module = model, tokens: torch.Tensor = tokens) -> torch.Tensor:
         return model(tokens, use_cache=False).logits[-1, -CHECKED_POSITIONS:]
 
+    def compile_layers() -> None:
+        """They share their code. The whole model would be compiled sixteen times over."""
+        for layer in model.model.layers:
+            layer.compile(dynamic=False)
+
     exact = step(copy.deepcopy(model).float(), tokens[-1:])
-    return Workload(step, lambda: [step()], [exact], functools.partial(model.compile, dynamic=False), steps)
+    return Workload(step, lambda: [step()], [exact], compile_layers, steps, rounds)
 
 
 def llama_prompts() -> Workload:
-    return _llama_on(PROMPTS, steps=2)
+    return _llama_on(PROMPTS, steps=2, rounds=6)
 
 
 def llama_token() -> Workload:
-    return _llama_on((1, 1), steps=5)
+    return _llama_on((1, 1), steps=3, rounds=24)
 
 
 def resnet() -> Workload:
@@ -118,7 +124,7 @@ def resnet() -> Workload:
         for block in blocks:
             block.compile(dynamic=False)
 
-    return Workload(step, results, results(mixed=False), compile_blocks, steps=3)
+    return Workload(step, results, results(mixed=False), compile_blocks, steps=2, rounds=20)
 
 
 WORKLOADS = {

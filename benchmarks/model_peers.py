@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from benchmarks.model_cases import WORKLOADS
 
 PREPARE_SECONDS = 65
 MEASURE_SECONDS = 5
-TURNS = 3
+TURNS = 7
 
 
 def trial(peer: str, case: str, failure: str) -> Callable[[], float]:
@@ -30,7 +31,8 @@ def trial(peer: str, case: str, failure: str) -> Callable[[], float]:
         workload.check(workload.results())
     except Exception as error:
         Path(failure).write_text(f"{type(error).__name__}: {error}".splitlines()[0])
-        raise
+        traceback.print_exc()
+        os._exit(1)  # with a broken context, an orderly exit may hang until the deadline
     return lambda: statistics.median(workload.turn_us() for _ in range(TURNS))
 
 
@@ -52,13 +54,16 @@ class Peer:
             self.stop()
 
     def measure(self) -> float | None:
+        """None if it has failed, now or before."""
         try:
             return None if self.failure else self._process.measure(MEASURE_SECONDS)
-        except (RuntimeError, subprocess.TimeoutExpired) as error:
-            self.failure = str(error) if isinstance(error, RuntimeError) else f"no figure after {MEASURE_SECONDS} s"
-            return None
+        except subprocess.TimeoutExpired:
+            self.failure = f"no figure after {MEASURE_SECONDS} s"
+        except Exception as error:
+            self.failure = str(error)
         finally:
             self.stop()
+        return None
 
     def stop(self) -> None:
         child = self._process.child

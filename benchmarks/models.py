@@ -2,31 +2,44 @@
 
 import contextlib
 import functools
+import math
 import statistics
 from collections.abc import Iterator
 
-from benchmarks import model_peers, operators
+from benchmarks import model_peers, operators, turns
 from benchmarks.model_cases import WORKLOADS, Workload
-from benchmarks.operators import enable
 from benchmarks.session import Session
-
-ROUNDS = 5
 
 _workloads: dict[str, Workload] = {}
 _peers: list[model_peers.Peer] = []
+_candidates: list[str] = []
+
+
+def _enable(routed: str):
+    """Takes names with commas between them. One with a minus before it is left out."""
+    names = [name.strip() for name in routed.split(",") if name.strip()]
+    excluded = [name[1:] for name in names if name.startswith("-")]
+    return operators.enable([name for name in names if not name.startswith("-")], excluded)
+
+
+def compare(candidates: list[str]) -> None:
+    """Times these sets of operators beside the default one. A wrong name raises now, before any time is spent."""
+    for routed in candidates:
+        _enable(routed).undo()
+    _candidates[:] = candidates
 
 
 def _routings(case: str) -> dict[str, str]:
-    """What each row includes."""
+    """What each row routes."""
     everything = {f"{case}, every operator routed": "all"} if case.startswith("Llama") else {}
-    return {case: "default", **everything}
+    return {case: "default", **({f"{case}, routing {each}": each for each in _candidates} or everything)}
 
 
 def _warm(case: str) -> None:
     workload = WORKLOADS[case]()
     _workloads[case] = workload
-    for included in _routings(case).values():
-        with enable(included):
+    for routed in _routings(case).values():
+        with _enable(routed):
             workload.step()
 
 
@@ -49,8 +62,8 @@ def prepare(session: Session, chosen: list[str]) -> Iterator[None]:
         yield
 
 
-def _check(session: Session, label: str, workload: Workload, included: str) -> None:
-    with enable(included) as routing:
+def _check(session: Session, label: str, workload: Workload, routed: str) -> None:
+    with _enable(routed) as routing:
         results = workload.results()
     workload.check(results)
     summary = routing.summary()
@@ -63,25 +76,33 @@ def _check(session: Session, label: str, workload: Workload, included: str) -> N
     session.note(f"Routed in a step of {label}", ", ".join(calls))
 
 
+def _time_peers(session: Session, case: str) -> dict[str, float]:
+    peers = [peer for peer in _peers if peer.case == case]
+    times = {peer.name: time for peer in peers if (time := peer.measure()) is not None}
+    if peers:  # also without a failure, so that the note of an earlier run is replaced
+        failures = [f"{peer.name} ({peer.failure.rstrip('.')})" for peer in peers if peer.name not in times]
+        session.note(f"Peers that failed on {case}", "; ".join(failures) or "none")
+    return times
+
+
 def _model(case: str, session: Session) -> None:
     workload, right = _workloads[case], {}
-    for label, included in _routings(case).items():
+    for label, routed in _routings(case).items():
         with session.attempt(label):
-            _check(session, label, workload, included)
-            right[label] = included
-    samples = {label: [] for label in [*right, "eager"]}
-    for _ in range(ROUNDS):
-        for label, turns in samples.items():
-            with enable(right.get(label, [])):
-                turns.append(workload.turn_us())
-    times = {"eager": statistics.median(samples.pop("eager"))}
-    for peer in _peers:
-        if peer.case == case and (time := peer.measure()) is not None:
-            times[peer.name] = time
-        elif peer.case == case:
-            session.note(f"{case}, {peer.name}", peer.failure.rstrip("."))
-    for label, turns in samples.items():
-        session.row(label, "us", statistics.median(turns), peers=times)
+            _check(session, label, workload, routed)
+            right[label] = routed
+
+    def turn(label: str) -> float:
+        with _enable(right.get(label, "")):
+            return workload.turn_us()
+
+    labels = [*right, "eager"]
+    samples = turns.sample(turn, labels, math.ceil(workload.rounds / len(labels)) * len(labels))
+    eager = samples.pop("eager")
+    peers = {"eager": statistics.median(eager), **_time_peers(session, case)}
+    for label, times in samples.items():
+        session.row(label, "us", statistics.median(times), peers=peers)
+        session.note(f"Over eager's time, {label}", turns.ratio(times, eager))
 
 
 PARTS = {**{case: functools.partial(_model, case) for case in WORKLOADS}, "operators": operators.run}

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from triton.testing import do_bench
 
 import ferrule
-from benchmarks import model_cases, operator_cases
+from benchmarks import model_cases, operator_cases, turns
+from benchmarks.device import device_us
 from benchmarks.operator_cases import CASES
 from benchmarks.session import Session
 
@@ -21,10 +21,12 @@ BURSTS, CALLS = 3, 100
 COMPILE_THREADS = 8
 NOISE = 1.03
 GAIN = 1.1
+# The cases that are not named after their operator.
+OPERATORS = {"to float32": "_to_copy", "fill_": "fill"}
 
 
-def enable(include=None):
-    return ferrule.enable(include, device=model_cases.DEVICE)
+def enable(include=None, exclude=None):
+    return ferrule.enable(include, exclude, device=model_cases.DEVICE)
 
 
 @functools.cache
@@ -50,24 +52,20 @@ def compile_kernels() -> None:
     torch.cuda.synchronize()
 
 
-def _checked(calls: dict[str, Callable]) -> tuple[list[str], list[str]]:
-    """The operators that the calls are routed to, and the reasons of any fallbacks."""
+def _checked(calls: dict[str, Callable], operator: str) -> list[str]:
+    """Why not all of the calls are routed."""
     expected = []
     for call in calls.values():
         result = call()
         expected.append(result.clone())
         result.zero_()  # an operator that works in place must not find the answer there
-    with enable("all") as routing:
+    with enable(operator) as routing:
         results = [call() for call in calls.values()]
     for actual, wanted in zip(results, expected, strict=True):
         if actual.dtype != wanted.dtype or not torch.equal(actual, wanted):
             torch.testing.assert_close(actual, wanted, rtol=0.02, atol=0.01 * float(wanted.float().abs().mean()))
-    summary = routing.summary()
-    return sorted(summary), sorted({reason for counts in summary.values() for reason in counts.fallbacks})
-
-
-def _device_us(call: Callable) -> float:
-    return 1e3 * do_bench(call, warmup=MILLISECONDS / 4, rep=MILLISECONDS, return_mode="median")
+    counts = routing.summary().get(operator)
+    return sorted(counts.fallbacks) if counts else ["never called"]
 
 
 def _host_us(call: Callable) -> float:
@@ -81,15 +79,18 @@ def _host_us(call: Callable) -> float:
     return statistics.median(bursts)
 
 
-def _times(calls: dict[str, Callable], operators: list[str]) -> dict[str, tuple[float, float]]:
+def _times(calls: dict[str, Callable], operator: str) -> dict[str, tuple[float, ...]]:
     """Routed, then PyTorch's own, for each layout."""
-    samples = {layout: ([], []) for layout in calls}
-    for _ in range(ROUNDS):
-        for side, included in enumerate([operators, []]):
-            with enable(included):
-                for layout, call in calls.items():
-                    samples[layout][side].append((_host_us if layout == "small" else _device_us)(call))
-    return {layout: (statistics.median(ours), statistics.median(eager)) for layout, (ours, eager) in samples.items()}
+
+    def turn(side: str) -> dict[str, float]:
+        with enable(operator if side == "routed" else []):
+            return {
+                layout: _host_us(call) if layout == "small" else device_us(call, MILLISECONDS)
+                for layout, call in calls.items()
+            }
+
+    sides = turns.sample(turn, ["routed", "eager"], ROUNDS).values()
+    return {layout: tuple(statistics.median(each[layout] for each in side) for side in sides) for layout in calls}
 
 
 def run(session: Session) -> None:
@@ -97,18 +98,18 @@ def run(session: Session) -> None:
     added = []
     for name, calls in _calls().items():
         with session.attempt(name):
-            operators, reasons = _checked(calls)
-            if reasons or not operators:
-                verdicts["absent"].append(f"{name} ({reasons[0].rstrip('.')})" if reasons else name)
+            operator = OPERATORS.get(name, name)
+            if reasons := _checked(calls, operator):
+                verdicts["absent"].append(f"{name} ({reasons[0].rstrip('.')})")
                 continue
-            times = _times(calls, operators)
+            times = _times(calls, operator)
             for layout, (ours, eager) in times.items():
                 label = "host time" if layout == "small" else layout
                 session.row(f"{name}, {label}", "us", ours, peers={"eager": eager})
             added.append(times["small"][0] - times["small"][1])
             ratios = [ours / eager for layout, (ours, eager) in times.items() if layout != "small"]
             verdict = "slower" if max(ratios) > NOISE else "faster" if min(ratios) < 1 / GAIN else "level"
-            verdicts[verdict].append(name if operators == [name] else f"{name} (as {' and '.join(operators)})")
+            verdicts[verdict].append(name if operator == name else f"{name} (as {operator})")
     subjects = {
         "faster": f"At least {GAIN}x as fast as eager in one layout, and within {NOISE - 1:.0%} in all",
         "level": "Level with eager",
