@@ -1,4 +1,4 @@
-"""A runtime for Triton kernels. Only the names in `__all__` and the modules `compat`, `math` and `ops` are public."""
+"""A runtime for Triton kernels. Only the names in `__all__` and the modules in `_MODULES` are public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,6 +7,7 @@ from ferrule.errors import FerruleError
 from ferrule.settings import settings
 
 if TYPE_CHECKING:
+    from ferrule import attention as attention
     from ferrule import compat as compat
     from ferrule import math as math
     from ferrule import ops as ops
@@ -51,6 +52,7 @@ __all__ = [
     "warm",
 ]
 
+_MODULES = ("attention", "compat", "math", "ops")
 # Imported on first use, so that compile workers and `ferrule --help` do not pay for torch.
 _HOMES = {
     "Config": "triton_api",
@@ -77,7 +79,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("compat", "math", "ops"):
+        if name in _MODULES:
             return importlib.import_module(f"ferrule.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'ferrule' has no attribute {name!r}")

@@ -53,6 +53,7 @@ def test_where_a_call_runs(standin):
         named(where, target, targets=target)
     for _ in range(2):
         assert where(X, {"cache": [standin.tensor(1, device=1)]}) == where(device="cuda:1") == "sm_80"
+        assert where(device=ferrule.device(1)) == where(device=ferrule.device("sm_80")) == "sm_80"
         assert where(X, {"cache": [X]}) == where(device=torch.device("cpu")) == "cpu"
         for index, expected in enumerate(("sm_90", "sm_80")):
             standin.set_device(index)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError, SettingError, suggest
+from ferrule.hardware.properties import Properties
 from ferrule.triton_api.code import MAX_NESTING
 
 SCALARS = (type(None), bool, int, float, str)
@@ -151,7 +152,7 @@ def place_of(arguments: dict[str, Any]) -> Any:
     if places:
         return places[0]
     named = arguments.get("device")
-    return named if isinstance(named, (torch.device, str, int)) and str(named) != "meta" else None
+    return named if isinstance(named, (torch.device, str, int, Properties)) and str(named) != "meta" else None
 
 
 def fingerprint(value: Any) -> tuple[Any, ...] | None:

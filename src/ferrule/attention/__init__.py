@@ -1,0 +1,45 @@
+"""Attention over paged and ragged KV caches, with FlashInfer's names. docs/attention.md is the guide."""
+
+from ferrule.attention.appending import append_paged_kv_cache, append_paged_mla_kv_cache
+from ferrule.attention.decode import BatchDecodeWithPagedKVCacheWrapper
+from ferrule.attention.indexing import get_batch_indices_positions, get_indptr, get_seq_lens, packbits, segment_packbits
+from ferrule.attention.latent import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
+from ferrule.attention.positions import get_alibi_slopes
+from ferrule.attention.prefill import BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper
+from ferrule.attention.rope import (
+    apply_rope,
+    apply_rope_inplace,
+    apply_rope_pos_ids,
+    apply_rope_pos_ids_inplace,
+    apply_rope_with_cos_sin_cache,
+    apply_rope_with_cos_sin_cache_inplace,
+)
+from ferrule.attention.single import single_decode_with_kv_cache, single_prefill_with_kv_cache
+from ferrule.attention.states import merge_state, merge_state_in_place, merge_states
+
+__all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchMLAPagedAttentionWrapper",
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
+    "MLAPlanMetadata",
+    "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
+    "apply_rope",
+    "apply_rope_inplace",
+    "apply_rope_pos_ids",
+    "apply_rope_pos_ids_inplace",
+    "apply_rope_with_cos_sin_cache",
+    "apply_rope_with_cos_sin_cache_inplace",
+    "get_alibi_slopes",
+    "get_batch_indices_positions",
+    "get_indptr",
+    "get_seq_lens",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
+    "packbits",
+    "segment_packbits",
+    "single_decode_with_kv_cache",
+    "single_prefill_with_kv_cache",
+]

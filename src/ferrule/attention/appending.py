@@ -1,0 +1,228 @@
+"""Writing new tokens into a paged cache."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ferrule import math
+from ferrule.attention import operands
+from ferrule.attention.choice import by_device
+from ferrule.attention.problem import FP8_DTYPES, WIDE_DTYPES, positive, read_layout
+from ferrule.backends.dispatcher import dispatch
+from ferrule.errors import OperandError
+from ferrule.generate.dtypes import short_name
+from ferrule.kernel.decorators import jit
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+Tensors = tuple[torch.Tensor, ...]
+_BLOCK = 1024
+
+
+@triton.jit
+def _copy_heads(
+    source, target, source_head, target_head, scale, heads, DIMS: tl.constexpr, FP8: tl.constexpr, BLOCK: tl.constexpr
+):
+    elements = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    head, dim, inside = (elements // DIMS).to(tl.int64), elements % DIMS, elements < heads * DIMS
+    values = tl.load(source + head * source_head + dim, inside)
+    if FP8 != "":
+        values = math.float_to_fp8(tl.div_rn(values.to(tl.float32), tl.cast(scale, tl.float32)), FP8, True)
+    tl.store(target + head * target_head + dim, values, inside)
+
+
+@jit(do_not_specialize=["requests", "listed", "pages"])
+def append_tokens(
+    k_cache,
+    v_cache,
+    k,
+    v,
+    batch_indices,
+    positions,
+    kv_indices,
+    kv_indptr,
+    k_page,
+    k_slot,
+    k_head,
+    v_page,
+    v_slot,
+    v_head,
+    new_k_token,
+    new_k_head,
+    new_v_token,
+    new_v_head,
+    k_scale,
+    v_scale,
+    requests,
+    listed,
+    pages,
+    HEADS: tl.constexpr,
+    PAGE: tl.constexpr,
+    K_DIMS: tl.constexpr,
+    V_DIMS: tl.constexpr,
+    FP8: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """The grid is tokens by blocks of their elements. A token with no place in the cache is not written."""
+    token = tl.program_id(0).to(tl.int64)
+    request, position = tl.load(batch_indices + token), tl.load(positions + token).to(tl.int64)
+    valid = (request >= 0) & (request < requests) & (position >= 0)
+    entry = tl.load(kv_indptr + request, valid, 0) + position // PAGE
+    valid &= (entry >= 0) & (entry < tl.load(kv_indptr + request + 1, valid, 0)) & (entry < listed)
+    page, slot = tl.load(kv_indices + entry, valid, -1).to(tl.int64), position % PAGE
+    if (page >= 0) & (page < pages):
+        k_row, v_row = k_cache + page * k_page + slot * k_slot, v_cache + page * v_page + slot * v_slot
+        _copy_heads(k + token * new_k_token, k_row, new_k_head, k_head, k_scale, HEADS, K_DIMS, FP8, BLOCK)
+        _copy_heads(v + token * new_v_token, v_row, new_v_head, v_head, v_scale, HEADS, V_DIMS, FP8, BLOCK)
+
+
+@dispatch(rank=by_device)
+def _append(
+    out: torch.Tensor, v_cache: torch.Tensor, new: Tensors, indices: Tensors, scales: tuple[float, float]
+) -> None: ...
+
+
+def _raw(x: torch.Tensor) -> torch.Tensor:
+    return x.view(torch.uint8) if x.dtype in FP8_DTYPES else x
+
+
+@_append.register("triton")
+def _by_kernel(
+    out: torch.Tensor, v_cache: torch.Tensor, new: Tensors, indices: Tensors, scales: tuple[float, float]
+) -> None:
+    k, v = (each if each.stride(2) == 1 else each.contiguous() for each in new)
+    pages, page_size, heads, _ = out.shape
+    elements = heads * max(k.shape[2], v.shape[2])
+    block = min(next_power_of_2(elements), _BLOCK)
+    append_tokens[len(k), cdiv(elements, block)](
+        *(_raw(out), _raw(v_cache), _raw(k), _raw(v), *indices),
+        *(*out.stride()[:3], *v_cache.stride()[:3], *k.stride()[:2], *v.stride()[:2], *scales),
+        *(len(indices[3]) - 1, len(indices[2]), pages, heads, page_size, k.shape[2], v.shape[2]),
+        *("" if k.dtype == out.dtype else short_name(out.dtype), block),
+    )
+
+
+def _places(cache: torch.Tensor, indices: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's page, or -1 if it has none, and its slot."""
+    requests, positions, page_ids, starts = (each.long() for each in indices)
+    valid = (requests >= 0) & (requests < len(starts) - 1) & (positions >= 0)
+    entries = starts[requests * valid] + positions // cache.shape[1]
+    valid &= (entries >= 0) & (entries < starts[(requests + 1) * valid]) & (entries < len(page_ids))
+    pages = torch.cat([page_ids, page_ids.new_full((1,), -1)])[torch.where(valid, entries, -1)]
+    return torch.where((pages >= 0) & (pages < len(cache)), pages, -1), positions % cache.shape[1]
+
+
+@_append.register("torch")
+def _plainly(
+    out: torch.Tensor, v_cache: torch.Tensor, new: Tensors, indices: Tensors, scales: tuple[float, float]
+) -> None:
+    pages, slots = _places(out, indices)
+    placed = pages >= 0
+    for cache, values, scale in zip((out, v_cache), new, scales, strict=True):
+        if values.dtype != cache.dtype:
+            largest = torch.finfo(cache.dtype).max
+            values = (
+                (values.float() / values.new_tensor(scale, dtype=torch.float32))
+                .clamp(-largest, largest)
+                .to(cache.dtype)
+            )
+        _raw(cache)[pages[placed], slots[placed]] = _raw(values)[placed]
+
+
+def _write(
+    new: dict[str, Any], caches: Tensors, given: Tensors, scales: dict[str, Any], check: Any, backend: str
+) -> None:
+    """`new` has the tokens as [tokens, heads, dims], and the caches are [pages, slots, heads, dims]."""
+    first, device = next(iter(new.values())), caches[0].device
+    factors = tuple(positive(name, scale, 1.0) for name, scale in scales.items())
+    quantizes = caches[0].dtype in FP8_DTYPES and first.dtype in WIDE_DTYPES
+    if factors != (1.0, 1.0) and not quantizes:
+        raise OperandError(f"{' and '.join(scales)} apply only where wider tokens are written into an FP8 cache.")
+    for (name, values), cache in zip(new.items(), caches, strict=True):
+        operands.expect(f"the cache for {name}", cache, (*caches[0].shape[:3], cache.shape[3]), caches[0].dtype, device)
+        operands.expect(name, values, (len(first), *cache.shape[2:]), first.dtype if quantizes else cache.dtype, device)
+        operands.require_dense_heads(f"the cache for {name}", cache)
+        operands.require_writable(f"the cache for {name}", cache)
+    counts = {"batch_indices": len(first), "positions": len(first), "kv_indices": None, "kv_indptr": None}
+    indices = tuple(
+        operands.integers(name, x, count, device) for (name, count), x in zip(counts.items(), given, strict=False)
+    )
+    operands.integers("kv_last_page_len", given[4], len(indices[3]) - 1)
+    if check or (check is None and device.type == "cpu" and not torch.compiler.is_compiling()):
+        _require_places(caches[0], indices)
+    if first.numel() and len(caches[0]):
+        tokens = tuple(values.detach() for values in new.values())
+        _append(caches[0].detach(), caches[1].detach(), tokens, indices, factors, backend=backend)
+        operands.mark_written(*caches)
+
+
+def _require_places(cache: torch.Tensor, indices: Tensors) -> None:
+    lost = (_places(cache, indices)[0] < 0) & (indices[0] >= 0)
+    if lost.any():
+        token = int(lost.nonzero()[0])
+        raise OperandError(
+            f"Token {token} has positions = {int(indices[1][token])} and batch_indices = {int(indices[0][token])}, "
+            f"for which kv_indptr and kv_indices name no page among the cache's {len(cache)}."
+        )
+
+
+def append_paged_kv_cache(
+    append_key: torch.Tensor,
+    append_value: torch.Tensor,
+    batch_indices: torch.Tensor,
+    positions: torch.Tensor,
+    paged_kv_cache: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_last_page_len: torch.Tensor,
+    kv_layout: str = "NHD",
+    *,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    check: bool | None = None,
+    backend: str = "auto",
+) -> None:
+    """Writes token i, [KV heads, dims], at `positions[i]` of request `batch_indices[i]`. A negative request is padding.
+
+    Into an FP8 cache, wider tokens are divided by their scale and saturate. With `check`, which waits for a GPU and so
+    is the default only on the CPU, a token with no page is an error; without, it is skipped.
+    """
+    caches = operands.paged_views(*operands.members(paged_kv_cache), read_layout(kv_layout))
+    new = {
+        name: operands.tensor(name, x, 3) for name, x in (("append_key", append_key), ("append_value", append_value))
+    }
+    given = batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len
+    _write(new, caches, given, {"k_scale": k_scale, "v_scale": v_scale}, check, backend)
+
+
+def append_paged_mla_kv_cache(
+    append_ckv: torch.Tensor,
+    append_kpe: torch.Tensor,
+    batch_indices: torch.Tensor,
+    positions: torch.Tensor,
+    ckv_cache: torch.Tensor,
+    kpe_cache: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_last_page_len: torch.Tensor,
+    *,
+    ckv_scale: float | None = None,
+    kpe_scale: float | None = None,
+    check: bool | None = None,
+    backend: str = "auto",
+) -> None:
+    """The same for MLA, whose tokens and caches have no axis of heads."""
+    new = {
+        name: operands.tensor(name, x, 2)[:, None]
+        for name, x in (("append_ckv", append_ckv), ("append_kpe", append_kpe))
+    }
+    given = batch_indices, positions, kv_indices, kv_indptr, kv_last_page_len
+    _write(
+        new,
+        operands.latent_views(ckv_cache, kpe_cache),
+        given,
+        {"ckv_scale": ckv_scale, "kpe_scale": kpe_scale},
+        check,
+        backend,
+    )

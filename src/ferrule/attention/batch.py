@@ -1,0 +1,176 @@
+"""The requests of one plan, read to the host and checked."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ferrule.attention.problem import MAX_INDEX, whole_number
+from ferrule.errors import ArgumentError
+
+Ints = NDArray[np.int64]
+MAX_KEYS = MAX_INDEX // 2
+
+
+def _nothing() -> Ints:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Batch:
+    query_starts: Ints  # one more than there are requests
+    key_counts: Ints
+    first_pages: Ints  # places in `page_ids`, or without pages each request's first key
+    page_ids: Ints = field(default_factory=_nothing)
+    pages_needed: int = 0  # one more than the last page, or key, that is read
+    mask: torch.Tensor | None = None  # packed
+    mask_starts: Ints = field(default_factory=_nothing)
+    prefixes: Ints = field(default_factory=_nothing)
+    item_starts: Ints = field(default_factory=_nothing)  # for each query, the first key past the prefix that it sees
+
+    @property
+    def query_counts(self) -> Ints:
+        return np.diff(self.query_starts)
+
+    @property
+    def queries(self) -> int:
+        return int(self.query_starts[-1])
+
+
+def _reject(name: str, values: Ints, wrong: NDArray[np.bool_], rule: str) -> None:
+    if wrong.any():
+        place = int(wrong.argmax())
+        raise ArgumentError(f"{name}[{place}] is {values[place]}, but {rule}.")
+
+
+def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
+    """A copy, so that the caller may change the original."""
+    if isinstance(value, torch.Tensor):
+        values = None if value.is_floating_point() or value.is_complex() else value.cpu().numpy()
+    else:
+        values = np.asarray(value) if isinstance(value, list | tuple | np.ndarray) else None
+    if values is None or values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+        found = f"{value.dtype} of shape {list(value.shape)}" if hasattr(value, "dtype") else f"{value!r:.60}"
+        raise ArgumentError(f"{name} must be a vector of integers, not {found}.")
+    if count is not None and len(values) != count:
+        raise ArgumentError(f"{name} has {len(values)} entries, but there are {count} requests.")
+    return values.astype(np.int64)
+
+
+def read_indptr(name: str, value: Any, count: int | None = None, *, from_zero: bool = False) -> Ints:
+    starts = read_ints(name, value)
+    if not len(starts) or (count is not None and len(starts) != count + 1):
+        wanted = "at least one" if count is None else f"{count + 1} for {count} requests"
+        raise ArgumentError(f"{name} has {len(starts)} entries, but needs {wanted}.")
+    _reject(name, starts, np.diff(starts, prepend=0) < 0, "it must not be negative or less than the entry before")
+    _reject(name, starts, starts > MAX_INDEX, f"the limit is {MAX_INDEX}")
+    if from_zero and starts[0]:
+        raise ArgumentError(f"{name} must start at 0, not {starts[0]}.")
+    return starts
+
+
+def spread(counts: Ints) -> tuple[Ints, Ints]:
+    """For runs of these lengths laid end to end: each element's run, and its place in it."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def ragged(query_starts: Ints, starts: Ints) -> Batch:
+    return _within_limits(Batch(query_starts, np.diff(starts), starts[:-1], pages_needed=int(starts[-1])))
+
+
+def _within_limits(batch: Batch) -> Batch:
+    for what, counts in (("keys", batch.key_counts), ("queries", batch.query_counts)):
+        if counts.max(initial=0) > MAX_KEYS:
+            raise ArgumentError(f"Request {counts.argmax()} has {counts.max()} {what}. The limit is {MAX_KEYS}.")
+    return batch
+
+
+def paged(query_starts: Ints, starts: Ints, key_counts: Ints, indices: Any, name: str, num_pages: Any) -> Batch:
+    """`name` is that of the argument with the page ids."""
+    ids, first, end = read_ints(name, indices), starts[0], starts[-1]
+    if end > len(ids):
+        raise ArgumentError(f"{name} has {len(ids)} entries, but the requests' pages end at {end}.")
+    limit = MAX_INDEX if num_pages is None else whole_number("num_pages", num_pages, 0)
+    ids = ids[:end]
+    ids[:first] = 0
+    if end > first and (ids.min() < 0 or ids.max() >= limit):
+        _reject(name, ids, (ids < 0) | (ids >= limit), f"a page id must be from 0 to {limit - 1}")
+    needed = int(ids.max()) + 1 if end > first else 0
+    return _within_limits(Batch(query_starts, key_counts, starts[:-1], ids, needed))
+
+
+def lengths_from_last_pages(starts: Ints, name: str, last: Ints, page_size: int) -> Ints:
+    pages = np.diff(starts)
+    wrong = (last > page_size) | (last < (pages > 0))
+    _reject(name, last, wrong, f"a last page holds from 1 to page_size = {page_size} keys")
+    return np.where(pages > 0, (pages - 1) * page_size + last, 0)
+
+
+def whole_lengths(starts: Ints, name: str, lengths: Any, page_size: int) -> Ints:
+    counts = read_ints(name, lengths, len(starts) - 1)
+    wrong = (counts < 0) | (counts > np.diff(starts) * page_size)
+    _reject(name, counts, wrong, "it must be a number of keys that the request's pages can hold")
+    return counts
+
+
+def check_lengths(batch: Batch, seq_lens: Any) -> None:
+    if seq_lens is not None:
+        given = read_ints("seq_lens", seq_lens, len(batch.key_counts))
+        _reject("seq_lens", given, given != batch.key_counts, "the page table gives another length")
+
+
+def pack_segments(bits: torch.Tensor, counts: Ints, bitorder: str) -> tuple[torch.Tensor, Ints]:
+    """Each segment starts on a new byte. Gives the bytes, and where each segment starts in them."""
+    starts = np.concatenate([[0], np.cumsum(-(-counts // 8))])
+    padded = torch.zeros(8 * int(starts[-1]), dtype=torch.uint8, device=bits.device)
+    for start, segment in zip(starts.tolist(), bits.split(counts.tolist()), strict=False):
+        padded[8 * start : 8 * start + len(segment)] = segment
+    shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return (padded.view(-1, 8) << (shifts if bitorder == "little" else 7 - shifts)).sum(1, dtype=torch.uint8), starts
+
+
+def with_mask(batch: Batch, custom_mask: Any, packed_custom_mask: Any, device: torch.device) -> Batch:
+    """The packed form overrides the other."""
+    counts, is_packed = batch.query_counts * batch.key_counts, packed_custom_mask is not None
+    starts = np.concatenate([[0], np.cumsum(-(-counts // 8))])
+    if starts[-1] > MAX_INDEX:
+        raise ArgumentError(f"The packed mask would take {starts[-1]} bytes. The limit is {MAX_INDEX}.")
+    name, mask = ("packed_custom_mask", packed_custom_mask) if is_packed else ("custom_mask", custom_mask)
+    dtype, size = (torch.uint8, starts[-1]) if is_packed else (torch.bool, counts.sum())
+    if not isinstance(mask, torch.Tensor) or mask.dtype != dtype or mask.numel() != size:
+        found = f"{mask.numel()} of {mask.dtype}" if isinstance(mask, torch.Tensor) else f"a {type(mask).__name__}"
+        raise ArgumentError(f"{name} must have {size} elements of {dtype} for these lengths, not {found}.")
+    flat = mask.reshape(-1)
+    packed = flat.to(device, copy=True) if is_packed else pack_segments(flat, counts, "little")[0].to(device)
+    return replace(batch, mask=packed, mask_starts=starts)
+
+
+def with_items(
+    batch: Batch, prefix_len_ptr: Any, token_pos_in_items_ptr: Any, row: Any, max_item_len_ptr: Any
+) -> Batch:
+    requests, row = len(batch.key_counts), whole_number("token_pos_in_items_len", row, 0)
+    prefixes = read_ints("prefix_len_ptr", prefix_len_ptr, requests)
+    _reject("prefix_len_ptr", prefixes, (prefixes < 0) | (prefixes > MAX_KEYS), f"it must be from 0 to {MAX_KEYS}")
+    places = read_ints("token_pos_in_items_ptr", token_pos_in_items_ptr)
+    after = batch.key_counts - prefixes
+    if after.max(initial=0) > row or ((np.arange(requests) * row + after)[after > 0] > len(places)).any():
+        raise ArgumentError(
+            f"token_pos_in_items_ptr has {len(places)} entries in rows of token_pos_in_items_len = {row}, "
+            f"but there are {requests} requests with up to {after.max()} tokens after the prefix."
+        )
+    owners, queries = spread(batch.query_counts)
+    positions = queries + (batch.key_counts - batch.query_counts)[owners]
+    offsets = positions - prefixes[owners]
+    inside = offsets >= 0
+    depths = np.zeros_like(offsets)
+    depths[inside] = places[(owners * row + offsets)[inside]]
+    if (depths < 0).any():
+        raise ArgumentError(f"token_pos_in_items_ptr has the negative entry {depths.min()}.")
+    if max_item_len_ptr is not None:
+        longest = read_ints("max_item_len_ptr", max_item_len_ptr, requests)
+        short = np.bincount(owners[depths > longest[owners]], minlength=requests) > 0
+        _reject("max_item_len_ptr", longest, short, "that request has a longer item")
+    return replace(batch, prefixes=prefixes, item_starts=np.where(inside, np.maximum(positions - depths + 1, 0), 0))

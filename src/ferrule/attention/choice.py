@@ -1,0 +1,72 @@
+"""The back ends of attention, and what each can run."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+
+from ferrule.attention.problem import Problem, one_of
+from ferrule.backends.dispatcher import dispatch
+from ferrule.hardware.properties import Properties
+
+# FlashInfer's names for the like of each.
+_ALIASES = {"fa2": "triton", "fa3": "hopper"}
+_GLUON_RELEASES = ("3.6.",)
+_HOPPER_DIMS = ((64, 0, 64), (128, 0, 128), (128, 64, 128), (256, 0, 256))
+
+
+def read_backend(backend: Any) -> str:
+    name = one_of("backend", backend, ("auto", "triton", "hopper", "torch", *_ALIASES))
+    return _ALIASES.get(name, name)
+
+
+def _torch_first_if(on_cpu: bool, names: list[str]) -> list[str]:
+    return sorted(names, key=lambda name: (name == "torch") != on_cpu)
+
+
+def by_device(names: list[str], out: torch.Tensor) -> list[str]:
+    """The ranking for the small operations beside attention."""
+    return _torch_first_if(out.device.type == "cpu", names)
+
+
+def _rank(names: list[str], problem: Problem, rows: int, device: Properties) -> list[str]:
+    """Hopper's tiles are large, and few rows are served as fast by the portable kernel."""
+    if rows <= 64 and not problem.is_latent:
+        names = sorted(names, key=lambda name: name != "triton")
+    return _torch_first_if(device.vendor == "cpu", names)
+
+
+@dispatch(rank=_rank)
+def choose(problem: Problem, rows: int, device: Properties, graphs: bool, oddity: str = "") -> Any:
+    """The name of the back end. A typical request has `rows` rows; an `oddity` is one of `run`'s arguments."""
+
+
+def _hopper_refusal(problem: Problem, oddity: str) -> str:
+    if not triton.__version__.startswith(_GLUON_RELEASES):
+        return f"it is written in Gluon, which changes with each release, for Triton 3.6 and not {triton.__version__}"
+    if problem.q_dtype.itemsize != 2 or problem.kv_dtype != problem.q_dtype or problem.out_dtype.itemsize != 2:
+        return "it takes only float16 and bfloat16"
+    if problem.mask in ("custom", "items") or problem.positions == "ROPE_LLAMA":
+        return "it has no custom mask, multi-item scoring or RoPE"
+    if (*problem.parts, problem.value_dim) not in ([(512, 64, 512)] if problem.is_latent else _HOPPER_DIMS):
+        return "it takes head dims of 64, 128, 256, 192 with 128 for the values, and 512 + 64 for MLA"
+    return oddity
+
+
+def _triton_refusal(problem: Problem, device: Properties) -> str:
+    lacks_bf16 = device.vendor != "cpu" and "bf16" not in device.features
+    return f"{device} lacks bfloat16" if lacks_bf16 and torch.bfloat16 in (problem.q_dtype, problem.out_dtype) else ""
+
+
+def _torch_refusal(graphs: bool, device: Properties) -> str:
+    return "a CUDA graph cannot follow its plans" if graphs and device.vendor != "cpu" else ""
+
+
+def _named(name: str, *args: Any, **kwargs: Any) -> str:
+    return name
+
+
+choose.register("hopper", targets="sm_90", check=_hopper_refusal)(functools.partial(_named, "hopper"))
+choose.register("triton", check=_triton_refusal)(functools.partial(_named, "triton"))
+choose.register("torch", check=_torch_refusal)(functools.partial(_named, "torch"))

@@ -1,0 +1,124 @@
+"""Decoding: each request has one query, or the same few."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ferrule.attention import batch as batches
+from ferrule.attention.operands import members
+from ferrule.attention.plan import Request, read_split
+from ferrule.attention.problem import read_problem, refuse_unsupported, whole_number
+from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
+from ferrule.errors import ArgumentError
+
+DType = str | torch.dtype | None
+
+
+class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
+    """Attention of a batch's newest tokens over a paged cache. `plan` once for each step, and `run` for each layer."""
+
+    def __init__(
+        self,
+        float_workspace_buffer: torch.Tensor,
+        kv_layout: str = "NHD",
+        use_cuda_graph: bool = False,
+        use_tensor_cores: bool = False,
+        paged_kv_indptr_buffer: torch.Tensor | None = None,
+        paged_kv_indices_buffer: torch.Tensor | None = None,
+        paged_kv_last_page_len_buffer: torch.Tensor | None = None,
+        backend: str = "auto",
+        **others: Any,
+    ) -> None:
+        refuse_unsupported(**others)
+        buffers = {
+            "kv_indptr": ("paged_kv_indptr_buffer", paged_kv_indptr_buffer),
+            "indices": ("paged_kv_indices_buffer", paged_kv_indices_buffer),
+            "lengths": ("paged_kv_last_page_len_buffer", paged_kv_last_page_len_buffer),
+        }
+        super().__init__(float_workspace_buffer, kv_layout, backend, buffers if use_cuda_graph else None)
+        self.use_tensor_cores = use_tensor_cores
+
+    def _read(
+        self,
+        indptr: torch.Tensor,
+        indices: torch.Tensor,
+        last_page_len: torch.Tensor,
+        num_qo_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        pos_encoding_mode: str = "NONE",
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        q_data_type: DType = None,
+        kv_data_type: DType = None,
+        o_data_type: DType = None,
+        data_type: DType = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+        non_blocking: bool = True,
+        *,
+        seq_lens: torch.Tensor | None = None,
+        fixed_split_size: int | None = None,
+        disable_split_kv: bool = False,
+        q_len_per_req: int = 1,
+        num_pages: int | None = None,
+        **others: Any,
+    ) -> Reading:
+        refuse_unsupported(**others)
+        queries = whole_number("q_len_per_req", q_len_per_req, 1, 65536)
+        problem = read_problem(
+            heads=(num_qo_heads, num_kv_heads),
+            dims=(head_dim, None),
+            page_size=whole_number("page_size", page_size),
+            dtypes=(q_data_type or data_type or torch.float16, kv_data_type or data_type, o_data_type),
+            layout=self._layout,
+            mask="causal" if queries > 1 else "none",
+            pos_encoding_mode=pos_encoding_mode,
+            window_left=window_left,
+            logits_soft_cap=logits_soft_cap,
+            sm_scale=sm_scale,
+            rope_scale=rope_scale,
+            rope_theta=rope_theta,
+        )
+        starts = batches.read_indptr("indptr", indptr)
+        last = batches.read_ints("last_page_len", last_page_len, len(starts) - 1)
+        lengths = batches.lengths_from_last_pages(starts, "last_page_len", last, page_size)
+        batch = batches.paged(np.arange(len(starts)) * queries, starts, lengths, indices, "indices", num_pages)
+        batches.check_lengths(batch, seq_lens)
+        request = Request(
+            problem, batch, read_split(fixed_split_size, disable_split_kv, page_size), queries * problem.group
+        )
+        return Reading(
+            request, {"kv_indptr": starts, "indices": batch.page_ids, "lengths": last}, non_blocking, queries
+        )
+
+    plan, workspace_size = plan_methods(_read)
+
+    def run(
+        self,
+        q: torch.Tensor,
+        paged_kv_cache: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        *,
+        q_scale: float | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        out: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+        return_lse: bool = False,
+        enable_pdl: bool | None = None,
+        window_left: int | None = None,
+        q_len_per_req: int | None = None,
+        **others: Any,
+    ) -> Any:
+        """The output, as [queries, heads, dims]; with `return_lse`, also the LSE in base 2."""
+        if q_len_per_req is not None and self._declared not in (None, q_len_per_req):
+            raise ArgumentError(
+                f"q_len_per_req is {q_len_per_req}, but the plan has {self._declared}. Pass it to plan()."
+            )
+        k, v = members(paged_kv_cache)
+        style = self._style(return_lse or lse is not None, enable_pdl, window_left, others)
+        results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style)
+        return results if return_lse else results[0]

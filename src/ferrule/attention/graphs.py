@@ -1,0 +1,122 @@
+"""Plans for CUDA graphs: each is written over the last, in the memory and for the launches that a graph has kept."""
+
+import math
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+from ferrule.attention.batch import Batch
+from ferrule.attention.plan import NEVER, Request, lay_out
+from ferrule.attention.problem import Problem
+from ferrule.attention.schedule import Schedule, make_schedule, most_splits, slot_bytes
+from ferrule.attention.table import Frame, table_size, write_table
+from ferrule.errors import ArgumentError
+
+# Programs with nothing to do still take time, so a fixed split gets room for only so many.
+_MOST_FIXED_PROGRAMS = 16384
+
+
+class GraphState:
+    """`buffers` are the caller's, by role: each has its argument's name, and the tensor if one was given."""
+
+    def __init__(self, buffers: dict[str, tuple[str, Any]], device: torch.device) -> None:
+        for role, (name, buffer) in buffers.items():
+            if buffer is None and role in ("mask", "mask_starts"):
+                continue
+            dtypes = (torch.uint8,) if role == "mask" else (torch.int32, torch.int64)
+            suits = isinstance(buffer, torch.Tensor) and buffer.ndim == 1 and buffer.is_contiguous()
+            if not suits or buffer.dtype not in dtypes or buffer.device != device:
+                raise ArgumentError(f"With use_cuda_graph, {name} must be a dense vector of {dtypes[0]} on {device}.")
+        self._buffers, self._device = buffers, device
+        self._requests = len(buffers["kv_indptr"][1]) - 1
+        self._first: tuple[Problem, int | None, Frame, int, torch.Tensor] | None = None
+        # The least that a captured run was given. A replay checks nothing, so each plan must fit.
+        self.captured_queries = self.captured_cache = math.inf
+
+    def _roomy(self, request: Request, tight: Frame, room: float) -> tuple[Frame, int]:
+        """A frame for any batch with no more requests than the buffers hold, or queries than this one has."""
+        problem, batch, _, steady_rows = request
+        steady = steady_rows is not None and "qo_indptr" not in self._buffers
+        rows = self._requests * steady_rows if steady_rows and steady else batch.queries * problem.group
+        tile_rows = tight.tile_rows if steady else min(tight.machine.rows, max(rows, 1))
+        tiles = (rows + self._requests * (tight.machine.rows - 1)) // tight.machine.rows
+        pages = len(self._buffers["indices"][1]) if problem.page_size else 0
+        if tight.split is None:
+            extra = most_splits(problem, tight.machine)
+        else:
+            extra = 0 if tight.split == NEVER else max(_MOST_FIXED_PROGRAMS // problem.kv_heads, tight.slots)
+        slots = int(min(min(tiles, extra) + extra, room // slot_bytes(problem, tile_rows)))
+        queries = rows // problem.group
+        return replace(
+            tight,
+            tile_rows=tile_rows,
+            stretches=tiles + min(extra, slots),
+            merges=min(tiles, extra, slots // 2),
+            slots=slots,
+            queries=queries * (problem.mask == "items"),
+            pages=pages,
+            many_parts=tight.load < 0 or tight.many_parts or extra > 8 * tiles,
+        ), queries
+
+    def frame_for(self, request: Request, backend: str, room: float) -> tuple[Frame, int]:
+        if self._first:
+            return self._first[2:4]
+        return self._roomy(request, lay_out(request, backend, self._device, room, graphs=True)[0], room)
+
+    def adopt(
+        self, request: Request, backend: str, room: float, copied: dict[str, Any]
+    ) -> tuple[Request, Frame, torch.Tensor]:
+        """Nothing is written unless the whole plan fits. `copied` has the contents of the buffers, by role."""
+        problem, batch = request.problem, request.batch
+        if self._first:
+            _require_same(self._first[0], problem, self._first[1], request.split)
+        if batch.mask is not None:
+            copied = {**copied, "mask": batch.mask, "mask_starts": batch.mask_starts}
+        self._check_buffers(copied)
+        frame, queries = self.frame_for(request, backend, room)
+        schedule = make_schedule(problem, batch, frame.machine, frame.tile_rows, frame.split, frame.slots)
+        self._check_fit(batch, schedule, frame, queries)
+
+        if not self._first:
+            with torch.inference_mode(False):
+                table = torch.zeros(table_size(problem, frame), dtype=torch.int32, device=self._device)
+            self._first = problem, request.split, frame, queries, table
+        table, words = self._first[4], write_table(problem, batch, schedule, frame, self._device)
+        table[: len(words)] = words
+        for role, values in copied.items():
+            if (buffer := self._buffers[role][1]) is not None:
+                buffer[: len(values)].copy_(torch.as_tensor(values), non_blocking=True)
+        if batch.mask is not None:
+            request = request._replace(batch=replace(batch, mask=self._buffers["mask"][1]))
+        return request, frame, table
+
+    def _check_buffers(self, copied: dict[str, Any]) -> None:
+        for role, values in copied.items():
+            name, buffer = self._buffers[role]
+            if buffer is None and role == "mask":
+                raise ArgumentError(f"With use_cuda_graph, a custom mask needs {name} in the constructor.")
+            if buffer is not None and len(values) > len(buffer):
+                raise ArgumentError(f"This plan needs {len(values)} entries in {name}, which has {len(buffer)}.")
+
+    def _check_fit(self, batch: Batch, schedule: Schedule, frame: Frame, queries: int) -> None:
+        limits = {
+            "queries, and the wrapper's first plan made room for": (batch.queries, queries),
+            "queries, and a captured run was given": (batch.queries, self.captured_queries),
+            "pages or tokens of the cache, and a captured run was given": (batch.pages_needed, self.captured_cache),
+            "split parts, and the workspace and first plan have room for": (schedule.slots, frame.slots),
+            "stretches of keys, and the first plan made room for": (len(schedule.records), frame.stretches),
+        }
+        for what, (needed, limit) in limits.items():
+            if needed > limit:
+                raise ArgumentError(f"This plan needs {needed} {what} {limit}.")
+
+
+def _require_same(first: Problem, problem: Problem, first_split: int | None, split: int | None) -> None:
+    pairs = {field.name: (getattr(first, field.name), getattr(problem, field.name)) for field in fields(first)}
+    for name, (old, new) in (pairs | {"split": (first_split, split)}).items():
+        if old != new:
+            raise ArgumentError(
+                f"With use_cuda_graph only the batch may change between plans, but {name} went from {old} to {new}. "
+                "Use a wrapper for each."
+            )

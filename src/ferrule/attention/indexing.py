@@ -1,0 +1,57 @@
+"""Making the index vectors and packed masks that attention takes."""
+
+import numpy as np
+import torch
+
+from ferrule.attention.batch import pack_segments, read_indptr
+from ferrule.attention.operands import integers, tensor
+from ferrule.attention.problem import one_of, whole_number
+from ferrule.attention.tracing import untraced
+from ferrule.errors import OperandError
+
+
+def get_indptr(x: torch.Tensor) -> torch.Tensor:
+    """Where each of these lengths starts, and where the last ends, in x's dtype."""
+    return torch.nn.functional.pad(integers("x", x).cumsum(0, dtype=x.dtype), (1, 0))
+
+
+def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_size: int) -> torch.Tensor:
+    """Each request's number of keys."""
+    pages = integers("kv_indptr", kv_indptr).diff()
+    last = integers("kv_last_page_len", kv_last_page_len, len(pages), pages.device)
+    return torch.where(pages > 0, (pages - 1) * whole_number("page_size", page_size) + last, 0)
+
+
+def owners_of(indptr: torch.Tensor, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each token's request, its place in it, and whether it is in any. Nothing is read to the host."""
+    if len(indptr) < 2:
+        raise OperandError(f"An indptr needs an entry for each request and one more, but has {len(indptr)}.")
+    each = torch.arange(tokens, dtype=indptr.dtype, device=indptr.device)
+    requests = torch.searchsorted(indptr[1:-1], each, right=True, out_int32=True)
+    return requests, each - indptr[requests], (each >= indptr[0]) & (each < indptr[-1])
+
+
+def get_batch_indices_positions(
+    append_indptr: torch.Tensor, seq_lens: torch.Tensor, nnz: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For `append_paged_kv_cache`. `seq_lens` include the new tokens. Those past `append_indptr` are padding."""
+    starts = integers("append_indptr", append_indptr)
+    requests, places, owned = owners_of(starts, nnz)
+    earlier = integers("seq_lens", seq_lens, len(starts) - 1, starts.device) - starts.diff()
+    return torch.where(owned, requests, -1), (earlier[requests] + places).int()
+
+
+@untraced
+def segment_packbits(x: torch.Tensor, indptr: torch.Tensor, bitorder: str = "big") -> tuple[torch.Tensor, torch.Tensor]:
+    """Packs each segment of a vector into bytes of its own. Also gives their indptr. Masks need `bitorder="little"`."""
+    starts = read_indptr("indptr", indptr)
+    if starts[-1] > len(tensor("x", x, 1)):
+        raise OperandError(f"indptr ends at {starts[-1]}, but x has {len(x)} elements.")
+    bits = x[int(starts[0]) : int(starts[-1])] != 0
+    packed, ends = pack_segments(bits, np.diff(starts), one_of("bitorder", bitorder, ("big", "little")))
+    return packed, torch.from_numpy(ends).to(x.device, torch.as_tensor(indptr).dtype)
+
+
+def packbits(x: torch.Tensor, bitorder: str = "big") -> torch.Tensor:
+    """Packs a tensor's elements, in order, eight to a byte."""
+    return segment_packbits(tensor("x", x).reshape(-1), torch.tensor([0, x.numel()]), bitorder)[0]

@@ -1,0 +1,158 @@
+"""The forms of a KV cache, and the checks of `run`'s tensors against its plan."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ferrule.attention.problem import WIDE_DTYPES, Problem
+from ferrule.errors import OperandError
+
+
+class Style(NamedTuple):
+    """The options of `run` that decide what is launched."""
+
+    wants_lse: bool
+    natural_lse: bool = False
+    heads_first_lse: bool = False
+    pdl: bool | None = None
+    two_scales: bool = False  # MLA's two parts have different scales
+
+
+def tensor(name: str, value: Any, *ranks: int) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise OperandError(f"{name} must be a tensor, not a {type(value).__name__}.")
+    if ranks and value.ndim not in ranks:
+        raise OperandError(
+            f"{name} must have {' or '.join(map(str, ranks))} axes, but has the shape {list(value.shape)}."
+        )
+    return value
+
+
+def floats(name: str, value: Any, *ranks: int) -> torch.Tensor:
+    found = tensor(name, value, *ranks)
+    if found.dtype not in WIDE_DTYPES:
+        raise OperandError(f"{name} must be float16, bfloat16 or float32, not {found.dtype}.")
+    return found
+
+
+def integers(name: str, value: Any, count: int | None = None, device: torch.device | None = None) -> torch.Tensor:
+    """A dense vector, left where it is."""
+    found = tensor(name, value, 1)
+    if found.dtype not in (torch.int32, torch.int64):
+        raise OperandError(f"{name} must be int32 or int64, not {found.dtype}.")
+    expect(name, found, found.shape if count is None else (count,), None, device or found.device)
+    return found.contiguous()
+
+
+def mark_written(*tensors: torch.Tensor) -> None:
+    """So that autograd notices if it had saved one of them."""
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(tensors)
+
+
+def expect(name: str, value: Any, shape: Sequence[int], dtype: torch.dtype | None, device: torch.device) -> None:
+    found = tensor(name, value)
+    if tuple(found.shape) != tuple(shape):
+        raise OperandError(f"{name} must have the shape {list(shape)}, not {list(found.shape)}.")
+    if dtype is not None and found.dtype != dtype:
+        raise OperandError(f"{name} must be {dtype}, not {found.dtype}.")
+    if found.device != device:
+        raise OperandError(f"{name} must be on {device}, not {found.device}.")
+
+
+def require_dense_heads(name: str, value: torch.Tensor) -> None:
+    if value.shape[-1] > 1 and value.stride(-1) != 1 and value.numel():
+        raise OperandError(f"The last axis of {name} must have the stride 1, not {value.stride(-1)}.")
+
+
+def require_writable(name: str, value: torch.Tensor) -> None:
+    if value.numel() and any(size > 1 and not stride for size, stride in zip(value.shape, value.stride(), strict=True)):
+        raise OperandError(f"{name} is expanded, so several of its elements share memory. Pass one that is not.")
+
+
+def members(paged_kv_cache: Any) -> tuple[Any, Any]:
+    """The keys and values, or one tensor with both and None."""
+    if not isinstance(paged_kv_cache, tuple):
+        return paged_kv_cache, None
+    if len(paged_kv_cache) != 2 or paged_kv_cache[1] is None:
+        raise OperandError("A paged_kv_cache that is a tuple must be a pair of tensors: the keys and the values.")
+    return paged_kv_cache
+
+
+def paged_views(k: Any, v: Any, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each as [pages, slots, heads, dims]."""
+    if v is None:
+        if isinstance(k, list):
+            raise OperandError("paged_kv_cache must be a tensor or a tuple of two, not a list.")
+        if tensor("paged_kv_cache", k, 4, 5).shape[1] != 2:
+            raise OperandError(f"Axis 1 of paged_kv_cache holds the keys and values, but its shape is {list(k.shape)}.")
+        k, v = k[:, 0], k[:, 1]
+    keys, values = (tensor(f"paged_kv_cache[{index}]", each, 3, 4) for index, each in enumerate((k, v)))
+
+    def view(x: torch.Tensor) -> torch.Tensor:
+        return x[:, None] if x.ndim == 3 else x.transpose(1, 2) if layout == "HND" else x
+
+    return view(keys), view(values)
+
+
+def latent_views(ckv_cache: Any, kpe_cache: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor("ckv_cache", ckv_cache, 3)[:, :, None], tensor("kpe_cache", kpe_cache, 3)[:, :, None]
+
+
+def cache_views(problem: Problem, k: Any, v: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Without pages, each key is one. For MLA these are the latent and the positional cache."""
+    if problem.is_latent:
+        return latent_views(k, v)
+    if problem.page_size:
+        return paged_views(k, v, problem.layout)
+    keys, values = tensor("k", k, 3), tensor("v", v, 3)
+    if problem.layout == "HND":
+        keys, values = keys.transpose(0, 1), values.transpose(0, 1)
+    return keys[:, None], values[:, None]
+
+
+def check_cache(problem: Problem, views: tuple[torch.Tensor, ...], pages_needed: int, device: torch.device) -> None:
+    names = ("ckv_cache", "kpe_cache") if problem.is_latent else ("k", "v")
+    if problem.page_size and not problem.is_latent:
+        names = ("paged_kv_cache's keys", "paged_kv_cache's values")
+    for name, view, dims in zip(
+        names, views, (problem.head_dim, problem.positional_dim or problem.value_dim), strict=True
+    ):
+        planned = {"page size": problem.page_size or 1, "number of KV heads": problem.kv_heads, "head dim": dims}
+        for (what, size), found in zip(planned.items(), view.shape[1:], strict=True):
+            if found != size:
+                raise OperandError(f"In {name} as {problem.layout} the {what} is {found}, but the plan has {size}.")
+        if len(view) < pages_needed:
+            unit = "pages" if problem.page_size else "tokens"
+            raise OperandError(f"There are {len(view)} {unit} in {name}, but the plan reads number {pages_needed - 1}.")
+        if view.dtype != problem.kv_dtype:
+            raise OperandError(
+                f"The dtype of {name} is {view.dtype}, but the plan's kv_data_type is {problem.kv_dtype}."
+            )
+        expect(name, view, view.shape, None, device)
+        require_dense_heads(name, view)
+
+
+def check_queries(problem: Problem, q: Any, q_rest: Any, rows: int, padded: bool, device: torch.device) -> None:
+    """If `padded`, there may be more rows than were planned."""
+    parts = {"q_nope": (q, problem.head_dim), "q_pe": (q_rest, problem.positional_dim)}
+    for name, (part, dims) in (parts if problem.is_latent else {"q": (q, problem.head_dim)}).items():
+        if tensor(name, part, 3).dtype != problem.q_dtype:
+            raise OperandError(f"{name} is {part.dtype}, but the plan's q_data_type is {problem.q_dtype}.")
+        expect(name, part, (max(rows, len(q)) if padded else rows, problem.q_heads, dims), None, device)
+
+
+def result_shapes(problem: Problem, rows: int, style: Style) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    heads = problem.q_heads
+    return (rows, heads, problem.value_dim), (heads, rows) if style.heads_first_lse else (rows, heads)
+
+
+def check_results(problem: Problem, out: Any, lse: Any, rows: int, style: Style, device: torch.device) -> None:
+    shapes, dtypes = result_shapes(problem, rows, style), (problem.out_dtype, torch.float32)
+    for name, given, shape, dtype in zip(("out", "lse"), (out, lse), shapes, dtypes, strict=True):
+        if given is not None:
+            expect(name, given, shape, dtype, device)
+            require_writable(name, given)
+    if out is not None:
+        require_dense_heads("out", out)

@@ -1,0 +1,154 @@
+"""What is to be computed, apart from the batch: heads, dtypes, mask and scores."""
+
+import math
+import numbers
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ferrule.errors import ArgumentError, suggest
+
+MAX_HEAD_DIM = 256
+MAX_LATENT_DIM, MAX_POSITIONAL_DIM = 512, 64
+MAX_INDEX = 2**31 - 2**20  # the table has 32-bit words, and a block may reach past its stretch
+WIDE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+@dataclass(frozen=True)
+class Problem:
+    q_heads: int
+    kv_heads: int
+    head_dim: int  # for MLA, that of the latent part
+    value_dim: int
+    page_size: int  # 0 for keys that lie one after another
+    q_dtype: torch.dtype
+    kv_dtype: torch.dtype
+    out_dtype: torch.dtype
+    sm_scale: float
+    layout: str = "NHD"
+    positional_dim: int = 0  # MLA's second part
+    mask: str = "none"  # or "causal", "custom", "items"
+    positions: str = "NONE"
+    window: int = -1
+    cap: float = 0.0
+    rope_scale: float = 1.0
+    rope_theta: float = 1e4
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
+    def is_latent(self) -> bool:
+        return self.positional_dim > 0
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        """The two pieces in which a kernel takes a head of the queries and keys."""
+        if self.is_latent:
+            return self.head_dim, self.positional_dim
+        if self.positions == "ROPE_LLAMA":
+            return self.head_dim // 2, self.head_dim // 2
+        first = 1 << (self.head_dim.bit_length() - 1)
+        return (first, self.head_dim - first) if 16 <= first < self.head_dim <= 1.5 * first else (self.head_dim, 0)
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_INDEX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ArgumentError(f"{name} must be an integer from {least} to {most}, not {value!r}.")
+    return int(value)
+
+
+def positive(name: str, value: Any, default: float | None = None) -> float:
+    """A tensor of one element counts as its value."""
+    if value is None and default is not None:
+        return default
+    is_number = value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, numbers.Real)
+    if not is_number or not 0 < float(value) < math.inf:
+        raise ArgumentError(f"{name} must be one positive, finite number, not {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
+    return value
+
+
+def read_layout(kv_layout: Any) -> str:
+    return one_of("kv_layout", kv_layout, ("NHD", "HND"))
+
+
+def _dtype(name: str, value: Any, allowed: tuple[torch.dtype, ...]) -> torch.dtype:
+    dtype = getattr(torch, value, None) if isinstance(value, str) else value
+    if not isinstance(dtype, torch.dtype) or dtype not in allowed:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
+    return dtype
+
+
+def read_dtypes(q: Any, kv: Any, out: Any) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
+    """The other two follow that of the queries."""
+    q = _dtype("q_data_type", q, WIDE_DTYPES)
+    return q, _dtype("kv_data_type", kv or q, (q, *FP8_DTYPES)), _dtype("o_data_type", out or q, WIDE_DTYPES)
+
+
+def read_problem(
+    *,
+    heads: tuple[Any, Any],
+    dims: tuple[Any, Any],
+    page_size: int,
+    dtypes: tuple[Any, Any, Any],
+    layout: str,
+    mask: str,
+    pos_encoding_mode: Any,
+    window_left: Any,
+    logits_soft_cap: Any,
+    sm_scale: Any,
+    rope_scale: Any,
+    rope_theta: Any,
+) -> Problem:
+    q_heads, kv_heads = whole_number("num_qo_heads", heads[0], 1, 4096), whole_number("num_kv_heads", heads[1])
+    if q_heads % kv_heads:
+        raise ArgumentError(f"num_qo_heads ({q_heads}) must be a multiple of num_kv_heads ({kv_heads}).")
+    head_dim = whole_number("head_dim", dims[0], 1, MAX_HEAD_DIM)
+    positions = one_of("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
+    if positions == "ROPE_LLAMA" and head_dim % 2:
+        raise ArgumentError(f"ROPE_LLAMA turns pairs, so head_dim must be even, not {head_dim}.")
+    return Problem(
+        q_heads,
+        kv_heads,
+        head_dim,
+        head_dim if dims[1] is None else whole_number("head_dim_vo", dims[1], 1, MAX_HEAD_DIM),
+        page_size,
+        *read_dtypes(*dtypes),
+        positive("sm_scale", sm_scale, head_dim**-0.5),
+        layout,
+        mask=mask,
+        positions=positions,
+        # No sequence is longer, and some callers spell "no window" as the largest integer.
+        window=min(whole_number("window_left", window_left, -1, 2**63), MAX_INDEX // 2),
+        cap=positive("logits_soft_cap", logits_soft_cap or None, 0.0),
+        rope_scale=positive("rope_scale", rope_scale, 1.0),
+        rope_theta=positive("rope_theta", rope_theta, 1e4),
+    )
+
+
+# FlashInfer's options that ferrule lacks, and the value with which each asks for nothing.
+_IDLE: dict[str, Any] = {
+    **dict.fromkeys(("jit_args", "jit_kwargs", "block_tables", "seq_lens_q", "uniform_q_len", "v_indptr", "o_indptr")),
+    **dict.fromkeys(("max_token_per_sequence", "max_sequence_kv", "sinks", "kv_cache_sf", "o_scale")),
+    **dict.fromkeys(("scale_q", "scale_k", "scale_v", "skip_softmax_threshold_scale_factor", "profiler_buffer")),
+    **dict.fromkeys(("kv_len", "page_table", "ckv_scale_arr", "bmm1_scale", "bmm2_scale")),
+    **dict.fromkeys(("use_fp16_qk_reduction", "use_fp16_softmax", "use_profiler", "use_sinks", "skip_softmax"), False),
+}
+
+
+def refuse_unsupported(**options: Any) -> None:
+    for name, value in options.items():
+        if name not in _IDLE:
+            raise ArgumentError(f"There is no option {name!r}.")
+        if value is not None and value is not _IDLE[name]:
+            raise ArgumentError(f"ferrule.attention does not support {name}. Leave it at {_IDLE[name]}.")

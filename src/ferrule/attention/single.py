@@ -1,0 +1,101 @@
+"""One request with dense keys and values, planned and run in one call."""
+
+import math
+from typing import Any
+
+import torch
+
+from ferrule.attention.operands import tensor
+from ferrule.attention.plan import lay_out, workspace_bytes
+from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
+from ferrule.attention.problem import refuse_unsupported
+from ferrule.attention.tracing import untraced
+
+
+def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], **plan: Any) -> Any:
+    q, k, v = tensor("q", q, 3), tensor("k", k, 3), tensor("v", v, 3)
+    wrapper = BatchPrefillWithRaggedKVCacheWrapper(q.new_empty(0), layout, backend=backend)
+    tokens, heads = k.shape[:2] if layout == "NHD" else (k.shape[1], k.shape[0])
+    sizes: tuple[Any, ...] = [0, len(q)], [0, tokens], q.shape[1], heads, q.shape[2], v.shape[2]
+    reading = wrapper._read(*sizes, q_data_type=q.dtype, kv_data_type=k.dtype, **plan)
+    request = reading.request._replace(steady_rows=reading.request.problem.group if steady else None)
+    frame, _ = lay_out(request, wrapper._backend, q.device, math.inf, graphs=False)
+    wrapper.reset_workspace_buffer(q.new_empty(workspace_bytes(request.problem, frame), dtype=torch.uint8))
+    wrapper._adopt(reading._replace(request=request))
+    return wrapper.run(q, k, v, **run)
+
+
+@untraced
+def single_decode_with_kv_cache(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    kv_layout: str = "NHD",
+    pos_encoding_mode: str = "NONE",
+    use_tensor_cores: bool = False,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    return_lse: bool = False,
+    *,
+    backend: str = "auto",
+) -> Any:
+    """Attention of one query, [heads, dims], over k and v: [tokens, KV heads, dims], or with HND the heads first."""
+    run = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale, "return_lse": True}
+    out, lse = _attend(
+        *(tensor("q", q, 2)[None], k, v, kv_layout, backend, True, run),
+        pos_encoding_mode=pos_encoding_mode,
+        window_left=window_left,
+        logits_soft_cap=logits_soft_cap,
+        sm_scale=sm_scale,
+        rope_scale=rope_scale,
+        rope_theta=rope_theta,
+    )
+    return (out[0], lse[0]) if return_lse else out[0]
+
+
+@untraced
+def single_prefill_with_kv_cache(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    o_dtype: torch.dtype | None = None,
+    custom_mask: torch.Tensor | None = None,
+    packed_custom_mask: torch.Tensor | None = None,
+    causal: bool = False,
+    kv_layout: str = "NHD",
+    pos_encoding_mode: str = "NONE",
+    sm_scale: float | None = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    backend: str = "auto",
+    return_lse: bool = False,
+    q_scale: float | None = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    **others: Any,
+) -> Any:
+    """Attention of one request's queries, [queries, heads, dims]. A `custom_mask` is [queries, tokens]."""
+    refuse_unsupported(**others)
+    run = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale, "return_lse": return_lse}
+    return _attend(
+        *(q, k, v, kv_layout, backend, False, run),
+        o_data_type=o_dtype,
+        custom_mask=custom_mask,
+        packed_custom_mask=packed_custom_mask,
+        causal=causal,
+        pos_encoding_mode=pos_encoding_mode,
+        window_left=window_left,
+        logits_soft_cap=logits_soft_cap,
+        sm_scale=sm_scale,
+        rope_scale=rope_scale,
+        rope_theta=rope_theta,
+    )

@@ -1,0 +1,167 @@
+"""What the wrappers share: the workspace, the latest plan, and the way from `run` to it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch.compiler import is_compiling
+
+from ferrule.attention import operands, tracing
+from ferrule.attention.choice import choose, read_backend
+from ferrule.attention.graphs import GraphState
+from ferrule.attention.operands import Style
+from ferrule.attention.plan import Plan, Request, lay_out, workspace_bytes
+from ferrule.attention.problem import Problem, one_of, positive, read_layout, refuse_unsupported
+from ferrule.attention.table import write_table
+from ferrule.backends.dispatcher import Explanation
+from ferrule.errors import ArgumentError, OperandError
+from ferrule.hardware import properties
+from ferrule.hardware.devices import gpu
+
+_Options = ParamSpec("_Options")
+_Wrapper = TypeVar("_Wrapper", bound="Wrapper")
+_PLAIN, _WITH_LSE = Style(False), Style(True)
+
+
+class Reading(NamedTuple):
+    """The arguments of `plan`, checked."""
+
+    request: Request
+    copied: dict[str, Any]  # what graph mode copies into the caller's buffers
+    non_blocking: bool = True
+    declared: Any = None  # what `run` holds its own arguments to
+
+
+def _as_floats(buffer: Any) -> torch.Tensor:
+    workspace = operands.tensor("float_workspace_buffer", buffer)
+    if not workspace.is_contiguous() or workspace.device.type not in ("cpu", "cuda"):
+        raise OperandError("float_workspace_buffer must be contiguous, and on the CPU or a GPU.")
+    if workspace.nbytes < 32:
+        return torch.empty(0, dtype=torch.float32, device=workspace.device)
+    aligned = workspace.detach().view(-1).view(torch.uint8)[-workspace.data_ptr() % 16 :]
+    return aligned[: len(aligned) // 4 * 4].view(torch.float32)
+
+
+class Wrapper:
+    def __init__(
+        self, workspace: Any, kv_layout: Any, backend: Any, buffers: dict[str, tuple[str, Any]] | None
+    ) -> None:
+        self._workspace, self._layout, self._backend = (
+            _as_floats(workspace),
+            read_layout(kv_layout),
+            read_backend(backend),
+        )
+        self.device = self._workspace.device
+        self._graphs = None if buffers is None else GraphState(buffers, self.device)
+        self._plan: Plan | None = None
+        self._problem: Problem | None = None  # apart from the plan, so that a traced `run` depends on no batch
+        self._declared: Any = None
+        self._number = tracing.enlist(self)
+
+    @property
+    def is_cuda_graph_enabled(self) -> bool:
+        return self._graphs is not None
+
+    @property
+    def resolved_backend(self) -> str:
+        """The back end of the latest plan."""
+        return self._planned().frame.backend
+
+    def explain(self) -> Explanation:
+        """Why the latest plan has its back end, and not another."""
+        plan = self._planned()
+        rows = plan.frame.machine.rows if plan.frame.backend != "hopper" else 128
+        return choose.explain(
+            plan.problem, rows, properties.device(self.device), self.is_cuda_graph_enabled, backend=self._backend
+        )
+
+    def reset_workspace_buffer(self, float_workspace_buffer: torch.Tensor, int_workspace_buffer: Any = None) -> None:
+        """Takes another workspace, and drops the plan. ferrule needs no buffer of integers."""
+        workspace = _as_floats(float_workspace_buffer)
+        if self._graphs or workspace.device != self.device:
+            raise ArgumentError("A workspace cannot be replaced with use_cuda_graph, or by one on another device.")
+        self._workspace, self._plan, self._problem = workspace, None, None
+
+    def _planned(self) -> Plan:
+        if self._plan is None:
+            raise ArgumentError(f"{type(self).__name__} has no plan. Call plan() first.")
+        return self._plan
+
+    def _workspace_size(self, request: Request) -> tuple[int, int]:
+        if self._graphs:
+            frame, _ = self._graphs.frame_for(request, self._backend, math.inf)
+        else:
+            frame, _ = lay_out(request, self._backend, self.device, math.inf, graphs=False)
+        return workspace_bytes(request.problem, frame), 0
+
+    def _adopt(self, reading: Reading) -> None:
+        request, copied, non_blocking, declared = reading
+        room = self._workspace.nbytes
+        if self._graphs:
+            request, frame, table = self._graphs.adopt(request, self._backend, room, copied)
+        else:
+            frame, schedule = lay_out(request, self._backend, self.device, room, graphs=False)
+            if (needed := workspace_bytes(request.problem, frame)) > room:
+                raise ArgumentError(
+                    f"With a fixed or batch-invariant split, this plan needs {needed} bytes of float_workspace_buffer, "
+                    f"which has {room}. Pass a larger one, or a larger fixed_split_size."
+                )
+            table = write_table(request.problem, request.batch, schedule, frame, self.device)
+        self._plan = Plan(request, frame, self._backend, self._workspace, table, self._graphs is not None)
+        self._problem, self._declared = request.problem, declared
+        if not non_blocking and self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def _scales(self, q_scale: Any, k_scale: Any, v_scale: Any) -> tuple[float, None, float]:
+        problem = self._problem or self._planned().problem
+        if q_scale is None and k_scale is None and v_scale is None:
+            return problem.sm_scale, None, 1.0
+        scale = problem.sm_scale * positive("q_scale", q_scale, 1.0) * positive("k_scale", k_scale, 1.0)
+        return scale, None, positive("v_scale", v_scale, 1.0)
+
+    def _style(
+        self, wants_lse: bool, pdl: Any, window_left: Any, others: dict[str, Any], base: Any = "log2", axes: Any = "NH"
+    ) -> Style:
+        if others:
+            refuse_unsupported(**others)
+        if window_left is not None and self._problem and window_left != self._problem.window:
+            raise ArgumentError(f"window_left is {window_left}, but the plan has {self._problem.window}.")
+        if pdl is None and base == "log2" and axes == "NH":
+            return _WITH_LSE if wants_lse else _PLAIN
+        natural, heads_first = (
+            one_of("lse_base", base, ("log2", "ln")) == "ln",
+            one_of("lse_layout", axes, ("NH", "HN")) == "HN",
+        )
+        return Style(bool(wants_lse), natural, heads_first, pdl if pdl is None else bool(pdl))
+
+    def _run(
+        self, q: Any, q_rest: Any, k: Any, v: Any, out: Any, lse: Any, scales: tuple[Any, ...], style: Style
+    ) -> tuple[torch.Tensor, Any]:
+        if is_compiling():
+            problem = self._problem or self._planned().problem
+            return tracing.record(self._number, problem, (q, q_rest, k, v), out, lse, scales, style)
+        plan = self._plan or self._planned()
+        results = plan.run(q, q_rest, k, v, out, lse, scales, style)
+        if (graphs := self._graphs) and self.device.type == "cuda" and gpu(self.device.index).is_capturing():
+            graphs.captured_queries = min(graphs.captured_queries, len(q))
+            graphs.captured_cache = min(graphs.captured_cache, plan.last_cache_size)
+        return results
+
+
+def plan_methods(
+    read: Callable[Concatenate[_Wrapper, _Options], Reading],
+) -> tuple[Callable[Concatenate[_Wrapper, _Options], None], Callable[Concatenate[_Wrapper, _Options], tuple[int, int]]]:
+    """`plan` and `workspace_size`, which both take the arguments of `read`."""
+
+    def plan(self: _Wrapper, /, *args: _Options.args, **kwargs: _Options.kwargs) -> None:
+        """Checks a batch and schedules it, for any number of runs."""
+        self._adopt(read(self, *args, **kwargs))
+
+    def workspace_size(self: _Wrapper, /, *args: _Options.args, **kwargs: _Options.kwargs) -> tuple[int, int]:
+        """The bytes of float workspace with which this plan is split freely, and 0 for those of integers."""
+        return self._workspace_size(read(self, *args, **kwargs).request)
+
+    for method in (plan, workspace_size):
+        vars(method)["__wrapped__"] = read  # for help() and inspect.signature
+    return tracing.untraced(plan), tracing.untraced(workspace_size)

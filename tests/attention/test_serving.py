@@ -1,0 +1,84 @@
+"""Graph mode, torch.compile and the example."""
+
+import pytest
+import torch
+
+import ferrule
+from ferrule import attention
+
+from . import serving
+from .cases import Batch, Case
+
+SMALL = Case("decode", (), heads=(2, 1))
+
+
+def keep_the_first_launches(wrapper, run):
+    """As a CUDA graph does: later plans reach them only through memory."""
+    first = wrapper._plan
+
+    def replay():
+        latest, wrapper._plan = wrapper._plan, first
+        run()
+        wrapper._plan = latest
+
+    return replay
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"kind": "paged", "mask": "bool"}, {"kind": "ragged", "mask": "items"}, {"kind": "mla", "mask": "causal"}],
+    ids=str,
+)
+def test_the_first_launches_follow_later_plans(changes):
+    serving.replaying(SMALL.but(**changes), "cpu", "triton", keep_the_first_launches)
+
+
+def graph_wrapper(lengths, **changes):
+    batch = Batch(Case("paged", lengths, **changes))
+    buffers = serving.buffers("paged", "cpu")
+    return batch, batch.plan(batch.wrapper(use_cuda_graph=True, **buffers)), buffers
+
+
+def test_the_callers_buffers_are_filled():
+    batch, wrapper, buffers = graph_wrapper(((2, 9), (1, 4)))
+    assert wrapper.is_cuda_graph_enabled and buffers["qo_indptr_buf"].tolist() == [0, 2, 3]
+    assert torch.equal(buffers["paged_kv_indices_buf"][:4], batch.indices)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lengths": ((2, 9), (2, 4))}, "needs 4 queries, and the wrapper's first plan made room for 3"),
+        ({"lengths": ((1, 1),) * 3}, "needs 4 entries in qo_indptr_buf, which has 3"),
+        ({"lengths": ((1, 2000),)}, "needs 500 entries in paged_kv_indices_buf, which has 400"),
+        ({"window": 5}, "window went from -1 to 5"),
+        ({"split": 5}, "split went from None to 20"),
+    ],
+)
+def test_a_plan_that_a_graph_could_not_follow_changes_nothing(changes, message):
+    batch, wrapper, buffers = graph_wrapper(((2, 9), (1, 4)))
+    with pytest.raises(ferrule.FerruleError, match=message):
+        Batch(batch.case.but(**changes)).plan(wrapper)
+    assert buffers["qo_indptr_buf"].tolist() == [0, 2, 3]
+    batch.require(*batch.run(wrapper))
+
+
+def test_graph_mode_needs_its_buffers():
+    with pytest.raises(ferrule.FerruleError, match="paged_kv_indptr_buffer must be a dense vector"):
+        attention.BatchDecodeWithPagedKVCacheWrapper(torch.empty(0), use_cuda_graph=True)
+
+
+def test_run_is_traced_once_for_all_plans():
+    serving.compiling("cpu", "torch", "aot_eager")
+
+
+def test_plan_inside_a_compiled_function():
+    batch = Batch(Case("decode", ((1, 9),)))
+    wrapper, (args, options) = batch.wrapper(), batch.plan_arguments()
+
+    @torch.compile(backend="eager")
+    def step(q, cache):
+        wrapper.plan(*args, **options)
+        return wrapper.run(q, cache, return_lse=True)
+
+    batch.require(*step(*batch.operands()))
