@@ -92,7 +92,7 @@ def test_a_new_threads_first_cuda_call(warm):
     assert torch.equal(out, x * 4)
 
 
-def test_descriptors_scratch_and_pinned_memory_go_through_triton(paths):
+def test_descriptors_are_native_but_scratch_and_pinned_memory_go_through_triton(paths):
     @ferrule.jit
     def host_side(source, target):
         target.store([0, 0], source.load([0, 0]) + 1)
@@ -111,7 +111,7 @@ def test_descriptors_scratch_and_pinned_memory_go_through_triton(paths):
     pinned = x.cpu().pin_memory()
     ferrule.jit(scale)[(1,)](pinned, out, 1024, 2.0, BLOCK=1024)
     assert torch.equal(out, x * 2)
-    assert (paths[0], paths[-1]) == ("triton: descriptors", "triton: pinned memory")
+    assert (paths[0], paths[-1]) == ("native", "triton: pinned memory")
 
 
 def test_mixed_devices_and_large_grids_are_named():

@@ -4,11 +4,9 @@ import contextlib
 import contextvars
 
 import pytest
-import torch
 import triton
 import triton.language as tl
 from triton import knobs
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .helpers import Twins
 
@@ -22,20 +20,6 @@ def hooked(chain, hook):
         yield
     finally:
         chain.remove(hook)
-
-
-def test_host_descriptors(standin):
-    def clear(tiles):
-        tiles.store([0, 0], tiles.load([0, 0]) * 0)
-
-    twins = Twins(standin, clear)
-    for rows, block, dtype in [(64, 16, torch.float32), (96, 16, torch.float32), (96, 32, torch.float16)]:
-        tiles = TensorDescriptor.from_tensor(standin.tensor(rows, 64, dtype=dtype), [block, 32])
-        assert len(twins.check(tiles, native=False).parameters[0]) == 128
-
-    twins.kernel[(1,)](TensorDescriptor.from_tensor(standin.tensor(64, 64, device=1), [16, 32]))
-    assert [launch.device for launch in standin.take()] == [1]
-    assert standin.context_device() == 0
 
 
 def test_scratch(standin, x):

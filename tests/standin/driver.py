@@ -147,6 +147,7 @@ class StandIn:
         self.streams = [0, 0]
         self.capturing = False
         self.fail_next_launch(0)
+        self.set_version(13020)
         self.set_device(0)
         self.take()
         for described in (devices._describe, properties._present):  # the devices may differ from the last test's
@@ -184,6 +185,9 @@ class StandIn:
     def launch_count(self) -> int:
         """Every launch that this process has made, recorded or not."""
         return ctypes.c_long.in_dll(self._cuda, "standin_launch_count").value
+
+    def set_version(self, version: int) -> None:
+        ctypes.c_int.in_dll(self._cuda, "standin_version").value = version
 
     def fail_next_launch(self, code: int = OUT_OF_RESOURCES) -> None:
         ctypes.c_int.in_dll(self._cuda, "standin_next_failure").value = code

@@ -40,7 +40,7 @@ static char *journal_text;
 static size_t journal_size;
 
 /* Python reads and writes these directly. */
-int standin_recording = 1, standin_next_failure;
+int standin_recording = 1, standin_next_failure, standin_version;
 long standin_launch_count;
 
 /* Hands over the launches since the last call, one JSON object a line. The caller frees the text. */
@@ -59,7 +59,7 @@ void standin_free(char *text) { free(text); }
 /* Devices and contexts */
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int *version) { return *version = 13020, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = standin_version, CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *count) { return *count = DEVICES, CUDA_SUCCESS; }
 
 CUresult cuGetErrorString(CUresult code, const char **text) {
@@ -192,15 +192,19 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return CUDA_SUCCESS; }
 
-/* Not a real map: the address, then a digest of everything else, so that different descriptors differ. */
+/* Not a real map: the address, a word in which a cleared bit shows, and a digest of everything else. */
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
                                 const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+  if ((uintptr_t)map % 64 || (uintptr_t)address % 16) return CUDA_ERROR_INVALID_VALUE;
+  for (unsigned axis = 0; axis < rank; axis++)
+    if (!shape[axis] || (axis && strides[axis - 1] % 16)) return CUDA_ERROR_INVALID_VALUE;
   int options[] = {type, rank, interleave, swizzle, promotion, fill};
   uint64_t hash = mix(mix(1, options, sizeof options), shape, rank * sizeof *shape);
   hash = mix(mix(hash, strides, (rank - 1) * sizeof *strides), box, rank * sizeof *box);
-  *map = (CUtensorMap){{(uintptr_t)address, mix(hash, steps, rank * sizeof *steps)}};
+  *map = (CUtensorMap){{(uintptr_t)address, UINT64_MAX, mix(hash, steps, rank * sizeof *steps)}};
   return CUDA_SUCCESS;
 }
 

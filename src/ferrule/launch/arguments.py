@@ -88,16 +88,16 @@ def constant_token(value: Any) -> int:
     return token
 
 
-def read_object(value: Any) -> tuple[int, int | None, bool]:
-    """For an argument that C cannot read: its token, its address, and whether it names a device."""
+def read_object(value: Any) -> tuple[int, int | None, bool, bool]:
+    """For an argument that C cannot read: its token, its address, whether it names a device or is a descriptor."""
     if is_descriptor(value):
         layout = describe(getattr(value, "layout", None))
-        identity: Any = "descriptor", value.base.dtype, tuple(value.block_shape), layout
+        identity: Any = type(value), value.base.dtype, tuple(value.block_shape), layout
         device, address = getattr(value.base, "device", None), None
     elif hasattr(value, "data_ptr"):
         identity = "pointer", str(value.dtype)
         device, address = getattr(value, "device", None), value.data_ptr()
     else:
-        return constant_token(value), None, False
+        return constant_token(value), None, False, False
     placed = isinstance(device, torch.device)
-    return _token((identity, device if placed else None, address == 0)), address, placed
+    return _token((identity, device if placed else None, address == 0)), address, placed, address is None

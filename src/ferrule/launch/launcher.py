@@ -197,6 +197,18 @@ class Launcher(Node):
         keys = keys_read(code)
         return None if keys is None else tuple(self._positions[key] for key in keys if key in self._positions)
 
+    def bad_descriptor(self, descriptor: Any, refusal: str = "") -> None:
+        shown = ", ".join(f"{name} {getattr(descriptor, name)}" for name in ("shape", "strides", "block_shape"))
+        if refusal:
+            raise LaunchError(
+                f"{self.name}: the CUDA driver refused the descriptor with {shown}: {refusal}. Its address and outer "
+                "strides must be multiples of 16 bytes, and its sizes positive."
+            )
+        raise ArgumentError(
+            f"{self.name}: a descriptor has {shown}. It needs a list of sizes below 2**31 and one of strides that ends "
+            "in 1, each with an int for every axis of the block."
+        )
+
     def refused(self, why: str) -> None:
         raise LaunchError(f"{self.name}: the CUDA driver refused the launch: {why}.")
 

@@ -11,7 +11,7 @@ from ferrule.hardware.devices import current_gpu_index
 from ferrule.launch import arguments, tensors
 from ferrule.launch.signature import native_signature
 from ferrule.locks import Lock
-from ferrule.triton_api import STOCK_HEURISTICS_RUN, STOCK_JIT_RUN, JITFunction
+from ferrule.triton_api import STOCK_HEURISTICS_RUN, STOCK_JIT_RUN, JITFunction, TensorDescriptor
 from ferrule.triton_api.guards import MISSING
 from ferrule.triton_api.host_math import cdiv
 from ferrule.triton_api.references import as_jit_callable
@@ -120,5 +120,6 @@ native.configure(
     grad_enabled=torch.is_grad_enabled,
     advance_versions=torch._C._increment_version,
     advance_unread=tensors.advance_versions,
+    descriptor_type=TensorDescriptor,
 )
 native.divide_natively(type(cdiv))

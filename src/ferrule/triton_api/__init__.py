@@ -8,6 +8,7 @@ from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITCallable, JITFunction, KernelInterface, MockTensor, TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 __all__ = [
     "STOCK_BENCH",
@@ -29,6 +30,7 @@ __all__ = [
     "KernelInterface",
     "MockTensor",
     "OutOfResources",
+    "TensorDescriptor",
     "TensorWrapper",
     "knobs",
     "stock_jit",

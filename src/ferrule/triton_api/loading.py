@@ -7,7 +7,7 @@ from typing import Any
 from triton.compiler.compiler import max_shared_mem
 
 from ferrule.locks import Lock
-from ferrule.triton_api import CompiledKernel, OutOfResources, driver, knobs
+from ferrule.triton_api import CompiledKernel, OutOfResources, descriptors, driver, knobs
 
 _TENSOR_MEMORY_COLUMNS = 512
 # Above this, Triton adds a launch attribute that the native launcher does not have.
@@ -77,8 +77,8 @@ def beyond_native(binary: CompiledKernel) -> str | None:
     metadata = binary.metadata
     if metadata.target.backend != "cuda":
         return f"{metadata.target.backend} device"
-    if any("tensordesc" in leaf for leaf in _leaves(binary.src.signature.values())):
-        return "descriptors"
+    if unusual := descriptors.beyond_native(metadata):
+        return unusual
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         return "scratch"
     if metadata.shared > _LARGEST_PLAIN_SHARED_MEMORY:
@@ -89,9 +89,11 @@ def beyond_native(binary: CompiledKernel) -> str | None:
 def launch_record(binary: CompiledKernel) -> dict[str, Any]:
     """The loaded binary in the terms of a native entry."""
     metadata = binary.metadata
+    passed = [leaf for leaf in _leaves(binary.src.signature.values()) if leaf != "constexpr"]
     return {
         "function": binary.function,
-        "parameter_count": sum(leaf != "constexpr" for leaf in _leaves(binary.src.signature.values())),
+        "parameter_count": sum(not descriptors.is_descriptor_type(leaf) for leaf in passed),
+        "encodings": descriptors.encodings(passed, metadata),
         "threads": 32 * metadata.num_warps,
         "shared": metadata.shared,
         "cluster": metadata.num_ctas,

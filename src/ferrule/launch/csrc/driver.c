@@ -11,33 +11,23 @@ typedef struct {
   unsigned value[16];
 } LaunchAttribute;
 
-typedef struct {
+struct LaunchConfig {
   unsigned grid[3], block[3], shared;
   void *stream;
   LaunchAttribute *attributes;
   unsigned attribute_count;
-} LaunchConfig;
+};
 
-static struct {
-  int (*cuDeviceGet)(int *, int);
-  int (*cuDevicePrimaryCtxRetain)(void **, int);
-  int (*cuCtxGetCurrent)(void **);
-  int (*cuCtxSetCurrent)(void *);
-  int (*cuCtxGetDevice)(int *);
-  int (*cuFuncSetAttribute)(void *, int, int);
-  int (*cuGetErrorString)(int, const char **);
-  int (*cuLaunchKernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
-                        void **);
-  int (*cuLaunchKernelEx)(const LaunchConfig *, void *, void **, void **);
-} cuda;
+Driver cuda;
 
 static int open_driver(void) {
   if (cuda.cuLaunchKernelEx) return 0;
   void *library = dlopen("libcuda.so.1", RTLD_NOW);
 #define FIND(name) (*(void **)&cuda.name = dlsym(library, #name))
+  if (library) FIND(cuTensorMapEncodeTiled); /* a driver that lacks it loads no binary that needs it */
   if (library && FIND(cuDeviceGet) && FIND(cuDevicePrimaryCtxRetain) && FIND(cuCtxGetCurrent) &&
       FIND(cuCtxSetCurrent) && FIND(cuCtxGetDevice) && FIND(cuFuncSetAttribute) && FIND(cuGetErrorString) &&
-      FIND(cuLaunchKernel) && FIND(cuLaunchKernelEx))
+      FIND(cuDriverGetVersion) && FIND(cuLaunchKernel) && FIND(cuLaunchKernelEx))
     return 0;
   PyErr_Format(PyExc_OSError, "Cannot use the CUDA driver: %s. Run `ferrule doctor`.", dlerror());
   return -1;
@@ -57,8 +47,8 @@ int primary_context(int device, void **context) {
   return code ? -1 : 0;
 }
 
-/* Runs without the GIL. Returns the driver's status. */
-int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call) {
+/* Runs without the GIL. Returns the driver's status. `descriptors` is NULL if the binary takes none. */
+int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call, Descriptor *descriptors) {
   LaunchAttribute attributes[4];
   unsigned count = 0;
   if (entry->pdl) attributes[count++] = (LaunchAttribute){ATTRIBUTE_PDL, 0, {1}};
@@ -71,7 +61,7 @@ int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call) {
       {grid[0] * entry->cluster, grid[1], grid[2]}, {entry->threads, 1, 1}, entry->shared, stream, attributes, count};
 
   /* Every Triton kernel ends with two scratch pointers. Kernels that use them are not launched from here. */
-  void *addresses[MAX_PARAMETERS + 2];
+  void *addresses[MAX_PARAMETERS + 2 + MAX_DESCRIPTORS * (3 + 4 * MAX_RANK)];
   call->parameters[call->parameter_count] = call->parameters[call->parameter_count + 1] = 0;
   for (Py_ssize_t i = 0; i < call->parameter_count + 2; i++) addresses[i] = &call->parameters[i];
 
@@ -81,9 +71,10 @@ int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call) {
   if (code) return code;
   bool switching = current != entry->context && (!current || cuda.cuCtxGetDevice(&device) || device != entry->device);
   if (switching && (code = cuda.cuCtxSetCurrent(entry->context))) return code;
-  if (entry->cluster > LARGEST_PORTABLE_CLUSTER)
+  if (descriptors) code = spread_descriptors(entry, call, descriptors, addresses);
+  if (!code && entry->cluster > LARGEST_PORTABLE_CLUSTER)
     code = cuda.cuFuncSetAttribute(entry->function, FUNCTION_ALLOWS_LARGE_CLUSTERS, 1);
-  if (!count)
+  if (!code && !count)
     code = cuda.cuLaunchKernel(entry->function, grid[0], grid[1], grid[2], entry->threads, 1, 1, entry->shared, stream,
                                addresses, NULL);
   else if (!code)

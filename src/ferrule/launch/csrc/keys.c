@@ -64,16 +64,17 @@ int put_constant(Call *call, PyObject *value, int depth) {
   return DONE;
 }
 
-/* Anything else: Python answers (token, address or None, whether it names a device). */
+/* Anything else: Python answers (token, address or None, whether it names a device, whether a descriptor). */
 static int put_object(Call *call, PyObject *value) {
   PyObject *answer = PyObject_CallOneArg(hooks.read_object, value), *address;
   if (!answer) return decline_on_error();
   long token;
-  int has_device, status;
-  if (!PyArg_ParseTuple(answer, "lOp", &token, &address, &has_device)) {
+  int has_device, is_descriptor, status;
+  if (!PyArg_ParseTuple(answer, "lOpp", &token, &address, &has_device, &is_descriptor)) {
     status = FAILED;
   } else if (address == Py_None) {
     status = put_word(call, WORD(TAG_OBJECT, token));
+    if (status == DONE && is_descriptor) status = note_descriptor(call, value);
   } else {
     uint64_t number = PyLong_AsUnsignedLongLong(address);
     status = PyErr_Occurred() ? decline_on_error()
@@ -145,7 +146,9 @@ static int put_inferred(Call *call, PyObject *value, bool keep_one, Reading *kep
   const Accessors *accessors = PyFloat_CheckExact(value) ? NULL : accessors_of(Py_TYPE(value));
   if (accessors) return put_tensor(call, accessors, value, kept);
   if (PyFloat_Check(value)) return put_parameter(call, TAG_FLOAT, float_bits((float)PyFloat_AS_DOUBLE(value)));
-  return PyErr_Occurred() ? FAILED : put_object(call, value);
+  if (PyErr_Occurred()) return FAILED;
+  int status = (PyObject *)Py_TYPE(value) == hooks.descriptor_type ? put_descriptor(call, value) : DECLINED;
+  return status == DECLINED ? put_object(call, value) : status;
 }
 
 static int put_annotated_integer(Call *call, PyObject *value, enum Kind kind) {
@@ -246,7 +249,7 @@ static int put_tuning_key(Call *call, Node *node) {
 int describe_call(Call *call, Node *node, enum Role role) {
   Py_ssize_t count = PyTuple_GET_SIZE(node->names);
   if (call->warmup || count > MAX_PARAMETERS) return DECLINED;
-  call->word_count = call->parameter_count = 0;
+  call->word_count = call->parameter_count = call->descriptor_count = 0;
   call->saw_device = false;
   TRY(bind_arguments(call, node, count));
   for (; call->reading_count < count; call->reading_count++) call->readings[call->reading_count].object = NULL;

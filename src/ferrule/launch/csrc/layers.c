@@ -142,21 +142,47 @@ static int find_stream(Entry *entry, void **stream) {
   return !*stream && PyErr_Occurred() ? -1 : 0;
 }
 
+static inline int launch_unlocked(Entry *entry, const long grid[3], void *stream, Call *call, Descriptor *descriptors) {
+  int code;
+  Py_BEGIN_ALLOW_THREADS /* the driver blocks when its queue is full */
+  code = launch_binary(entry, grid, stream, call, descriptors);
+  Py_END_ALLOW_THREADS
+  return code;
+}
+
+static PyObject *outcome(Node *node, Entry *entry, int code) {
+  return code ? PyObject_CallMethod((PyObject *)node, "refused", "s", driver_message(code)) : Py_NewRef(entry->result);
+}
+
+/* Never inlined, so that other launches do not carry its frame. */
+__attribute__((noinline)) static PyObject *run_with_descriptors(Node *node, Entry *entry, const long grid[3],
+                                                                void *stream, Call *call) {
+  Descriptor descriptors[MAX_DESCRIPTORS];
+  for (int i = 0; i < entry->descriptor_count; i++) {
+    int status = read_descriptor(call->descriptors[i], encodings_of(entry) + i, &descriptors[i]);
+    if (status == FAILED) return NULL;
+    if (status == DECLINED) return PyObject_CallMethod((PyObject *)node, "bad_descriptor", "O", call->descriptors[i]);
+    descriptors[i].refusal = 0;
+  }
+  int code = launch_unlocked(entry, grid, stream, call, descriptors);
+  for (int i = 0; code && i < entry->descriptor_count; i++)
+    if (descriptors[i].refusal)
+      return PyObject_CallMethod((PyObject *)node, "bad_descriptor", "Os", call->descriptors[i], driver_message(code));
+  return outcome(node, entry, code);
+}
+
 static PyObject *run_binary(Node *node, Entry *entry, Call *call) {
   long grid[3];
-  if (call->parameter_count != entry->parameter_count)
+  if (call->parameter_count != entry->parameter_count || call->descriptor_count != entry->descriptor_count)
     return PyErr_Format(PyExc_SystemError, "ferrule packed %zd parameters for a binary that takes %d.",
-                        call->parameter_count, entry->parameter_count);
+                        call->parameter_count + call->descriptor_count,
+                        entry->parameter_count + entry->descriptor_count);
   if (find_grid(node, entry, call, grid) < 0) return NULL;
   if (!grid[0] || !grid[1] || !grid[2]) return Py_NewRef(entry->result);
   void *stream;
   if (find_stream(entry, &stream) < 0) return NULL;
-  int code;
-  Py_BEGIN_ALLOW_THREADS /* the driver blocks when its queue is full */
-  code = launch_binary(entry, grid, stream, call);
-  Py_END_ALLOW_THREADS
-  if (code) return PyObject_CallMethod((PyObject *)node, "refused", "s", driver_message(code));
-  return Py_NewRef(entry->result);
+  if (entry->descriptor_count) return run_with_descriptors(node, entry, grid, stream, call);
+  return outcome(node, entry, launch_unlocked(entry, grid, stream, call, NULL));
 }
 
 /* Steals the reference to the node. */
@@ -284,13 +310,13 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
 static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {
   static char *spelling[] = {"missing", "roles", "attach", "accessors", "read_object", "constant_token",
                              "string_tokens", "current_device", "deterministic", "interceptors",
-                             "grad_enabled", "advance_versions", "advance_unread", NULL};
+                             "grad_enabled", "advance_versions", "advance_unread", "descriptor_type", NULL};
   Hooks given;
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!OOOOO!OOO!OOO", spelling, &given.missing, &PyDict_Type,
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!OOOOO!OOO!OOOO", spelling, &given.missing, &PyDict_Type,
                                    &given.roles, &given.attach, &given.accessors, &given.read_object,
                                    &given.constant_token, &PyDict_Type, &given.string_tokens, &given.current_device,
                                    &given.deterministic, &PyTuple_Type, &given.interceptors, &given.grad_enabled,
-                                   &given.advance_versions, &given.advance_unread))
+                                   &given.advance_versions, &given.advance_unread, &given.descriptor_type))
     return NULL;
   for (PyObject **hook = (PyObject **)&given; hook < (PyObject **)(&given + 1); hook++) Py_INCREF(*hook);
   hooks = given;

@@ -13,6 +13,8 @@
 #define MAX_KEYWORDS (MAX_PARAMETERS + 64)
 #define MAX_WORDS 2048
 #define MAX_NESTING 16
+#define MAX_DESCRIPTORS 24
+#define MAX_RANK 5 /* of a descriptor */
 
 enum Role { ROLE_JIT, ROLE_TUNER, ROLE_HEURISTICS };
 
@@ -26,7 +28,7 @@ enum Kind {
 
 enum Tag {
   TAG_ABSENT, TAG_NONE, TAG_BOOL, TAG_ONE, TAG_I32, TAG_I64, TAG_U64, TAG_FLOAT, TAG_TENSOR, TAG_OBJECT, TAG_TUPLE,
-  TAG_INT_VALUE, TAG_FLOAT_VALUE, TAG_TOKEN, TAG_DEFAULT, TAG_TEXT, TAG_LIST, TAG_SAME,
+  TAG_INT_VALUE, TAG_FLOAT_VALUE, TAG_TOKEN, TAG_DEFAULT, TAG_TEXT, TAG_LIST, TAG_SAME, TAG_DESCRIPTOR,
 };
 #define ALIGNED 0x80
 #define NULL_POINTER 0x40 /* may be on any device, so must not share a key with a tensor that may not */
@@ -57,7 +59,30 @@ typedef struct {
   void *function, *context;
   int device, parameter_count, threads, shared, cluster, cooperative, pdl;
   long limits[3];
+  int descriptor_count;
+  PyObject *encodings; /* bytes: an Encoding for each */
 } Entry;
+
+/* How a binary takes one descriptor. triton_api/descriptors.py packs the same fields. */
+typedef struct {
+  int32_t position; /* the number of other parameters before it */
+  int32_t rank, may_round;
+  int32_t mapped; /* as a tensor map, to which the rest applies, and not as a pointer */
+  int32_t mends, swizzle, element_size, element_type, box[MAX_RANK];
+} Encoding;
+
+static inline const Encoding *encodings_of(Entry *entry) {
+  return (const Encoding *)PyBytes_AS_STRING(entry->encodings);
+}
+
+/* One descriptor's parameters. */
+typedef struct {
+  _Alignas(128) uint64_t map[16];
+  uint64_t address;
+  int64_t shape[MAX_RANK], strides[MAX_RANK];
+  uint8_t pads_with_nan, rounds;
+  int refusal; /* the driver's status, if it would not make the map */
+} Descriptor;
 
 /* The state of one tuner or jit function. Python subclasses it and supplies `miss`. */
 typedef struct {
@@ -114,8 +139,9 @@ typedef struct {
   PyObject *bound[MAX_PARAMETERS];
   bool saw_device;
   Node *described_by; /* NULL after a miss */
-  Py_ssize_t word_count, parameter_count;
+  Py_ssize_t word_count, parameter_count, descriptor_count;
   uint64_t words[MAX_WORDS], parameters[MAX_PARAMETERS + 2];
+  PyObject *descriptors[MAX_DESCRIPTORS]; /* read at the launch, and not counted among the parameters */
 } Call;
 
 /* What a layer's attributes were found to be. The references are borrowed from its dict, and last while that does. */
@@ -131,6 +157,7 @@ typedef struct {
 typedef struct {
   PyObject *missing, *roles, *attach, *accessors, *read_object, *constant_token, *string_tokens;
   PyObject *current_device, *deterministic, *interceptors, *grad_enabled, *advance_versions, *advance_unread;
+  PyObject *descriptor_type;
 } Hooks;
 extern Hooks hooks;
 extern PyTypeObject EntryType, NodeType, RouteType;
@@ -139,7 +166,8 @@ extern PyTypeObject EntryType, NodeType, RouteType;
   each(run) each(fn) each(values) each(arg_names) each(grid) each(warmup) each(best_config) each(miss) \
   each(_ferrule_node) each(requires_grad) each(is_neg) each(is_inference) each(fingerprint) each(_calls) \
   each(_decisions) each(out) each(dtype) each(_version) each(_current_level) each(count) each(describe) \
-  each(reason_by_layout) each(fall_back_first) each(serve_hidden)
+  each(reason_by_layout) each(fall_back_first) each(serve_hidden) each(base) each(shape) each(strides) \
+  each(block_shape) each(padding) each(nan) each(round_f32_to_tf32) each(data_ptr)
 #define DECLARE(text) PyObject *text;
 typedef struct { NAMES(DECLARE) } Names;
 extern Names name;
@@ -222,9 +250,32 @@ void note_layer(PyObject *layer, Node *node, enum Role role);
 Entry *follow_link(Entry *config, Node *node, Call *call);
 Entry *find_and_link(Entry *config, Node *node, Call *call);
 
+/* descriptors.c */
+int note_descriptor(Call *call, PyObject *descriptor);
+int put_descriptor(Call *call, PyObject *descriptor);
+int read_descriptor(PyObject *descriptor, const Encoding *encoding, Descriptor *out);
+int spread_descriptors(Entry *entry, Call *call, Descriptor *descriptors, void **addresses);
+
 /* driver.c */
+typedef struct LaunchConfig LaunchConfig;
+typedef struct {
+  int (*cuDriverGetVersion)(int *);
+  int (*cuDeviceGet)(int *, int);
+  int (*cuDevicePrimaryCtxRetain)(void **, int);
+  int (*cuCtxGetCurrent)(void **);
+  int (*cuCtxSetCurrent)(void *);
+  int (*cuCtxGetDevice)(int *);
+  int (*cuFuncSetAttribute)(void *, int, int);
+  int (*cuGetErrorString)(int, const char **);
+  int (*cuTensorMapEncodeTiled)(void *, int, unsigned, uint64_t, const uint64_t *, const uint64_t *, const uint32_t *,
+                                const uint32_t *, int, int, int, int);
+  int (*cuLaunchKernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
+                        void **);
+  int (*cuLaunchKernelEx)(const LaunchConfig *, void *, void **, void **);
+} Driver;
+extern Driver cuda;
 int primary_context(int device, void **context);
-int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call);
+int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call, Descriptor *descriptors);
 const char *driver_message(int code);
 
 /* crashes.c */

@@ -72,18 +72,19 @@ static int take_guards(Entry *entry) {
 static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
   static char *spelling[] = {"result", "guards", "uses", "names", "values", "pre_hook", "function", "device",
                              "stream_getter", "stream_function", "parameter_count", "threads", "shared", "cluster",
-                             "cooperative", "pdl", "limits", NULL};
+                             "cooperative", "pdl", "limits", "encodings", NULL};
   Entry *entry = (Entry *)type->tp_alloc(type, 0);
   if (!entry) return NULL;
   PyObject *result, *guards, *names = NULL, *values = NULL, *pre_hook = Py_None, *stream_getter = NULL;
+  PyObject *encodings = NULL;
   unsigned long long function = 0, stream_function = 0;
   entry->uses_left = -1;
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!|$lO!O!OKiOKiiiipp(lll)", spelling, &result, &PyTuple_Type,
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!|$lO!O!OKiOKiiiipp(lll)S", spelling, &result, &PyTuple_Type,
                                    &guards, &entry->uses_left, &PyTuple_Type, &names, &PyTuple_Type, &values,
                                    &pre_hook, &function, &entry->device, &stream_getter, &stream_function,
                                    &entry->parameter_count, &entry->threads, &entry->shared, &entry->cluster,
                                    &entry->cooperative, &entry->pdl, &entry->limits[0], &entry->limits[1],
-                                   &entry->limits[2]))
+                                   &entry->limits[2], &encodings))
     goto failed;
   entry->result = Py_NewRef(result);
   entry->guard_list = Py_NewRef(guards);
@@ -91,6 +92,8 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
   entry->values = Py_XNewRef(values);
   entry->pre_hook = Py_NewRef(pre_hook);
   entry->stream_getter = Py_XNewRef(stream_getter);
+  entry->encodings = Py_XNewRef(encodings);
+  entry->descriptor_count = encodings ? PyBytes_GET_SIZE(encodings) / sizeof(Encoding) : 0;
   entry->function = (void *)function;
   *(void **)&entry->stream_function = (void *)stream_function;
   if (take_guards(entry) < 0 || !(entry->device_object = PyLong_FromLong(entry->device))) goto failed;
@@ -104,7 +107,7 @@ failed:
 #define ENTRY_REFERENCES(each) \
   each(self->key); each(self->result); each(self->guard_list); each(self->names); each(self->values); \
   each(self->pre_hook); each(self->inner_node); each(self->inner_entry); each(self->supplied); \
-  each(self->device_object); each(self->stream_getter)
+  each(self->device_object); each(self->stream_getter); each(self->encodings)
 
 static int entry_traverse(Entry *self, visitproc visit, void *arg) {
   ENTRY_REFERENCES(Py_VISIT);
