@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import ferrule
-from ferrule.attention import launches, plan, tiling, wrapper
+from ferrule.attention import launches, layout, plan, tiling, wrapper
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def pretending(target, tried=1):
 
     hopper = tiling.hopper_kernel
     with contextlib.ExitStack() as stack:
-        for module in (plan, tiling, wrapper):
+        for module in (layout, plan, tiling, wrapper):
             stack.enter_context(mock.patch.object(module, "properties", SimpleNamespace(device=lambda _: device)))
         stack.enter_context(mock.patch.object(launches, "merge_splits", Compiling(launches.merge_splits)))
         changes = {"tuned_attend": Compiling(tiling.tuned_attend), "hopper_kernel": lambda: Compiling(hopper())}

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ferrule.attention import batch as batches
+from ferrule.attention.layout import Request, read_split
 from ferrule.attention.operands import members
-from ferrule.attention.plan import Request, read_split
 from ferrule.attention.problem import read_problem, refuse_unsupported, whole_number
 from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
 from ferrule.errors import ArgumentError

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ferrule.attention.batch import Batch
-from ferrule.attention.plan import NEVER, Request, lay_out
+from ferrule.attention.layout import NEVER, Request, lay_out
 from ferrule.attention.problem import Problem
 from ferrule.attention.schedule import Schedule, make_schedule, most_splits, slot_bytes
 from ferrule.attention.table import Frame, table_size, write_table

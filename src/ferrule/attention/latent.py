@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule.attention import batch as batches
-from ferrule.attention.operands import Style, tensor
-from ferrule.attention.plan import Request, read_split
+from ferrule.attention.layout import Request, read_split
+from ferrule.attention.operands import tensor
 from ferrule.attention.problem import (
     MAX_LATENT_DIM,
     MAX_POSITIONAL_DIM,
@@ -173,6 +173,6 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         latent, positional = positive("ckv_scale", ckv_scale, 1.0), positive("kpe_scale", kpe_scale, 1.0)
         scales = problem.sm_scale * latent, None if positional == latent else positional / latent, latent
         natural = bool(return_lse_base_on_e) or declared.lse_mode == "basee"
-        style = Style(bool(return_lse) or lse is not None, natural, False, declared.pdl, positional != latent)
+        style = bool(return_lse) or lse is not None, natural, False, declared.pdl
         results = self._run(q_nope, q_pe, ckv_cache, kpe_cache, out, lse, scales, style)
         return results if return_lse else results[0]

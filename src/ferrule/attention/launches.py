@@ -18,8 +18,9 @@ from ferrule.hardware.properties import Properties
 from ferrule.triton_api.host_math import cdiv
 
 LOG2_E = math.log2(math.e)
-# Takes q, its positional part, k, v, out, the LSE, and the scales of the scores, their positional part and the output.
+# Takes q, its positional part, k, v, the scales of the scores, their positional part and the output, out and the LSE.
 Launch = Callable[..., None]
+Held = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # the workspace, the table and the packed mask
 
 
 def _strides(x: torch.Tensor, axes: int) -> list[int]:
@@ -54,13 +55,12 @@ def prepare(
     backend: str,
     problem: Problem,
     frame: Frame,
-    held: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
+    held: Held,
     geometry: Geometry,
     lse_strides: tuple[int, ...] | None,
     style: Style,
     device: Properties,
 ) -> Launch:
-    """`held` are the workspace, the table and the packed mask."""
     partials, table, mask = held
     overlap = _pdl_options(style, device)
     as_bytes = problem.kv_dtype in FP8_DTYPES and not reads_fp8_itself(device)
@@ -69,8 +69,8 @@ def prepare(
     partial_lses *= problem.value_dim
     lse_strides = lse_strides or (0, 0)
 
-    before = partials, table, mask, *(stride // geometry.unit for stride in geometry.strides), *lse_strides
-    after = (
+    fixed = (
+        *(partials, table, mask, *(stride // geometry.unit for stride in geometry.strides), *lse_strides),
         *(lse_scale, problem.cap * LOG2_E, problem.window, problem.kv_heads, frame.tile_rows, partial_lses),
         *(frame.constants_at, frame.items_at, pages_at(problem, frame), programs, frame.load),
         *(problem.group, problem.page_size, *problem.parts, problem.value_dim, problem.is_latent, problem.mask),
@@ -92,12 +92,11 @@ def prepare(
     )
 
     def launch(
-        q: Any, q_rest: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, rest: Any, out_scale: float
+        q: Any, q_rest: Any, k: Any, v: Any, scale: float, rest: Any, out_scale: float, out: Any, lse: Any
     ) -> None:
-        v, lse = k if v is None else v, partials if lse is None else lse
         if as_bytes:
-            k, v = k.view(torch.uint8), v.view(torch.uint8)
-        attend(q, q_rest, k, v, out, lse, *before, scale * LOG2_E, rest, out_scale, *after, **options)
+            k, v = k.view(torch.uint8), v if v is None else v.view(torch.uint8)
+        attend(q, q_rest, k, k if v is None else v, scale, rest, out_scale, out, lse, *fixed, **options)
         if merging:
             merge(out, lse, *merging, **merge_options)
 

@@ -10,13 +10,12 @@ from ferrule.errors import OperandError
 
 
 class Style(NamedTuple):
-    """The options of `run` that decide what is launched."""
+    """The options of `run` that decide what is launched. Warm calls pass a plain tuple, which is keyed natively."""
 
     wants_lse: bool
     natural_lse: bool = False
     heads_first_lse: bool = False
     pdl: bool | None = None
-    two_scales: bool = False  # MLA's two parts have different scales
 
 
 def tensor(name: str, value: Any, *ranks: int) -> torch.Tensor:

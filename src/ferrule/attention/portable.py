@@ -31,6 +31,9 @@ def attend(
     q_rest,
     k,
     v,
+    scale,
+    rest_scale,
+    out_scale,
     out,
     lse,
     partials,
@@ -51,9 +54,6 @@ def attend(
     v_start: tl.int64,
     lse_token: tl.int64,
     lse_head: tl.int64,
-    scale,
-    rest_scale,
-    out_scale,
     lse_scale,
     cap,
     window: tl.int32,
@@ -85,7 +85,6 @@ def attend(
     AHEAD: tl.constexpr,
 ):
     dtype: tl.constexpr = q.dtype.element_ty
-    index: tl.constexpr = tl.int64 if WIDE else tl.int32
     tile, stretch, edges = steps.read_record(table, tl.program_id(0), heads)
     low, high, head = stretch[0], stretch[1], tile[4]
     rows, within = steps.describe_rows(tl.arange(0, ROWS), tile, GROUP), tl.arange(0, KEYS)
@@ -111,14 +110,9 @@ def attend(
 
     k += head * k_head * UNIT
     v += (head * v_head + v_start) * UNIT
-    k_strides, v_strides = (
-        (k_page.to(index) * UNIT, k_slot.to(index) * UNIT),
-        (v_page.to(index) * UNIT, v_slot.to(index) * UNIT),
-    )
-    context, shaping = (
-        (tile, stretch, edges, table if mask is None else mask, table + items_at, window),
-        (scale, cap, slopes),
-    )
+    k_strides, v_strides = steps.narrowed(k_page, k_slot, UNIT, WIDE), steps.narrowed(v_page, v_slot, UNIT, WIDE)
+    context = within, rows, tile, stretch, edges, window, scale * steps.LOG2_E, cap, slopes
+    lookup = mask if MASK == "custom" else table + items_at
     peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, padded(VALUE)], tl.float32)
     for start in range(low, high, KEYS):
@@ -143,7 +137,7 @@ def attend(
         else:
             scores = tl.dot(q_first, k_first.T, input_precision="ieee")
         weights, decay, peak, total = steps.weigh(
-            scores, peak, total, start, within, rows, context, shaping, MASK, POSITIONS, WINDOW, CAP
+            scores, peak, total, start, context, lookup, MASK, POSITIONS, WINDOW, CAP
         )
         values = k_first if LATENT else _read(v + v_offsets, live, dtype, VALUE, FP8)
         mixed = tl.dot(weights.to(dtype), values, mixed * decay[:, None], input_precision="ieee")

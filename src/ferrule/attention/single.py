@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ferrule.attention.layout import lay_out, workspace_bytes
 from ferrule.attention.operands import tensor
-from ferrule.attention.plan import lay_out, workspace_bytes
 from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
 from ferrule.attention.problem import refuse_unsupported
 from ferrule.attention.tracing import untraced

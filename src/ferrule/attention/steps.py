@@ -68,6 +68,13 @@ def find_pages(steps, stretch, page_ids, PAGE: tl.constexpr, MASK: tl.constexpr)
 
 
 @triton.jit
+def narrowed(page_stride, slot_stride, UNIT: tl.constexpr, WIDE: tl.constexpr):
+    """In elements, and in 32 bits unless the cache is too large for them."""
+    index: tl.constexpr = tl.int64 if WIDE else tl.int32
+    return page_stride.to(index) * UNIT, slot_stride.to(index) * UNIT
+
+
+@triton.jit
 def find_offsets(start, within, pages, stretch, strides, PAGE: tl.constexpr, MASK: tl.constexpr):
     """In elements, with the strides' integer type."""
     offsets = pages * strides[0]
@@ -79,18 +86,18 @@ def find_offsets(start, within, pages, stretch, strides, PAGE: tl.constexpr, MAS
 
 
 @triton.jit
-def _visible(start, within, rows, context, MASK: tl.constexpr, WINDOW: tl.constexpr):
+def _visible(start, context, lookup, MASK: tl.constexpr, WINDOW: tl.constexpr):
+    within, rows, tile, stretch, edges, window, _, _, _ = context
     real, queries, tokens, _, positions = rows
-    tile, stretch, edges, mask, item_starts, window = context
     keys, live = keys_at(start + within, stretch, MASK)[None, :], (start + within < stretch[1])[None, :]
     if MASK == "causal":  # one comparison for each score
         seen = within[None, :] <= (tl.minimum(positions, stretch[1] - 1) - start)[:, None]
     elif MASK == "items":
-        firsts = tl.load(item_starts + tokens, real, 0)[:, None]
+        firsts = tl.load(lookup + tokens, real, 0)[:, None]
         seen = live & (keys <= positions[:, None]) & ((keys < stretch[3]) | (keys >= firsts))
     elif MASK == "custom":
         bits = queries.to(tl.int64)[:, None] * tile[2] + keys
-        packed = tl.load(mask + edges[2] + (bits >> 3), real[:, None] & live, 0)
+        packed = tl.load(lookup + edges[2] + (bits >> 3), real[:, None] & live, 0)
         seen = (packed >> (bits & 7).to(tl.uint8)) & 1 != 0
     else:
         seen = live
@@ -116,28 +123,29 @@ def weigh(
     peak,
     total,
     start,
-    within,
-    rows,
     context,
-    shaping,
+    lookup,
     MASK: tl.constexpr,
     POSITIONS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
 ):
-    """One block's step of the online softmax, in base 2: its weights, the earlier blocks' decay, and the new state."""
-    scale, cap, slopes = shaping
+    """One block's step of the online softmax, in base 2: its weights, the earlier blocks' decay, and the new state.
+
+    `lookup` is the packed mask, or the items' starts. In `context` the tuner would take it for written.
+    """
+    within, rows, _, stretch, edges, _, scale, cap, slopes = context
     if POSITIONS == "ALIBI" or CAP:  # Otherwise the scale waits, to be fused with the subtraction.
         scores, scale = scores * scale, 1.0
     if POSITIONS == "ALIBI":
         # Without a cap, shifting a whole row only moves its LSE, and small biases keep more bits.
         origins = rows[1] if CAP else rows[4]
-        scores += slopes[:, None] * (keys_at(start + within, context[1], MASK)[None, :] - origins[:, None])
+        scores += slopes[:, None] * (keys_at(start + within, stretch, MASK)[None, :] - origins[:, None])
     if CAP:
         scores = cap * math.tanh(scores * (1 / cap))
-    clear_low, clear_high, _ = context[2]
+    clear_low, clear_high, _ = edges
     if scores.shape[0] < 64 or ((start < clear_low) | (start + within.shape[0] > clear_high)):
-        scores = tl.where(_visible(start, within, rows, context, MASK, WINDOW), scores, float("-inf"))
+        scores = tl.where(_visible(start, context, lookup, MASK, WINDOW), scores, float("-inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     shift = finite_shift(higher)
     weights, decay = tl.exp2(scores * scale - shift[:, None]), tl.exp2(peak - shift)

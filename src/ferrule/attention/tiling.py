@@ -109,11 +109,11 @@ tuned_attend = autotune(_ALL, _KEY, {"early_config_prune": _prune})(attend)
 
 @functools.cache
 def hopper_kernel() -> Any:
-    from ferrule.attention.hopper import attend_on_hopper
+    from ferrule.attention.hopper.kernel import attend_on_hopper
 
     return heuristics({})(attend_on_hopper)  # Beneath one of ferrule's layers, it is launched natively.
 
 
 def hopper_options(problem: Problem) -> dict[str, int]:
     """Twelve warps start with 168 registers each, and then trade them."""
-    return {"KEYS": 128 if problem.head_dim <= 128 else 64, "num_warps": 8 if problem.is_latent else 4, "maxnreg": 168}
+    return {"KEYS": 128 if problem.head_dim <= 128 else 64, "num_warps": 4, "maxnreg": 168}

@@ -30,8 +30,7 @@ def _execute(number: int, *arguments: Any) -> None:
     if (wrapper := _wrappers.get(number)) is None:
         raise OperandError("The graph runs an attention wrapper that no longer exists.")
     tensors, scales = arguments[:6], arguments[6:9]
-    style = Style(tensors[5] is not None, *arguments[9:], scales[1] is not None)
-    wrapper._run(*tensors, scales, style)
+    wrapper._run(*tensors, scales, (tensors[5] is not None, *arguments[9:]))
 
 
 _library.impl("attention", _execute, "CompositeExplicitAutograd")
@@ -53,7 +52,7 @@ def record(
     if lse is None and style.wants_lse:
         lse = q.new_empty(lse_shape, dtype=torch.float32)
     detached = [each if each is None else each.detach() for each in inputs]
-    torch.ops.ferrule.attention.default(number, *detached, out, lse, *scales, *style[1:4])
+    torch.ops.ferrule.attention.default(number, *detached, out, lse, *scales, *style[1:])
     return out, lse
 
 

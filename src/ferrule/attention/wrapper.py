@@ -10,18 +10,20 @@ from torch.compiler import is_compiling
 from ferrule.attention import operands, tracing
 from ferrule.attention.choice import choose, read_backend
 from ferrule.attention.graphs import GraphState
+from ferrule.attention.layout import Request, lay_out, workspace_bytes
 from ferrule.attention.operands import Style
-from ferrule.attention.plan import Plan, Request, lay_out, workspace_bytes
+from ferrule.attention.plan import Plan
 from ferrule.attention.problem import Problem, one_of, positive, read_layout, refuse_unsupported
 from ferrule.attention.table import write_table
 from ferrule.backends.dispatcher import Explanation
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.hardware import properties
 from ferrule.hardware.devices import gpu
+from ferrule.launch.layers import native
 
 _Options = ParamSpec("_Options")
 _Wrapper = TypeVar("_Wrapper", bound="Wrapper")
-_PLAIN, _WITH_LSE = Style(False), Style(True)
+_PLAIN, _WITH_LSE = tuple(Style(False)), tuple(Style(True))
 
 
 class Reading(NamedTuple):
@@ -122,7 +124,7 @@ class Wrapper:
 
     def _style(
         self, wants_lse: bool, pdl: Any, window_left: Any, others: dict[str, Any], base: Any = "log2", axes: Any = "NH"
-    ) -> Style:
+    ) -> tuple[Any, ...]:
         if others:
             refuse_unsupported(**others)
         if window_left is not None and self._problem and window_left != self._problem.window:
@@ -133,19 +135,21 @@ class Wrapper:
             one_of("lse_base", base, ("log2", "ln")) == "ln",
             one_of("lse_layout", axes, ("NH", "HN")) == "HN",
         )
-        return Style(bool(wants_lse), natural, heads_first, pdl if pdl is None else bool(pdl))
+        return bool(wants_lse), natural, heads_first, pdl if pdl is None else bool(pdl)
 
     def _run(
-        self, q: Any, q_rest: Any, k: Any, v: Any, out: Any, lse: Any, scales: tuple[Any, ...], style: Style
+        self, q: Any, q_rest: Any, k: Any, v: Any, out: Any, lse: Any, scales: tuple[Any, ...], style: tuple[Any, ...]
     ) -> tuple[torch.Tensor, Any]:
         if is_compiling():
             problem = self._problem or self._planned().problem
-            return tracing.record(self._number, problem, (q, q_rest, k, v), out, lse, scales, style)
+            return tracing.record(self._number, problem, (q, q_rest, k, v), out, lse, scales, Style(*style))
         plan = self._plan or self._planned()
-        results = plan.run(q, q_rest, k, v, out, lse, scales, style)
+        results: tuple[torch.Tensor, Any] = native.run_planned(
+            plan, (q, q_rest, k, v, *scales, style), {"out": out, "lse": lse}
+        )
         if (graphs := self._graphs) and self.device.type == "cuda" and gpu(self.device.index).is_capturing():
             graphs.captured_queries = min(graphs.captured_queries, len(q))
-            graphs.captured_cache = min(graphs.captured_cache, plan.last_cache_size)
+            graphs.captured_cache = min(graphs.captured_cache, *map(len, operands.cache_views(plan.problem, k, v)))
         return results
 
 

@@ -1,0 +1,53 @@
+"""The buffers in shared memory, and the barriers that say when each is filled and when it is free again."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+STAGES = gl.constexpr(2)
+GROUP_ROWS, GROUP_THREADS = gl.constexpr(64), gl.constexpr(128)
+# Places in the arrays of barriers: the queries, then each stage of the keys and of the values.
+QUERIES, KEYS_AT, VALUES_AT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(3)
+# MLA's values are its keys, and their barriers serve for the weights that one group hands to the other.
+WEIGHTS = VALUES_AT
+# Each thread has 16 bytes of a row, and eight threads a cache line.
+BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def buffers(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], layout)
+
+
+@gluon.jit
+def barriers(ARRIVALS: gl.constexpr):
+    array = gl.allocate_shared_memory(gl.int64, [1 + 2 * STAGES, 1], mbarrier.MBarrierLayout())
+    for each in gl.static_range(1 + 2 * STAGES):
+        mbarrier.init(array.index(each), count=ARRIVALS)
+    return array
+
+
+@gluon.jit
+def await_block(filled, at: gl.constexpr, count):
+    """`count` numbers the blocks of keys across all of a grid block's programs."""
+    mbarrier.wait(filled.index(at + count % STAGES), count // STAGES & 1)
+
+
+@gluon.jit
+def release(barrier, ARRIVALS: gl.constexpr = 1):
+    gl.thread_barrier()  # one thread arrives for the group
+    mbarrier.arrive(barrier, count=ARRIVALS)
+
+
+@gluon.jit
+def program_of(turn):
+    """Programs are sorted by length, so going back and forth over the blocks evens out their shares."""
+    block, blocks = gl.program_id(0), gl.num_programs(0)
+    return turn * blocks + gl.where(turn % 2 == 0, block, blocks - 1 - block)
+
+
+@gluon.jit
+def turns(programs):
+    whole = programs // gl.num_programs(0)
+    return whole + (program_of(whole) < programs).to(gl.int32)

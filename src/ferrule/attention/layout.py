@@ -1,0 +1,59 @@
+"""From what `plan` was asked for to a back end, a schedule and the sizes of the launches."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ferrule.attention import tiling
+from ferrule.attention.batch import Batch
+from ferrule.attention.choice import choose
+from ferrule.attention.problem import MAX_INDEX, Problem, whole_number
+from ferrule.attention.schedule import Schedule, make_schedule, slot_bytes
+from ferrule.attention.table import Frame
+from ferrule.errors import ArgumentError
+from ferrule.hardware import properties
+from ferrule.settings import current
+
+NEVER = MAX_INDEX // 2  # a split that no request reaches
+
+
+class Request(NamedTuple):
+    """What a `plan` call asks for."""
+
+    problem: Problem
+    batch: Batch
+    split: int | None  # in keys
+    steady_rows: int | None  # the rows of each request, if the kind of call fixes them as in decoding
+
+
+def read_split(fixed_split_size: Any, disable_split_kv: bool, page_size: int) -> int | None:
+    if fixed_split_size is None or fixed_split_size == -1:
+        return NEVER if disable_split_kv else None
+    if disable_split_kv:
+        raise ArgumentError("fixed_split_size asks for a split, and disable_split_kv for none. Pass one of them.")
+    return min(whole_number("fixed_split_size", fixed_split_size) * max(page_size, 1), NEVER)
+
+
+def lay_out(request: Request, backend: str, device: torch.device, room: float, graphs: bool) -> tuple[Frame, Schedule]:
+    """The tightest frame for a batch, with at most `room` bytes of workspace if the split is free."""
+    problem, batch, split, steady_rows = request
+    invariant, typical = current().batch_invariant, tiling.typical_rows(problem, batch)
+    if invariant:  # Nothing that decides a row's arithmetic may depend on the other requests.
+        typical = steady_rows or NEVER
+    found = properties.device(device)
+    name = choose(problem, min(typical, 128), found, graphs, backend=backend)
+    machine = tiling.machine_for(name, problem, typical, found)
+    tile_rows = min(machine.rows, max(int(batch.query_counts.max(initial=1)), 1) * problem.group)
+    if name == "torch" or (invariant and split is None):
+        split = max(512, 32 * min(machine.rows, steady_rows)) if steady_rows and name != "torch" else NEVER
+    schedule = make_schedule(problem, batch, machine, tile_rows, split, room / slot_bytes(problem, tile_rows))
+    programs = len(schedule.records) * problem.kv_heads
+    short = not len(schedule.records) or schedule.records[0, 7] - schedule.records[0, 6] <= 256
+    load = tiling.UNTUNED if invariant else 0 if short else 1 if programs <= 1.5 * machine.width else 2
+    sizes = len(schedule.records), len(schedule.merges), schedule.slots, len(batch.item_starts), len(batch.page_ids)
+    many_parts = invariant or int(schedule.merges[:, 4].max(initial=0)) > 8
+    return Frame(name, machine, tile_rows, split, *sizes, load, many_parts), schedule
+
+
+def workspace_bytes(problem: Problem, frame: Frame) -> int:
+    return frame.slots * slot_bytes(problem, frame.tile_rows)
