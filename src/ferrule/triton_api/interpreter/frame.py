@@ -165,7 +165,7 @@ class Frame(CodeGenerator):
         bound = fn.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         values = {name: _as_value(value) for name, value in bound.arguments.items()}
-        return Frame(fn, values, self.semantic, self.scopes).run()
+        return type(self)(fn, values, self.semantic, self.scopes).run()
 
     def _iterate(self, body: Sequence[ast.stmt], counter: str = "") -> None:
         before = dict(self.lscope)

@@ -1,0 +1,31 @@
+"""A scalar function as plain data: the operations that Triton's front end chose for it, with their types."""
+
+from typing import NamedTuple
+
+
+class Node(NamedTuple):
+    """`operation` is "input", "constant", "extern", or the name of one of Triton's IR builder's, without `create_`."""
+
+    operation: str
+    dtype: str  # as in "i1", "i64", "bf16" or "fp32": an integer has no sign, and each operation says how to read it
+    operands: tuple[int, ...] = ()  # earlier nodes
+    detail: int | str = ""  # an input's name, a constant's bits, an external symbol, or an option
+
+
+class Graph(NamedTuple):
+    nodes: tuple[Node, ...]
+    outputs: tuple[tuple[str, int], ...]  # each one's name and node
+
+    def input_names(self) -> set[str]:
+        return {str(node.detail) for node in self.nodes if node.operation == "input"}
+
+    def output_types(self) -> dict[str, str]:
+        return {name: self.nodes[at].dtype for name, at in self.outputs}
+
+
+class UntranslatableError(Exception):
+    """A valid function does something that a graph, or the code made from one, cannot. The message names it."""
+
+
+def bits_of(dtype: str) -> int:
+    return int(dtype.lstrip("ibfp"))
