@@ -29,7 +29,10 @@ def private_environment(tmp_path_factory):
         base = tmp_path_factory.getbasetemp()
         shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
         patch.setenv("TRITON_CACHE_DIR", str(shared / "triton"))
-        yield
+        # Only the interpreter tests the Triton kernels of generated operators.
+        patch.setenv("FERRULE_CPU_BACKEND", "interpreter")
+        with ferrule.settings(cpu_backend="interpreter"):
+            yield
 
 
 @pytest.fixture(autouse=True)

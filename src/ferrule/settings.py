@@ -73,6 +73,23 @@ def _url(value: Any) -> str:
     return value.strip()
 
 
+def _target(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w+(-\w+)*", value.strip()):
+        raise ValueError("must be a Halide target such as host or x86-64-linux-avx2")
+    return value.strip()
+
+
+def _schedule(value: Any) -> str:
+    words = str(value).split()
+    names = {name.lower(): name for name in ("builtin", "Adams2019", "Li2018", "Mullapudi2016")}
+    name, flags = names.get(words[0].lower()) if words else None, words[1:]
+    if not name or (flags and name == "builtin") or not all(re.fullmatch(r"\w+=\S+", flag) for flag in flags):
+        raise ValueError(
+            "must be builtin, Adams2019, Li2018 or Mullapudi2016, with flags as in 'Adams2019 beam_size=8'"
+        )
+    return " ".join([name, *flags])
+
+
 def _setting(default: Any, parse: _Parser, *, secret: bool = False) -> Any:
     return dataclasses.field(default=default, metadata={"parse": parse}, repr=not secret)
 
@@ -100,6 +117,9 @@ class Settings:
     verify: bool = _setting(True, _flag)
     tune_generated: bool = _setting(False, _flag)
     batch_invariant: bool = _setting(False, _flag)
+    cpu_backend: str = _setting("auto", _choice("auto", "halide", "interpreter"))
+    cpu_target: str = _setting("host", _target)
+    cpu_schedule: str = _setting("builtin", _schedule)
     log_level: str | None = _setting(None, _choice("debug", "info", "warning", "error", "critical"))
 
 

@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 
 from ferrule.errors import CompileError, OperandError, SettingError, summarize
 from ferrule.generate import emit, gradients, handles, writes
+from ferrule.generate.cpu.choice import Choice, Patience
+from ferrule.generate.cpu.jobs import Job, PointwiseJob
 from ferrule.generate.dtypes import short_name
 from ferrule.generate.operands import (
     Operand,
@@ -50,6 +52,7 @@ class BaseCalls(Table):
     ) -> None:
         self.schema, self.functions, self.backward = schema, functions, backward
         name = "+".join(f"{function.__module__}.{function.__qualname__}" for function in functions)
+        self._patience = Patience()
         self.handle = handle or handles.register(name, self)
         inputs, outputs = self.schema.inputs, self.schema.outputs
         kinds = [signature.CONSTEXPR if each.role == "constant" else signature.INFERRED for each in inputs]
@@ -79,6 +82,14 @@ class BaseCalls(Table):
     def listing(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> str:
         """The code that `launching` would run."""
         raise NotImplementedError
+
+    def job(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Job:
+        """The same work, for the CPU back end."""
+        raise NotImplementedError
+
+    def cpu_choice(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Choice:
+        interpreted = functools.partial(self.launching, values, operands, results)
+        return Choice(self.schema.name, self.job(values, operands, results), interpreted, self._patience)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = self.schema
@@ -133,7 +144,10 @@ class BaseCalls(Table):
                     f"{self.schema.name} cannot run under TRITON_INTERPRET. Unset it: CPU tensors do not need it."
                 )
             writes.check_memory(self.schema, values, operands, results)
-            recipe = self.launching(values, operands, results)
+            if results.device.type == "cpu" and current().cpu_backend != "interpreter":
+                recipe = self.cpu_choice(values, operands, results).recipe()
+            else:
+                recipe = self.launching(values, operands, results)
         allocators: list[Callable[[], torch.Tensor] | None] = []
         for given, output in zip(values[count:], operands[count:], strict=True):
             allocate = None
@@ -188,6 +202,9 @@ class Calls(BaseCalls):
     def launching(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Recipe:
         plan = self.planner.plan(operands, results, exact=self.rank is None)
         return self.planner.recipe(plan, operands, current().tune_generated)
+
+    def job(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Job:
+        return PointwiseJob(self.planner.function, self.planner.plan(operands, results, self.rank is None), values)
 
     def listing(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> str:
         plan = self.planner.plan(operands, results, exact=self.rank is None)

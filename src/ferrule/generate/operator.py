@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ferrule.backends.dispatcher import Explanation
 from ferrule.errors import OperandError
 from ferrule.generate import writes
 from ferrule.generate.calls import BaseCalls
-from ferrule.generate.operands import bind, describe
+from ferrule.generate.operands import Operand, bind, describe
+from ferrule.generate.results import Results
 from ferrule.launch.layers import native
 
 
@@ -60,6 +62,18 @@ class Operator:
 
     def source(self, /, *args: Any, **kwargs: Any) -> str:
         """The Triton code that a call with these arguments would run. Nothing is compiled or launched."""
+        return self._calls.listing(*self._described(args, kwargs))
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The back end that a call with these arguments would take, and why. Nothing is compiled or launched."""
+        values, operands, results = self._described(args, kwargs)
+        if results.device.type == "cpu":
+            return self._calls.cpu_choice(values, operands, results).explain()
+        return Explanation("triton", f"the only one for tensors on {results.device}", ("triton",), {})
+
+    def _described(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], tuple[Operand, ...], Results]:
         calls, schema = self._calls, self._calls.schema
         values = bind(schema, args, kwargs)
         operands = describe(schema, values)
@@ -68,4 +82,4 @@ class Operator:
             shape = results.output_shapes()[0]
             raise OperandError(f"{schema.name}: the result has the shape {shape}, so nothing would run.")
         operands = (*operands[: len(schema.inputs)], *writes.final_outputs(schema, operands, results))
-        return calls.listing(values, operands, results)
+        return values, operands, results

@@ -35,6 +35,7 @@ class Traversal(NamedTuple):
     tiles: tuple[Tile, ...]  # the default first
     sizes: Ints
     max_programs: int
+    strides: tuple[Ints, ...]  # of each tensor
 
     def grid(self, sides: Ints) -> tuple[int]:
         return (min(_tile_count(self.sizes, sides), self.max_programs),)
@@ -122,4 +123,4 @@ def traverse(layout: Layout, widest_itemsize: int, limits: Limits, device_limit:
     # A loop's counter goes up to one whole grid past the last tile.
     narrow = max(farthest, count * (2 if loops else 1) + tiles.MAX_TILE) < 2**31
     form = Form(tiled, len(layout.sizes), patterns, vector, 32 if narrow else 64, loops)
-    return Traversal(form, _numbers(layout, form), choices, layout.sizes, most_programs)
+    return Traversal(form, _numbers(layout, form), choices, layout.sizes, most_programs, layout.strides)

@@ -35,4 +35,6 @@ def allocator(
             [(torch._C._cuda_getDevice, device.index)] if torch.cuda.device_count() > 1 else []
         )
         return functools.partial(direct, shape, strides, dtype), conditions
+    if device.type == "cpu" and (direct := getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)):
+        return functools.partial(direct, shape, strides, dtype), []
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device), []

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from ferrule.errors import SettingError
 from ferrule.generate import emit, gradients, inspection
 from ferrule.generate.calls import BaseCalls
+from ferrule.generate.cpu.jobs import Job, RowJob
 from ferrule.generate.lists.reductions.calls import ReductionCalls
 from ferrule.generate.operands import Operand
 from ferrule.generate.operator import Operator, traced_lists
@@ -38,6 +39,9 @@ class RowCalls(BaseCalls):
 
     def launching(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Recipe:
         return self.planner.recipe(self.plan(values, operands, results), operands, results.device)
+
+    def job(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Job:
+        return RowJob(self.stages, self.plan(values, operands, results), values)
 
     def listing(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> str:
         texts = []

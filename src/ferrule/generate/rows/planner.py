@@ -37,6 +37,8 @@ class Plan(NamedTuple):
     numbers: dict[str, int]
     launches: tuple[Launch, ...]
     scratch_words: int
+    rows: Rows
+    lengths: Ints  # of the dimensions that a row runs through
 
 
 def processors_of(device: torch.device) -> int:
@@ -120,7 +122,8 @@ class RowPlanner:
         blueprint = Blueprint(passed, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         if tile.walk == "split" and not stages.is_scan:
             blueprint = blueprint._replace(overlapped=overlaps_launches(results.device))
-        return Plan(numbers, *self._launches(blueprint, problem, tile, options.flag))
+        lengths = tuple(results.shape[dim] for dim in options.dims)
+        return Plan(numbers, *self._launches(blueprint, problem, tile, options.flag), rows, lengths)
 
     def _launches(
         self, blueprint: Blueprint, problem: Problem, tile: Tiling, reverse: bool

@@ -1,0 +1,1 @@
+"""Generated operators on CPU tensors, compiled by Halide."""

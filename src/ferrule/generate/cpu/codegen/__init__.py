@@ -1,0 +1,1 @@
+"""From a kernel's description to an object file. Only this package imports Halide."""
