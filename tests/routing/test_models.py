@@ -1,5 +1,8 @@
+import importlib.util
+
 import pytest
 
+import ferrule
 from tests.ops.selection import WHOLE
 from tests.routing import scenarios
 
@@ -21,5 +24,7 @@ def test_gpt2_gives_eagers_logits(lacking):
         model = transformers.AutoModelForCausalLM.from_pretrained(GPT2, attn_implementation="eager")
     except OSError as error:
         lacking(f"the weights of {GPT2}: {error}")
-    logits = scenarios.same_logits(model, tokenizer("Thank you very", return_tensors="pt").input_ids, "cpu")
+    # The routing is what is tested, and the interpreter would take several times as long.
+    with ferrule.settings(cpu_backend="halide" if importlib.util.find_spec("halide") else "interpreter"):
+        logits = scenarios.same_logits(model, tokenizer("Thank you very", return_tensors="pt").input_ids, "cpu")
     assert tokenizer.decode(logits[0, -1].argmax()) == " much"
