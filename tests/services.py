@@ -27,6 +27,22 @@ def lacking(pytestconfig):
     return lambda what: (pytest.fail if pytestconfig.getoption("require_services") else pytest.skip)(f"needs {what}")
 
 
+@pytest.fixture(scope="session")
+def gpt2(lacking):
+    """The name of the model, once its real weights are at hand."""
+    name = "openai-community/gpt2"
+    try:
+        import transformers
+    except ImportError:
+        lacking("transformers, from the `services` extra")
+    try:
+        transformers.AutoTokenizer.from_pretrained(name)
+        transformers.utils.cached_file(name, "model.safetensors")
+    except OSError as error:
+        lacking(f"the weights of {name}: {error}")
+    return name
+
+
 class Postgres:
     """A server on a free local port, which asks for a password."""
 

@@ -18,6 +18,12 @@ def test_the_public_names():
         ferrule.autotuner  # noqa: B018
 
 
+def test_the_public_names_of_attention(pytestconfig):
+    guide = (pytestconfig.rootpath / "docs" / "attention.md").read_text()
+    assert len(ferrule.attention.__all__) == 24
+    assert [name for name in ferrule.attention.__all__ if name.removesuffix("_inplace") not in guide] == []
+
+
 def test_the_math_module_loads_on_first_use_and_without_torch(run_python):
     source = "import sys, ferrule; print(ferrule.math.__name__, 'torch' in sys.modules)"
     assert run_python(source).stdout == "ferrule.math False\n"
@@ -53,7 +59,7 @@ def test_importing_and_decorating_open_nothing(run_python, cache_dir):
         before, opened = held(), []
         sys.addaudithook(audit)
         from ferrule import *
-        import ferrule.compat
+        import ferrule.attention, ferrule.compat
 
         patch()
 

@@ -1,5 +1,8 @@
 """Graph mode, torch.compile and the example."""
 
+import runpy
+import sys
+
 import pytest
 import torch
 
@@ -82,3 +85,21 @@ def test_plan_inside_a_compiled_function():
         return wrapper.run(q, cache, return_lse=True)
 
     batch.require(*step(*batch.operands()))
+
+
+@pytest.mark.services
+def test_gpt2_over_pages_gives_transformers_tokens(gpt2, pytestconfig, monkeypatch, capsys):
+    monkeypatch.setattr(
+        sys, "argv", ["paged_gpt2.py", "Thank you very", "One, two, three, four, five,", "--tokens", "7"]
+    )
+    runpy.run_path(str(pytestconfig.rootpath / "examples" / "paged_gpt2.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("'Thank you very much") and "six, seven, eight" in lines[1] and len(lines) == 3
+
+
+def test_the_guides_example(pytestconfig, capsys):
+    exec(
+        (pytestconfig.rootpath / "docs" / "attention.md").read_text().partition("```python\n")[2].partition("```")[0],
+        {},
+    )
+    assert capsys.readouterr().out == "torch.Size([2, 8, 64]) torch.Size([2, 8])\n"

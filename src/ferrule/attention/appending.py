@@ -22,8 +22,16 @@ _BLOCK = 1024
 
 @triton.jit
 def _copy_heads(
-    source, target, source_head, target_head, scale, heads, DIMS: tl.constexpr, FP8: tl.constexpr, BLOCK: tl.constexpr
-):
+    source: tl.tensor,
+    target: tl.tensor,
+    source_head: tl.tensor,
+    target_head: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    DIMS: tl.constexpr,
+    FP8: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     elements = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     head, dim, inside = (elements // DIMS).to(tl.int64), elements % DIMS, elements < heads * DIMS
     values = tl.load(source + head * source_head + dim, inside)
@@ -34,36 +42,36 @@ def _copy_heads(
 
 @jit(do_not_specialize=["requests", "listed", "pages"])
 def append_tokens(
-    k_cache,
-    v_cache,
-    k,
-    v,
-    batch_indices,
-    positions,
-    kv_indices,
-    kv_indptr,
-    k_page,
-    k_slot,
-    k_head,
-    v_page,
-    v_slot,
-    v_head,
-    new_k_token,
-    new_k_head,
-    new_v_token,
-    new_v_head,
-    k_scale,
-    v_scale,
-    requests,
-    listed,
-    pages,
+    k_cache: tl.tensor,
+    v_cache: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    batch_indices: tl.tensor,
+    positions: tl.tensor,
+    kv_indices: tl.tensor,
+    kv_indptr: tl.tensor,
+    k_page: tl.tensor,
+    k_slot: tl.tensor,
+    k_head: tl.tensor,
+    v_page: tl.tensor,
+    v_slot: tl.tensor,
+    v_head: tl.tensor,
+    new_k_token: tl.tensor,
+    new_k_head: tl.tensor,
+    new_v_token: tl.tensor,
+    new_v_head: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
+    requests: tl.tensor,
+    listed: tl.tensor,
+    pages: tl.tensor,
     HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     K_DIMS: tl.constexpr,
     V_DIMS: tl.constexpr,
     FP8: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """The grid is tokens by blocks of their elements. A token with no place in the cache is not written."""
     token = tl.program_id(0).to(tl.int64)
     request, position = tl.load(batch_indices + token), tl.load(positions + token).to(tl.int64)

@@ -41,6 +41,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
 
     def _read(
         self,
+        /,
         indptr: torch.Tensor,
         indices: torch.Tensor,
         last_page_len: torch.Tensor,

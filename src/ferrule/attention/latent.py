@@ -85,6 +85,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
 
     def _read(
         self,
+        /,
         qo_indptr: Buffer = None,
         kv_indptr: Buffer = None,
         kv_indices: Buffer = None,

@@ -78,10 +78,9 @@ def prepare(
         *(geometry.unit, geometry.wide, geometry.alike, bool(overlap), frame.machine.rows),
     )
     if backend == "hopper":
-        attend, options = tiling.hopper_kernel()[(min(programs, frame.machine.width),)], tiling.hopper_options(problem)
+        attend = tiling.hopper_kernel()[(min(programs, frame.machine.width),)]
     else:
-        attend, options = tiling.tuned_attend[(programs,)], {}
-    options |= overlap
+        attend = tiling.tuned_attend[(programs,)]
 
     columns = min(padded(problem.value_dim), 128 if frame.many_parts else 512)
     merge = merge_splits[frame.merges * frame.tile_rows, problem.kv_heads, cdiv(problem.value_dim, columns)]
@@ -96,7 +95,7 @@ def prepare(
     ) -> None:
         if as_bytes:
             k, v = k.view(torch.uint8), v if v is None else v.view(torch.uint8)
-        attend(q, q_rest, k, k if v is None else v, scale, rest, out_scale, out, lse, *fixed, **options)
+        attend(q, q_rest, k, k if v is None else v, scale, rest, out_scale, out, lse, *fixed, **overlap)
         if merging:
             merge(out, lse, *merging, **merge_options)
 

@@ -11,13 +11,21 @@ MERGE_RECORD = tl.constexpr(8)  # words of the table for each tile that was spli
 
 
 @triton.jit
-def _shares(values, weights, logs):
+def _shares(values: tl.tensor, weights: tl.tensor, logs: tl.tensor) -> tl.tensor:
     """A part that saw nothing is ignored, whatever its values."""
     return tl.where(logs[:, None] == float("-inf"), 0.0, weights[:, None] * values.to(tl.float32))
 
 
 @triton.jit
-def _merged(values, lses, value_part, lse_part, parts, wanted, PARTS: tl.constexpr):
+def _merged(
+    values: tl.tensor,
+    lses: tl.tensor,
+    value_part: tl.tensor,
+    lse_part: tl.tensor,
+    parts: tl.tensor,
+    wanted: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tuple:
     """`values` points at a row of the first part."""
     peak, total = float("-inf"), 0.0
     mixed = tl.zeros(values.shape, tl.float32)
@@ -35,15 +43,15 @@ def _merged(values, lses, value_part, lse_part, parts, wanted, PARTS: tl.constex
 
 @jit(do_not_specialize=[*STRIDES, "tile_rows", "partial_lses", "merges_at"])
 def merge_splits(
-    out,
-    lse,
-    partials,
-    table,
+    out: tl.tensor,
+    lse: tl.tensor,
+    partials: tl.tensor,
+    table: tl.tensor,
     out_token: tl.int64,
     out_head: tl.int64,
     lse_token: tl.int64,
     lse_head: tl.int64,
-    lse_scale,
+    lse_scale: tl.tensor,
     tile_rows: tl.int32,
     partial_lses: tl.int64,
     merges_at: tl.int32,
@@ -52,7 +60,7 @@ def merge_splits(
     PDL: tl.constexpr,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     """The grid is each split tile's rows, by KV heads, by blocks of columns."""
     record = table + merges_at + tl.program_id(0) // tile_rows * MERGE_RECORD
     first_query, query_count, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
@@ -75,7 +83,16 @@ def merge_splits(
 
 
 @jit(do_not_specialize=["parts", "heads"])
-def merge_stack(out, lse, v, s, parts: tl.int32, heads: tl.int32, VALUE: tl.constexpr, COLUMNS: tl.constexpr):
+def merge_stack(
+    out: tl.tensor,
+    lse: tl.tensor,
+    v: tl.tensor,
+    s: tl.tensor,
+    parts: tl.int32,
+    heads: tl.int32,
+    VALUE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """v is [tokens, parts, heads, VALUE] and dense. The grid is tokens times heads, by blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
     first = row // heads * parts * heads + row % heads
@@ -87,19 +104,19 @@ def merge_stack(out, lse, v, s, parts: tl.int32, heads: tl.int32, VALUE: tl.cons
 
 @jit(do_not_specialize=["rows", "heads"])
 def merge_pair(
-    out,
-    lse,
-    v_a,
-    s_a,
-    v_b,
-    s_b,
-    mask,
+    out: tl.tensor,
+    lse: tl.tensor,
+    v_a: tl.tensor,
+    s_a: tl.tensor,
+    v_b: tl.tensor,
+    s_b: tl.tensor,
+    mask: tl.tensor,
     rows: tl.int64,
     heads: tl.int32,
     VALUE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     """All are dense. The outputs may be the first state, which a token's false `mask` leaves as it is."""
     row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     real = row < rows

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from ferrule.attention import positions
-from ferrule.attention.batch import Batch
+from ferrule.attention.batch import Batch, Ints
 from ferrule.attention.problem import Problem
 
 # Elements of the gathered keys, and of the scores, that are held at once.
@@ -39,7 +39,7 @@ class _Group:
         size, first = problem.page_size, self._each(batch.first_pages)[:, 0, 0, 0]
         self.places = (page_ids[first + keys // size], keys % size) if size else (first + keys, 0 * keys)
 
-    def _each(self, values: object) -> torch.Tensor:
+    def _each(self, values: Ints) -> torch.Tensor:
         return torch.as_tensor(values)[self.requests].to(self.device).view(-1, 1, 1, 1, 1)
 
     def gather(self, cache: torch.Tensor) -> torch.Tensor:
@@ -68,10 +68,12 @@ class _Group:
             seen = seen & ((batch.mask[self._each(batch.mask_starts) + bits // 8] >> bits % 8) & 1 == 1)
         return seen & (keys >= places - problem.window) if problem.window >= 0 else seen
 
-    def shaped(self, scores: torch.Tensor, queries: torch.Tensor, places: torch.Tensor) -> tuple[torch.Tensor, object]:
+    def shaped(
+        self, scores: torch.Tensor, queries: torch.Tensor, places: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | float]:
         """The final scores less a shift of each row, which keeps their bits, and that shift."""
         problem = self.problem
-        shift: object = 0.0
+        shift: torch.Tensor | float = 0.0
         if problem.positions == "ALIBI":
             slopes = positions.get_alibi_slopes(problem.q_heads).to(self.device).view(problem.kv_heads, -1, 1, 1)
             origins = queries if problem.cap else places

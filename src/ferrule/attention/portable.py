@@ -15,7 +15,7 @@ from ferrule.kernel.decorators import jit
 
 
 @triton.jit
-def _read(starts, live, dtype: tl.constexpr, SIZE: tl.constexpr, FP8: tl.constexpr):
+def _read(starts: tl.tensor, live: tl.tensor, dtype: tl.constexpr, SIZE: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
     """SIZE elements from each pointer. What is not live reads as zero, so that a stale NaN has no effect."""
     columns = tl.arange(0, padded(SIZE))[None, :]
     mask = live[:, None] if padded(SIZE) == SIZE else live[:, None] & (columns < SIZE)
@@ -27,18 +27,18 @@ def _read(starts, live, dtype: tl.constexpr, SIZE: tl.constexpr, FP8: tl.constex
 
 @jit(do_not_specialize=steps.UNSPECIALIZED)
 def attend(
-    q,
-    q_rest,
-    k,
-    v,
-    scale,
-    rest_scale,
-    out_scale,
-    out,
-    lse,
-    partials,
-    table,
-    mask,
+    q: tl.tensor,
+    q_rest: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    scale: tl.tensor,
+    rest_scale: tl.tensor,
+    out_scale: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    partials: tl.tensor,
+    table: tl.tensor,
+    mask: tl.tensor,
     q_token: tl.int64,
     q_head: tl.int64,
     rest_token: tl.int64,
@@ -54,8 +54,8 @@ def attend(
     v_start: tl.int64,
     lse_token: tl.int64,
     lse_head: tl.int64,
-    lse_scale,
-    cap,
+    lse_scale: tl.tensor,
+    cap: tl.tensor,
     window: tl.int32,
     heads: tl.int32,
     tile_rows: tl.int32,
@@ -83,7 +83,7 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     AHEAD: tl.constexpr,
-):
+) -> None:
     dtype: tl.constexpr = q.dtype.element_ty
     tile, stretch, edges = steps.read_record(table, tl.program_id(0), heads)
     low, high, head = stretch[0], stretch[1], tile[4]

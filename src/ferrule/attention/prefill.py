@@ -127,6 +127,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
 
     def _read(
         self,
+        /,
         qo_indptr: torch.Tensor,
         paged_kv_indptr: torch.Tensor,
         paged_kv_indices: torch.Tensor,
@@ -184,6 +185,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_Prefill):
 
     def _read(
         self,
+        /,
         qo_indptr: torch.Tensor,
         kv_indptr: torch.Tensor,
         num_qo_heads: int,

@@ -30,17 +30,17 @@ class _Turning(NamedTuple):
 
 @triton.jit
 def _turn_heads(
-    source,
-    target,
-    source_head,
-    target_head,
-    heads,
-    cos,
-    sin,
+    source: tl.tensor,
+    target: tl.tensor,
+    source_head: tl.tensor,
+    target_head: tl.tensor,
+    heads: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     DIMS: tl.constexpr,
     INTERLEAVE: tl.constexpr,
     HEADS: tl.constexpr,
-):
+) -> None:
     head, pairs = (
         (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None],
         tl.arange(0, cos.shape[1])[None, :],
@@ -59,21 +59,21 @@ def _turn_heads(
 
 @jit(do_not_specialize=["cached"])
 def turn_tokens(
-    q_out,
-    k_out,
-    q,
-    k,
-    places,
-    cache,
-    q_out_token,
-    q_out_head,
-    k_out_token,
-    k_out_head,
-    q_token,
-    q_head,
-    k_token,
-    k_head,
-    cached,
+    q_out: tl.tensor,
+    k_out: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    places: tl.tensor,
+    cache: tl.tensor,
+    q_out_token: tl.tensor,
+    q_out_head: tl.tensor,
+    k_out_token: tl.tensor,
+    k_out_head: tl.tensor,
+    q_token: tl.tensor,
+    q_head: tl.tensor,
+    k_token: tl.tensor,
+    k_head: tl.tensor,
+    cached: tl.tensor,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -82,7 +82,7 @@ def turn_tokens(
     LOG_STEP: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
-):
+) -> None:
     """The grid is tokens by blocks of heads. Pair d makes 2 ** (FIRST_LOG - d * LOG_STEP) turns for each position."""
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)
     place = tl.load(places + token + tl.arange(0, 1))

@@ -26,7 +26,7 @@ def padded(size: int) -> int:
 
 
 @triton.jit
-def read_record(table, program, heads):
+def read_record(table: tl.tensor, program: tl.tensor, heads: tl.tensor) -> tl.tuple:
     record = table + program // heads * RECORD
     first_query, query_count, key_count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     first_page, first_row, slot = tl.load(record + 3), tl.load(record + 4), tl.load(record + 5)
@@ -42,7 +42,7 @@ def read_record(table, program, heads):
 
 
 @triton.jit
-def describe_rows(within, tile, GROUP: tl.constexpr):
+def describe_rows(within: tl.tensor, tile: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
     """Which rows exist, their queries within the request and the batch, their heads, and their positions."""
     first_query, query_count, key_count, first_row, head, _ = tile
     queries = (first_row + within) // GROUP
@@ -52,13 +52,15 @@ def describe_rows(within, tile, GROUP: tl.constexpr):
 
 
 @triton.jit
-def keys_at(steps, stretch, MASK: tl.constexpr):
+def keys_at(steps: tl.tensor, stretch: tl.tuple, MASK: tl.constexpr) -> tl.tensor:
     """A stretch leaps the gap between the prefix and the first item that its rows can see."""
     return tl.where(steps < stretch[3], steps, steps + stretch[4]) if MASK == "items" else steps
 
 
 @triton.jit
-def find_pages(steps, stretch, page_ids, PAGE: tl.constexpr, MASK: tl.constexpr):
+def find_pages(
+    steps: tl.tensor, stretch: tl.tuple, page_ids: tl.tensor, PAGE: tl.constexpr, MASK: tl.constexpr
+) -> tl.tensor:
     """Without pages, each key is one."""
     keys = keys_at(steps, stretch, MASK)
     if PAGE == 0:
@@ -68,14 +70,22 @@ def find_pages(steps, stretch, page_ids, PAGE: tl.constexpr, MASK: tl.constexpr)
 
 
 @triton.jit
-def narrowed(page_stride, slot_stride, UNIT: tl.constexpr, WIDE: tl.constexpr):
+def narrowed(page_stride: tl.tensor, slot_stride: tl.tensor, UNIT: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
     """In elements, and in 32 bits unless the cache is too large for them."""
     index: tl.constexpr = tl.int64 if WIDE else tl.int32
     return page_stride.to(index) * UNIT, slot_stride.to(index) * UNIT
 
 
 @triton.jit
-def find_offsets(start, within, pages, stretch, strides, PAGE: tl.constexpr, MASK: tl.constexpr):
+def find_offsets(
+    start: tl.tensor,
+    within: tl.tensor,
+    pages: tl.tensor,
+    stretch: tl.tuple,
+    strides: tl.tuple,
+    PAGE: tl.constexpr,
+    MASK: tl.constexpr,
+) -> tl.tensor:
     """In elements, with the strides' integer type."""
     offsets = pages * strides[0]
     if PAGE > 1:
@@ -86,7 +96,9 @@ def find_offsets(start, within, pages, stretch, strides, PAGE: tl.constexpr, MAS
 
 
 @triton.jit
-def _visible(start, context, lookup, MASK: tl.constexpr, WINDOW: tl.constexpr):
+def _visible(
+    start: tl.tensor, context: tl.tuple, lookup: tl.tensor, MASK: tl.constexpr, WINDOW: tl.constexpr
+) -> tl.tensor:
     within, rows, tile, stretch, edges, window, _, _, _ = context
     real, queries, tokens, _, positions = rows
     keys, live = keys_at(start + within, stretch, MASK)[None, :], (start + within < stretch[1])[None, :]
@@ -107,29 +119,29 @@ def _visible(start, context, lookup, MASK: tl.constexpr, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def finite_shift(peak):
+def finite_shift(peak: tl.tensor) -> tl.tensor:
     """What to subtract before an exponential. A row that has seen nothing must not make a NaN."""
     return tl.where(peak == float("-inf"), 0.0, peak)
 
 
 @triton.jit
-def read_slopes(constants, rows):
+def read_slopes(constants: tl.tensor, rows: tl.tuple) -> tl.tensor:
     return tl.load(constants + rows[3]).to(tl.float32, bitcast=True) * LOG2_E
 
 
 @triton.jit
 def weigh(
-    scores,
-    peak,
-    total,
-    start,
-    context,
-    lookup,
+    scores: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    start: tl.tensor,
+    context: tl.tuple,
+    lookup: tl.tensor,
     MASK: tl.constexpr,
     POSITIONS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
-):
+) -> tl.tuple:
     """One block's step of the online softmax, in base 2: its weights, the earlier blocks' decay, and the new state.
 
     `lookup` is the packed mask, or the items' starts. In `context` the tuner would take it for written.
@@ -153,7 +165,15 @@ def weigh(
 
 
 @triton.jit
-def conclude(peak, total, out_scale, slopes, tile, POSITIONS: tl.constexpr, CAP: tl.constexpr):
+def conclude(
+    peak: tl.tensor,
+    total: tl.tensor,
+    out_scale: tl.tensor,
+    slopes: tl.tensor,
+    tile: tl.tuple,
+    POSITIONS: tl.constexpr,
+    CAP: tl.constexpr,
+) -> tl.tuple:
     """What each row's sum is to be multiplied by, and its LSE."""
     logs = peak + tl.log2(total)
     if POSITIONS == "ALIBI" and not CAP:
@@ -162,11 +182,13 @@ def conclude(peak, total, out_scale, slopes, tile, POSITIONS: tl.constexpr, CAP:
 
 
 @triton.jit
-def write_rows(values, starts, real, columns, VALUE: tl.constexpr):
+def write_rows(values: tl.tensor, starts: tl.tensor, real: tl.tensor, columns: tl.tensor, VALUE: tl.constexpr) -> None:
     tl.store(starts[:, None] + columns, values.to(starts.dtype.element_ty), real[:, None] & (columns < VALUE))
 
 
 @triton.jit
-def partial_places(slot, head, heads, tile_rows, within):
+def partial_places(
+    slot: tl.tensor, head: tl.tensor, heads: tl.tensor, tile_rows: tl.tensor, within: tl.tensor
+) -> tl.tensor:
     """The workspace holds the parts' rows, and then their LSEs, each by slot, head and row."""
     return (slot.to(tl.int64) * heads + head) * tile_rows + within

@@ -33,11 +33,11 @@ class Frame:
 
     @property
     def merges_at(self) -> int:
-        return self.stretches * RECORD.value
+        return self.stretches * int(RECORD.value)
 
     @property
     def items_at(self) -> int:
-        return self.merges_at + self.merges * MERGE_RECORD.value
+        return self.merges_at + self.merges * int(MERGE_RECORD.value)
 
     @property
     def constants_at(self) -> int:

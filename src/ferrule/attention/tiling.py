@@ -11,7 +11,7 @@ from ferrule.attention.problem import Problem
 from ferrule.attention.schedule import Machine
 from ferrule.attention.steps import padded
 from ferrule.hardware import properties
-from ferrule.kernel.decorators import autotune, heuristics
+from ferrule.kernel.decorators import autotune
 from ferrule.triton_api import Config
 
 UNTUNED = -1  # as the kernel's `load`: the config must not depend on timing
@@ -78,7 +78,7 @@ def fitting_configs(arguments: dict[str, Any], device: properties.Properties) ->
         )
         if config.maxnreg and (device.vendor != "nvidia" or not plain):
             return False
-        return shared + 2048 <= (device.shared_memory or 1 << 20) and registers <= 176
+        return bool(shared + 2048 <= (device.shared_memory or 1 << 20) and registers <= 176)
 
     found = [*filter(fits, _CONFIGS[rows])] or _CONFIGS[rows][-1:]
     return found[: 1 if arguments["load"] == UNTUNED or device.vendor == "cpu" else _TRIED]
@@ -109,11 +109,11 @@ tuned_attend = autotune(_ALL, _KEY, {"early_config_prune": _prune})(attend)
 
 @functools.cache
 def hopper_kernel() -> Any:
+    """Each head dim has one config. Twelve warps start with 168 registers each, and then trade them."""
     from ferrule.attention.hopper.kernel import attend_on_hopper
 
-    return heuristics({})(attend_on_hopper)  # Beneath one of ferrule's layers, it is launched natively.
+    def prune(configs: list[Config], arguments: dict[str, Any], **_: Any) -> list[Config]:
+        return [configs[arguments["FIRST"] + arguments["REST"] > 128]]
 
-
-def hopper_options(problem: Problem) -> dict[str, int]:
-    """Twelve warps start with 168 registers each, and then trade them."""
-    return {"KEYS": 128 if problem.head_dim <= 128 else 64, "num_warps": 4, "maxnreg": 168}
+    configs = [Config({"KEYS": keys}, num_warps=4, maxnreg=168) for keys in (128, 64)]
+    return autotune(configs, ["FIRST", "REST"], {"early_config_prune": prune})(attend_on_hopper)

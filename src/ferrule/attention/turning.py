@@ -26,6 +26,6 @@ def turned_by(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tup
 
 
 @triton.jit
-def turned(x: tl.tensor, y: tl.tensor, positions: tl.tensor, frequencies: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def turned(x: tl.tensor, y: tl.tensor, positions: tl.tensor, frequencies: tl.tensor) -> tl.tuple:
     cos, sin = cos_sin(positions, frequencies)
     return turned_by(x, y, cos, sin)

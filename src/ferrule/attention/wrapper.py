@@ -74,9 +74,10 @@ class Wrapper:
         """Why the latest plan has its back end, and not another."""
         plan = self._planned()
         rows = plan.frame.machine.rows if plan.frame.backend != "hopper" else 128
-        return choose.explain(
+        found: Explanation = choose.explain(
             plan.problem, rows, properties.device(self.device), self.is_cuda_graph_enabled, backend=self._backend
         )
+        return found
 
     def reset_workspace_buffer(self, float_workspace_buffer: torch.Tensor, int_workspace_buffer: Any = None) -> None:
         """Takes another workspace, and drops the plan. ferrule needs no buffer of integers."""

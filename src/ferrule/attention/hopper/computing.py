@@ -36,12 +36,14 @@ def _of_product(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _scaled(mixed, factors):
+def _scaled(mixed: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return mixed * gl.convert_layout(factors, gl.SliceLayout(1, mixed.type.layout))[:, None]
 
 
 @gluon.jit
-def _start_scores(shared, count, PART: gl.constexpr, REST: gl.constexpr, LATENT: gl.constexpr):
+def _start_scores(
+    shared: gl.tuple, count: gl.tensor, PART: gl.constexpr, REST: gl.constexpr, LATENT: gl.constexpr
+) -> gl.tensor:
     q_firsts, q_seconds, k_firsts, k_seconds, values, filled, _ = shared
     KEYS: gl.constexpr = k_firsts.shape[1]
     await_block(filled, KEYS_AT, count)
@@ -57,7 +59,14 @@ def _start_scores(shared, count, PART: gl.constexpr, REST: gl.constexpr, LATENT:
 
 
 @gluon.jit
-def _offer(handover, filled, freed, handed, factors, weights):
+def _offer(
+    handover: gl.tuple,
+    filled: gl.shared_memory_descriptor,
+    freed: gl.shared_memory_descriptor,
+    handed: gl.tensor,
+    factors: gl.tensor,
+    weights: gl.tensor,
+) -> None:
     """Gives the second group what to multiply its sums by, and the weights of a block if there is one."""
     mbarrier.wait(freed.index(WEIGHTS), handed & 1 ^ 1)
     handover[1].store(factors)
@@ -69,17 +78,17 @@ def _offer(handover, filled, freed, handed, factors, weights):
 
 @gluon.jit
 def _write(
-    mixed,
-    logs,
-    tile,
-    heads,
-    results,
+    mixed: gl.tensor,
+    logs: gl.tensor,
+    tile: gl.tuple,
+    heads: gl.tensor,
+    results: gl.tuple,
     FIRST_ROW: gl.constexpr,
     FIRST_COLUMN: gl.constexpr,
     VALUE: gl.constexpr,
     GROUP: gl.constexpr,
     UNIT: gl.constexpr,
-):
+) -> None:
     out, lse, partials, out_token, out_head, lse_token, lse_head, lse_scale, tile_rows, partial_lses = results
     WIDTH: gl.constexpr = mixed.shape[1]
     of_mixed: gl.constexpr = mixed.type.layout
@@ -104,7 +113,9 @@ def _write(
 
 
 @gluon.jit
-def _follow(shared, handover, work, results, GROUP: gl.constexpr, UNIT: gl.constexpr):
+def _follow(
+    shared: gl.tuple, handover: gl.tuple, work: gl.tuple, results: gl.tuple, GROUP: gl.constexpr, UNIT: gl.constexpr
+) -> None:
     """MLA's second group."""
     values, filled, freed = shared[4], shared[5], shared[6]
     table, programs, heads = work
@@ -130,11 +141,11 @@ def _follow(shared, handover, work, results, GROUP: gl.constexpr, UNIT: gl.const
 
 @gluon.jit
 def _lead(
-    shared,
-    handover,
-    work,
-    variant,
-    results,
+    shared: gl.tuple,
+    handover: gl.tuple,
+    work: gl.tuple,
+    variant: gl.tuple,
+    results: gl.tuple,
     PART: gl.constexpr,
     GROUP: gl.constexpr,
     REST: gl.constexpr,
@@ -144,7 +155,7 @@ def _lead(
     WINDOW: gl.constexpr,
     CAP: gl.constexpr,
     UNIT: gl.constexpr,
-):
+) -> None:
     k_firsts, values, filled, freed = shared[2], shared[4], shared[5], shared[6]
     table, programs, heads = work
     window, constants, scale, cap, out_scale = variant
@@ -221,7 +232,7 @@ def _lead(
 
 @gluon.jit
 def compute(
-    state,
+    state: gl.tuple,
     PART: gl.constexpr,
     GROUP: gl.constexpr,
     REST: gl.constexpr,
@@ -231,7 +242,7 @@ def compute(
     WINDOW: gl.constexpr,
     CAP: gl.constexpr,
     UNIT: gl.constexpr,
-):
+) -> None:
     shared, handover, work, variant, results = state
     if LATENT and PART == 1:
         _follow(shared, handover, work, results, GROUP, UNIT)

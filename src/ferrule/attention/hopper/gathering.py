@@ -9,7 +9,7 @@ from ferrule.attention.hopper.rings import BY_ROWS, GROUP_ROWS, KEYS_AT, QUERIES
 
 
 @gluon.jit
-def _copy(buffer, starts, live):
+def _copy(buffer: gl.shared_memory_descriptor, starts: gl.tensor, live: gl.tensor) -> None:
     """What is not live is filled with zeros."""
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, BY_ROWS))
     async_copy.async_copy_global_to_shared(buffer, starts[:, None] + columns[None, :], live[:, None])
@@ -17,8 +17,14 @@ def _copy(buffer, starts, live):
 
 @gluon.jit
 def _copy_queries(
-    shared, queries, tile, GROUP: gl.constexpr, REST: gl.constexpr, LATENT: gl.constexpr, UNIT: gl.constexpr
-):
+    shared: gl.tuple,
+    queries: gl.tuple,
+    tile: gl.tuple,
+    GROUP: gl.constexpr,
+    REST: gl.constexpr,
+    LATENT: gl.constexpr,
+    UNIT: gl.constexpr,
+) -> None:
     """Each group has rows of its own. For MLA there is one tile, in two halves of the columns."""
     q, q_rest, q_token, q_head, rest_token, rest_head = queries
     WIDTH: gl.constexpr = shared[0].shape[2]
@@ -35,10 +41,10 @@ def _copy_queries(
 
 @gluon.jit
 def gather(
-    shared,
-    work,
-    queries,
-    cache,
+    shared: gl.tuple,
+    work: gl.tuple,
+    queries: gl.tuple,
+    cache: gl.tuple,
     GROUP: gl.constexpr,
     PAGE: gl.constexpr,
     REST: gl.constexpr,
@@ -47,7 +53,7 @@ def gather(
     UNIT: gl.constexpr,
     WIDE: gl.constexpr,
     ALIKE: gl.constexpr,
-):
+) -> None:
     _, _, k_firsts, k_seconds, values, filled, freed = shared
     table, programs, heads = work
     k, v, page_ids, k_page, k_slot, k_head, v_page, v_slot, v_head, v_start = cache

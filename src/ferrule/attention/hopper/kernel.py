@@ -14,18 +14,18 @@ COMPUTING_REGISTERS, COPYING_REGISTERS = gl.constexpr(224), gl.constexpr(56)
 
 @gluon.jit(do_not_specialize=steps.UNSPECIALIZED)
 def attend_on_hopper(
-    q,
-    q_rest,
-    k,
-    v,
-    scale,
-    rest_scale,
-    out_scale,
-    out,
-    lse,
-    partials,
-    table,
-    mask,
+    q: tl.tensor,
+    q_rest: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    scale: tl.tensor,
+    rest_scale: tl.tensor,
+    out_scale: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    partials: tl.tensor,
+    table: tl.tensor,
+    mask: tl.tensor,
     q_token: tl.int64,
     q_head: tl.int64,
     rest_token: tl.int64,
@@ -41,8 +41,8 @@ def attend_on_hopper(
     v_start: tl.int64,
     lse_token: tl.int64,
     lse_head: tl.int64,
-    lse_scale,
-    cap,
+    lse_scale: tl.tensor,
+    cap: tl.tensor,
     window: tl.int32,
     heads: tl.int32,
     tile_rows: tl.int32,
@@ -69,7 +69,7 @@ def attend_on_hopper(
     PDL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-):
+) -> None:
     dtype: gl.constexpr = q.dtype.element_ty
     WIDTH: gl.constexpr = FIRST // 2 if LATENT else FIRST  # For MLA, `values` has the second half of the keys.
     q_firsts, k_firsts = buffers(dtype, 2, GROUP_ROWS, WIDTH), buffers(dtype, STAGES, KEYS, WIDTH)

@@ -15,13 +15,15 @@ BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def buffers(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+def buffers(
+    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
     layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
     return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], layout)
 
 
 @gluon.jit
-def barriers(ARRIVALS: gl.constexpr):
+def barriers(ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     array = gl.allocate_shared_memory(gl.int64, [1 + 2 * STAGES, 1], mbarrier.MBarrierLayout())
     for each in gl.static_range(1 + 2 * STAGES):
         mbarrier.init(array.index(each), count=ARRIVALS)
@@ -29,25 +31,25 @@ def barriers(ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def await_block(filled, at: gl.constexpr, count):
+def await_block(filled: gl.shared_memory_descriptor, at: gl.constexpr, count: gl.tensor) -> None:
     """`count` numbers the blocks of keys across all of a grid block's programs."""
     mbarrier.wait(filled.index(at + count % STAGES), count // STAGES & 1)
 
 
 @gluon.jit
-def release(barrier, ARRIVALS: gl.constexpr = 1):
+def release(barrier: gl.shared_memory_descriptor, ARRIVALS: gl.constexpr = 1) -> None:
     gl.thread_barrier()  # one thread arrives for the group
     mbarrier.arrive(barrier, count=ARRIVALS)
 
 
 @gluon.jit
-def program_of(turn):
+def program_of(turn: gl.tensor) -> gl.tensor:
     """Programs are sorted by length, so going back and forth over the blocks evens out their shares."""
     block, blocks = gl.program_id(0), gl.num_programs(0)
     return turn * blocks + gl.where(turn % 2 == 0, block, blocks - 1 - block)
 
 
 @gluon.jit
-def turns(programs):
+def turns(programs: gl.tensor) -> gl.tensor:
     whole = programs // gl.num_programs(0)
     return whole + (program_of(whole) < programs).to(gl.int32)
