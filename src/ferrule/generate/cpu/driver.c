@@ -46,6 +46,7 @@ typedef struct {
 
 enum { DONE, SPARED, FAILED };
 #define UINT_CODE 1
+#define ALIGNMENT 128
 #define HIDDEN __attribute__((visibility("hidden")))
 
 int ferrule_kernel_argv(void **arguments);
@@ -127,10 +128,18 @@ HIDDEN int halide_do_par_for(void *user, int (*task)(void *, int, uint8_t *), in
   return share(min, (int64_t)min + size, 1, run_tasks, &loop) ? -1 : loop.status;
 }
 
-/* Halide may read a vector past the end. */
-HIDDEN void *halide_malloc(void *user, size_t size) { return aligned_alloc(128, (size + 255) / 128 * 128); }
+/* Halide may read a vector past the end. Each tile comes here, and aligned_alloc would bypass the thread's cache. */
+HIDDEN void *halide_malloc(void *user, size_t size) {
+  void *block = malloc(size + 2 * ALIGNMENT);
+  if (!block) return NULL;
+  void **aligned = (void **)(((uintptr_t)block + ALIGNMENT) / ALIGNMENT * ALIGNMENT);
+  aligned[-1] = block;
+  return aligned;
+}
 
-HIDDEN void halide_free(void *user, void *memory) { free(memory); }
+HIDDEN void halide_free(void *user, void *memory) {
+  if (memory) free(((void **)memory)[-1]);
+}
 
 /* The status tells of it. Halide's own would end the process. */
 HIDDEN void halide_error(void *user, const char *message) {}

@@ -86,8 +86,10 @@ class Passes:
         step, across = (abs(lead.strides[axis]) or math.inf for axis in (0, along))
         return across < step and sizes[along] >= SHORT
 
-    def _reducing_tile(self, sizes: Ints, along: int, accesses: Sequence[Access], combining: Combining) -> Tile:
+    def _reducing_tile(self, sizes: Ints, along: int, accesses: Sequence[Access], program: Program) -> Tile:
         """Its width and its vector axis fix the order of combining."""
+        elementwise, combining = program
+        assert combining
         width = roomy(sizes[0], within_reach(min(sizes[0], LONGEST_ALONG), accesses, 0), ROW_LANES)
         across = not leaves_room(sizes[0], width, ROW_LANES)
         if self._invariant and within_reach(LONGEST_ALONG, accesses, 0) < min(sizes[0], LONGEST_ALONG):
@@ -95,7 +97,9 @@ class Passes:
         if not self._invariant:
             across |= math.prod(sizes) <= tiling.SMALL or self._runs_across(sizes, along, accesses, combining)
         width = min(width, LONGEST_ACROSS) if across else width
-        rows = max(self._elements // width, OUTER_ROWS if across and width >= ROW_LANES else 1)
+        # What is read only once need not fit the cache, so its tiles grow while that leaves plenty for the threads.
+        grows = not elementwise and math.prod(sizes) >= 128 * self._elements
+        rows = max(self._elements * (4 if grows else 1) // width, OUTER_ROWS if across and width >= ROW_LANES else 1)
         return Tile((0, along), (width, within_reach(rows, accesses, along)), int(across))
 
     def reduction(self, program: Program, sizes: Ints, along: int, accesses: Sequence[Access]) -> None:
@@ -104,7 +108,7 @@ class Passes:
         assert combining
         if any(each.alias in program.outputs()[0] for each in accesses):
             raise UntranslatableError("a reduction that overwrites an input with its rows' results")
-        tile = self._reducing_tile(sizes, along, accesses, combining)
+        tile = self._reducing_tile(sizes, along, accesses, program)
         fits = along == 1 and sizes[0] <= tile.sides[0]
         if elementwise and (not fits or any(each.alias for each in accesses)):
             self._reduce_then_map(elementwise, combining, sizes, along, accesses)
