@@ -18,6 +18,7 @@ from ferrule.generate.lists.planner import Group, ListPlanner, Plan
 from ferrule.generate.lists.table import Words
 from ferrule.launch.layers import native
 from ferrule.launch.plans import Condition
+from ferrule.settings import current
 from ferrule.triton_api import CompilationError
 from ferrule.triton_api.code import code_of
 from ferrule.triton_api.guards import Guard, all_hold
@@ -82,7 +83,7 @@ class BaseListCalls(Generic[_Plan]):
         if found is None:
             return None
         constants = (type(lists.values[position]) for position in self._constants)
-        return (found[0], torch.get_default_dtype(), self._options(lists), *constants), found[1]
+        return (found[0], torch.get_default_dtype(), current().cpu_backend, self._options(lists), *constants), found[1]
 
     def _plan(self, key: Any, lists: Lists) -> _Plan | None:
         if known := self._plans.get(key):

@@ -20,6 +20,7 @@ from ferrule.generate.operands import Strided
 from ferrule.generate.schema import Limits
 from ferrule.launch import plans
 from ferrule.launch.plans import Condition, Slot
+from ferrule.settings import current
 from ferrule.triton_api import knobs
 
 # A program that reads less than this takes a larger tile, so that finding its item stays a small part of its time.
@@ -86,13 +87,13 @@ def cells_of(blueprint: Blueprint, indices: list[int], length: int) -> Words:
 def sort_into_groups(
     items: Sequence[Item], blueprint_of: Callable[[Item], Blueprint | None]
 ) -> list[tuple[Blueprint, list[int]]]:
-    """Leaves out the items that have no blueprint or need a gradient."""
+    """Leaves out the items that have no blueprint or need a gradient, and those that the CPU back end may take."""
     known: dict[Any, Blueprint | None] = {}
     groups: dict[tuple[torch.device, Blueprint], list[int]] = {}
     # With one element, any operand can count as a single. So such items go last, and join whatever group there is.
     for index in sorted(range(len(items)), key=lambda index: math.prod(items[index].results.shape) <= 1):
         operands, results, differentiated, _ = item = items[index]
-        if differentiated:
+        if differentiated or (results.device.type == "cpu" and current().cpu_backend != "interpreter"):
             continue
         if operands not in known:
             blueprint = blueprint_of(item)
