@@ -37,6 +37,8 @@ def refused(message):
         ({"num_pages": 4}, r"indices\[0\] is 4, but a page id must be from 0 to 3"),
         ({"indices": [4, 0]}, "indices has 2 entries, but the requests' pages end at 3"),
         ({"indices": torch.zeros(3)}, "indices must be a vector of integers, not torch.float32"),
+        ({"indices": [4, [0], 2]}, r"indices must be a vector of integers, not \[4, \[0\], 2\]"),
+        ({"indices": TABLE["indices"].to("meta")}, "indices is on the meta device"),
         ({"indptr": [0, 3, 2]}, r"indptr\[2\] is 2, but it must not be negative or less than"),
         ({"seq_lens": [32, 4]}, r"seq_lens\[1\] is 4"),
         ({"num_qo_heads": 5}, r"num_qo_heads \(5\) must be a multiple of num_kv_heads \(2\)"),
@@ -106,6 +108,7 @@ def test_a_bad_run_after_a_good_one(warm, changes, message):
         ("items", {"prefix_len_ptr": None}, "need prefix_len_ptr"),
         ("items", {"token_pos_in_items_len": 1}, "token_pos_in_items_len = 1"),
         ("items", {"max_item_len_ptr": [0]}, r"max_item_len_ptr\[0\] is 0, but that request has a longer item"),
+        ("none", {"page_size": 1}, "no option 'page_size'"),
         ("none", {"use_fp16_qk_reduction": True}, "does not support use_fp16_qk_reduction"),
     ],
 )
@@ -113,6 +116,33 @@ def test_a_bad_mask(mask, changes, message):
     batch = Batch(Case("ragged", ((9, 9),), mask=mask))
     with refused(message):
         batch.plan(batch.wrapper(), **changes)
+
+
+def test_too_many_and_too_few_arguments():
+    wrapper = attention.BatchPrefillWithRaggedKVCacheWrapper(torch.empty(0))
+    with refused("after pos_encoding_mode by keyword"):
+        wrapper.plan([0, 1], [0, 1], 2, 2, 8, 8, None, None, True, "NONE", False)
+    with pytest.raises(TypeError, match=r"Wrapper.plan\(\) missing .* 'head_dim_qk'"):
+        wrapper.plan([0, 1], [0, 1], 2, 2)
+
+
+def test_a_bad_single_request():
+    with refused(r"custom_mask must have the shape \[1, 2\], not \[2, 1\]"):
+        attention.single_prefill_with_kv_cache(Q[:1], Q, Q, custom_mask=torch.ones(2, 1, dtype=torch.bool))
+    with refused("k is torch.float32, but must be torch.float16 like q"):
+        attention.single_decode_with_kv_cache(Q[0], Q.float(), Q)
+
+
+def test_bad_small_operations():
+    lse, none = torch.zeros(2, 4), indptr([])[:0]
+    with refused("v is expanded"):
+        attention.merge_state_in_place(Q[:1].expand(2, 4, 8), lse, Q, lse)
+    with refused("nnz must be an integer from 0"):
+        attention.get_batch_indices_positions(indptr([]), none, -1)
+    with refused(r"positions must have the shape \[1\]"):
+        attention.get_batch_indices_positions(indptr([]), none, 1, positions=none)
+    with refused("kv_indptr needs an entry for each request and one more"):
+        attention.get_seq_lens(none, none, 4)
 
 
 def test_mla_takes_whole_lengths():

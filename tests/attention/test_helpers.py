@@ -19,6 +19,13 @@ def test_merging(backend):
     helpers.merging("cpu", backend)
 
 
+def test_merging_under_autocast():
+    v, s = torch.ones(1, 1, 2).half(), torch.zeros(1, 1)
+    with torch.autocast("cpu", torch.bfloat16):
+        out, lse = attention.merge_state(v, s, 3 * v, s)
+    assert (out.tolist(), out.dtype, lse.tolist()) == ([[[2, 2]]], torch.half, [[1]])
+
+
 @BOTH
 @pytest.mark.parametrize("changes", helpers.APPENDS)
 def test_appending(backend, changes):
@@ -33,7 +40,7 @@ def test_rope(backend, dims, interleave):
 
 @BOTH
 def test_a_position_past_the_table_is_nan(backend):
-    x, table = torch.ones(2, 4), torch.tensor([[1.0, 1, 0, 0]])
+    x, table = torch.ones(2, 3, 4), torch.tensor([[1.0, 1, 0, 0]])
     q, _ = attention.apply_rope_with_cos_sin_cache(torch.tensor([0, 1]), x, x, 4, table, backend=backend)
     assert torch.equal(q[0], x[0]) and q[1].isnan().all()
 
@@ -87,3 +94,12 @@ def test_index_vectors():
     assert lengths.tolist() == [7, 0, 4] and attention.get_indptr(lengths).tolist() == [0, 7, 7, 11]
     requests, positions = attention.get_batch_indices_positions(indptr([2, 0, 1]), lengths, 3)
     assert (requests.tolist(), positions.tolist(), positions.dtype) == ([0, 0, 2], [5, 6, 3], torch.int32)
+    given = torch.zeros(2, 3, dtype=torch.int32)
+    attention.get_batch_indices_positions(indptr([2, 0, 1]), lengths, torch.tensor(3), *given)
+    assert given.tolist() == [[0, 0, 2], [5, 6, 3]]
+
+
+def test_in_a_batch_of_none_every_token_is_padding():
+    starts, x = indptr([]), torch.ones(2, 1, 4)
+    assert attention.get_batch_indices_positions(starts, starts[:0], 2)[0].tolist() == [-1, -1]
+    assert torch.equal(attention.apply_rope(x, x, starts, starts[:0])[0], x)

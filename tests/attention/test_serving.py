@@ -66,6 +66,30 @@ def test_a_plan_that_a_graph_could_not_follow_changes_nothing(changes, message):
     batch.require(*batch.run(wrapper))
 
 
+def test_a_graph_keeps_its_queries_per_request_though_the_first_batch_is_empty():
+    batch = Batch(SMALL.but(lengths=((4, 140),)))
+    args, options = batch.plan_arguments()
+    with torch.inference_mode():
+        wrapper = batch.wrapper(use_cuda_graph=True, backend="triton", **serving.buffers("decode", "cpu"))
+    wrapper.plan([0], [], [], *args[3:], **options)
+    batch.require(*batch.run(batch.plan(wrapper)))
+    assert wrapper._plan.frame.tile_rows == 8
+    with pytest.raises(ferrule.FerruleError, match="q_len_per_req went from 4 to 5"):
+        batch.plan(wrapper, q_len_per_req=5)
+    with ferrule.settings(batch_invariant=True), pytest.raises(ferrule.FerruleError, match="batch_invariant went"):
+        batch.plan(wrapper)
+
+
+def test_torchs_default_device_plays_no_part():
+    batch, wrapper, _ = graph_wrapper(((2, 9),), mask="bool")
+    (args, options), operands = batch.plan_arguments(), batch.operands()
+    with torch.device("meta"):
+        wrapper.plan(*args, **options)
+        results, packed = wrapper.run_return_lse(*operands), attention.packbits(batch.masks[0])
+    batch.require(*results)
+    assert torch.equal(packed, attention.packbits(batch.masks[0]))
+
+
 def test_graph_mode_needs_its_buffers():
     with pytest.raises(ferrule.FerruleError, match="paged_kv_indptr_buffer must be a dense vector"):
         attention.BatchDecodeWithPagedKVCacheWrapper(torch.empty(0), use_cuda_graph=True)

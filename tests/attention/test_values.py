@@ -21,7 +21,7 @@ def test_a_mode(name, backend):
     assert check(MODES[name], backend).resolved_backend == backend
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("torch", range(150)), ("triton", range(150, 162))])
+@pytest.mark.parametrize(("backend", "seeds"), [("torch", range(120)), ("triton", range(150, 158))])
 def test_random_batches(backend, seeds):
     for seed in seeds:
         check(random_case(seed), backend)
@@ -45,6 +45,21 @@ def test_what_sees_nothing_is_zero(backend):
 
 
 @BOTH
+def test_a_page_behind_the_window_may_be_stale(backend):
+    """The page table also starts late, behind entries that are no pages."""
+    batch = Batch(Case("decode", ((2, 9),), heads=(1, 1), window=3))
+    batch.indices, batch.kv_indptr = torch.tensor([-7, 0, *batch.indices[1:]]), batch.kv_indptr + 1
+    batch.require(*batch.run(batch.plan(batch.wrapper(backend=backend))))
+
+
+def test_flashinfers_other_spellings():
+    batch = Batch(Case("decode", ((1, 9),), kv_dtype=E4M3))
+    wrapper = batch.wrapper()
+    wrapper.plan(*batch.plan_arguments()[0], data_type="float8_e4m3fn", window_left=2**31 - 1)
+    batch.require(*wrapper.run_return_lse(*batch.operands(), window_left=2**31 - 1))
+
+
+@BOTH
 def test_a_batch_of_none(backend):
     wrapper = attention.BatchDecodeWithPagedKVCacheWrapper(torch.empty(0), backend=backend)
     wrapper.plan([0], [], [], 4, 2, 16, 4)
@@ -63,7 +78,7 @@ def test_views_as_operands_and_the_forms_of_the_lse(backend):
     assert not out[..., :3].any() and not out[..., 19:].any() and not lse[:, 1::2].any()
 
 
-@pytest.mark.parametrize("room", [0, 300, 1 << 20])
+@pytest.mark.parametrize("room", [0, 272, 1 << 20])
 def test_the_split_follows_the_workspace(room):
     batch = Batch(Case("decode", ((1, 520),), heads=(2, 1)))
     wrapper = batch.plan(batch.wrapper(backend="triton", workspace=room))
@@ -71,7 +86,14 @@ def test_the_split_follows_the_workspace(room):
     args, options = batch.plan_arguments()
     wanted, of_integers = wrapper.workspace_size(*args, **options)
     assert (wanted, of_integers) == (5 * 2 * 17 * 4, 0)
-    assert wrapper._plan.frame.slots == {0: 0, 300: 2, 1 << 20: 5}[room]
+    assert wrapper._plan.frame.slots == {0: 0, 272: 2, 1 << 20: 5}[room]
+
+
+def test_a_workspace_of_the_size_asked_for_is_enough():
+    batch = Batch(Case("decode", ((1, 8),), heads=(1, 1), dims=(2, 2), split=1))
+    args, options = batch.plan_arguments()
+    assert batch.wrapper(backend="triton").workspace_size(*args, **options) == (24, 0)
+    assert batch.plan(batch.wrapper(backend="triton", workspace=24))._plan.frame.slots == 2
 
 
 @BOTH

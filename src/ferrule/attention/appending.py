@@ -9,6 +9,7 @@ import triton.language as tl
 from ferrule import math
 from ferrule.attention import operands
 from ferrule.attention.choice import by_device
+from ferrule.attention.indexing import read_starts
 from ferrule.attention.problem import FP8_DTYPES, WIDE_DTYPES, positive, read_layout
 from ferrule.backends.dispatcher import dispatch
 from ferrule.errors import OperandError
@@ -156,7 +157,7 @@ def _write(
     indices = tuple(
         operands.integers(name, x, count, device) for (name, count), x in zip(counts.items(), given, strict=False)
     )
-    operands.integers("kv_last_page_len", given[4], len(indices[3]) - 1)
+    operands.integers("kv_last_page_len", given[4], len(read_starts("kv_indptr", indices[3])) - 1)
     if check or (check is None and device.type == "cpu" and not torch.compiler.is_compiling()):
         _require_places(caches[0], indices)
     if first.numel() and len(caches[0]):

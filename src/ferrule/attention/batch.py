@@ -1,5 +1,6 @@
 """The requests of one plan, read to the host and checked."""
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,10 +48,14 @@ def _reject(name: str, values: Ints, wrong: NDArray[np.bool_], rule: str) -> Non
 
 def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
     """A copy, so that the caller may change the original."""
+    values = None
     if isinstance(value, torch.Tensor):
+        if value.is_meta:
+            raise ArgumentError(f"{name} is on the meta device, and so has no values to read.")
         values = None if value.is_floating_point() or value.is_complex() else value.cpu().numpy()
-    else:
-        values = np.asarray(value) if isinstance(value, list | tuple | np.ndarray) else None
+    elif isinstance(value, list | tuple | np.ndarray):
+        with contextlib.suppress(ValueError):  # lists of unequal depth
+            values = np.asarray(value)
     if values is None or values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
         found = f"{value.dtype} of shape {list(value.shape)}" if hasattr(value, "dtype") else f"{value!r:.60}"
         raise ArgumentError(f"{name} must be a vector of integers, not {found}.")

@@ -8,7 +8,7 @@ import torch
 from ferrule.attention import batch as batches
 from ferrule.attention.layout import Request, read_split
 from ferrule.attention.operands import members
-from ferrule.attention.problem import read_problem, refuse_unsupported, whole_number
+from ferrule.attention.problem import is_fp8, read_problem, refuse_unsupported, whole_number
 from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
 from ferrule.errors import ArgumentError
 
@@ -70,11 +70,12 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     ) -> Reading:
         refuse_unsupported(**others)
         queries = whole_number("q_len_per_req", q_len_per_req, 1, 65536)
+        q_data_type = q_data_type or (data_type if data_type and not is_fp8(data_type) else torch.float16)
         problem = read_problem(
             heads=(num_qo_heads, num_kv_heads),
             dims=(head_dim, None),
             page_size=whole_number("page_size", page_size),
-            dtypes=(q_data_type or data_type or torch.float16, kv_data_type or data_type, o_data_type),
+            dtypes=(q_data_type, kv_data_type or data_type, o_data_type),
             layout=self._layout,
             mask="causal" if queries > 1 else "none",
             pos_encoding_mode=pos_encoding_mode,
@@ -123,3 +124,6 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         style = self._style(return_lse or lse is not None, enable_pdl, window_left, others)
         results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style)
         return results if return_lse else results[0]
+
+    def run_return_lse(self, *args: Any, **options: Any) -> Any:
+        return self.run(*args, return_lse=True, **options)

@@ -1,20 +1,27 @@
 """Plans for CUDA graphs: each is written over the last, in the memory and for the launches that a graph has kept."""
 
 import math
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from ferrule.attention.batch import Batch
 from ferrule.attention.layout import NEVER, Request, lay_out
-from ferrule.attention.problem import Problem
 from ferrule.attention.schedule import Schedule, make_schedule, most_splits, slot_bytes
 from ferrule.attention.table import Frame, table_size, write_table
 from ferrule.errors import ArgumentError
+from ferrule.settings import current
 
 # Programs with nothing to do still take time, so a fixed split gets room for only so many.
 _MOST_FIXED_PROGRAMS = 16384
+
+
+class _FirstPlan(NamedTuple):
+    options: dict[str, Any]
+    frame: Frame
+    queries: int
+    table: torch.Tensor
 
 
 class GraphState:
@@ -30,16 +37,18 @@ class GraphState:
                 raise ArgumentError(f"With use_cuda_graph, {name} must be a dense vector of {dtypes[0]} on {device}.")
         self._buffers, self._device = buffers, device
         self._requests = len(buffers["kv_indptr"][1]) - 1
-        self._first: tuple[Problem, int | None, Frame, int, torch.Tensor] | None = None
+        self._first: _FirstPlan | None = None
         # The least that a captured run was given. A replay checks nothing, so each plan must fit.
         self.captured_queries = self.captured_cache = math.inf
 
     def _roomy(self, request: Request, tight: Frame, room: float) -> tuple[Frame, int]:
         """A frame for any batch with no more requests than the buffers hold, or queries than this one has."""
         problem, batch, _, steady_rows = request
-        steady = steady_rows is not None and "qo_indptr" not in self._buffers
-        rows = self._requests * steady_rows if steady_rows and steady else batch.queries * problem.group
-        tile_rows = tight.tile_rows if steady else min(tight.machine.rows, max(rows, 1))
+        if steady_rows and "qo_indptr" not in self._buffers:
+            rows, longest = self._requests * steady_rows, steady_rows
+        else:
+            rows = longest = batch.queries * problem.group
+        tile_rows = min(tight.machine.rows, max(longest, 1))
         tiles = (rows + self._requests * (tight.machine.rows - 1)) // tight.machine.rows
         pages = len(self._buffers["indices"][1]) if problem.page_size else 0
         if tight.split is None:
@@ -61,7 +70,7 @@ class GraphState:
 
     def frame_for(self, request: Request, backend: str, room: float) -> tuple[Frame, int]:
         if self._first:
-            return self._first[2:4]
+            return self._first.frame, self._first.queries
         return self._roomy(request, lay_out(request, backend, self._device, room, graphs=True)[0], room)
 
     def adopt(
@@ -70,7 +79,7 @@ class GraphState:
         """Nothing is written unless the whole plan fits. `copied` has the contents of the buffers, by role."""
         problem, batch = request.problem, request.batch
         if self._first:
-            _require_same(self._first[0], problem, self._first[1], request.split)
+            _require_same(self._first.options, _options(request))
         if batch.mask is not None:
             copied = {**copied, "mask": batch.mask, "mask_starts": batch.mask_starts}
         self._check_buffers(copied)
@@ -81,12 +90,14 @@ class GraphState:
         if not self._first:
             with torch.inference_mode(False):
                 table = torch.zeros(table_size(problem, frame), dtype=torch.int32, device=self._device)
-            self._first = problem, request.split, frame, queries, table
-        table, words = self._first[4], write_table(problem, batch, schedule, frame, self._device)
+            self._first = _FirstPlan(_options(request), frame, queries, table)
+        table, words = self._first.table, write_table(problem, batch, schedule, frame, self._device)
         table[: len(words)] = words
-        for role, values in copied.items():
-            if (buffer := self._buffers[role][1]) is not None:
-                buffer[: len(values)].copy_(torch.as_tensor(values), non_blocking=True)
+        with torch.inference_mode():  # The buffers may have been made in it.
+            for role, values in copied.items():
+                if (buffer := self._buffers[role][1]) is not None:
+                    source = values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
+                    buffer[: len(values)].copy_(source, non_blocking=True)
         if batch.mask is not None:
             request = request._replace(batch=replace(batch, mask=self._buffers["mask"][1]))
         return request, frame, table
@@ -112,10 +123,16 @@ class GraphState:
                 raise ArgumentError(f"This plan needs {needed} {what} {limit}.")
 
 
-def _require_same(first: Problem, problem: Problem, first_split: int | None, split: int | None) -> None:
-    pairs = {field.name: (getattr(first, field.name), getattr(problem, field.name)) for field in fields(first)}
-    for name, (old, new) in (pairs | {"split": (first_split, split)}).items():
-        if old != new:
+def _options(request: Request) -> dict[str, Any]:
+    """All that a frame depends on, but the batch."""
+    problem, _, split, steady_rows = request
+    queries = steady_rows and steady_rows // problem.group
+    return {**vars(problem), "split": split, "q_len_per_req": queries, "batch_invariant": current().batch_invariant}
+
+
+def _require_same(first: dict[str, Any], later: dict[str, Any]) -> None:
+    for name, old in first.items():
+        if old != (new := later[name]):
             raise ArgumentError(
                 f"With use_cuda_graph only the batch may change between plans, but {name} went from {old} to {new}. "
                 "Use a wrapper for each."

@@ -37,7 +37,8 @@ def read_split(fixed_split_size: Any, disable_split_kv: bool, page_size: int) ->
 def lay_out(request: Request, backend: str, device: torch.device, room: float, graphs: bool) -> tuple[Frame, Schedule]:
     """The tightest frame for a batch, with at most `room` bytes of workspace if the split is free."""
     problem, batch, split, steady_rows = request
-    invariant, typical = current().batch_invariant, tiling.typical_rows(problem, batch)
+    invariant = current().batch_invariant
+    typical = tiling.typical_rows(problem, batch) or steady_rows or 0
     if invariant:  # Nothing that decides a row's arithmetic may depend on the other requests.
         typical = steady_rows or NEVER
     found = properties.device(device)

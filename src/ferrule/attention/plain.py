@@ -34,13 +34,16 @@ class _Group:
         self.query_count = int(batch.query_counts[requests[0]])
         self.key_counts, self.first_queries = self._each(batch.key_counts), self._each(batch.query_starts)
         self.keys = torch.arange(int(batch.key_counts[requests].max()), device=self.device)
-        # A request's last key stands in for those that it lacks, so that no unused slot is read.
-        keys = torch.minimum(self.keys, self.key_counts[:, 0, 0, 0] - 1)
+        # A request's last key stands in for those that it lacks or has left behind its window: they may hold NaN.
+        counts = self.key_counts[:, 0, 0, 0]
+        keys = torch.minimum(self.keys, counts - 1)
+        if problem.window >= 0:
+            keys = torch.where(keys < counts - self.query_count - problem.window, counts - 1, keys)
         size, first = problem.page_size, self._each(batch.first_pages)[:, 0, 0, 0]
         self.places = (page_ids[first + keys // size], keys % size) if size else (first + keys, 0 * keys)
 
     def _each(self, values: Ints) -> torch.Tensor:
-        return torch.as_tensor(values)[self.requests].to(self.device).view(-1, 1, 1, 1, 1)
+        return torch.from_numpy(values[self.requests]).to(self.device).view(-1, 1, 1, 1, 1)
 
     def gather(self, cache: torch.Tensor) -> torch.Tensor:
         """As [request, KV head, key, dim]."""

@@ -1,5 +1,6 @@
 """Prefill: each request has any number of queries, the last of which lines up with its last key."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,18 +18,24 @@ Buffer = torch.Tensor | None
 
 
 class _Prefill(Wrapper):
+    run: Callable[..., Any]
+
+    def run_return_lse(self, *args: Any, **options: Any) -> Any:
+        return self.run(*args, return_lse=True, **options)
+
     def _request(
         self,
         batch: Batch,
         heads: tuple[int, int],
         head_dim_qk: int,
         page_size: int,
+        /,
         head_dim_vo: int | None = None,
         custom_mask: Buffer = None,
         packed_custom_mask: Buffer = None,
         causal: bool = False,
         pos_encoding_mode: str = "NONE",
-        *,
+        *surplus: Any,
         sm_scale: float | None = None,
         window_left: int = -1,
         logits_soft_cap: float | None = None,
@@ -46,6 +53,8 @@ class _Prefill(Wrapper):
         disable_split_kv: bool = False,
         **others: Any,
     ) -> Request:
+        if surplus:
+            raise ArgumentError("Pass the options after pos_encoding_mode by keyword.")
         refuse_unsupported(**others)
         batches.check_lengths(batch, seq_lens)
         mask, has_mask = "causal" if causal else "none", custom_mask is not None or packed_custom_mask is not None

@@ -82,11 +82,20 @@ def read_layout(kv_layout: Any) -> str:
     return one_of("kv_layout", kv_layout, ("NHD", "HND"))
 
 
+def read_window(window_left: Any) -> int:
+    """No sequence is longer than the result, and some callers spell "no window" as the largest integer."""
+    return min(whole_number("window_left", window_left, -1, 2**63), MAX_INDEX // 2)
+
+
 def _dtype(name: str, value: Any, allowed: tuple[torch.dtype, ...]) -> torch.dtype:
     dtype = getattr(torch, value, None) if isinstance(value, str) else value
     if not isinstance(dtype, torch.dtype) or dtype not in allowed:
         raise ArgumentError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
     return dtype
+
+
+def is_fp8(dtype: Any) -> bool:
+    return (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) in FP8_DTYPES
 
 
 def read_dtypes(q: Any, kv: Any, out: Any) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
@@ -128,8 +137,7 @@ def read_problem(
         layout,
         mask=mask,
         positions=positions,
-        # No sequence is longer, and some callers spell "no window" as the largest integer.
-        window=min(whole_number("window_left", window_left, -1, 2**63), MAX_INDEX // 2),
+        window=read_window(window_left),
         cap=positive("logits_soft_cap", logits_soft_cap or None, 0.0),
         rope_scale=positive("rope_scale", rope_scale, 1.0),
         rope_theta=positive("rope_theta", rope_theta, 1e4),

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ferrule.attention import operands, positions
 from ferrule.attention.choice import by_device
-from ferrule.attention.indexing import owners_of
+from ferrule.attention.indexing import place_tokens, read_starts
 from ferrule.attention.problem import positive, whole_number
 from ferrule.attention.turning import cos_sin, turned_by
 from ferrule.backends.dispatcher import dispatch
@@ -171,9 +171,10 @@ def _at_positions(q: Any, k: Any, pos_ids: Any, options: tuple[Any, ...], in_pla
 
 def _positions(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:
     """Tokens outside every request are at 0, and so are not turned."""
-    starts = operands.integers("indptr", indptr, None, operands.floats("q", q, 3).device)
-    requests, places, owned = owners_of(starts, q.shape[0])
-    return (operands.integers("offsets", offsets, len(starts) - 1, q.device)[requests] + places) * owned
+    starts = read_starts("indptr", indptr, operands.floats("q", q, 3).device)
+    firsts = operands.integers("offsets", offsets, len(starts) - 1, q.device)
+    requests, places = place_tokens(starts, firsts, q.shape[0])
+    return places * (requests >= 0)
 
 
 def _from_cache(
@@ -181,16 +182,17 @@ def _from_cache(
 ) -> Pair:
     size, heads = whole_number("head_size", head_size), []
     for name, each in (("query", query), ("key", key)):
-        if operands.floats(name, each, 2).shape[1] % size:
-            raise OperandError(f"{name} has {each.shape[1]} columns, which is no multiple of head_size = {size}.")
-        heads.append(each.unflatten(1, (each.shape[1] // size, size)))
+        width = operands.floats(name, each, 2, 3).shape[-1]
+        if width % size or (each.ndim == 3 and width != size):
+            raise OperandError(f"The last axis of {name} has {width} elements, which does not suit head_size = {size}.")
+        heads.append(each if each.ndim == 3 else each.unflatten(1, (width // size, size)))
     operands.expect(
         "cos_sin_cache", operands.tensor("cos_sin_cache", cache, 2), cache.shape, torch.float32, query.device
     )
     how = _Turning(whole_number("The width of cos_sin_cache", cache.shape[1], 2, min(size, _MAX_DIMS)), not is_neox)
     places = operands.integers("positions", places, query.shape[0], query.device)
     q, k = _apply(heads[0], heads[1], places, cache.detach().contiguous(), how, in_place, backend)
-    return q.flatten(1), k.flatten(1)
+    return q.reshape(query.shape), k.reshape(key.shape)
 
 
 def apply_rope(
@@ -265,7 +267,7 @@ def apply_rope_with_cos_sin_cache(
     *,
     backend: str = "auto",
 ) -> Pair:
-    """Turns [tokens, heads * head_size] by a table's rows: cosines, then sines. A position past it gives NaN."""
+    """Turns [tokens, heads, head_size], flat or not, by a table's rows: cosines, then sines. Past it is NaN."""
     return _from_cache(positions, query, key, head_size, cos_sin_cache, is_neox, False, backend)
 
 

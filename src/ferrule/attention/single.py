@@ -6,16 +6,21 @@ from typing import Any
 import torch
 
 from ferrule.attention.layout import lay_out, workspace_bytes
-from ferrule.attention.operands import tensor
+from ferrule.attention.operands import floats, tensor
 from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
-from ferrule.attention.problem import refuse_unsupported
+from ferrule.attention.problem import FP8_DTYPES, refuse_unsupported
 from ferrule.attention.tracing import untraced
+from ferrule.errors import OperandError
 
 
 def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], **plan: Any) -> Any:
-    q, k, v = tensor("q", q, 3), tensor("k", k, 3), tensor("v", v, 3)
+    q, k, v = floats("q", q, 3), tensor("k", k, 3), tensor("v", v, 3)
+    if k.dtype not in (q.dtype, *FP8_DTYPES):
+        raise OperandError(f"k is {k.dtype}, but must be {q.dtype} like q, or FP8.")
     wrapper = BatchPrefillWithRaggedKVCacheWrapper(q.new_empty(0), layout, backend=backend)
     tokens, heads = k.shape[:2] if layout == "NHD" else (k.shape[1], k.shape[0])
+    if isinstance(mask := plan.get("custom_mask"), torch.Tensor) and mask.ndim == 2 and mask.shape != (len(q), tokens):
+        raise OperandError(f"custom_mask must have the shape {[len(q), tokens]}, not {list(mask.shape)}.")
     sizes: tuple[Any, ...] = [0, len(q)], [0, tokens], q.shape[1], heads, q.shape[2], v.shape[2]
     reading = wrapper._read(*sizes, q_data_type=q.dtype, kv_data_type=k.dtype, **plan)
     request = reading.request._replace(steady_rows=reading.request.problem.group if steady else None)

@@ -7,7 +7,7 @@ import torch
 
 from ferrule.attention.choice import by_device
 from ferrule.attention.merging import merge_pair, merge_stack
-from ferrule.attention.operands import expect, floats, mark_written
+from ferrule.attention.operands import expect, floats, mark_written, require_writable
 from ferrule.backends.dispatcher import dispatch
 from ferrule.errors import OperandError
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
@@ -54,7 +54,8 @@ def _pair_by_kernel(out: torch.Tensor, lse: torch.Tensor, states: tuple[torch.Te
 
 @_pair.register("torch")
 def _pair_plainly(out: torch.Tensor, lse: torch.Tensor, states: tuple[torch.Tensor, ...], mask: Any) -> None:
-    v, s = torch.stack(states[0::2], 1), torch.stack(states[1::2], 1)
+    with torch.autocast(out.device.type, enabled=False):  # under which stack refuses the other 16-bit dtype
+        v, s = torch.stack(states[0::2], 1), torch.stack(states[1::2], 1)
     _stack_plainly(out, lse, v, s)
     if mask is not None:
         out.copy_(torch.where(mask[:, None, None], out, v[:, 0]))
@@ -93,6 +94,8 @@ def merge_state_in_place(
 ) -> None:
     """Merges the other state into v and s, for the tokens where `mask` is true, or for all."""
     states = _check_pair(("v", "s", "v_other", "s_other"), v, s, v_other, s_other)
+    require_writable("v", v)
+    require_writable("s", s)
     if mask is not None:
         expect("mask", mask, v.shape[:1], torch.bool, v.device)
     dense = [each.contiguous() for each in states[:2]]

@@ -13,7 +13,7 @@ from ferrule.attention.graphs import GraphState
 from ferrule.attention.layout import Request, lay_out, workspace_bytes
 from ferrule.attention.operands import Style
 from ferrule.attention.plan import Plan
-from ferrule.attention.problem import Problem, one_of, positive, read_layout, refuse_unsupported
+from ferrule.attention.problem import Problem, one_of, positive, read_layout, read_window, refuse_unsupported
 from ferrule.attention.table import write_table
 from ferrule.backends.dispatcher import Explanation
 from ferrule.errors import ArgumentError, OperandError
@@ -39,10 +39,16 @@ def _as_floats(buffer: Any) -> torch.Tensor:
     workspace = operands.tensor("float_workspace_buffer", buffer)
     if not workspace.is_contiguous() or workspace.device.type not in ("cpu", "cuda"):
         raise OperandError("float_workspace_buffer must be contiguous, and on the CPU or a GPU.")
-    if workspace.nbytes < 32:
+    skipped = -workspace.data_ptr() % 16
+    if workspace.nbytes < skipped + 4:
         return torch.empty(0, dtype=torch.float32, device=workspace.device)
-    aligned = workspace.detach().view(-1).view(torch.uint8)[-workspace.data_ptr() % 16 :]
+    aligned = workspace.detach().view(-1).view(torch.uint8)[skipped:]
     return aligned[: len(aligned) // 4 * 4].view(torch.float32)
+
+
+def _require_window(problem: Problem, window_left: Any) -> None:
+    if read_window(window_left) != problem.window:
+        raise ArgumentError(f"window_left is {window_left}, but the plan has {problem.window}.")
 
 
 class Wrapper:
@@ -128,8 +134,8 @@ class Wrapper:
     ) -> tuple[Any, ...]:
         if others:
             refuse_unsupported(**others)
-        if window_left is not None and self._problem and window_left != self._problem.window:
-            raise ArgumentError(f"window_left is {window_left}, but the plan has {self._problem.window}.")
+        if window_left is not None and (problem := self._problem) and window_left != problem.window:
+            _require_window(problem, window_left)
         if pdl is None and base == "log2" and axes == "NH":
             return _WITH_LSE if wants_lse else _PLAIN
         natural, heads_first = (
@@ -167,6 +173,7 @@ def plan_methods(
         """The bytes of float workspace with which this plan is split freely, and 0 for those of integers."""
         return self._workspace_size(read(self, *args, **kwargs).request)
 
+    read.__qualname__ = read.__qualname__.replace("_read", "plan")  # for Python's errors about missing arguments
     for method in (plan, workspace_size):
         vars(method)["__wrapped__"] = read  # for help() and inspect.signature
     return tracing.untraced(plan), tracing.untraced(workspace_size)
