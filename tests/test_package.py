@@ -6,7 +6,7 @@ import pytest
 import ferrule
 
 PUBLIC = """
-    Config FerruleError Space StridedBuffer autotune cdiv compile_async device dispatch enable heuristics jit
+    Config FerruleError Space StridedBuffer autotune cdiv compile_async device dispatch enable heuristics jit matmul
     next_power_of_2 patch pointwise reduction register_policy register_strategy scan settings warm
 """
 

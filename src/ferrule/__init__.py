@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ferrule import compat as compat
     from ferrule import math as math
     from ferrule import ops as ops
+    from ferrule import quant as quant
     from ferrule.backends.dispatcher import dispatch
     from ferrule.fleet.warming import warm
     from ferrule.generate.buffers import StridedBuffer
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ferrule.kernel.ahead import compile_async
     from ferrule.kernel.decorators import autotune, heuristics, jit
     from ferrule.kernel.patching import patch
+    from ferrule.products.function import matmul
     from ferrule.routing.switch import enable
     from ferrule.triton_api import Config
     from ferrule.triton_api.host_math import cdiv, next_power_of_2
@@ -41,6 +43,7 @@ __all__ = [
     "enable",
     "heuristics",
     "jit",
+    "matmul",
     "next_power_of_2",
     "patch",
     "pointwise",
@@ -52,7 +55,7 @@ __all__ = [
     "warm",
 ]
 
-_MODULES = ("attention", "compat", "math", "ops")
+_MODULES = ("attention", "compat", "math", "ops", "quant")
 # Imported on first use, so that compile workers and `ferrule --help` do not pay for torch.
 _HOMES = {
     "Config": "triton_api",
@@ -66,6 +69,7 @@ _HOMES = {
     "enable": "routing.switch",
     "heuristics": "kernel.decorators",
     "jit": "kernel.decorators",
+    "matmul": "products.function",
     "next_power_of_2": "triton_api.host_math",
     "patch": "kernel.patching",
     "pointwise": "generate.pointwise",

@@ -1,0 +1,145 @@
+"""A checked call in the kernel's terms: sizes, and strides over as few batch axes as will do."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ferrule.generate.layout import Ints, View, expanded_strides, normalize, packed_strides
+from ferrule.products import finishing
+from ferrule.products.arguments import FIXED_INPUTS, Options, Result
+from ferrule.quant.layouts import TILE_ROWS, padded_shape
+from ferrule.quant.tensor import BLOCKS
+from ferrule.triton_api.host_math import cdiv
+
+_ROLES = {
+    "global_scale": finishing.DIVISOR,
+    "scale_a": finishing.SCALE,
+    "scale_b": finishing.SCALE,
+    "bias": finishing.BIAS,
+}
+
+
+class Matrices(NamedTuple):
+    dtype: torch.dtype
+    strides: Ints  # of the batch's axes, the rows and the columns. An axis of size 1 has 0
+
+
+class Extra(NamedTuple):
+    """A scale, the bias, or an operand of the epilogue. finishing.py has the roles and forms."""
+
+    position: int  # among the inputs
+    role: int
+    form: int
+    strides: Ints
+
+
+class Packing(NamedTuple):
+    block: int
+    tile_rows: int
+    scale_width: int
+    start_row: int
+
+
+class Problem(NamedTuple):
+    M: int
+    N: int
+    K: int
+    sizes: Ints  # of the batch's axes
+    a: Matrices
+    b: Matrices
+    out: Matrices
+    extras: tuple[Extra, ...]
+    constants: Ints  # the positions of the epilogue's constexpr operands
+    packing: Packing | None
+    grouped: bool
+    split_k: int | None
+    allows_tf32: bool
+    invariant: bool
+
+
+def new_strides(shape: Ints) -> Ints:
+    return packed_strides(shape, reversed(range(len(shape))), 1)
+
+
+def _with_axis(view: View, before_end: int) -> View:
+    """With one more axis, of size 1."""
+    at = max(len(view.shape) - before_end, 0)
+    return View((*view.shape[:at], 1, *view.shape[at:]), (*view.strides[:at], 0, *view.strides[at:]))
+
+
+def _as_matrices(name: str, view: View, inputs: dict[str, Any], packed: bool) -> View:
+    """So that the last two axes are rows and columns."""
+    if name == "a" or name.startswith("scale_"):
+        return view
+    if name == "b":
+        if packed:
+            strides = new_strides(view.shape)
+            return View((*view.shape[:-2], *view.shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]))
+        return view if len(view.shape) > 1 else _with_axis(view, 0)
+    if name == "global_scale":
+        if inputs[name].numel() == 1:
+            return View((), ())
+        ones = inputs["b"].ndim - 1
+        return View((*view.shape, *[1] * ones), (*view.strides, *[0] * ones))
+    view = view if inputs["b"].ndim > 1 else _with_axis(view, 0)
+    lacks_rows = inputs["a"].ndim == 1 or (name == "bias" and inputs["offsets"] is not None)
+    return _with_axis(view, 1) if lacks_rows else view
+
+
+def _merged(batch: Ints, M: int, strides: dict[str, Ints]) -> tuple[Ints, int, dict[str, Ints]]:
+    """Batch axes that run on become one, and the last joins the rows if its matrices share b."""
+    layout = normalize(batch, [each[:-2] for each in strides.values()], list(strides).index("out"))
+    count = 0 if layout.sizes == (1,) else len(layout.sizes)
+    sizes = layout.sizes[:count][::-1]
+    strides = {
+        name: (*outer[:count][::-1], *each[-2:])
+        for (name, each), outer in zip(strides.items(), layout.strides, strict=True)
+    }
+    others = {name: each for name, each in strides.items() if name != "b"}
+    if sizes and not strides["b"][-3] and (M == 1 or all(each[-3] == each[-2] * M for each in others.values())):
+        strides = {name: (*each[:-3], each[-3 if M == 1 and name != "b" else -2], each[-1]) for name, each in strides.items()}
+        return sizes[:-1], M * sizes[-1], strides
+    return sizes, M, strides
+
+
+def _extra(position: int, name: str, strides: Ints | None) -> Extra:
+    role = _ROLES.get(name, finishing.OPERAND).value
+    if strides is None:
+        return Extra(position, role, finishing.BY_VALUE.value, (0,))
+    form = bool(strides[-2]) * finishing.ALONG_ROWS.value + bool(strides[-1]) * finishing.ALONG_COLUMNS.value
+    return Extra(position, role, form, strides)
+
+
+def describe(
+    options: Options, inputs: dict[str, Any], out: Any, result: Result, allows_tf32: bool, invariant: bool
+) -> Problem:
+    """The result has elements."""
+    grouped, packing = inputs["offsets"] is not None, None
+    if options.packing:
+        length, start_row, layout = options.packing
+        block, tile_rows = BLOCKS[inputs["block_scales"].dtype], TILE_ROWS[layout]
+        packing = Packing(block, tile_rows, padded_shape(0, cdiv(length, block), tile_rows)[1], start_row)
+    constants = tuple(range(len(inputs) - result.constant_count, len(inputs)))
+    extras = [
+        (position, name)
+        for position, name in enumerate(inputs)
+        if inputs[name] is not None and position not in constants and (name in _ROLES or name not in FIXED_INPUTS)
+    ]
+    named = {name: inputs[name] for name in ("a", "b", *(name for _, name in extras))}
+    views = {name: View(tuple(x.shape), x.stride()) for name, x in named.items() if isinstance(x, torch.Tensor)}
+    views["out"] = View(result.shape, new_strides(result.shape) if out is None else out.stride())
+    strides = {}
+    for name, given in views.items():
+        view = _as_matrices(name, given, inputs, packing is not None)
+        shape = (*result.batch, *(1, 1, *view.shape)[-2:])
+        kept = zip(shape, expanded_strides(view, shape), strict=True)
+        strides[name] = tuple(stride if size != 1 or (packing and name == "b") else 0 for size, stride in kept)
+    sizes, M, strides = (result.batch, result.M, strides) if grouped else _merged(result.batch, result.M, strides)
+    return Problem(
+        *(M, result.N, result.K, sizes),
+        Matrices(inputs["a"].dtype, strides["a"]),
+        Matrices(inputs["b"].dtype, strides["b"]),
+        Matrices(result.dtype, strides["out"]),
+        tuple(_extra(position, name, strides.get(name)) for position, name in extras),
+        *(constants, packing, grouped, options.split_k, allows_tf32, invariant),
+    )

@@ -1,0 +1,70 @@
+"""Checks of arguments. `owner` is the function or class that an error names."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from ferrule.errors import ArgumentError, OperandError, suggest
+from ferrule.generate.dtypes import short_name
+
+_Value = TypeVar("_Value")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def chosen(owner: str, name: str, word: Any, choices: Mapping[str, _Value]) -> _Value:
+    if not isinstance(word, str) or word not in choices:
+        raise ArgumentError(f"{owner}: there is no {name} {word!r}. {suggest(str(word), choices)}")
+    return choices[word]
+
+
+def check_dtype(owner: str, name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise OperandError(f"{owner}: {name} is {short_name(dtype)}, not {' or '.join(map(short_name, allowed))}.")
+
+
+def check_count(owner: str, name: str, value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ArgumentError(f"{owner}: {name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_tensor(
+    owner: str,
+    name: str,
+    value: Any,
+    dtypes: Collection[torch.dtype] | None = None,
+    *,
+    least_rank: int = 0,
+    device: torch.device | None = None,
+) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentError(f"{owner}: {name!r} must be a tensor, not {type(value).__name__}.")
+    if value.layout != torch.strided or value.is_nested or value.is_neg():
+        raise OperandError(f"{owner}: {name!r} is sparse, nested or lazily negated. Pass a plain strided tensor.")
+    if dtypes is not None:
+        check_dtype(owner, repr(name), value.dtype, dtypes)
+    if value.ndim < least_rank:
+        raise OperandError(f"{owner}: {name!r} has the shape {tuple(value.shape)}, but needs {least_rank} or more axes.")
+    if device is not None and value.device != device:
+        raise OperandError(f"{owner}: {name!r} is on {value.device}, but the other tensors are on {device}.")
+
+
+def check_scale_number(owner: str, name: str, value: Any) -> None:
+    limits = torch.finfo(torch.float32)
+    if type(value) not in (int, float) or not limits.tiny <= value <= limits.max:
+        raise ArgumentError(f"{owner}: {name} must be a float32 tensor or a positive, finite number, not {value!r}.")
+
+
+def rows_per_global_scale(owner: str, scale: Any, shape: tuple[int, ...], device: torch.device) -> int | None:
+    """Checks it for a tensor of this shape. None if one value serves every row."""
+    if not isinstance(scale, torch.Tensor):
+        check_scale_number(owner, "global_scale", scale)
+        return None
+    check_tensor(owner, "global_scale", scale, [torch.float32], device=device)
+    if scale.numel() == 1:
+        return None
+    if len(shape) < 3 or tuple(scale.shape) != shape[:1] or not scale.is_contiguous():
+        each = f", or be contiguous with one for each of the {shape[0]} matrices" if len(shape) > 2 else ""
+        raise OperandError(f"{owner}: 'global_scale' has the shape {tuple(scale.shape)}. It must have one value{each}.")
+    return math.prod(shape[1:-1])

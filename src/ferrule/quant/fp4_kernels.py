@@ -1,0 +1,133 @@
+"""The kernels that quantize to FP4 and back. A program takes ROWS rows of COLUMNS blocks."""
+
+import triton
+import triton.language as tl
+
+from ferrule.kernel.decorators import jit
+from ferrule.quant.codes import (
+    NVFP4_BLOCK,
+    decode,
+    decode_scale,
+    encode,
+    encode_scale,
+    ratio,
+    scale_column_offset,
+    scale_row_offset,
+    times,
+)
+from ferrule.quant.maxima import larger
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+_TILE = 8192
+
+
+def tiling(rows: int, width: int, block: int, tile_rows: int) -> tuple[int, dict[str, int]]:
+    """The number of programs for rows of `width` scales, and the kernels' constants."""
+    columns = min(next_power_of_2(width), 2048 // block)
+    height = _TILE // (columns * block)
+    constants = {"BLOCK": block, "TILE_ROWS": tile_rows, "ROWS": height, "COLUMNS": columns}
+    return cdiv(rows, height) * cdiv(width, columns), constants
+
+
+@triton.jit
+def _place(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    across = tl.cdiv(width, COLUMNS)
+    block = tl.arange(0, ROWS * COLUMNS)[:, None]
+    return tl.program_id(0) // across * ROWS + block // COLUMNS, tl.program_id(0) % across * COLUMNS + block % COLUMNS
+
+
+@triton.jit
+def _global_scale(given, row, rows, rows_per_scale):
+    """`given` is a number or a pointer. Unless `rows_per_scale` is None, it points at one for each run of rows."""
+    if rows_per_scale is not None:
+        return tl.load(given + row // rows_per_scale, row < rows, other=1.0)
+    elif given.dtype.is_ptr():
+        return tl.load(given)
+    else:
+        return given
+
+
+@jit(do_not_specialize=["rows", "padded_rows"])
+def quantize_fp4(
+    x,
+    global_scale,
+    data,
+    scales,
+    rows,
+    padded_rows,
+    length,
+    packed_length,
+    width,
+    row_stride,
+    stride,
+    rows_per_scale,
+    BLOCK: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    IN_HARDWARE: tl.constexpr,
+):
+    PIECE: tl.constexpr = 8
+    row, column = _place(width, ROWS, COLUMNS)
+    # A block is read in pieces of one vector each, so that one thread holds all of it and finds its scale once.
+    pieces = ()
+    for index in tl.static_range(BLOCK // PIECE):
+        at = column * BLOCK + (index * PIECE + tl.arange(0, PIECE)[None, :])
+        piece = tl.load(x + row.to(tl.int64) * row_stride + at.to(tl.int64) * stride, (row < rows) & (at < length), 0.0)
+        pieces = pieces + (piece.to(tl.float32),)
+    sizes = tl.abs(pieces[0])
+    for index in tl.static_range(1, len(pieces)):
+        sizes = larger(sizes, tl.abs(pieces[index]))
+    largest = tl.reduce(sizes, 1, larger, keep_dims=True)
+
+    if BLOCK == NVFP4_BLOCK:
+        whole = _global_scale(global_scale, row, rows, rows_per_scale)
+        byte = encode_scale(largest, whole, BLOCK, IN_HARDWARE)
+        factor = ratio(whole, decode_scale(byte, BLOCK, IN_HARDWARE))
+    else:
+        byte = encode_scale(largest, None, BLOCK, IN_HARDWARE)
+        factor = ((254 - byte.to(tl.int32)) << 23).to(tl.float32, bitcast=True)
+    place = scale_row_offset(row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
+    tl.store(scales + place, byte, (row < padded_rows) & (column < width))
+
+    packed = ()
+    for index in tl.static_range(len(pieces)):
+        size = times(tl.abs(pieces[index]), factor) if BLOCK == NVFP4_BLOCK else tl.abs(pieces[index]) * factor
+        even, odd = encode(size, pieces[index]).reshape(ROWS * COLUMNS, PIECE // 2, 2).split()
+        packed = packed + ((even + odd * 16).to(tl.uint8),)
+    if len(packed) == 4:
+        joined = tl.join(tl.join(packed[0], packed[1]), tl.join(packed[2], packed[3])).permute(0, 3, 2, 1)
+    else:
+        joined = tl.join(packed[0], packed[1]).permute(0, 2, 1)
+    at = column * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+    inside = (row < rows) & (at < packed_length)
+    tl.store(data + row.to(tl.int64) * packed_length + at, joined.reshape(ROWS * COLUMNS, BLOCK // 2), inside)
+
+
+@jit(do_not_specialize=["rows", "start_row"])
+def dequantize_fp4(
+    data,
+    scales,
+    global_scale,
+    out,
+    rows,
+    start_row,
+    length,
+    packed_length,
+    width,
+    rows_per_scale,
+    BLOCK: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row, column = _place(width, ROWS, COLUMNS)
+    at = column * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+    packed = tl.load(data + row.to(tl.int64) * packed_length + at, (row < rows) & (at < packed_length))
+    place = scale_row_offset(row + start_row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
+    scale = decode_scale(tl.load(scales + place, (row < rows) & (column < width)), BLOCK, False)
+    values = tl.interleave(decode(packed), decode(packed >> 4)) * scale
+    if global_scale is not None:
+        values = tl.div_rn(values, _global_scale(global_scale, row, rows, rows_per_scale))
+    at = column * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tl.store(out + row.to(tl.int64) * length + at, values, (row < rows) & (at < length))

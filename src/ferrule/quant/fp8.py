@@ -1,0 +1,103 @@
+"""Quantizing to FP8, with one scale for a tensor or for each row."""
+
+import math
+
+import torch
+import triton.language as tl
+
+from ferrule.errors import OperandError
+from ferrule.generate.dtypes import FP8, short_name
+from ferrule.kernel.decorators import jit
+from ferrule.math import float_to_fp8
+from ferrule.quant.checks import FLOATS, check_dtype, check_scale_number, check_tensor, chosen
+from ferrule.quant.codes import converts_e4m3, ratio, times, to_e4m3
+from ferrule.quant.maxima import find_fp8_scales, fp8_scale, larger
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+_OWNER = "fp8_quantize"
+_TILE = 4096
+# A row up to this long stays in registers while its scale is found, and so is read once.
+_LONGEST_HELD_ROW = 16384
+
+
+@jit(do_not_specialize=["rows"])
+def quantize_fp8(
+    x,
+    scales,
+    data,
+    rows,
+    length,
+    row_stride,
+    stride,
+    scale_stride,
+    limit,
+    FORMAT: tl.constexpr,
+    IN_HARDWARE: tl.constexpr,
+    FINDS_SCALES: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    across = tl.cdiv(length, WIDTH)
+    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    at = (tl.program_id(0) % across).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    inside = (row < rows) & (at < length)
+    values = tl.load(x + row * row_stride + at * stride, inside, 0.0).to(tl.float32)
+    if FINDS_SCALES:
+        scale = fp8_scale(tl.reduce(tl.abs(values), 1, larger, keep_dims=True), limit)
+        tl.store(scales + row, scale, row < rows)
+    else:
+        scale = tl.load(scales + row * scale_stride, row < rows, 1.0)
+    reach = 2.0 * limit * scale
+    values = times(tl.clamp(values, -reach, reach, tl.PropagateNan.ALL), ratio(1.0, scale))
+    codes = to_e4m3(values, IN_HARDWARE) if FORMAT == "float8_e4m3fn" else float_to_fp8(values, FORMAT, True)
+    tl.store(data + row * length + at, codes, inside)
+
+
+def _given_scale(scale: torch.Tensor | float, x: torch.Tensor, per_row: bool) -> torch.Tensor:
+    shape = (*x.shape[:-1], 1) if per_row else ()
+    if not isinstance(scale, torch.Tensor):
+        check_scale_number(_OWNER, "scale", scale)
+        return x.new_full(shape, scale, dtype=torch.float32)
+    check_tensor(_OWNER, "scale", scale, [torch.float32], device=x.device)
+    if scale.shape != shape and (per_row or scale.numel() != 1):
+        each = "row" if per_row else "tensor"
+        raise OperandError(f"{_OWNER}: 'scale' has the shape {tuple(scale.shape)}, but per={each!r} needs {shape}.")
+    return scale
+
+
+def fp8_quantize(
+    x: torch.Tensor,
+    scale: torch.Tensor | float | None = None,
+    *,
+    per: str = "tensor",
+    dtype: torch.dtype = torch.float8_e4m3fn,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The data and the float32 scale whose product is nearest to x. What is too large saturates.
+
+    scale  by default, what brings the largest size to the format's limit
+    per    "tensor" for one scale, or "row" for one along each last axis
+    """
+    check_tensor(_OWNER, "x", x, FLOATS, least_rank=1)
+    check_dtype(_OWNER, "dtype", dtype, sorted(FP8, key=str))
+    per_row = chosen(_OWNER, "choice of per", per, {"tensor": False, "row": True})
+    *leading, length = x.shape
+    rows, limit = math.prod(leading), torch.finfo(dtype).max
+    finds_scales = scale is None and per_row and 0 < length <= _LONGEST_HELD_ROW
+    if scale is not None:
+        scales = _given_scale(scale, x, per_row)
+    elif finds_scales:
+        scales = x.new_empty((*leading, 1), dtype=torch.float32)
+    else:
+        scales = find_fp8_scales(x, limit, per_row=per_row)
+
+    data = x.new_empty(x.shape, dtype=torch.uint8)
+    if x.numel():
+        matrix, flat_scales = x.reshape(rows, length), scales.reshape(-1)
+        width = min(next_power_of_2(length), _LONGEST_HELD_ROW if finds_scales else _TILE)
+        height = max(_TILE // width, 1)
+        quantize_fp8[(cdiv(rows, height) * cdiv(length, width),)](
+            *(matrix, flat_scales, data, rows, length, *matrix.stride(), flat_scales.stride(0) * per_row, limit),
+            *(short_name(dtype), converts_e4m3(x.device), finds_scales, height, width),
+            num_warps=max(4, width // 1024),
+        )
+    return data.view(dtype), scales

@@ -1,0 +1,92 @@
+"""Where FP4's block scales lie, and the orders of rows that other libraries' kernels want. Each is one copy."""
+
+import torch
+
+from ferrule.errors import OperandError
+from ferrule.quant.checks import check_count, check_tensor, chosen
+
+# The rows of a tile of scales, which has four columns unless it is linear.
+TILE_ROWS = {"128x4": 128, "8x4": 8, "linear": 1}
+_SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
+
+
+def padded_shape(rows: int, columns: int, tile_rows: int) -> tuple[int, int]:
+    return (rows, columns) if tile_rows == 1 else (rows + -rows % tile_rows, columns + -columns % 4)
+
+
+def _check_matrix(owner: str, scales: torch.Tensor) -> None:
+    check_tensor(owner, "scales", scales, _SCALE_DTYPES)
+    if scales.ndim != 2:
+        raise OperandError(f"{owner}: 'scales' has the shape {tuple(scales.shape)}, but must be a matrix.")
+
+
+def _tile_axes(rows: int, columns: int, tile_rows: int) -> tuple[int, ...]:
+    """A linear matrix as tiles of 4 columns, whose rows come in runs of up to 32. Tiling swaps axes 1 and 3."""
+    run = min(tile_rows, 32)
+    return rows // tile_rows, tile_rows // run, run, columns // 4, 4
+
+
+def tile_scales(scales: torch.Tensor, layout: str = "128x4") -> torch.Tensor:
+    """Linear scales in this layout, padded with zeros."""
+    tile_rows = chosen("tile_scales", "layout", layout, TILE_ROWS)
+    _check_matrix("tile_scales", scales)
+    if tile_rows == 1:
+        return scales.contiguous()
+    rows, columns = padded_shape(len(scales), scales.shape[1], tile_rows)
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, columns - scales.shape[1], 0, rows - len(scales)))
+    tiled = padded.reshape(_tile_axes(rows, columns, tile_rows)).transpose(1, 3)
+    return tiled.reshape(rows, columns).contiguous().view(scales.dtype)
+
+
+def untile_scales(scales: torch.Tensor, rows: int, columns: int, layout: str = "128x4") -> torch.Tensor:
+    """The linear [rows, columns] scales that `scales` holds in this layout."""
+    tile_rows = chosen("untile_scales", "layout", layout, TILE_ROWS)
+    check_tensor("untile_scales", "scales", scales, _SCALE_DTYPES)
+    check_count("untile_scales", "rows", rows, 0)
+    check_count("untile_scales", "columns", columns, 0)
+    padded = padded_shape(rows, columns, tile_rows)
+    if scales.numel() != padded[0] * padded[1]:
+        raise OperandError(
+            f"untile_scales: 'scales' has the shape {tuple(scales.shape)}, but {rows} rows of {columns} take {padded} "
+            f"in the {layout} layout."
+        )
+    codes = scales.view(torch.uint8)
+    if tile_rows > 1:
+        down, runs, run, across, width = _tile_axes(*padded, tile_rows)
+        codes = codes.reshape(down, across, run, runs, width).transpose(1, 3)
+    return codes.reshape(padded)[:rows, :columns].contiguous().view(scales.dtype)
+
+
+def _transpose_rows(owner: str, x: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Each group of rows is written into a table of this size by rows, and read out by columns."""
+    rows = x.shape[-2]
+    if height and width and rows % (height * width):
+        raise OperandError(f"{owner}: there are {rows} rows, which is no multiple of {height * width}.")
+    bits = x.view(torch.uint8) if x.element_size() == 1 else x  # PyTorch cannot copy every 8-bit dtype
+    table = bits.unflatten(-2, (rows // max(height * width, 1), height, width)).transpose(-2, -3)
+    return table.reshape(x.shape).contiguous().view(x.dtype)
+
+
+def _shuffle(owner: str, x: torch.Tensor, epilogue_tile_m: int) -> torch.Tensor:
+    check_count(owner, "epilogue_tile_m", epilogue_tile_m, 1)
+    return _transpose_rows(owner, x, 8, 2 if epilogue_tile_m % 128 else 4)
+
+
+def shuffle_rows(x: torch.Tensor, epilogue_tile_m: int = 128) -> torch.Tensor:
+    """FlashInfer's `shuffle_matrix_a`: a permutation within each 32 rows, or 16 unless 128 divides the tile."""
+    check_tensor("shuffle_rows", "x", x, least_rank=2)
+    return _shuffle("shuffle_rows", x, epilogue_tile_m)
+
+
+def shuffle_scales(scales: torch.Tensor, epilogue_tile_m: int = 128) -> torch.Tensor:
+    """FlashInfer's `shuffle_matrix_sf_a`: linear scales with their rows shuffled likewise, in the 128x4 layout."""
+    _check_matrix("shuffle_scales", scales)
+    return tile_scales(_shuffle("shuffle_scales", scales, epilogue_tile_m))
+
+
+def interleave_halves(x: torch.Tensor) -> torch.Tensor:
+    """FlashInfer's `reorder_rows_for_gated_act_gemm`: the rows of the upper and lower half in turn."""
+    check_tensor("interleave_halves", "x", x, least_rank=2)
+    if x.shape[-2] % 2:
+        raise OperandError(f"interleave_halves: there are {x.shape[-2]} rows, which is odd.")
+    return _transpose_rows("interleave_halves", x, 2, x.shape[-2] // 2)

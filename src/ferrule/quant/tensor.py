@@ -1,0 +1,129 @@
+"""`ferrule.quant.FP4Tensor`."""
+
+import copy
+import math
+from dataclasses import KW_ONLY, dataclass, field
+
+import torch
+
+from ferrule.errors import ArgumentError, OperandError
+from ferrule.quant.checks import FLOATS, check_count, check_dtype, check_tensor, chosen, rows_per_global_scale
+from ferrule.quant.fp4_kernels import dequantize_fp4, tiling
+from ferrule.quant.layouts import TILE_ROWS, padded_shape
+from ferrule.triton_api.host_math import cdiv
+
+# The elements that share a scale, by the scales' dtype.
+BLOCKS = {torch.float8_e4m3fn: 16, torch.float8_e8m0fnu: 32}
+_OWNER = "FP4Tensor"
+
+
+@dataclass(frozen=True, eq=False)
+class FP4Tensor:
+    """Values that were quantized along their last axis. All other axes count as rows.
+
+    data            uint8 or float4_e2m1fn_x2, two values to a byte
+    scales          one for each block of a row: float8_e4m3fn for NVFP4, float8_e8m0fnu for MXFP4
+    global_scale    NVFP4 only: what the values were multiplied by. One, or one for each index of the first axis
+    start_row       the row of `scales` that belongs to the first of `data`, where several tensors share them
+    original_shape  needed only if the last size was odd
+    layout          that of `scales`: "128x4", "8x4" or "linear"
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    global_scale: torch.Tensor | float | None = None
+    _: KW_ONLY
+    start_row: int = 0
+    original_shape: tuple[int, ...] = None  # type: ignore[assignment]
+    layout: str = "128x4"
+    transposed: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        check_tensor(_OWNER, "data", self.data, [torch.uint8, torch.float4_e2m1fn_x2], least_rank=1)
+        check_tensor(_OWNER, "scales", self.scales, device=self.data.device)
+        if self.scales.dtype not in BLOCKS:
+            raise OperandError(
+                f"{_OWNER}: 'scales' is {self.scales.dtype}. View it as torch.float8_e4m3fn for NVFP4, or as "
+                "torch.float8_e8m0fnu for MXFP4."
+            )
+        for name, tensor in (("data", self.data), ("scales", self.scales)):
+            if not tensor.is_contiguous():
+                raise OperandError(f"{_OWNER}: {name!r} has the strides {tensor.stride()}, but must be contiguous.")
+        vars(self).update(data=self.data.view(torch.uint8), original_shape=self._checked_shape())
+        self._check_scales()
+        if self.global_scale is not None:
+            if self.format == "mxfp4":
+                raise ArgumentError(f"{_OWNER}: MXFP4 has no global scale, but it is {self.global_scale!r}.")
+            rows_per_global_scale(_OWNER, self.global_scale, self.original_shape, self.device)
+
+    def _checked_shape(self) -> tuple[int, ...]:
+        *leading, packed = self.data.shape
+        given = (*leading, 2 * packed) if self.original_shape is None else self.original_shape
+        fitting = [(*leading, length) for length in (2 * packed, 2 * packed - 1) if length >= 0]
+        if not isinstance(given, tuple | list) or tuple(given) not in fitting:
+            raise OperandError(
+                f"{_OWNER}: original_shape is {given!r}, but data of the shape {tuple(self.data.shape)} holds "
+                f"{' or '.join(map(str, fitting))}."
+            )
+        return fitting[fitting.index(tuple(given))]
+
+    def _check_scales(self) -> None:
+        tile_rows = chosen(_OWNER, "layout", self.layout, TILE_ROWS)
+        check_count(_OWNER, "start_row", self.start_row, 0)
+        rows, width = math.prod(self.data.shape[:-1]), self.scale_width
+        count, last = self.scales.numel(), self.scales.shape[-1:]
+        found = f"{_OWNER}: 'scales' has the shape {tuple(self.scales.shape)}"
+        if (self.scales.ndim > 1 and last != (width,)) or count % max(width * tile_rows, 1):
+            raise OperandError(
+                f"{found}, but {self.format} rows of {self.original_shape[-1]} values need a multiple of {tile_rows} "
+                f"rows of {width} in the {self.layout} layout."
+            )
+        if (self.start_row + rows) * width > count:
+            raise OperandError(f"{found}, which lacks some of the {rows} rows from start_row {self.start_row}.")
+
+    @property
+    def format(self) -> str:
+        return "nvfp4" if self.scales.dtype == torch.float8_e4m3fn else "mxfp4"
+
+    @property
+    def scale_width(self) -> int:
+        """The scales in a row, with their padding."""
+        return padded_shape(0, cdiv(self.original_shape[-1], BLOCKS[self.scales.dtype]), TILE_ROWS[self.layout])[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def shape(self) -> torch.Size:
+        shape = self.original_shape
+        return torch.Size((*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape)
+
+    @property
+    def mT(self) -> "FP4Tensor":
+        """With the last two axes swapped, and no copy."""
+        if self.data.ndim < 2:
+            raise OperandError(f"{_OWNER}: the shape {self.original_shape} has no two axes to swap.")
+        swapped = copy.copy(self)
+        vars(swapped)["transposed"] = not self.transposed
+        return swapped
+
+    T = mT
+
+    def as_float4(self) -> torch.Tensor:
+        """A view of the data as `torch.float4_e2m1fn_x2`."""
+        view = self.data.view(torch.float4_e2m1fn_x2)
+        return view.mT if self.transposed else view
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        check_dtype(_OWNER, "dtype", dtype, FLOATS)
+        shape, width, scale = self.original_shape, self.scale_width, self.global_scale
+        out, rows = self.data.new_empty(shape, dtype=dtype), math.prod(shape[:-1])
+        if out.numel():
+            run = None if scale is None else rows_per_global_scale(_OWNER, scale, shape, self.device)
+            scale = float(scale) if isinstance(scale, int) else scale
+            block = BLOCKS[self.scales.dtype]
+            programs, tile = tiling(rows, width, block, TILE_ROWS[self.layout])
+            sizes = rows, self.start_row, shape[-1], self.data.shape[-1], width, run
+            dequantize_fp4[(programs,)](self.data, self.scales.view(torch.uint8), scale, out, *sizes, **tile)
+        return out.mT if self.transposed else out

@@ -1,0 +1,228 @@
+"""Products that every device must get right, against float64. Each case takes a `Bench`."""
+
+import torch
+import triton
+import triton.language as tl
+
+import ferrule
+from ferrule import math as fm
+from ferrule import quant
+from tests.quant import formats
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@triton.jit
+def silu(x):
+    return x * fm.sigmoid(x)
+
+
+@triton.jit
+def gated(x, gate, keep, residual, factor, KIND: tl.constexpr, shift=0.25):
+    if KIND == "relu":
+        x = tl.maximum(x, 0.0)
+    return tl.where(keep, x * gate, 0.0) * factor + residual + shift
+
+
+def wide(x):
+    return x.dequantize().double() if isinstance(x, quant.FP4Tensor) else x.double()
+
+
+def assert_near(found, expected, noise=1e-5):
+    """Each element is within its own rounding, and `noise` times the typical size for that of the sums."""
+    typical = expected.square().mean().sqrt().item() if expected.numel() else 0
+    torch.testing.assert_close(found.double(), expected, rtol=torch.finfo(found.dtype).eps, atol=noise * typical)
+
+
+class Bench:
+    def __init__(self, device, backend="auto"):
+        self.device, self.backend = device, backend
+        torch.manual_seed(0)
+
+    def random(self, *shape, dtype=BF16):
+        return torch.randn(shape, device=self.device).to(dtype)
+
+    def weight(self, *shape, format="nvfp4", layout="128x4"):
+        x = self.random(*shape) * (0.5 + 4 * torch.rand(*shape[:-1], 1, device=self.device))
+        scale = quant.fp4_global_scale(x, per_matrix=len(shape) > 2) if format == "nvfp4" else None
+        parts = quant.fp4_quantize(x, scale, format=format, layout=layout)
+        return quant.FP4Tensor(*parts, scale, layout=layout, original_shape=shape)
+
+    def check(self, a, b, expected=None, noise=3e-5, **options):
+        """Twice, since the second call is served from C. The result's memory is spoilt in between."""
+        expected = wide(a) @ wide(b) if expected is None else expected
+        for _ in range(2):
+            found = ferrule.matmul(a, b, backend=self.backend, **options)
+            assert_near(found, expected, noise)
+            dtype = found.dtype
+            found.fill_(torch.nan)
+            del found
+        return dtype
+
+
+def tiles_with_edges(bench):
+    for dtype, M in ((BF16, 300), (FP16, 1), (BF16, 40)):
+        assert bench.check(bench.random(M, 200, dtype=dtype), bench.random(264, 200, dtype=dtype).T) == dtype
+
+
+def transposed_factors(bench):
+    bench.check(bench.random(72, 144).T, bench.random(72, 48))
+    bench.check(bench.random(8, 136), bench.random(136, 80))
+
+
+def batches_that_broadcast(bench):
+    bench.check(bench.random(2, 1, 20, 64), bench.random(3, 40, 64).mT)
+    bench.check(bench.random(3, 20, 2, 64).transpose(1, 2), bench.random(3, 2, 64, 40))
+
+
+def batches_that_join_the_rows(bench):
+    b, bias = bench.random(48, 64).T, bench.random(48)
+    for a in (bench.random(2, 3, 5, 64), bench.random(7, 1, 64), bench.random(3, 9, 64)[:, :5]):
+        bench.check(a, b, wide(a) @ wide(b) + bias, bias=bias)
+
+
+def vectors(bench):
+    a, b, bias = bench.random(64), bench.random(3, 24, 64).mT, bench.random(3, 1)
+    bench.check(a, b, wide(a) @ wide(b) + bias, bias=bias)
+    bench.check(b.mT, a, wide(b.mT) @ wide(a) + bias, bias=bias)
+    bench.check(a, a)
+
+
+def outputs(bench):
+    a, b = bench.random(150, 64), bench.random(37, 64).T
+    assert bench.check(a, b, out_dtype=FP32) == FP32
+    for room in (bench.random(152, 48, dtype=FP16), bench.random(48, 152, dtype=FP16).T):
+        before, version = room.clone(), room._version
+        out = room[:150, :37]
+        assert ferrule.matmul(a, b, out=out, backend=bench.backend) is out
+        assert_near(out, wide(a) @ wide(b))
+        assert room._version > version
+        assert torch.equal(room[150:], before[150:])
+        assert torch.equal(room[:, 37:], before[:, 37:])
+
+
+def split_k(bench):
+    a, b, bias = bench.random(2, 5, 2600), bench.random(2, 72, 2600).mT, bench.random(2, 1, 72)
+    expected = torch.nn.functional.silu(wide(a) @ wide(b) + bias)
+    for splits in (None, 2, 100):
+        bench.check(a, b, expected, bias=bias, epilogue=silu, split_k=splits)
+
+
+def an_epilogue_with_operands(bench):
+    a, b, bias = bench.random(2, 140, 64), bench.random(136, 64).T, bench.random(136, dtype=FP32)
+    gate, keep, residual = bench.random(140, 1), bench.random(136) > 0, bench.random(2, 140, 136)
+    product = wide(a) @ wide(b) + bias
+    for kind, activated, factor in (("relu", product.relu(), 0.5), ("none", product, 1.5)):
+        expected = activated * gate * keep * factor + residual + 0.25
+        bench.check(a, b, expected, bias=bias, epilogue=gated, operands=(gate, keep, residual, factor, kind))
+    operands = gate, keep, residual, factor, kind
+    ferrule.matmul(a, b, bias=bias, epilogue=gated, operands=operands, out=residual, backend=bench.backend)
+    assert_near(residual, expected)
+
+
+def scaled_fp8(bench):
+    for per, M, dtype in (("tensor", 5, E4M3), ("row", 150, E5M2)):
+        a, scale_a = quant.fp8_quantize(bench.random(M, 400), per=per, dtype=dtype)
+        b, scale_b = quant.fp8_quantize(bench.random(80, 400), per=per)
+        scale_b = scale_b.T if per == "row" else scale_b.item()
+        expected = (wide(a) * scale_a) @ (wide(b).T * scale_b)
+        assert bench.check(a, b.T, expected, noise=4e-3, scale_a=scale_a, scale_b=scale_b) == BF16
+
+
+def odd_sizes_and_strides(bench):
+    bench.check(bench.random(35, 134)[2:, 1::2], bench.random(67, 19))
+    bench.check(bench.random(1, 33).expand(70, 33), bench.random(33, 1).expand(33, 9))
+    a, b = bench.random(20 * 64 + 1), bench.random(32, 64).T
+    for start in (0, 1):  # one layout at two alignments
+        bench.check(a[start : start + 20 * 64].view(20, 64), b)
+
+
+def empty_sizes(bench):
+    bias = bench.random(6)
+    for batch, M, K, N in [(1, 0, 8, 6), (1, 4, 8, 0), (0, 4, 8, 6), (2, 4, 0, 6)]:
+        a, b = bench.random(batch, M, K), bench.random(batch, K, N)
+        bench.check(a, b, wide(a) @ wide(b) + bias[:N], bias=bias[:N])
+
+
+def fp32(bench):
+    for M in (3, 130):
+        assert bench.check(bench.random(M, 100, dtype=FP32), bench.random(100, 70, dtype=FP32)) == FP32
+
+
+def fp8_that_is_widened(bench):
+    a, b = bench.random(9, 70, dtype=torch.float8_e4m3fnuz), bench.random(70, 20, dtype=E5M2)
+    bench.check(a, b, wide(a) @ wide(b) * 6, scale_a=2, scale_b=3.0)
+
+
+def nvfp4_weights(bench):
+    for M, K, layout, dtype in ((3, 1024, "128x4", BF16), (16, 656, "8x4", FP16), (70, 77, "linear", BF16)):
+        bench.check(bench.random(M, K, dtype=dtype), bench.weight(136, K, layout=layout).T)
+
+
+def mxfp4_weights(bench):
+    for M, K, dtype in ((5, 1120, BF16), (140, 256, FP16)):
+        bench.check(bench.random(M, K, dtype=dtype), bench.weight(72, K, format="mxfp4").T)
+
+
+def fp4_batched_split_and_sharing_scales(bench):
+    a, whole, bias = bench.random(3, 4, 2080), bench.weight(3, 40, 2080), bench.random(40)
+    bench.check(a, whole.mT, wide(a) @ wide(whole.mT) + bias, bias=bias, split_k=2)
+    part = quant.FP4Tensor(whole.data[2], whole.scales, whole.global_scale[2], start_row=80)
+    bench.check(a, part.T, wide(a) @ wide(whole)[2].T)
+
+
+def every_fp4_weight_is_exact(bench):
+    for format, dtype in (("nvfp4", BF16), ("nvfp4", FP16), ("mxfp4", BF16)):
+        weight, values = formats.check_every_byte_decodes(format, bench.device)
+        found = ferrule.matmul(torch.eye(512, device=bench.device, dtype=dtype), weight.T, out_dtype=FP32)
+        normal = slice(0 if format == "nvfp4" else 2, None)  # matrix units may drop what is below 2**-126
+        assert torch.equal(found.T.cpu().double()[normal], values[normal])
+
+
+def _check_groups(bench, counts, spare, b, dtype=BF16, index=torch.int32, **options):
+    a, bias = bench.random(sum(counts) + spare, b.shape[1], dtype=dtype), bench.random(len(counts), b.shape[2])
+    matrices = wide(b) * options.get("scale_b", 1) * options.get("scale_a", 1)
+    pieces = [x @ w + row for x, w, row in zip(wide(a).split([*counts, spare]), matrices, bias, strict=False)]
+    expected = torch.nn.functional.pad(torch.nn.functional.silu(torch.cat(pieces)), (0, 0, 0, spare))
+    offsets = torch.tensor(counts, device=bench.device).cumsum(0).to(index)
+    noise = 4e-3 if dtype.itemsize == 1 else 3e-5
+    bench.check(a, b, expected, noise, offsets=offsets, bias=bias, epilogue=silu, **options)
+
+
+def groups_of_which_some_are_empty(bench):
+    b = bench.random(4, 72, 136).mT
+    for counts, spare in (([0, 19, 0, 1], 0), ([0, 0, 0, 0], 3), ([200, 0, 131, 70], 9), ([0, 0, 0, 0], 0)):
+        _check_groups(bench, counts, spare, b)
+    _check_groups(bench, [33], 0, bench.random(1, 64, 24), index=torch.int64)
+
+
+def groups_of_quantized_weights(bench):
+    _check_groups(bench, [9, 0, 2], 1, bench.weight(3, 40, 288).mT)
+    scale_b = 0.1 + torch.rand(3, 1, 1, device=bench.device)
+    _check_groups(bench, [5, 30, 0], 0, bench.random(3, 40, 128, dtype=E4M3).mT, E4M3, scale_a=0.5, scale_b=scale_b)
+
+
+ON_BOTH = [
+    tiles_with_edges,
+    transposed_factors,
+    batches_that_broadcast,
+    batches_that_join_the_rows,
+    vectors,
+    outputs,
+    split_k,
+    an_epilogue_with_operands,
+    scaled_fp8,
+]
+PORTABLE_ONLY = [
+    odd_sizes_and_strides,
+    empty_sizes,
+    fp32,
+    fp8_that_is_widened,
+    nvfp4_weights,
+    mxfp4_weights,
+    fp4_batched_split_and_sharing_scales,
+    every_fp4_weight_is_exact,
+    groups_of_which_some_are_empty,
+    groups_of_quantized_weights,
+]

@@ -1,0 +1,20 @@
+"""Both back ends in the interpreter."""
+
+import functools
+
+import pytest
+
+from ferrule.products import choice
+
+from .cases import ON_BOTH, PORTABLE_ONLY, Bench
+
+
+@pytest.mark.parametrize("case", ON_BOTH + PORTABLE_ONLY)
+def test_portable(case):
+    case(Bench("cpu"))
+
+
+@pytest.mark.parametrize("case", ON_BOTH)
+def test_hopper(case, monkeypatch):
+    monkeypatch.setattr(choice, "matmul", functools.partial(choice.matmul, skip_check=True))
+    case(Bench("cpu", "hopper"))
