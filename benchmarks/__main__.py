@@ -11,7 +11,7 @@ import torch
 from benchmarks.session import RESULTS, Session
 from ferrule.errors import SettingError
 
-SUITES = ("launch", "tuning", "pointwise", "reductions", "models", "attention", "cpu", "dispatch", "fleet")
+SUITES = ("launch", "tuning", "pointwise", "reductions", "models", "attention", "matmul", "cpu", "dispatch", "fleet")
 
 
 def main() -> int:

@@ -21,7 +21,11 @@ def scale_place(row, column, columns, layout):
     tiles = (columns + 3) // 4
     if layout == "128x4":
         return 512 * (tiles * (row // 128) + column // 4) + 16 * (row % 32) + 4 * (row % 128 // 32) + column % 4
-    return 32 * (tiles * (row // 8) + column // 4) + 4 * (row % 8) + column % 4 if layout == "8x4" else row * columns + column
+    return (
+        32 * (tiles * (row // 8) + column // 4) + 4 * (row % 8) + column % 4
+        if layout == "8x4"
+        else row * columns + column
+    )
 
 
 def laid_out(linear, layout):

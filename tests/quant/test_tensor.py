@@ -21,7 +21,12 @@ def test_tensors_that_share_scales(layout):
 
 def test_views_copy_nothing():
     tensor = FP4Tensor(*quant.fp4_quantize(spread(3, 6, 63), format="mxfp4"), original_shape=[3, 6, 63])
-    assert (tensor.format, tensor.shape, tensor.T.shape, tensor.mT.T.shape) == ("mxfp4", (3, 6, 63), (3, 63, 6), (3, 6, 63))
+    assert (tensor.format, tensor.shape, tensor.T.shape, tensor.mT.T.shape) == (
+        "mxfp4",
+        (3, 6, 63),
+        (3, 63, 6),
+        (3, 6, 63),
+    )
     assert torch.equal(tensor.T.dequantize(torch.bfloat16), tensor.dequantize().bfloat16().mT)
     view = tensor.as_float4()
     assert (view.dtype, view.shape, view.data_ptr()) == (torch.float4_e2m1fn_x2, (3, 6, 32), tensor.data.data_ptr())

@@ -40,8 +40,6 @@ def matmul(
     if not isinstance(operands, tuple | list) or len(operands) > MAX_OPERANDS:
         shown = len(operands) if isinstance(operands, tuple | list) else f"a {type(operands).__name__}"
         raise ArgumentError(f"matmul: operands must be a tuple of up to {MAX_OPERANDS} values, not {shown}.")
-    if isinstance(epilogue, Pointwise):
-        epilogue = epilogue._calls.functions[0]
     packing = block_scales = global_scale = None
     if isinstance(b, FP4Tensor):
         if not b.transposed:
@@ -56,5 +54,9 @@ def matmul(
     if is_dynamo_compiling():
         from ferrule.products import tracing
 
-        return tracing.call(tracing.handle_of(epilogue), options, inputs, out)  # type: ignore[no-any-return]
-    return CALLS.run(epilogue, options, inputs, out)
+        if epilogue is None or isinstance(epilogue, Pointwise):
+            return tracing.call(None if epilogue is None else epilogue._handle, options, inputs, out)
+        return tracing.run_outside_the_graph(epilogue, options, inputs, out)
+    return CALLS.run(
+        epilogue._calls.functions[0] if isinstance(epilogue, Pointwise) else epilogue, options, inputs, out
+    )

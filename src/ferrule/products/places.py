@@ -34,4 +34,8 @@ def find_group(offsets, groups, M, row_tile, BM: tl.constexpr, SLOTS: tl.constex
     tiles = tl.where(slot <= groups, tl.cdiv(tl.maximum(ends - starts, 0), BM), 0)
     within = row_tile - (tl.cumsum(tiles) - tiles)
     mine = (within >= 0) & (within < tiles)
-    return tl.sum(tl.where(mine, slot, 0)), tl.sum(tl.where(mine, starts + within * BM, 0)), tl.sum(tl.where(mine, ends, 0))
+    return (
+        tl.sum(tl.where(mine, slot, 0)),
+        tl.sum(tl.where(mine, starts + within * BM, 0)),
+        tl.sum(tl.where(mine, ends, 0)),
+    )

@@ -105,7 +105,9 @@ class Plan:
             invariant=problem.invariant,
         )
 
-    def _fixed_arguments(self, here: properties.Properties, family: spaces.Family, strides: list[Any]) -> tuple[Any, ...]:
+    def _fixed_arguments(
+        self, here: properties.Properties, family: spaces.Family, strides: list[Any]
+    ) -> tuple[Any, ...]:
         """The template's, from M to the epilogue."""
         problem, (a_form, b_form, _) = self._problem, self._forms
         M, N, K = problem[:3]
@@ -147,17 +149,35 @@ class Plan:
         if self._widens:
             a, b = a.view(torch.uint8), b.view(torch.uint8)
         parts = out.new_empty(self._parts_shape, dtype=torch.float32) if self._splits > 1 else None
-        tensors = [form.of(x) if form else x for form, x in zip(self._forms, (a, b, out if parts is None else parts), strict=True)]
+        tensors = [
+            form.of(x) if form else x
+            for form, x in zip(self._forms, (a, b, out if parts is None else parts), strict=True)
+        ]
         finishing = (extras, self._extra_strides, constants, *self._finishing, epilogue)
         self._launch(
-            *tensors, block_scales, inputs[_OFFSETS], *self._arguments, *(finishing if parts is None else _UNFINISHED),
-            **self._tile, **self._options,
+            *tensors,
+            block_scales,
+            inputs[_OFFSETS],
+            *self._arguments,
+            *(finishing if parts is None else _UNFINISHED),
+            **self._tile,
+            **self._options,
         )
         if parts is not None:
             M, N, _, sizes = self._problem[:4]
             merge_splits[(self._batches * M * cdiv(N, _MERGE_WIDTH),)](
-                *(parts, out, M, N, self._splits, sizes, self._problem.out.strides, *finishing, self._pdl, _MERGE_WIDTH),
-                **self._options, **({"launch_pdl": True} if self._pdl else {}),
+                *(
+                    parts,
+                    out,
+                    M,
+                    N,
+                    self._splits,
+                    sizes,
+                    self._problem.out.strides,
+                    *finishing,
+                    self._pdl,
+                    _MERGE_WIDTH,
+                ),
+                **self._options,
+                **({"launch_pdl": True} if self._pdl else {}),
             )
-
-

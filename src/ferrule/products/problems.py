@@ -97,7 +97,9 @@ def _merged(batch: Ints, M: int, strides: dict[str, Ints]) -> tuple[Ints, int, d
     }
     others = {name: each for name, each in strides.items() if name != "b"}
     if sizes and not strides["b"][-3] and (M == 1 or all(each[-3] == each[-2] * M for each in others.values())):
-        strides = {name: (*each[:-3], each[-3 if M == 1 and name != "b" else -2], each[-1]) for name, each in strides.items()}
+        strides = {
+            name: (*each[:-3], each[-3 if M == 1 and name != "b" else -2], each[-1]) for name, each in strides.items()
+        }
         return sizes[:-1], M * sizes[-1], strides
     return sizes, M, strides
 

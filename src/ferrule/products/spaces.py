@@ -103,7 +103,9 @@ def _persists_usefully(family: Family, point: Point) -> bool:
 
 def _suits(family: Family, chosen: Point) -> bool:
     point = {"BM": family.rows, "SLICES": 1, "RESIDENT": 0, "PIECES": 1, **chosen}
-    return all(rule(family, point) for rule in (_takes_a_fair_step, _has_its_warps, _has_its_stages, _persists_usefully))
+    return all(
+        rule(family, point) for rule in (_takes_a_fair_step, _has_its_warps, _has_its_stages, _persists_usefully)
+    )
 
 
 def space_of(family: Family) -> Space:

@@ -82,6 +82,13 @@ def multiply(
     M = M // M_MULTIPLE * M_MULTIPLE  # as it is, but now the compiler knows
     across = tl.cdiv(N, BN)
     down = tl.num_programs(0) // across if GROUP_SLOTS else 1 if FEW_ROWS else tl.cdiv(M, BM)
+    if GROUP_SLOTS:
+        own_row_tile, own_column_tile = banded(tl.program_id(0), down, across)
+        group, group_top, group_end = find_group(offsets, sizes[0], M, own_row_tile, BM, GROUP_SLOTS)
+        if (group_top >= group_end) | (group == sizes[0]):  # a spare program, or rows that belong to no group
+            spare_rows, spare_columns = group_top + tl.arange(0, BM)[:, None], own_column_tile * BN + tl.arange(0, BN)
+            _store(out, out_strides, sizes, group, spare_rows, spare_columns[None, :], group_end, N, 0.0)
+            return
     steps = tl.maximum(tl.cdiv(chunk, BK), 1)
     tl.assume(steps > 0)
     turns = tl.cdiv(down * across * batches * splits - tl.program_id(0), tl.num_programs(0)) if RESIDENT else 1
@@ -94,10 +101,8 @@ def multiply(
             batch, split = batch // splits, batch % splits
         row_tile, column_tile = (0, tile) if FEW_ROWS else banded(tile, down, across)
         top, end, left, start = row_tile * BM, M, column_tile * BN, split * chunk
-        length = tl.minimum(chunk, K - start)
         if GROUP_SLOTS:
-            batch, top, end = find_group(offsets, sizes[0], M, row_tile, BM, GROUP_SLOTS)
-            length = tl.where((top < end) & (batch < sizes[0]), length, 0)
+            batch, top, end = group, group_top, group_end
         rows = top + tl.arange(0, BM)[:, None]
         a_first, b_first = batch_offset(batch, sizes, a_strides), batch_offset(batch, sizes, b_strides)
 
@@ -112,15 +117,13 @@ def multiply(
             a_rows = a + a_first + rows.to(tl.int64) * a_strides[len(sizes)]
             b_rows = b + b_first + b_columns.to(tl.int64) * b_strides[len(sizes) + 1]
             b_inside = tl.full((BN, 1), True, tl.int1) if N_MULTIPLE % BN == 0 else b_columns < N
-            if GROUP_SLOTS:
-                b_inside &= length > 0
             total = sum_by_pointers(
                 (a_rows, rows < end, a_strides[len(sizes) + 1], K),
                 (b_rows, b_inside, b_strides[len(sizes)], b_length),
                 scale_rows,
                 scale_width,
                 start,
-                length,
+                tl.minimum(chunk, K - start),
                 BK,
                 SLICES,
                 SWAP,
@@ -136,9 +139,21 @@ def multiply(
         pieces = _side_by_side(total, PIECES)
         for index in tl.static_range(PIECES):
             columns = left + index * WIDTH + tl.arange(0, WIDTH)[None, :]
-            piece = finish(pieces[index], extras, extra_strides, constants, sizes, batch, rows, columns, end, N, ROLES, FORMS, EPILOGUE)
-            if GROUP_SLOTS:
-                piece = tl.where(batch < sizes[0], piece, 0.0)
+            piece = finish(
+                pieces[index],
+                extras,
+                extra_strides,
+                constants,
+                sizes,
+                batch,
+                rows,
+                columns,
+                end,
+                N,
+                ROLES,
+                FORMS,
+                EPILOGUE,
+            )
             if len(out_strides) == len(sizes):
                 plane = batch_offset(batch, sizes, out_strides).to(tl.int32) + split
                 out.store([plane, top, left + index * WIDTH], piece.to(out.dtype).reshape(1, BM, WIDTH))

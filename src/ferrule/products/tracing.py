@@ -1,32 +1,40 @@
 """Shows a product to `torch.compile`, `torch.export` and dispatch modes as one opaque call, `ferrule::matmul`."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ferrule.generate import handles
-from ferrule.hardware.tracing import constant_when_traced
+from ferrule.generate.pointwise import pointwise
 from ferrule.products.arguments import Options, Result
 from ferrule.products.calls import CALLS
 
 _library = torch.library.Library("ferrule", "FRAGMENT")
 _library.define("matmul(str form, Tensor[] tensors, Tensor(a!) out) -> ()")
 
-
-@constant_when_traced
-def handle_of(epilogue: Any) -> str | None:
-    if epilogue is not None and "_ferrule_handle" not in vars(epilogue):
-        epilogue._ferrule_handle = handles.register(f"{epilogue.__module__}.{epilogue.__name__}", epilogue)
-        handles.find(epilogue._ferrule_handle)
-    return epilogue and epilogue._ferrule_handle  # type: ignore[no-any-return]
+run_outside_the_graph = torch.compiler.disable(
+    CALLS.run, reason="A graph can hold the epilogue of ferrule.matmul only if it is a ferrule.pointwise operator."
+)
 
 
 @torch.compiler.allow_in_graph
-def call(handle: str | None, options: tuple[Any, ...], inputs: tuple[Any, ...], out: Any) -> torch.Tensor:
+def call(handle: str | None, options: Sequence[Any], inputs: Sequence[Any], out: Any) -> torch.Tensor:
     """Dynamo leaves this whole. The stages after it run it on their own kinds of tensor, which lead to `record`."""
-    return CALLS.run(handle and handles.find(handle), tuple(options), tuple(inputs), out)
+    epilogue = None if handle is None else handles.find(handle).functions[0]
+    if epilogue is not None:
+        epilogue._ferrule_handle = handle
+    return CALLS.run(epilogue, tuple(options), tuple(inputs), out)
+
+
+def _handle_of(epilogue: Any) -> str | None:
+    """That of a pointwise operator for the function, which the graph keeps alive."""
+    if epilogue is not None and not hasattr(epilogue, "_ferrule_handle"):
+        operator = pointwise(epilogue)
+        epilogue._ferrule_handle = handles.find(operator._handle).handle
+    return None if epilogue is None else str(epilogue._ferrule_handle)
 
 
 def _fixed(value: Any) -> Any:
@@ -40,7 +48,7 @@ def _fixed(value: Any) -> Any:
 
 def record(epilogue: Any, options: Options, inputs: tuple[Any, ...], out: Any, result: Result) -> Any:
     out = inputs[0].new_empty(result.shape, dtype=result.dtype) if out is None else out
-    form = json.dumps(_fixed((handle_of(epilogue), options._replace(out_dtype=None), inputs)))
+    form = json.dumps(_fixed((_handle_of(epilogue), options._replace(out_dtype=None), inputs)))
     torch.ops.ferrule.matmul.default(form, [x for x in inputs if isinstance(x, torch.Tensor)], out)
     return out
 

@@ -20,7 +20,9 @@ def _assembly(in_float16: bool, restores: bool) -> str:
     lines = [".reg .b32 low, high, sign, scale, zero, power;", "mov.b32 zero, 0x80008000; mov.b32 power, 0x7E807E80;"]
     lines += ["and.b32 low, $4, 0x0F0F0F0F; shr.u32 high, $4, 4; and.b32 high, high, 0x0F0F0F0F;"]
     for byte, pair in enumerate(("$0", "$1", "$2", "$3")):
-        lines += [f"prmt.b32 {pair}, low, high, 0x8{byte + 4}8{byte}; cvt.rn.{kind}.f32 scale, ${byte + 5}, ${byte + 5};"]
+        lines += [
+            f"prmt.b32 {pair}, low, high, 0x8{byte + 4}8{byte}; cvt.rn.{kind}.f32 scale, ${byte + 5}, ${byte + 5};"
+        ]
         if in_float16:
             lines += [f"and.b32 sign, {pair}, 0x00080008; shl.b32 {pair}, {pair}, 9;"]
             lines += [f"mad.lo.u32 {pair}, sign, 0x0E00, {pair};"]
@@ -47,10 +49,12 @@ def unpack(
         # MXFP4's scales have no room for the power, and more range than fp16.
         HALF: tl.constexpr = tl.float16 if dtype == tl.float16 and not MX else tl.bfloat16
         if not MX:
-            scales *= (2.0**14 if HALF == tl.float16 else 2.0**126) / SHORTFALL
+            scales *= (2.0**14 if tl.float16 == HALF else 2.0**126) / SHORTFALL
         operands = packed, _repeated(scales, BLOCK // 2)
-        ASSEMBLY: tl.constexpr = _assembly(HALF == tl.float16, MX)
-        pairs = tl.inline_asm_elementwise(ASSEMBLY, "=&r,=&r,=&r,=&r,r,r,r,r,r", operands, tl.uint32, is_pure=True, pack=4)
+        ASSEMBLY: tl.constexpr = _assembly(tl.float16 == HALF, MX)
+        pairs = tl.inline_asm_elementwise(
+            ASSEMBLY, "=&r,=&r,=&r,=&r,r,r,r,r,r", operands, tl.uint32, is_pure=True, pack=4
+        )
         return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(HALF, bitcast=True).to(dtype)
     else:
         values = tl.interleave(decode(packed), decode(packed >> 4))

@@ -45,7 +45,9 @@ def check_tensor(
     if dtypes is not None:
         check_dtype(owner, repr(name), value.dtype, dtypes)
     if value.ndim < least_rank:
-        raise OperandError(f"{owner}: {name!r} has the shape {tuple(value.shape)}, but needs {least_rank} or more axes.")
+        raise OperandError(
+            f"{owner}: {name!r} has the shape {tuple(value.shape)}, but needs {least_rank} or more axes."
+        )
     if device is not None and value.device != device:
         raise OperandError(f"{owner}: {name!r} is on {value.device}, but the other tensors are on {device}.")
 

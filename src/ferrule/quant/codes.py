@@ -57,7 +57,9 @@ def decode(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_scale(largest: tl.tensor, global_scale: tl.tensor, BLOCK: tl.constexpr, IN_HARDWARE: tl.constexpr) -> tl.tensor:
+def encode_scale(
+    largest: tl.tensor, global_scale: tl.tensor, BLOCK: tl.constexpr, IN_HARDWARE: tl.constexpr
+) -> tl.tensor:
     """The scale's byte for a block whose largest size is this."""
     if BLOCK == NVFP4_BLOCK:
         finite = tl.minimum(largest, 1e4 / global_scale, tl.PropagateNan.ALL)  # far past the largest scale
@@ -71,7 +73,9 @@ def encode_scale(largest: tl.tensor, global_scale: tl.tensor, BLOCK: tl.constexp
 @triton.jit
 def decode_scale(byte: tl.tensor, BLOCK: tl.constexpr, IN_HARDWARE: tl.constexpr) -> tl.tensor:
     if BLOCK == NVFP4_BLOCK:
-        return byte.to(tl.float8e4nv, bitcast=True).to(tl.float32) if IN_HARDWARE else fp8_to_float(byte, "float8_e4m3fn")
+        return (
+            byte.to(tl.float8e4nv, bitcast=True).to(tl.float32) if IN_HARDWARE else fp8_to_float(byte, "float8_e4m3fn")
+        )
     else:
         bits = tl.where(byte == 0xFF, 0x7FC00000, tl.maximum(byte.to(tl.int32) << 23, 1 << 22))
         return bits.to(tl.float32, bitcast=True)

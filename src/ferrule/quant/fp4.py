@@ -51,7 +51,9 @@ def fp4_quantize(
         matrix = x.reshape(rows, length)
         programs, tile = tiling(padded_rows, width, BLOCKS[dtype], tile_rows)
         sizes = rows, padded_rows, length, packed_length, width, *matrix.stride(), run
-        quantize_fp4[(programs,)](matrix, global_scale, data, scales, *sizes, IN_HARDWARE=converts_e4m3(x.device), **tile)
+        quantize_fp4[(programs,)](
+            matrix, global_scale, data, scales, *sizes, IN_HARDWARE=converts_e4m3(x.device), **tile
+        )
     return data, scales.view(dtype)
 
 

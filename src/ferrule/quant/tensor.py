@@ -1,8 +1,7 @@
 """`ferrule.quant.FP4Tensor`."""
 
-import copy
 import math
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, fields
 
 import torch
 
@@ -27,6 +26,7 @@ class FP4Tensor:
     start_row       the row of `scales` that belongs to the first of `data`, where several tensors share them
     original_shape  needed only if the last size was odd
     layout          that of `scales`: "128x4", "8x4" or "linear"
+    transposed      whether it stands for the values with their last two axes swapped, as `.T` does
     """
 
     data: torch.Tensor
@@ -36,10 +36,12 @@ class FP4Tensor:
     start_row: int = 0
     original_shape: tuple[int, ...] = None  # type: ignore[assignment]
     layout: str = "128x4"
-    transposed: bool = field(default=False, init=False)
+    transposed: bool = False
 
     def __post_init__(self) -> None:
-        check_tensor(_OWNER, "data", self.data, [torch.uint8, torch.float4_e2m1fn_x2], least_rank=1)
+        check_tensor(
+            _OWNER, "data", self.data, [torch.uint8, torch.float4_e2m1fn_x2], least_rank=1 + bool(self.transposed)
+        )
         check_tensor(_OWNER, "scales", self.scales, device=self.data.device)
         if self.scales.dtype not in BLOCKS:
             raise OperandError(
@@ -104,8 +106,9 @@ class FP4Tensor:
         """With the last two axes swapped, and no copy."""
         if self.data.ndim < 2:
             raise OperandError(f"{_OWNER}: the shape {self.original_shape} has no two axes to swap.")
-        swapped = copy.copy(self)
-        vars(swapped)["transposed"] = not self.transposed
+        swapped = object.__new__(FP4Tensor)  # unchecked, since a product may ask on every call
+        for name in _FIELDS:
+            object.__setattr__(swapped, name, not self.transposed if name == "transposed" else getattr(self, name))
         return swapped
 
     T = mT
@@ -127,3 +130,6 @@ class FP4Tensor:
             sizes = rows, self.start_row, shape[-1], self.data.shape[-1], width, run
             dequantize_fp4[(programs,)](self.data, self.scales.view(torch.uint8), scale, out, *sizes, **tile)
         return out.mT if self.transposed else out
+
+
+_FIELDS = tuple(field.name for field in fields(FP4Tensor))

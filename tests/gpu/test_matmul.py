@@ -1,0 +1,101 @@
+"""Matrix products on a GPU, against float64."""
+
+import contextlib
+
+import pytest
+import torch
+
+import ferrule
+from ferrule.products import choice, spaces
+from tests.products import tracing
+from tests.products.cases import FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, wide
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def untuned(request, warnings_logged):
+    """One binary for each product, but for the test of tuning. Nothing may warn."""
+    with contextlib.nullcontext() if "tuned" in request.node.name else ferrule.settings(mode="deterministic"):
+        yield
+    assert not warnings_logged()
+
+
+@pytest.fixture
+def bench():
+    return Bench("cuda")
+
+
+@pytest.mark.parametrize("case", ON_BOTH + PORTABLE_ONLY)
+def test_portable(case):
+    case(Bench("cuda", "portable"))
+
+
+@pytest.mark.parametrize("case", ON_BOTH)
+def test_hopper(case):
+    if "hopper" not in choice.matmul.supported():
+        pytest.skip("needs sm_90")
+    case(Bench("cuda", "hopper"))
+
+
+def test_many_tiles_for_each_program_and_a_layout_at_two_alignments(bench):
+    a, b = bench.random(3 * 1500 * 136 + 1), bench.random(3, 136, 2056)
+    for start in (0, 1):
+        bench.check(a[start : start + 3 * 1500 * 136].view(3, 1500, 136), b)
+
+
+def test_offsets_past_32_bits(bench):
+    a, b = torch.empty(2**31 + 2**20, device="cuda", dtype=torch.bfloat16), bench.random(32, 64).T
+    a = a.as_strided((33, 64), (2**26, 1)).normal_()
+    for backend in choice.matmul.supported():
+        Bench("cuda", backend).check(a, b)
+
+
+def test_fp32_follows_pytorchs_setting(bench, monkeypatch):
+    a, b = bench.random(64, 512, dtype=FP32), bench.random(64, 512, dtype=FP32).T
+    errors = []
+    for allowed in (False, True, False):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        errors.append((ferrule.matmul(a, b) - wide(a) @ wide(b)).norm() / (wide(a) @ wide(b)).norm())
+    assert errors[0] == errors[2] < 1e-6 < 1e-4 < errors[1] < 2e-3
+
+
+def test_a_row_has_the_same_bits_in_any_batch(bench):
+    a, bias = bench.random(150, 2112), bench.random(72)
+    with ferrule.settings(batch_invariant=True):
+        for b in (bench.random(72, 2112).T, bench.weight(72, 2112).T):
+            options = {"bias": bias, "epilogue": silu, "out_dtype": FP32}
+            whole = ferrule.matmul(a, b, **options)
+            assert_near(whole, torch.nn.functional.silu(wide(a) @ wide(b) + bias), 3e-5)
+            for rows in (slice(7, 8), slice(100, 120)):
+                assert torch.equal(ferrule.matmul(a[rows], b, **options), whole[rows])
+            assert torch.equal(ferrule.matmul(a.T.contiguous().T, b, **options), whole)
+
+
+def test_a_tuned_call_adds_to_its_output_once(bench):
+    a, b, residual = bench.random(24, 512), bench.random(256, 512).T, bench.random(24, 256)
+    expected = wide(a) @ wide(b) + residual
+    spaces.tuned.cache_clear()
+    assert_near(ferrule.matmul(a, b, bias=residual, out=residual), expected)
+
+
+def test_a_graph_replays_with_new_values_and_groups(bench):
+    a, b, experts = bench.random(16, 4096), bench.random(64, 4096).T, bench.random(2, 32, 64).mT
+    offsets = torch.tensor([3, 16], device="cuda", dtype=torch.int32)
+
+    def step():
+        hidden = ferrule.matmul(a, b)
+        return hidden, ferrule.matmul(hidden, experts, offsets=offsets)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        hidden, result = step()
+    a.normal_()
+    offsets[0] = 11
+    graph.replay()
+    assert_near(hidden, wide(a) @ wide(b))
+    assert_near(result, torch.cat([wide(hidden[:11]) @ wide(experts[0]), wide(hidden[11:]) @ wide(experts[1])]))
+
+
+def test_torch_compile(bench):
+    tracing.check_compiled(bench, "aot_eager")
