@@ -8,7 +8,7 @@ import torch
 import ferrule
 from ferrule.products import choice, spaces
 from tests.products import tracing
-from tests.products.cases import FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, wide
+from tests.products.cases import FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, tf32, wide
 
 pytestmark = pytest.mark.gpu
 
@@ -51,12 +51,12 @@ def test_offsets_past_32_bits(bench):
         Bench("cuda", backend).check(a, b)
 
 
-def test_fp32_follows_pytorchs_setting(bench, monkeypatch):
+def test_fp32_follows_pytorchs_setting(bench):
     a, b = bench.random(64, 512, dtype=FP32), bench.random(64, 512, dtype=FP32).T
     errors = []
     for allowed in (False, True, False):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
-        errors.append((ferrule.matmul(a, b) - wide(a) @ wide(b)).norm() / (wide(a) @ wide(b)).norm())
+        with tf32(allowed):
+            errors.append((ferrule.matmul(a, b) - wide(a) @ wide(b)).norm() / (wide(a) @ wide(b)).norm())
     assert errors[0] == errors[2] < 1e-6 < 1e-4 < errors[1] < 2e-3
 
 

@@ -1,5 +1,7 @@
 """Products that every device must get right, against float64. Each case takes a `Bench`."""
 
+import contextlib
+
 import torch
 import triton
 import triton.language as tl
@@ -23,6 +25,15 @@ def gated(x, gate, keep, residual, factor, KIND: tl.constexpr, shift=0.25):
     if KIND == "relu":
         x = tl.maximum(x, 0.0)
     return tl.where(keep, x * gate, 0.0) * factor + residual + shift
+
+
+@contextlib.contextmanager
+def tf32(allowed):
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def wide(x):
@@ -50,9 +61,9 @@ class Bench:
         return quant.FP4Tensor(*parts, scale, layout=layout, original_shape=shape)
 
     def check(self, a, b, expected=None, noise=3e-5, **options):
-        """Twice, since the second call is served from C. The result's memory is spoilt in between."""
+        """Twice on a GPU, since the second call is served from C. The result's memory is spoilt in between."""
         expected = wide(a) @ wide(b) if expected is None else expected
-        for _ in range(2):
+        for _ in range(1 if self.device == "cpu" else 2):
             found = ferrule.matmul(a, b, backend=self.backend, **options)
             assert_near(found, expected, noise)
             dtype = found.dtype

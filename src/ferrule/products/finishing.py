@@ -12,7 +12,17 @@ BY_VALUE, ALONG_ROWS, ALONG_COLUMNS = tl.constexpr(4), tl.constexpr(1), tl.const
 
 
 @triton.jit
-def _read(extra, strides, sizes, batch, rows, columns, end, N, FORM: tl.constexpr):
+def _read(
+    extra: tl.tensor,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    end: tl.tensor,
+    N: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
     if FORM == BY_VALUE:
         return extra
     else:
@@ -30,21 +40,21 @@ def _read(extra, strides, sizes, batch, rows, columns, end, N, FORM: tl.constexp
 
 @triton.jit
 def finish(
-    total,
-    extras,
-    extra_strides,
-    constants,
-    sizes,
-    batch,
-    rows,
-    columns,
-    end,
-    N,
+    total: tl.tensor,
+    extras: tl.tuple,
+    extra_strides: tl.tuple,
+    constants: tl.tuple,
+    sizes: tl.tuple,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    end: tl.tensor,
+    N: tl.tensor,
     ROLES: tl.constexpr,
     FORMS: tl.constexpr,
     EPILOGUE: tl.constexpr,
-):
-    operands = ()
+) -> tl.tensor:
+    operands = ()  # type: tl.tuple
     for index in tl.static_range(len(extras)):
         x = _read(extras[index], extra_strides[index], sizes, batch, rows, columns, end, N, FORMS[index])
         if ROLES[index] == SCALE:

@@ -48,15 +48,14 @@ def matmul(
                 "They must run along K: quantize the [N, K] weight, and pass its .T."
             )
         packing = b.original_shape[-1], b.start_row, b.layout
-        b, block_scales, global_scale = b.data, b.scales, b.global_scale
+        block_scales, global_scale = b.scales, b.global_scale
+        b = b.data
     options = backend, split_k, out_dtype, packing, len(operands)
     inputs = a, b, block_scales, global_scale, scale_a, scale_b, bias, offsets, *operands
     if is_dynamo_compiling():
         from ferrule.products import tracing
 
-        if epilogue is None or isinstance(epilogue, Pointwise):
-            return tracing.call(None if epilogue is None else epilogue._handle, options, inputs, out)
-        return tracing.run_outside_the_graph(epilogue, options, inputs, out)
+        return tracing.under_dynamo(epilogue, options, inputs, out)
     return CALLS.run(
         epilogue._calls.functions[0] if isinstance(epilogue, Pointwise) else epilogue, options, inputs, out
     )

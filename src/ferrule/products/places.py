@@ -26,7 +26,9 @@ def banded(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def find_group(offsets, groups, M, row_tile, BM: tl.constexpr, SLOTS: tl.constexpr):
+def find_group(
+    offsets: tl.tensor, groups: tl.tensor, M: tl.tensor, row_tile: tl.tensor, BM: tl.constexpr, SLOTS: tl.constexpr
+) -> tl.tuple:
     """A row tile's group, first row and end. Rows past the last offset form one more group. Spare tiles are empty."""
     slot = tl.arange(0, SLOTS)
     ends = tl.minimum(tl.maximum(tl.load(offsets + slot, slot < groups, M), 0), M).to(tl.int32)

@@ -138,10 +138,18 @@ def describe(
         strides[name] = tuple(stride if size != 1 or (packing and name == "b") else 0 for size, stride in kept)
     sizes, M, strides = (result.batch, result.M, strides) if grouped else _merged(result.batch, result.M, strides)
     return Problem(
-        *(M, result.N, result.K, sizes),
+        M,
+        result.N,
+        result.K,
+        sizes,
         Matrices(inputs["a"].dtype, strides["a"]),
         Matrices(inputs["b"].dtype, strides["b"]),
         Matrices(result.dtype, strides["out"]),
         tuple(_extra(position, name, strides.get(name)) for position, name in extras),
-        *(constants, packing, grouped, options.split_k, allows_tf32, invariant),
+        constants,
+        packing,
+        grouped,
+        options.split_k,
+        allows_tf32,
+        invariant,
     )

@@ -13,7 +13,9 @@ from ferrule.quant.codes import NVFP4_BLOCK, scale_column_offset
 
 
 @triton.jit
-def _add_product(total, x, w, SWAP: tl.constexpr, PRECISION: tl.constexpr):
+def _add_product(
+    total: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
     """K is the last axis of both."""
     left, right = (w, x) if SWAP else (x, w)
     # Hopper sums fp8 products in fewer bits than fp32 has, so each step's sum is added outside the matrix unit.
@@ -31,7 +33,14 @@ def _places(COUNT: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load(pointers, inside, at, left, WHOLE: tl.constexpr, FP8: tl.constexpr = None):
+def _load(
+    pointers: tl.tensor,
+    inside: tl.tensor,
+    at: tl.tensor,
+    left: tl.tensor,
+    WHOLE: tl.constexpr,
+    FP8: tl.constexpr = None,
+) -> tl.tensor:
     x = tl.load(pointers, inside if WHOLE else inside & (at < left), 0.0)
     return x if FP8 is None else fp8_to_float(x, FP8).to(tl.float16)
 
@@ -55,12 +64,12 @@ def _sum_of_slices(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sum_by_pointers(
-    a_lines,
-    b_lines,
-    scale_rows,
-    scale_width,
-    start,
-    length,
+    a_lines: tl.tuple,
+    b_lines: tl.tuple,
+    scale_rows: tl.tensor,
+    scale_width: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
     BK: tl.constexpr,
     SLICES: tl.constexpr,
     SWAP: tl.constexpr,
@@ -71,7 +80,7 @@ def sum_by_pointers(
     FP4_BLOCK: tl.constexpr,
     SCALE_TILE: tl.constexpr,
     PTX: tl.constexpr,
-):
+) -> tl.tensor:
     """Lines run along K: a column of pointers to their starts, its mask, their stride and their length.
 
     With SLICES each warp sums its own part of every step, and so reads only that part of a from shared memory.
@@ -113,7 +122,15 @@ def sum_by_pointers(
 
 
 @triton.jit
-def _block(matrices, plane, first, k, ROWS: tl.constexpr, BK: tl.constexpr, ALONG_K: tl.constexpr):
+def _block(
+    matrices: tl.tensor_descriptor,
+    plane: tl.tensor,
+    first: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    BK: tl.constexpr,
+    ALONG_K: tl.constexpr,
+) -> tl.tensor:
     if ALONG_K:
         return matrices.load([plane, first, k]).reshape(ROWS, BK)
     else:
@@ -122,18 +139,18 @@ def _block(matrices, plane, first, k, ROWS: tl.constexpr, BK: tl.constexpr, ALON
 
 @triton.jit
 def sum_by_descriptors(
-    a,
-    b,
-    corners,
-    start,
-    steps,
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    corners: tl.tuple,
+    start: tl.tensor,
+    steps: tl.tensor,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     SWAP: tl.constexpr,
     A_ALONG_K: tl.constexpr,
     B_ALONG_K: tl.constexpr,
-):
+) -> tl.tensor:
     a_plane, top, b_plane, left = corners
     total = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
     for step in range(steps):

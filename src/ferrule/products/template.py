@@ -16,7 +16,17 @@ from ferrule.quant.codes import scale_row_offset
 
 
 @triton.jit
-def _store(out, strides, sizes, batch, rows, columns, end, N, tile) -> None:
+def _store(
+    out: tl.tensor,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    end: tl.tensor,
+    N: tl.tensor,
+    tile: tl.tensor,
+) -> None:
     at = rows.to(tl.int64) * strides[len(sizes)] + columns.to(tl.int64) * strides[len(sizes) + 1]
     tl.store(out + batch_offset(batch, sizes, strides) + at, tile, (rows < end) & (columns < N))
 
@@ -28,24 +38,24 @@ def _side_by_side(tile: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
 
 @jit(do_not_specialize=["M", "batches", "splits", "start_row"])
 def multiply(
-    a,
-    b,
-    out,
-    block_scales,
-    offsets,
-    M,
-    N,
-    K,
-    batches,
-    splits,
-    chunk,  # the part of K in each split
-    sizes,
-    a_strides,
-    b_strides,
-    out_strides,
-    b_length,  # K, in b's elements
-    scale_width,
-    start_row,
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    block_scales: tl.tensor,
+    offsets: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    batches: tl.tensor,
+    splits: tl.tensor,
+    chunk: tl.tensor,  # the part of K in each split
+    sizes: tl.tuple,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    out_strides: tl.tuple,
+    b_length: tl.tensor,  # K, in b's elements
+    scale_width: tl.tensor,
+    start_row: tl.tensor,
     PRECISION: tl.constexpr,
     A_FP8: tl.constexpr,  # the format of bytes that are widened here
     B_FP8: tl.constexpr,
@@ -62,9 +72,9 @@ def multiply(
     SPLIT: tl.constexpr,
     PDL: tl.constexpr,
     PTX: tl.constexpr,
-    extras,
-    extra_strides,
-    constants,
+    extras: tl.tuple,
+    extra_strides: tl.tuple,
+    constants: tl.tuple,
     ROLES: tl.constexpr,
     FORMS: tl.constexpr,
     EPILOGUE: tl.constexpr,
@@ -74,7 +84,7 @@ def multiply(
     SLICES: tl.constexpr = 1,
     PIECES: tl.constexpr = 1,  # a tile that is written in two leaves shared memory for one more stage
     RESIDENT: tl.constexpr = 0,  # the programs on each multiprocessor of a persistent grid, or 0 for one to a tile
-):
+) -> None:
     SWAP: tl.constexpr = FP4_BLOCK > 0 or SLICES > 1 or (BM < 64 and BN >= 64)
     WIDTH: tl.constexpr = BN // PIECES
     if PDL:
@@ -163,22 +173,22 @@ def multiply(
 
 @jit(do_not_specialize=["M", "splits"])
 def merge_splits(
-    parts,
-    out,
-    M,
-    N,
-    splits,
-    sizes,
-    out_strides,
-    extras,
-    extra_strides,
-    constants,
+    parts: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    splits: tl.tensor,
+    sizes: tl.tuple,
+    out_strides: tl.tuple,
+    extras: tl.tuple,
+    extra_strides: tl.tuple,
+    constants: tl.tuple,
     ROLES: tl.constexpr,
     FORMS: tl.constexpr,
     EPILOGUE: tl.constexpr,
     PDL: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     """`parts` is [batches, splits, M, N]. They are added in order, so results repeat."""
     across = tl.cdiv(N, WIDTH)
     line = tl.program_id(0) // across

@@ -8,25 +8,35 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ferrule.generate import handles
-from ferrule.generate.pointwise import pointwise
+from ferrule.generate.pointwise import Pointwise, pointwise
 from ferrule.products.arguments import Options, Result
 from ferrule.products.calls import CALLS
 
 _library = torch.library.Library("ferrule", "FRAGMENT")
 _library.define("matmul(str form, Tensor[] tensors, Tensor(a!) out) -> ()")
 
-run_outside_the_graph = torch.compiler.disable(
+_run_outside_the_graph = torch.compiler.disable(
     CALLS.run, reason="A graph can hold the epilogue of ferrule.matmul only if it is a ferrule.pointwise operator."
 )
 
 
 @torch.compiler.allow_in_graph
-def call(handle: str | None, options: Sequence[Any], inputs: Sequence[Any], out: Any) -> torch.Tensor:
+def _call(handle: str | None, options: Sequence[Any], inputs: Sequence[Any], out: Any) -> torch.Tensor:
     """Dynamo leaves this whole. The stages after it run it on their own kinds of tensor, which lead to `record`."""
     epilogue = None if handle is None else handles.find(handle).functions[0]
     if epilogue is not None:
         epilogue._ferrule_handle = handle
     return CALLS.run(epilogue, tuple(options), tuple(inputs), out)
+
+
+def under_dynamo(epilogue: Any, options: Sequence[Any], inputs: Sequence[Any], out: Any) -> torch.Tensor:
+    """Dynamo gives no way to name a bare jit function, so one breaks the graph."""
+    result: torch.Tensor
+    if epilogue is None or isinstance(epilogue, Pointwise):
+        result = _call(None if epilogue is None else epilogue._handle, options, inputs, out)
+    else:
+        result = _run_outside_the_graph(epilogue, options, inputs, out)
+    return result
 
 
 def _handle_of(epilogue: Any) -> str | None:
@@ -57,7 +67,7 @@ def _run(form: str, tensors: list[torch.Tensor], out: torch.Tensor) -> None:
     handle, options, values = json.loads(form)
     remaining = iter(tensors)
     options = [tuple(each) if isinstance(each, list) else each for each in options]
-    call(handle, options, [next(remaining) if value == [] else value for value in values], out)
+    _call(handle, options, [next(remaining) if value == [] else value for value in values], out)
 
 
 _library.impl("matmul", _run, "CompositeExplicitAutograd")

@@ -63,7 +63,8 @@ def encode_scale(
     """The scale's byte for a block whose largest size is this."""
     if BLOCK == NVFP4_BLOCK:
         finite = tl.minimum(largest, 1e4 / global_scale, tl.PropagateNan.ALL)  # far past the largest scale
-        return to_e4m3(times(finite, ratio(global_scale, tl.full((), 6.0, tl.float32))), IN_HARDWARE) & 0x7F
+        # A bit operation on this byte makes ptxas 12.8 miscompile the conversion.
+        return to_e4m3(times(finite, ratio(global_scale, tl.full((), 6.0, tl.float32))), IN_HARDWARE)
     else:
         # 6 is 1.5 * 2**2, so the exponent rounds up once the fraction is past a half.
         bits = largest.to(tl.int32, bitcast=True) & 0x7FFFFFFF

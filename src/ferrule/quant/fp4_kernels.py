@@ -37,7 +37,7 @@ def _place(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def _global_scale(given, row, rows, rows_per_scale):
+def _global_scale(given: tl.tensor, row: tl.tensor, rows: tl.tensor, rows_per_scale: tl.tensor) -> tl.tensor:
     """`given` is a number or a pointer. Unless `rows_per_scale` is None, it points at one for each run of rows."""
     if rows_per_scale is not None:
         return tl.load(given + row // rows_per_scale, row < rows, other=1.0)
@@ -49,28 +49,28 @@ def _global_scale(given, row, rows, rows_per_scale):
 
 @jit(do_not_specialize=["rows", "padded_rows"])
 def quantize_fp4(
-    x,
-    global_scale,
-    data,
-    scales,
-    rows,
-    padded_rows,
-    length,
-    packed_length,
-    width,
-    row_stride,
-    stride,
-    rows_per_scale,
+    x: tl.tensor,
+    global_scale: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    padded_rows: tl.tensor,
+    length: tl.tensor,
+    packed_length: tl.tensor,
+    width: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    rows_per_scale: tl.tensor,
     BLOCK: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     IN_HARDWARE: tl.constexpr,
-):
+) -> None:
     PIECE: tl.constexpr = 8
     row, column = _place(width, ROWS, COLUMNS)
     # A block is read in pieces of one vector each, so that one thread holds all of it and finds its scale once.
-    pieces = ()
+    pieces = ()  # type: tl.tuple
     for index in tl.static_range(BLOCK // PIECE):
         at = column * BLOCK + (index * PIECE + tl.arange(0, PIECE)[None, :])
         piece = tl.load(x + row.to(tl.int64) * row_stride + at.to(tl.int64) * stride, (row < rows) & (at < length), 0.0)
@@ -90,7 +90,7 @@ def quantize_fp4(
     place = scale_row_offset(row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
     tl.store(scales + place, byte, (row < padded_rows) & (column < width))
 
-    packed = ()
+    packed = ()  # type: tl.tuple
     for index in tl.static_range(len(pieces)):
         size = times(tl.abs(pieces[index]), factor) if BLOCK == NVFP4_BLOCK else tl.abs(pieces[index]) * factor
         even, odd = encode(size, pieces[index]).reshape(ROWS * COLUMNS, PIECE // 2, 2).split()
@@ -106,21 +106,21 @@ def quantize_fp4(
 
 @jit(do_not_specialize=["rows", "start_row"])
 def dequantize_fp4(
-    data,
-    scales,
-    global_scale,
-    out,
-    rows,
-    start_row,
-    length,
-    packed_length,
-    width,
-    rows_per_scale,
+    data: tl.tensor,
+    scales: tl.tensor,
+    global_scale: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    start_row: tl.tensor,
+    length: tl.tensor,
+    packed_length: tl.tensor,
+    width: tl.tensor,
+    rows_per_scale: tl.tensor,
     BLOCK: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     row, column = _place(width, ROWS, COLUMNS)
     at = column * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
     packed = tl.load(data + row.to(tl.int64) * packed_length + at, (row < rows) & (at < packed_length))

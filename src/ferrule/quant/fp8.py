@@ -22,21 +22,21 @@ _LONGEST_HELD_ROW = 16384
 
 @jit(do_not_specialize=["rows"])
 def quantize_fp8(
-    x,
-    scales,
-    data,
-    rows,
-    length,
-    row_stride,
-    stride,
-    scale_stride,
-    limit,
+    x: tl.tensor,
+    scales: tl.tensor,
+    data: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    scale_stride: tl.tensor,
+    limit: tl.tensor,
     FORMAT: tl.constexpr,
     IN_HARDWARE: tl.constexpr,
     FINDS_SCALES: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+) -> None:
     across = tl.cdiv(length, WIDTH)
     row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     at = (tl.program_id(0) % across).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -63,7 +63,7 @@ def _transpose_rows(owner: str, x: torch.Tensor, height: int, width: int) -> tor
     if height and width and rows % (height * width):
         raise OperandError(f"{owner}: there are {rows} rows, which is no multiple of {height * width}.")
     bits = x.view(torch.uint8) if x.element_size() == 1 else x  # PyTorch cannot copy every 8-bit dtype
-    table = bits.unflatten(-2, (rows // max(height * width, 1), height, width)).transpose(-2, -3)
+    table: torch.Tensor = bits.unflatten(-2, (rows // max(height * width, 1), height, width)).transpose(-2, -3)
     return table.reshape(x.shape).contiguous().view(x.dtype)
 
 
