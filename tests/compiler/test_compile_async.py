@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 import triton
@@ -66,14 +64,3 @@ def test_mistakes_in_the_call_are_raised_at_once():
 def test_without_a_gpu_a_target_must_be_named():
     with pytest.raises(ferrule.FerruleError, match="Name one, as in target='sm_90'"):
         ferrule.compile_async(ferrule.jit(add_one), torch.float32, 1, 16)
-
-
-def test_the_caller_makes_no_folder_for_a_binary(only_workers_compile, tmp_path, monkeypatch):
-    """That can wait for the disk, which a call in background mode must not."""
-    cache, made, mkdir = tmp_path / "binaries", [], os.mkdir
-    cache.mkdir()
-    monkeypatch.setattr(os, "mkdir", lambda path, *args, **kwargs: (mkdir(path, *args, **kwargs), made.append(path)))
-    futures = ferrule.compile_async(tuned(None), torch.ones(4), 100, target="sm_90")
-    assert all(future.result().asm["cubin"] for future in futures)
-    assert not [path for path in made if str(path).startswith(str(cache))]
-    assert len(list(cache.glob("*/*.cubin"))) == len(BLOCKS) and not list((cache / ".new").iterdir())

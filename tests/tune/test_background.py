@@ -1,10 +1,14 @@
 """What keeps a call short in background mode."""
 
 import gc
+import re
+import resource
 import threading
 import time
+from pathlib import Path
 
 import pytest
+import torch
 import triton
 
 import ferrule
@@ -37,6 +41,20 @@ def test_the_first_call_leaves_no_full_collection_due(standin, enabled):
         gc.enable()
     assert gc.get_stats()[2]["collections"] == collections + enabled
     assert (gc.get_threshold(), gc.get_freeze_count()) == before
+
+
+def test_the_first_call_grows_the_table_of_open_files(monkeypatch):
+    def table():
+        return int(re.search(r"FDSize:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    before, limits = table(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    monkeypatch.setattr(standby, "_DESCRIPTORS", 2 * before)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2 * before), limits[1]))
+    try:
+        Rig()(x := torch.ones(64), x, 64)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert table() == 2 * before
 
 
 def test_tuned_binaries_share_the_class_of_their_metadata(standin):

@@ -50,7 +50,7 @@ def _send(request: Request) -> Future[Outcome]:
     except Exception as error:
         return _settled("unfit", summarize(error))
     cache = os.path.abspath(prepare_disk_cache())  # the workers stay in the folder where they began
-    future = shared_pool().submit((worker_environment(), list(sys.path), cache, key, order))
+    future = shared_pool().submit((worker_environment(), list(sys.path), cache, order))
     _under_way[key] = future
     future.add_done_callback(lambda _: _under_way.pop(key, None))
     return future

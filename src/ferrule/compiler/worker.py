@@ -16,7 +16,6 @@ from typing import Any
 from ferrule.errors import CompileError, summarize
 from ferrule.triton_api import CompilationError, CompileTimeAssertionFailure, knobs
 from ferrule.triton_api.binaries import UnfaithfulCopyError, compile_order, warm_up_compiler
-from ferrule.triton_api.disk_cache import make_entry
 from ferrule.triton_api.portable import assume_target
 
 _PR_SET_PDEATHSIG = 1
@@ -32,7 +31,7 @@ def _sendable(error: Exception) -> Exception:
     return copy
 
 
-def _compile(environment: dict[str, str], path: list[str], cache: str, key: str, order: bytes) -> tuple[str, Any]:
+def _compile(environment: dict[str, str], path: list[str], cache: str, order: bytes) -> tuple[str, Any]:
     if environment != os.environ:
         os.environ.clear()
         os.environ.update(environment)
@@ -43,7 +42,6 @@ def _compile(environment: dict[str, str], path: list[str], cache: str, key: str,
     except Exception as error:
         return "unfit", summarize(error)
     assume_target(target)
-    make_entry(key)
     try:
         compile_order(*arguments)
     except UnfaithfulCopyError as error:

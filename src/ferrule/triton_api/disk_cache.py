@@ -7,16 +7,14 @@ import os
 import shutil
 import struct
 import tempfile
-import uuid
 
-from triton.runtime.cache import _base32, get_cache_manager
+from triton.runtime.cache import get_cache_manager
 
 from ferrule import log
 from ferrule.locks import Lock
 from ferrule.settings import current
 from ferrule.triton_api import knobs
 
-_ASIDE = ".new"
 _lock = Lock()
 _writable: dict[str, bool] = {}
 _borrowed: set[str] = set()
@@ -100,28 +98,8 @@ def _borrow(entry: str | None) -> None:
                     shutil.copyfile(os.path.join(original, name), os.path.join(entry, name))
 
 
-def _missing_entry(key: str) -> str | None:
-    """The folder for a compile, if Triton keeps its cache in files and has not made that one yet."""
-    entry = os.path.join(knobs.cache.dir, _base32(key))
-    return None if knobs.cache.manager_class or os.path.isdir(entry) else entry
-
-
-def make_entry(key: str) -> None:
-    """Making a folder can wait tens of milliseconds for the disk, with its parent locked. Made aside and moved in, it
-    keeps no launch that reads the cache waiting."""
-    if entry := _missing_entry(key):
-        aside = os.path.join(knobs.cache.dir, _ASIDE, uuid.uuid4().hex)
-        with contextlib.suppress(OSError):
-            os.makedirs(aside)
-            os.rename(aside, entry)
-        with contextlib.suppress(OSError):
-            os.rmdir(aside)
-
-
 def has_binary(key: str, name: str) -> bool:
     """Whether the cache holds this compile. A damaged entry is removed, with a warning."""
-    if not _standing_in and _missing_entry(key):  # asking Triton would make the folder
-        return False
     manager = get_cache_manager(key)
     index, folder = f"{name[:150]}.json", getattr(manager, "cache_dir", None)
     _borrow(folder)

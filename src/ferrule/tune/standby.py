@@ -1,8 +1,11 @@
 """What a call launches in background mode, where it must not wait for the compiler."""
 
 import contextlib
+import fcntl
 import functools
 import gc
+import os
+import resource
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +22,7 @@ from ferrule.tune.snapshots import CannotTuneError
 from ferrule.tune.trials import Trials
 
 _MAX_FAMILIAR = 8
+_DESCRIPTORS = 1024
 
 
 @functools.cache
@@ -27,6 +31,14 @@ def _collect_garbage_once() -> None:
     first call leave one due, and it would fall on a later call."""
     if gc.isenabled() and gc.get_threshold()[0]:
         gc.collect()
+
+
+def _make_room_for_descriptors() -> None:
+    """Linux doubles a process's table of open files as it fills, and with several threads that stalls every `open` for
+    10 ms or more. Each search opens a few files. The table never shrinks."""
+    highest = min(_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
+    with contextlib.suppress(OSError), open(os.devnull, "rb") as file:
+        os.close(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, highest))
 
 
 class Standby:
@@ -87,6 +99,7 @@ class Standby:
 
     def _first_call(self, call: Call, preferred: Sequence[Config], *, verifying: bool) -> Config:
         """Pays for everything that is slow only once."""
+        _make_room_for_descriptors()
         if call.device.target:
             shared_pool().start()
         config = self._general[call.device.index] = fitting.first_that_fits(call, preferred)
