@@ -162,6 +162,14 @@ def test_a_plan_keeps_its_own_page_table_and_survives_a_failed_one():
     batch.require(*batch.run(wrapper))
 
 
+def test_a_plan_keeps_its_own_mask():
+    batch = Batch(Case("ragged", ((3, 9),), mask="packed"))
+    (args, options), wrapper = batch.plan_arguments(), batch.wrapper()
+    wrapper.plan(*args, **options)
+    options["packed_custom_mask"].zero_()
+    batch.require(*batch.run(wrapper))
+
+
 def test_a_wrapper_is_freed_without_the_collector():
     wrapper = decoder(workspace=100)
     wrapper.run(Q, CACHE)

@@ -64,6 +64,14 @@ def test_the_choice_and_its_reasons(target, case, chosen, refusal):
                 batch.plan(batch.wrapper(backend="fa3"))
 
 
+@only_gluon_3_6
+def test_hopper_refuses_an_unaligned_address():
+    batch = Batch(PREFILL)
+    q, cache = batch.operands()
+    with pretending("sm_90"), pytest.raises(ferrule.FerruleError, match="multiple of 16 bytes"):
+        batch.plan(batch.wrapper(backend="hopper")).run(q.new_empty(q.numel() + 1)[1:].view_as(q), cache)
+
+
 def test_another_triton_gets_the_portable_kernel(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.7.1")
     batch = Batch(PREFILL)

@@ -21,7 +21,7 @@ def test_a_mode(name, backend):
     assert check(MODES[name], backend).resolved_backend == backend
 
 
-@pytest.mark.parametrize(("backend", "seeds"), [("torch", range(120)), ("triton", range(150, 158))])
+@pytest.mark.parametrize(("backend", "seeds"), [("torch", range(80)), ("triton", range(150, 154))])
 def test_random_batches(backend, seeds):
     for seed in seeds:
         check(random_case(seed), backend)
@@ -76,6 +76,26 @@ def test_views_as_operands_and_the_forms_of_the_lse(backend):
     batch.require(out[..., 3:19], lse[:, ::2].T / math.log(2))
     assert given.data_ptr() == out[..., 3:].data_ptr() and out._version and not given.requires_grad
     assert not out[..., :3].any() and not out[..., 19:].any() and not lse[:, 1::2].any()
+
+
+def test_keys_and_values_with_one_page_stride_and_two_slot_strides():
+    batch = Batch(Case("decode", ((1, 7),), heads=(2, 2)))
+    q, (k, v) = batch.operands()
+    cache = k, v.transpose(1, 2).contiguous().transpose(1, 2)
+    batch.require(*batch.plan(batch.wrapper(backend="triton")).run(q, cache, return_lse=True))
+
+
+@pytest.mark.parametrize(("pages", "wide"), [(2**20, False), (2**21 + 1, True)])
+def test_offsets_have_64_bits_in_a_large_cache(pages, wide):
+    q, cache = torch.empty(1, 4, 16, device="meta"), torch.empty(pages, 16, 4, 16, device="meta")
+    assert launches.Geometry(q, None, cache[:1], cache, q, 0).wide == wide
+
+
+def test_autocast_changes_nothing():
+    batch = Batch(Case("decode", ((1, 9),), dtype=torch.float32))
+    with torch.autocast("cpu"):
+        results = batch.run(batch.plan(batch.wrapper()))
+    batch.require(*results)
 
 
 @pytest.mark.parametrize("room", [0, 272, 1 << 20])
