@@ -52,7 +52,6 @@ def refused(message):
         ({"kv_data_type": "bfloat16"}, "kv_data_type must be one of torch.float16, torch.float8"),
         ({"block_tables": torch.zeros(2, 2)}, "does not support block_tables"),
         ({"causal": True}, "no option 'causal'"),
-        ({"fixed_split_size": 1, "disable_split_kv": True}, "Pass one of them"),
         ({"fixed_split_size": 1, "backend": "triton"}, "needs 288 bytes of float_workspace_buffer, which has 0"),
         ({"backend": "hopper"}, "it is for sm_90, not cpu"),
         ({"backend": "cudnn"}, "backend cannot be 'cudnn'"),
@@ -143,6 +142,10 @@ def test_bad_small_operations():
         attention.get_batch_indices_positions(indptr([]), none, 1, positions=none)
     with refused("kv_indptr needs an entry for each request and one more"):
         attention.get_seq_lens(none, none, 4)
+
+
+def test_disabling_the_split_overrides_its_size():
+    assert decoder(backend="triton", fixed_split_size=1, disable_split_kv=True)._plan.frame.slots == 0
 
 
 def test_mla_takes_whole_lengths():

@@ -10,7 +10,6 @@ from ferrule.attention.choice import choose
 from ferrule.attention.problem import MAX_INDEX, Problem, whole_number
 from ferrule.attention.schedule import Schedule, make_schedule, slot_bytes
 from ferrule.attention.table import Frame
-from ferrule.errors import ArgumentError
 from ferrule.hardware import properties
 from ferrule.settings import current
 
@@ -27,10 +26,8 @@ class Request(NamedTuple):
 
 
 def read_split(fixed_split_size: Any, disable_split_kv: bool, page_size: int) -> int | None:
-    if fixed_split_size is None or fixed_split_size == -1:
+    if disable_split_kv or fixed_split_size is None or fixed_split_size == -1:
         return NEVER if disable_split_kv else None
-    if disable_split_kv:
-        raise ArgumentError("fixed_split_size asks for a split, and disable_split_kv for none. Pass one of them.")
     return min(whole_number("fixed_split_size", fixed_split_size) * max(page_size, 1), NEVER)
 
 

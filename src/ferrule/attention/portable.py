@@ -85,15 +85,15 @@ def attend(
     AHEAD: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = q.dtype.element_ty
+    if PDL:  # before the table is read: under capture, a kernel writes that too
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     tile, stretch, edges = steps.read_record(table, tl.program_id(0), heads)
     low, high, head = stretch[0], stretch[1], tile[4]
     rows, within = steps.describe_rows(tl.arange(0, ROWS), tile, GROUP), tl.arange(0, KEYS)
     real, _, tokens, q_heads, positions = rows
     if AHEAD:  # With the page ids in hand, Triton gives all its stages to the keys and values.
         next_pages = steps.find_pages(low + within, stretch, table + pages_at, PAGE, MASK)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     if tile[1] == 0:  # a graph's spare program
         return
 
