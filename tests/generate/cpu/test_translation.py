@@ -102,6 +102,22 @@ def test_tritons_own_math_and_libdevice(dtype):
     check_as_interpreted(some(texts, 6, dtype), *test_math.inputs(dtype), ulps=12 if dtype == torch.float64 else 6)
 
 
+def test_a_fused_multiply_add_rounds_once():
+    """The square is halfway between two numbers, so the smallest addend decides."""
+    x, y = torch.full((5,), 1 + 2.0**-12), torch.tensor([2.0**-80, -(2.0**-80), 0, math.inf, -1])
+    [found] = evaluate(["tl.fma(x, x, y)"], x, y, [torch.float32])
+    assert found.tolist() == [1 + 2**-11 + 2**-23, 1 + 2**-11, 1 + 2**-11, math.inf, 2**-11 + 2**-24]
+
+
+@dtypes_among([torch.float32, torch.float64], 0, [torch.float32])
+def test_an_exponent_that_is_never_positive_gives_the_same_bits(dtype):
+    x = torch.cat([test_math.inputs(dtype)[0], torch.linspace(-1100, 1, 9999, dtype=dtype)])
+    smaller = ["tl.minimum(x, 0)", "tl.minimum(x, 0, tl.PropagateNan.ALL)", "tl.minimum(x, 200)"]
+    texts = [f"tl.{name}({each}{hidden})" for name in ("exp", "exp2") for each in smaller for hidden in ("", " + y")]
+    found = evaluate(texts, x, torch.zeros_like(x), [dtype] * len(texts))
+    torch.testing.assert_close(found[::2], found[1::2], rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("seed", range(200 if WHOLE else 2))
 def test_random_integer_functions_survive_halides_simplifier(seed):
     chance, names, steps = random.Random(seed), ["x", "y"], []

@@ -10,7 +10,7 @@ from typing import Any
 import halide as hl
 import numpy as np
 
-from ferrule.generate.cpu.codegen.reals import Expr, Real, as_signed, as_unsigned, precise_context, unsigned
+from ferrule.generate.cpu.codegen.reals import Expr, Real, as_signed, as_unsigned, fitted, precise_context, unsigned
 
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is short enough for its product with an exponent to be exact.
@@ -19,6 +19,11 @@ _LN2_PARTS = {32: (355 / 512, _LN2 - 355 / 512), 64: (2977044471 / 2**32, 1.9082
 
 def _exp_tail(mp: Any, r: Any) -> Any:
     return (mp.expm1(r) - r) / r**2
+
+
+def _exp_series(x: Real) -> list[float]:
+    """Down to the square."""
+    return fitted(_exp_tail, -0.35, 0.35, (5, 11)[x.is_double])
 
 
 def _exp2_slope(mp: Any, r: Any) -> Any:
@@ -41,41 +46,51 @@ def sqrt(x: Real) -> Real:
     return x.through(hl.sqrt)
 
 
-def _nearest_integer(x: Real) -> tuple[Real, Expr]:
-    """As a float, and in the low bits of a word, there with twice the exponent's bias added."""
-    shift = 1.5 * 2.0**x.fraction + 2 * x.bias
+def _nearest_integer(x: Real, offset: int) -> tuple[Real, Expr]:
+    """As a float, and with the offset added in the low bits of a word."""
+    shift = 1.5 * 2.0**x.fraction + offset
     shifted = x + shift
     return shifted - shift, shifted.bits
 
 
 def _scaled(x: Real, exponent: Expr) -> Real:
-    """In two steps, so that it reaches both the subnormal numbers and infinity."""
+    """The exponent has twice the bias added. Two steps reach both the subnormal numbers and infinity."""
     half = exponent >> 1
     return x * Real.from_bits(half << x.fraction) * Real.from_bits((exponent - half) << x.fraction)
 
 
+def _less_ln2(x: Real, times: Real) -> Real:
+    high, low = _LN2_PARTS[x.width]
+    return x - times * high - times * low
+
+
 def _exp_parts(x: Real) -> tuple[Real, Expr]:
     """e^x is (1 + the first) * 2^(the second)."""
-    whole, exponent = _nearest_integer(x * (1 / _LN2))
-    high, low = _LN2_PARTS[x.width]
-    rest = x - whole * high - whole * low
-    return rest + rest * rest * rest.fit(_exp_tail, -0.35, 0.35, (5, 11)), exponent
+    whole, exponent = _nearest_integer(x * (1 / _LN2), 2 * x.bias)
+    rest = _less_ln2(x, whole)
+    return rest + rest * rest * rest.polynomial(_exp_series(x)), exponent
 
 
-def _exponent_range(x: Real, unit: float) -> Real:
-    return x.at_least(-(x.bias + x.fraction + 2) * unit).at_most((x.bias + 2) * unit)
+def _exponential(x: Real, natural: bool, never_positive: bool) -> Real:
+    """Where it cannot overflow, a smaller polynomial and a larger power of two reach the subnormals in one step."""
+    unit, lift = _LN2 if natural else 1, x.width - 1 if never_positive else 0  # odd, so that ties round alike
+    x = x.at_least(-(x.bias + x.fraction + 2) * unit)
+    x = x if never_positive else x.at_most((x.bias + 2) * unit)
+    whole, exponent = _nearest_integer(x * (1 / _LN2) if natural else x, x.bias + (lift or x.bias))
+    if natural:
+        rest, series = _less_ln2(x, whole), [*_exp_series(x), 1, 1]
+    else:  # the fit leans to the side where an ulp is smaller
+        rest, series = x - whole, [*fitted(_exp2_slope, -0.505, 0.495, (5, 12)[x.is_double]), 1]
+    value = rest.polynomial_by_pairs([each * 2.0**-lift for each in series])
+    return value * Real.from_bits(exponent << x.fraction) if never_positive else _scaled(value, exponent)
 
 
-def exp(x: Real) -> Real:
-    excess, exponent = _exp_parts(_exponent_range(x, _LN2))
-    return _scaled(excess + 1, exponent)
+def exp(x: Real, never_positive: bool = False) -> Real:
+    return _exponential(x, True, never_positive)
 
 
-def exp2(x: Real) -> Real:
-    x = _exponent_range(x, 1)
-    whole, exponent = _nearest_integer(x)
-    rest = x - whole
-    return _scaled(1 + rest * rest.fit(_exp2_slope, -0.5, 0.5, (5, 12)), exponent)
+def exp2(x: Real, never_positive: bool = False) -> Real:
+    return _exponential(x, False, never_positive)
 
 
 def _near_origin(x: Real, value: Real) -> Real:

@@ -22,10 +22,15 @@ def _round_away(x: Real) -> Real:
 
 
 def _fma(a: Real, b: Real, addend: Real) -> Real:
-    """The product of two float32 numbers is exact in float64."""
+    """In float64 the product is exact. The sum is rounded to odd, so that narrowing it counts as the only rounding."""
     if a.is_double:
         raise UntranslatableError("a fused multiply-add in float64")
-    return (a.to(64) * b.to(64) + addend.to(64)).to(32)
+    product, addend = a.to(64) * b.to(64), addend.to(64)
+    total = product + addend
+    added = total - product
+    lost = (product - (total - added)) + (addend - added)
+    towards_zero = total.bits - ((total.bits ^ lost.bits) >> 63)
+    return total.unless(abs(lost) > 0, Real.from_bits(towards_zero | total.word(1)))
 
 
 def _cbrt(x: Real) -> Real:

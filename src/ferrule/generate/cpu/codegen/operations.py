@@ -117,7 +117,13 @@ def _limited(x: Real, bound: Real, source: Node, larger: bool, nan_wins: bool) -
     return _extreme(x, bound, larger, nan_wins) if tie is None else _bounded(x, bound, larger, nan_wins, tie)
 
 
-def _of_floats(node: Node, sources: Sequence[Node], reals: Sequence[Real]) -> Expr:
+def _is_never_positive(graph: Graph, node: Node) -> bool:
+    """Whether it is a minimum with zero, as the exponent that rescales a running softmax is."""
+    zero = Node("constant", node.dtype, (), 0)
+    return node.operation in ("minnumf", "minimumf") and any(graph.nodes[at] == zero for at in node.operands)
+
+
+def _of_floats(graph: Graph, node: Node, sources: Sequence[Node], reals: Sequence[Real]) -> Expr:
     name = node.operation
     if name in _FLOAT_TESTS:
         return _FLOAT_TESTS[name](*reals)
@@ -131,6 +137,8 @@ def _of_floats(node: Node, sources: Sequence[Node], reals: Sequence[Real]) -> Ex
     elif name == "clampf":
         above = _limited(reals[0], reals[1], sources[1], True, bool(node.detail))
         value = _limited(above, reals[2], sources[2], False, bool(node.detail))
+    elif name in ("exp", "exp2"):
+        value = libdevice.FUNCTIONS[name](*reals, _is_never_positive(graph, sources[0]))
     else:
         value = (libdevice.external(str(node.detail)) if name == "extern" else libdevice.FUNCTIONS[name])(*reals)
     if not isinstance(value, Real):
@@ -156,7 +164,8 @@ def _of_integers(node: Node, values: Sequence[Expr]) -> Expr:
     return value if name.startswith("icmp") else formats.resized(value, bits)
 
 
-def _expression(node: Node, sources: Sequence[Node], values: Sequence[Expr]) -> Expr:
+def _expression(graph: Graph, node: Node, values: Sequence[Expr]) -> Expr:
+    sources = [graph.nodes[at] for at in node.operands]
     if node.operation == "constant":
         return formats.constant(int(node.detail), node.dtype)
     if node.operation == "select":
@@ -165,7 +174,8 @@ def _expression(node: Node, sources: Sequence[Node], values: Sequence[Expr]) -> 
         return formats.from_storage(formats.to_storage(values[0]), node.dtype)
     if any(source.dtype.startswith("i") for source in sources):
         return _of_integers(node, values)
-    return _of_floats(node, sources, [formats.widened(x, each.dtype) for x, each in zip(values, sources, strict=True)])
+    reals = [formats.widened(x, each.dtype) for x, each in zip(values, sources, strict=True)]
+    return _of_floats(graph, node, sources, reals)
 
 
 def evaluate(graph: Graph, inputs: Inputs) -> dict[str, Expr]:
@@ -175,7 +185,5 @@ def evaluate(graph: Graph, inputs: Inputs) -> dict[str, Expr]:
         if node.operation == "input":
             values.append(inputs(str(node.detail), node.dtype))
         else:
-            values.append(
-                _expression(node, [graph.nodes[at] for at in node.operands], [values[at] for at in node.operands])
-            )
+            values.append(_expression(graph, node, [values[at] for at in node.operands]))
     return {name: values[at] for name, at in graph.outputs}

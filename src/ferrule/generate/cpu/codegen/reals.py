@@ -122,12 +122,19 @@ class Real:
         )
         return (odd * self + even * square) + constant
 
+    def polynomial_by_pairs(self, coefficients: Sequence[float]) -> "Real":
+        """The same with a still shorter chain of waits, and one more rounding at the size of the result."""
+        square, odd = self * self, len(coefficients) % 2
+        pairs = [self * high + low for high, low in zip(coefficients[odd::2], coefficients[odd + 1 :: 2], strict=True)]
+        terms = [*map(self.like, coefficients[:odd]), *pairs]
+        return functools.reduce(lambda total, each: total * square + each, terms)
+
     def fit(self, function: Callable[..., Any], low: float, high: float, terms: tuple[int, int]) -> "Real":
         """The function, by its Chebyshev fit from `low` to `high`. `terms` is for float32, then for float64.
 
         It is given mpmath and a number, which is never an end of the interval.
         """
-        return self.polynomial(_coefficients(function, low, high, terms[self.is_double]))
+        return self.polynomial(fitted(function, low, high, terms[self.is_double]))
 
 
 def precise_context() -> Any:
@@ -140,7 +147,7 @@ def precise_context() -> Any:
 
 
 @functools.lru_cache(maxsize=128)
-def _coefficients(function: Callable[..., Any], low: float, high: float, terms: int) -> list[float]:
+def fitted(function: Callable[..., Any], low: float, high: float, terms: int) -> list[float]:
     context = precise_context()
     exact = functools.cache(lambda x: function(context, x + context.mpf(2) ** -90))  # off a removable pole at 0
     return [float(each) for each in context.chebyfit(exact, [low, high], terms)]
