@@ -66,7 +66,7 @@ def test_every_size_around_a_vector_and_a_block_stays_within_its_tensor(short_pa
 
 
 def test_every_length_of_a_row_counts_each_element_once():
-    for length in [*range(1, 140), 255, 256, 257, 65536, 65537, 65536 + 31, 200_001]:
+    for length in [*range(1, 140), 255, 256, 257, 16383, 16384, 16384 + 33, 65536, 65537, 65536 + 31, 200_001]:
         x = torch.randint(-99, 99, (17, length))
         assert torch.equal(total(x, 1), x.sum(1)), length
 

@@ -17,6 +17,8 @@ _SCAN_BLOCK, _SCAN_CHAINS = 256, 8
 # So many vectors of a row are combined with each other first. That waits for no running state, and often folds away
 # the parts of a state that start as constants.
 _GROUP = 2
+# From this length on they come from separate parts of the row, since memory serves several streams faster than one.
+_STREAMED = 16384
 
 State = list[Expr]
 # Gives the values, by name, that the elementwise graph reads from earlier stages at a place.
@@ -108,7 +110,9 @@ class _Builder:
         running = define(hl.Func("running"), (lane, y), self._identity(combining))
         before, stride = values_of(running, lane, y), ROW_LANES * _GROUP
         steps = hl.RDom([hl.Range(0, width / stride)], "steps")
-        group = [self._mapped(combining, steps.x * stride + at + lane, y) for at in range(0, stride, ROW_LANES)]
+        is_long = width >= _STREAMED
+        start, apart = steps.x * hl.select(is_long, 1, _GROUP), hl.select(is_long, width / stride, 1)
+        group = [self._mapped(combining, (start + at * apart) * ROW_LANES + lane, y) for at in range(_GROUP)]
         while len(group) > 1:
             group = [self._combined(combining, *pair) for pair in zip(group[::2], group[1::2], strict=True)]
         define(running, (lane, y), self._combined(combining, before, group[0]), steps.x)
