@@ -84,6 +84,7 @@ def test_torchs_threads_are_used_and_forked_children_go_on(run_python, compiles)
         """
         import os, signal
         import torch, ferrule
+        from ferrule.generate.cpu import driver
         from tests.generate.operators import add, mul
 
         def threads():
@@ -100,6 +101,8 @@ def test_torchs_threads_are_used_and_forked_children_go_on(run_python, compiles)
 
         if not (child := os.fork()):  # with several threads still asked for, and with a compile of its own
             signal.alarm(60)
+            assert driver._forked
+            driver._forked = False  # as if the child were the first to import it
             os._exit(int(add(x, x)[-1] != 2 or mul(x, x)[-1] != 1))
         assert os.waitpid(child, 0)[1] == 0
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,9 @@ from ferrule.locks import after_fork
 
 # As in driver.c.
 MEMORY, NUMBER, COUNTER = range(3)
-SPARED, FAILED = 1, 2
+FAILED = 2
+
+_PF_FORKNOEXEC = 0x40
 
 _thread_hooks: list[ctypes.c_void_p] = []
 _forked = False
@@ -53,6 +56,14 @@ def _parallel_for() -> int | None:
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 
 
+def _is_a_fork() -> bool:
+    """By Linux's flags for the process, since the fork may have come before this module was imported."""
+    try:
+        return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+    except OSError:
+        return False
+
+
 @after_fork
 def _stay_on_one_thread() -> None:
     """OpenMP would wait for ever for the threads that the parent had."""
@@ -73,4 +84,4 @@ class Library:
         self.run = library.ferrule_run
         self.entry = ctypes.cast(library.ferrule_kernel_argv, ctypes.c_void_p).value or 0
         _thread_hooks.append(hook := ctypes.c_void_p.in_dll(library, "ferrule_parallel_for"))
-        hook.value = None if _forked else _parallel_for()
+        hook.value = None if _forked or _is_a_fork() else _parallel_for()
