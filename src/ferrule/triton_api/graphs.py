@@ -19,6 +19,13 @@ class Graph(NamedTuple):
     def input_names(self) -> set[str]:
         return {str(node.detail) for node in self.nodes if node.operation == "input"}
 
+    def depth(self) -> int:
+        """The longest chain of operations that each need the one before."""
+        depths: list[int] = []
+        for node in self.nodes:
+            depths.append(max((depths[at] + 1 for at in node.operands), default=0))
+        return max(depths, default=0)
+
     def output_types(self) -> dict[str, str]:
         return {name: self.nodes[at].dtype for name, at in self.outputs}
 

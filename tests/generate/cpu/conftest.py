@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 import ferrule
@@ -20,11 +22,20 @@ def automatic(on_halide, monkeypatch):
         yield
 
 
+@pytest.fixture(scope="session")
+def compile_once():
+    """Many tests ask for the same kernel."""
+    compile_kernel = binaries._compile
+    return functools.cache(lambda kernel, target: compile_kernel(kernel))
+
+
 @pytest.fixture
-def compiles(monkeypatch):
+def compiles(compile_once, monkeypatch):
     """The kernels that get compiled, as in a process that has loaded none."""
-    found, compile_kernel = [], binaries._compile
+    found = []
     monkeypatch.setattr(binaries, "_loaded", {})
     monkeypatch.setattr(binaries, "_failed", {})
-    monkeypatch.setattr(binaries, "_compile", lambda kernel: found.append(kernel) or compile_kernel(kernel))
+    monkeypatch.setattr(
+        binaries, "_compile", lambda kernel: found.append(kernel) or compile_once(kernel, binaries._target())
+    )
     return found

@@ -1,5 +1,7 @@
 """Which back end a call takes, what `explain` says of it, and the settings that steer it."""
 
+import runpy
+
 import pytest
 import torch
 import triton
@@ -115,10 +117,28 @@ def test_without_the_extra_calls_are_interpreted(run_python, automatic):
     assert "slow interpreter" in done.stderr and "BackendError: plus: the setting cpu_backend" in done.stderr
 
 
-def test_a_failed_compile_is_tried_once_and_explained(automatic, add, compiles, monkeypatch):
-    monkeypatch.setattr(binaries, "_c_compiler", lambda: None)
-    assert torch.equal(add(LARGE, 1), LARGE + 1) and torch.equal(add(LARGE[1:], 1), LARGE[1:] + 1)
-    assert len(compiles) == 1 and "no C compiler" in add.explain(LARGE, 1).refusals["halide"]
+def test_without_a_c_compiler_only_code_that_is_kept_runs(automatic, add, compiles, monkeypatch):
+    add(LARGE, 1)
+    binaries._loaded.clear()
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    assert add.explain(LARGE, 1).backend == "halide"
+    assert "no C compiler" in add.explain(LARGE, LARGE).refusals["halide"]
+    assert torch.equal(add(LARGE, LARGE), LARGE * 2) and len(compiles) == 1
+
+
+def test_a_long_compile_ends_at_the_deadline_is_tried_once_and_is_explained(automatic, compiles):
+    @ferrule.pointwise
+    @triton.jit
+    def counted(x):
+        for _ in range(210):
+            x += 1
+        return x
+
+    x = LARGE[: choice.TINY + 2]
+    with ferrule.settings(compile_deadline=0.01):
+        assert torch.equal(counted(x), x + 210) and torch.equal(counted(x[1:]), x[1:] + 210)
+    assert len(compiles) == 1 and "Halide did not finish" in counted.explain(x).refusals["halide"]
 
 
 def test_frozen_mode_can_forbid_a_compile(add, compiles):
@@ -190,10 +210,12 @@ def test_schedules_are_raced_once_and_the_winner_is_stored(compiles, monkeypatch
                 ferrule.pointwise(plus)(x.double(), 1)
 
 
-def test_the_example_of_the_guide_prints_what_it_shows(automatic, run_python, pytestconfig):
+def test_the_example_of_the_guide_prints_what_it_shows(automatic, compiles, capsys, tmp_path, pytestconfig):
     page = (pytestconfig.rootpath / "docs" / "cpu.md").read_text()
     source, shown = (page.partition(f"```{kind}\n")[2].partition("```")[0] for kind in ("python", "text"))
-    assert run_python(source).stdout == shown
+    (script := tmp_path / "guide.py").write_text(source)
+    runpy.run_path(str(script))
+    assert capsys.readouterr().out == shown
 
 
 def test_the_readmes_first_command_shows_halide(automatic, capsys, pytestconfig):

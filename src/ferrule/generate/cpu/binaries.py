@@ -29,6 +29,9 @@ from ferrule.triton_api.code import digest_of
 
 _PACKAGE = Path(__file__).parent
 _OLDEST_HALIDE = 21  # before it, strict floats were not strict everywhere
+# Halide's time and stack grow steeply with a chain of operations, as an unrolled loop makes.
+_DEEPEST_IN_PROCESS = 200
+_NO_LINKER = "there is no C compiler to link with. Install gcc or clang, or name one in CC"
 
 _compiling = Lock()
 _loaded: dict[tuple[Kernel, str], Library] = {}
@@ -123,18 +126,15 @@ def _compile(kernel: Kernel) -> bytes:
     from ferrule.generate.cpu.codegen import objects
 
     if not (compiler := _c_compiler()):
-        raise CompileError("there is no C compiler to link with. Install gcc or clang, or name one in CC")
+        raise CompileError(_NO_LINKER)
     with tempfile.TemporaryDirectory(prefix="ferrule-") as folder:
         job = kernel, _target(), f"{folder}/kernel.o"
-        if kernel.schedule.autoscheduler:  # one may abort, search for long, or start threads
+        autoscheduler = kernel.schedule.autoscheduler  # one may abort, search for long, or start threads
+        if autoscheduler or any(graph.depth() > _DEEPEST_IN_PROCESS for graph in kernel.program.graphs()):
             environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
             command = [sys.executable, "-P", "-m", objects.__name__]
-            _run(
-                f"the autoscheduler {kernel.schedule.autoscheduler!r}",
-                command,
-                input=pickle.dumps(job),
-                env=environment,
-            )
+            tool = f"the autoscheduler {autoscheduler!r}" if autoscheduler else "Halide"
+            _run(tool, command, input=pickle.dumps(job), env=environment)
         else:
             objects.write_object(*job)
         Path(folder, "driver.o").write_bytes(_driver_object(compiler))
@@ -144,7 +144,9 @@ def _compile(kernel: Kernel) -> bytes:
 
 
 def known_failure(kernels: list[Kernel]) -> str:
-    """Why one of these did not compile earlier, if it did not."""
+    """Why one of these did not compile earlier, or is sure not to."""
+    if not _c_compiler() and not all(map(is_ready, kernels)):
+        return _NO_LINKER
     target = _target()
     return next((_failed[kernel, target] for kernel in kernels if (kernel, target) in _failed), "")
 
