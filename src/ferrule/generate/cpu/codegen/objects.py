@@ -24,15 +24,16 @@ _OPTIONS = ("enable_llvm_loop_opt", "large_buffers", "strict_float", "no_asserts
 @functools.cache
 def resolved_target(setting: str) -> str:
     """In full, so that `host` names this machine's instructions."""
-    if not hl.Target.validate_target_string(setting):
-        raise SettingError(f"The setting cpu_target is {setting!r}, which Halide does not know. Try 'host'.")
-    target, host = hl.Target(setting).to_string(), hl.get_host_target().to_string()
-    known = {*host.split("-"), *_OPTIONS}
-    if foreign := [word for word in target.split("-") if word not in known and not word.startswith("tune_")]:
+    host = hl.get_host_target().to_string()
+    known = {"host", *host.split("-"), *_OPTIONS}
+    # Before Halide parses it: for a word such as "cuda" that would start a driver, and may abort.
+    if foreign := [word for word in setting.split("-") if word not in known and not word.startswith("tune_")]:
         raise SettingError(
             f"The setting cpu_target is {setting!r}, but this machine is {host}, without {foreign[0]}. Try 'host'."
         )
-    return str(target)
+    if not hl.Target.validate_target_string(setting):
+        raise SettingError(f"The setting cpu_target is {setting!r}, which Halide does not know. Try 'host'.")
+    return str(hl.Target(setting).to_string())
 
 
 def check(graph: Graph) -> None:
