@@ -4,6 +4,7 @@ import re
 import pytest
 
 import ferrule
+from tests.launch.helpers import define
 
 PUBLIC = """
     Config FerruleError Space StridedBuffer autotune cdiv compile_async device dispatch enable heuristics jit matmul
@@ -83,6 +84,13 @@ def test_importing_and_decorating_open_nothing(run_python, cache_dir):
         """
     )
     assert not cache_dir.exists()
+
+
+def test_the_examples_of_matrix_products_and_quantization_run(pytestconfig):
+    for name in ("matmul", "quantization"):
+        page = (pytestconfig.rootpath / "docs" / f"{name}.md").read_text()
+        scope = define("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL)), {})
+        assert scope["y"].isfinite().all()
 
 
 def test_the_readmes_example_runs(run_python, pytestconfig):

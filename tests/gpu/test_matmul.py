@@ -8,7 +8,8 @@ import torch
 import ferrule
 from ferrule.products import choice, spaces
 from tests.products import tracing
-from tests.products.cases import FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, tf32, wide
+from tests.products.cases import BF16, FP16, FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, tf32, wide
+from tests.quant import formats
 
 pytestmark = pytest.mark.gpu
 
@@ -42,6 +43,14 @@ def test_many_tiles_for_each_program_and_a_layout_at_two_alignments(bench):
     a, b = bench.random(3 * 1500 * 136 + 1), bench.random(3, 136, 2056)
     for start in (0, 1):
         bench.check(a[start : start + 3 * 1500 * 136].view(3, 1500, 136), b)
+
+
+def test_every_fp4_weight_is_exact(bench):
+    for format, dtype in (("nvfp4", BF16), ("nvfp4", FP16), ("mxfp4", BF16)):
+        weight, values = formats.check_every_byte_decodes(format, bench.device)
+        found = ferrule.matmul(torch.eye(512, device=bench.device, dtype=dtype), weight.T, out_dtype=FP32)
+        normal = slice(0 if format == "nvfp4" else 2, None)  # matrix units may drop what is below 2**-126
+        assert torch.equal(found.T.cpu().double()[normal], values[normal])
 
 
 def test_offsets_past_32_bits(bench):

@@ -38,3 +38,7 @@ def test_fp8(dtype):
         check_fp8(x, per, dtype)
     x[0, 0] = float("inf")
     check_fp8(x, "tensor", dtype, scale=0.01)
+
+
+def test_torch_compile():
+    formats.check_compiled("cuda", [3, 5])

@@ -90,6 +90,14 @@ def test_a_warm_call_is_not_checked_again_unless_grad_mode_changes(monkeypatch):
         matmul(A, weight, scale_a=3.0)
 
 
+def test_a_freed_weight_is_refused():
+    weight = B.clone()
+    matmul(A, weight)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(FerruleError, match="'b' has elements but no memory"):
+        matmul(A, weight)
+
+
 def test_a_pointwise_operator_serves_as_an_epilogue():
     assert (matmul(A, B, epilogue=ferrule.pointwise(silu)) == 32).all()
 

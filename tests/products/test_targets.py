@@ -1,11 +1,13 @@
 """What would be launched on GPUs that are absent: the back end, the tiles, and real compiles."""
 
+import itertools
+
 import pytest
 import torch
 
 import ferrule
 from ferrule import FerruleError, matmul, quant
-from ferrule.products import plans
+from ferrule.products import plans, spaces
 
 from .cases import BF16, E4M3, FP32, silu, tf32
 from .targets import pretending
@@ -63,6 +65,18 @@ def test_k_is_split_only_where_the_tiles_are_few():
     ]:
         launches = launches_of(zeros(M, K), zeros(N, K).T)
         assert (launches[0].named("splits"), len(launches)) == (splits, 1 + (splits > 1))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "gfx942"])
+def test_every_family_has_configs_whose_steps_divide_a_split(target):
+    device = ferrule.device(target)
+    kinds = [(BF16, False, False), (BF16, True, False), (E4M3, False, False), (FP32, False, False), (FP32, False, True)]
+    for (dtype, packed, exact), rows in itertools.product(kinds, (8, 32, 64, 128)):
+        for grouped, invariant in ((True, False), (False, rows == 64)):
+            options = False, packed, grouped, exact, invariant
+            space = spaces.space_of(spaces.Family(target, device.shared_memory, (dtype,) * 3, rows, *options))
+            steps = {config.kwargs["BK"] * config.kwargs.get("SLICES", 1) for config in space}
+            assert all(spaces.longest_step(packed=packed) % step == 0 for step in steps)
 
 
 def test_the_token_tile_follows_the_tokens_of_an_expert():

@@ -132,3 +132,16 @@ def check_fp8(x, per, dtype=torch.float8_e4m3fn, scale=None):
     assert (data.dtype, found.dtype) == (dtype, torch.float32)
     assert torch.equal(found.cpu(), scale)
     assert torch.equal(data.cpu().float(), (x / scale).clamp(-limit, limit).float().to(dtype).float())
+
+
+def check_compiled(device, row_counts):
+    def round_trips(x):
+        scale = quant.fp4_global_scale(x)
+        by_row, by_tensor = quant.fp8_quantize(x, per="row"), quant.fp8_quantize(x, 0.5)
+        restored = quant.fp4_dequantize(*quant.fp4_quantize(x, scale), scale)
+        return restored, *(data.float() * scales for data, scales in (by_row, by_tensor))
+
+    compiled = torch.compile(round_trips, backend="aot_eager", fullgraph=True)
+    for rows in row_counts:
+        x = spread(rows, 32, device=device)
+        assert all(map(torch.equal, compiled(x), round_trips(x)))

@@ -64,6 +64,10 @@ def test_fp8_with_long_rows_and_given_scales():
     check_fp8(x, "row", scale=torch.rand(6, 2)[:, :1] + 0.1)
 
 
+def test_torch_compile():
+    formats.check_compiled("cpu", [3])
+
+
 X = torch.ones(2, 4, 32)
 
 

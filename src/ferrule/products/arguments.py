@@ -9,7 +9,7 @@ from ferrule.generate.dtypes import FP8, STORABLE, short_name
 from ferrule.generate.inspection import scalar_function
 from ferrule.generate.layout import Ints, broadcast
 from ferrule.generate.schema import make_schema
-from ferrule.quant.checks import FLOATS, check_count, check_dtype, check_tensor
+from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_count, check_dtype, check_tensor
 from ferrule.triton_api.guards import MISSING
 
 MAX_OPERANDS = 8
@@ -44,7 +44,7 @@ def _shape_of_b(b: torch.Tensor, options: Options) -> Ints:
 
 def _check_factors(inputs: dict[str, Any], options: Options) -> None:
     a, b = inputs["a"], inputs["b"]
-    dtypes = (*FLOATS, *sorted(FP8, key=str))
+    dtypes = FLOATS + FP8_DTYPES
     check_tensor(_OWNER, "a", a, dtypes, least_rank=1)
     check_tensor(_OWNER, "b", b, None if options.packing else dtypes, least_rank=1, device=a.device)
     if options.packing:

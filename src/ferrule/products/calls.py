@@ -91,7 +91,7 @@ class Calls(Table):
         try:
             outcome = native.run_recipe(recipe, (*args, *[None] * (len(_NAMES) - len(args) - 1), out))
         except CompilationError as error:
-            raise CompileError(f"matmul does not compile with this epilogue: {summarize(error)}") from error
+            raise CompileError(f"matmul does not compile: {summarize(error)}") from error
         self.remember(key if dual_level[2] < 0 else None, native.Entry(recipe, guards))
         return outcome
 
@@ -99,6 +99,9 @@ class Calls(Table):
     def _recipe(options: Options, inputs: dict[str, Any], out: Any, result: Result) -> plans.Recipe:
         a, allocate, problem = inputs["a"], None, None
         conditions: list[plans.Condition] = []
+        for name, x in {**inputs, "out": out}.items():
+            if isinstance(x, torch.Tensor) and x.numel() and not x.is_meta and not x.untyped_storage().nbytes():
+                raise OperandError(f"matmul: {name!r} has elements but no memory. Its storage was freed.")
         if out is None:
             allocate, conditions = plans.allocator(result.shape, new_strides(result.shape), result.dtype, a.device)
         elif a.device.type != "meta":

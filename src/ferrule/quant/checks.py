@@ -1,16 +1,17 @@
 """Checks of arguments. `owner` is the function or class that an error names."""
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ferrule.errors import ArgumentError, OperandError, suggest
-from ferrule.generate.dtypes import short_name
+from ferrule.generate.dtypes import FP8, short_name
 
 _Value = TypeVar("_Value")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FP8_DTYPES = tuple(sorted(FP8, key=str))
 
 
 def chosen(owner: str, name: str, word: Any, choices: Mapping[str, _Value]) -> _Value:
@@ -40,7 +41,7 @@ def check_tensor(
 ) -> None:
     if not isinstance(value, torch.Tensor):
         raise ArgumentError(f"{owner}: {name!r} must be a tensor, not {type(value).__name__}.")
-    if value.layout != torch.strided or value.is_nested or value.is_neg():
+    if value.layout != torch.strided or value.is_nested or (not is_dynamo_compiling() and value.is_neg()):
         raise OperandError(f"{owner}: {name!r} is sparse, nested or lazily negated. Pass a plain strided tensor.")
     if dtypes is not None:
         check_dtype(owner, repr(name), value.dtype, dtypes)
@@ -53,20 +54,17 @@ def check_tensor(
 
 
 def check_scale_number(owner: str, name: str, value: Any) -> None:
-    limits = torch.finfo(torch.float32)
-    if type(value) not in (int, float) or not limits.tiny <= value <= limits.max:
+    if type(value) not in (int, float) or not 2.0**-126 <= value <= 2.0**127:
         raise ArgumentError(f"{owner}: {name} must be a float32 tensor or a positive, finite number, not {value!r}.")
 
 
-def rows_per_global_scale(owner: str, scale: Any, shape: tuple[int, ...], device: torch.device) -> int | None:
-    """Checks it for a tensor of this shape. None if one value serves every row."""
+def check_global_scale(owner: str, scale: Any, format: str, shape: tuple[int, ...], device: torch.device) -> None:
+    """`shape` is that of the values."""
+    if format == "mxfp4":
+        raise ArgumentError(f"{owner}: MXFP4 has no global scale, but it is {scale!r}.")
     if not isinstance(scale, torch.Tensor):
-        check_scale_number(owner, "global_scale", scale)
-        return None
+        return check_scale_number(owner, "global_scale", scale)
     check_tensor(owner, "global_scale", scale, [torch.float32], device=device)
-    if scale.numel() == 1:
-        return None
-    if len(shape) < 3 or tuple(scale.shape) != shape[:1] or not scale.is_contiguous():
+    if scale.numel() != 1 and (len(shape) < 3 or tuple(scale.shape) != shape[:1] or not scale.is_contiguous()):
         each = f", or be contiguous with one for each of the {shape[0]} matrices" if len(shape) > 2 else ""
         raise OperandError(f"{owner}: 'global_scale' has the shape {tuple(scale.shape)}. It must have one value{each}.")
-    return math.prod(shape[1:-1])

@@ -3,11 +3,11 @@
 import math
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from ferrule.errors import ArgumentError
-from ferrule.quant.checks import FLOATS, check_tensor, chosen, rows_per_global_scale
+from ferrule.quant.checks import FLOATS, check_global_scale, check_tensor, chosen
 from ferrule.quant.codes import converts_e4m3
-from ferrule.quant.fp4_kernels import quantize_fp4, tiling
+from ferrule.quant.fp4_kernels import quantize_fp4, rows_per_scale, split_global_scale, tiling
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.quant.maxima import find_global_scales
 from ferrule.quant.tensor import BLOCKS, FP4Tensor
@@ -22,6 +22,24 @@ def fp4_global_scale(x: torch.Tensor, *, per_matrix: bool = False) -> torch.Tens
     return find_global_scales(x, per_matrix=bool(per_matrix))
 
 
+def fill(
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    x: torch.Tensor,
+    global_scales: torch.Tensor | None,
+    global_scale: float,
+    block: int,
+    tile_rows: int,
+) -> None:
+    if x.numel():
+        matrix, (padded_rows, width) = x.reshape(-1, x.shape[-1]), scales.shape
+        rows, length = matrix.shape
+        programs, tile = tiling(padded_rows, width, block, tile_rows)
+        given = global_scale if global_scales is None else global_scales
+        sizes = rows, padded_rows, length, data.shape[-1], width, *matrix.stride(), rows_per_scale(rows, global_scales)
+        quantize_fp4[(programs,)](matrix, given, data, scales, *sizes, IN_HARDWARE=converts_e4m3(x.device), **tile)
+
+
 def fp4_quantize(
     x: torch.Tensor, global_scale: torch.Tensor | float | None = None, *, format: str = "nvfp4", layout: str = "128x4"
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -34,26 +52,16 @@ def fp4_quantize(
     owner = "fp4_quantize"
     check_tensor(owner, "x", x, FLOATS, least_rank=1)
     dtype, tile_rows = chosen(owner, "format", format, _SCALE_DTYPES), chosen(owner, "layout", layout, TILE_ROWS)
-    run = None
-    if format == "nvfp4":
-        global_scale = 1.0 if global_scale is None else global_scale
-        run = rows_per_global_scale(owner, global_scale, tuple(x.shape), x.device)
-        global_scale = float(global_scale) if isinstance(global_scale, int) else global_scale
-    elif global_scale is not None:
-        raise ArgumentError(f"{owner}: MXFP4 has no global scale, but it is {global_scale!r}.")
+    if global_scale is not None:
+        check_global_scale(owner, global_scale, format, tuple(x.shape), x.device)
 
     *leading, length = x.shape
-    rows, packed_length = math.prod(leading), cdiv(length, 2)
-    padded_rows, width = padded_shape(rows, cdiv(length, BLOCKS[dtype]), tile_rows)
-    data = x.new_empty((*leading, packed_length), dtype=torch.uint8)
-    scales = x.new_empty((padded_rows, width), dtype=torch.uint8)
-    if x.numel():
-        matrix = x.reshape(rows, length)
-        programs, tile = tiling(padded_rows, width, BLOCKS[dtype], tile_rows)
-        sizes = rows, padded_rows, length, packed_length, width, *matrix.stride(), run
-        quantize_fp4[(programs,)](
-            matrix, global_scale, data, scales, *sizes, IN_HARDWARE=converts_e4m3(x.device), **tile
-        )
+    data = x.new_empty((*leading, cdiv(length, 2)), dtype=torch.uint8)
+    scales = x.new_empty(padded_shape(math.prod(leading), cdiv(length, BLOCKS[dtype]), tile_rows), dtype=torch.uint8)
+    launch = fill
+    if is_dynamo_compiling():
+        from ferrule.quant.tracing import fill_fp4 as launch  # type: ignore[assignment]
+    launch(data, scales, x.detach(), *split_global_scale(global_scale), BLOCKS[dtype], tile_rows)
     return data, scales.view(dtype)
 
 

@@ -1,5 +1,6 @@
 """The kernels that quantize to FP4 and back. A program takes ROWS rows of COLUMNS blocks."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -27,6 +28,15 @@ def tiling(rows: int, width: int, block: int, tile_rows: int) -> tuple[int, dict
     height = _TILE // (columns * block)
     constants = {"BLOCK": block, "TILE_ROWS": tile_rows, "ROWS": height, "COLUMNS": columns}
     return cdiv(rows, height) * cdiv(width, columns), constants
+
+
+def split_global_scale(scale: torch.Tensor | float | None) -> tuple[torch.Tensor | None, float]:
+    """A tensor, or else a number: an operator's schema has no type for either."""
+    return (scale, 1.0) if isinstance(scale, torch.Tensor) else (None, 1.0 if scale is None else float(scale))
+
+
+def rows_per_scale(rows: int, global_scales: torch.Tensor | None) -> int | None:
+    return None if global_scales is None or global_scales.numel() == 1 else rows // global_scales.numel()
 
 
 @triton.jit
@@ -127,7 +137,7 @@ def dequantize_fp4(
     place = scale_row_offset(row + start_row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
     scale = decode_scale(tl.load(scales + place, (row < rows) & (column < width)), BLOCK, False)
     values = tl.interleave(decode(packed), decode(packed >> 4)) * scale
-    if global_scale is not None:
+    if BLOCK == NVFP4_BLOCK:
         values = tl.div_rn(values, _global_scale(global_scale, row, rows, rows_per_scale))
     at = column * BLOCK + tl.arange(0, BLOCK)[None, :]
     tl.store(out + row.to(tl.int64) * length + at, values, (row < rows) & (at < length))

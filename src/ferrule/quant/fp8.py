@@ -1,15 +1,14 @@
 """Quantizing to FP8, with one scale for a tensor or for each row."""
 
-import math
-
 import torch
 import triton.language as tl
+from torch.compiler import is_dynamo_compiling
 
 from ferrule.errors import OperandError
-from ferrule.generate.dtypes import FP8, short_name
+from ferrule.generate.dtypes import short_name
 from ferrule.kernel.decorators import jit
 from ferrule.math import float_to_fp8
-from ferrule.quant.checks import FLOATS, check_dtype, check_scale_number, check_tensor, chosen
+from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_dtype, check_scale_number, check_tensor, chosen
 from ferrule.quant.codes import converts_e4m3, ratio, times, to_e4m3
 from ferrule.quant.maxima import find_fp8_scales, fp8_scale, larger
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
@@ -53,6 +52,22 @@ def quantize_fp8(
     tl.store(data + row * length + at, codes, inside)
 
 
+def fill(
+    data: torch.Tensor, found: torch.Tensor | None, given: torch.Tensor | None, x: torch.Tensor, dtype: torch.dtype
+) -> None:
+    """The scales are either given, or found here."""
+    if x.numel():
+        matrix, [scales] = x.reshape(-1, x.shape[-1]), [each.reshape(-1) for each in (found, given) if each is not None]
+        (rows, length), scale_stride = matrix.shape, scales.stride(0) if len(scales) > 1 else 0
+        width = min(next_power_of_2(length), _LONGEST_HELD_ROW if given is None else _TILE)
+        height = max(_TILE // width, 1)
+        quantize_fp8[(cdiv(rows, height) * cdiv(length, width),)](
+            *(matrix, scales, data, rows, length, *matrix.stride(), scale_stride, torch.finfo(dtype).max),
+            *(short_name(dtype), converts_e4m3(x.device), given is None, height, width),
+            num_warps=max(4, width // 1024),
+        )
+
+
 def _given_scale(scale: torch.Tensor | float, x: torch.Tensor, per_row: bool) -> torch.Tensor:
     shape = (*x.shape[:-1], 1) if per_row else ()
     if not isinstance(scale, torch.Tensor):
@@ -78,26 +93,16 @@ def fp8_quantize(
     per    "tensor" for one scale, or "row" for one along each last axis
     """
     check_tensor(_OWNER, "x", x, FLOATS, least_rank=1)
-    check_dtype(_OWNER, "dtype", dtype, sorted(FP8, key=str))
+    check_dtype(_OWNER, "dtype", dtype, FP8_DTYPES)
     per_row = chosen(_OWNER, "choice of per", per, {"tensor": False, "row": True})
-    *leading, length = x.shape
-    rows, limit = math.prod(leading), torch.finfo(dtype).max
-    finds_scales = scale is None and per_row and 0 < length <= _LONGEST_HELD_ROW
-    if scale is not None:
-        scales = _given_scale(scale, x, per_row)
-    elif finds_scales:
-        scales = x.new_empty((*leading, 1), dtype=torch.float32)
+    data, launch = x.new_empty(x.shape, dtype=torch.uint8), fill
+    if is_dynamo_compiling():
+        from ferrule.quant.tracing import fill_fp8 as launch  # type: ignore[assignment]
+    if scale is None and per_row and 0 < x.shape[-1] <= _LONGEST_HELD_ROW:
+        scales = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+        launch(data, scales, None, x.detach(), dtype)
     else:
-        scales = find_fp8_scales(x, limit, per_row=per_row)
-
-    data = x.new_empty(x.shape, dtype=torch.uint8)
-    if x.numel():
-        matrix, flat_scales = x.reshape(rows, length), scales.reshape(-1)
-        width = min(next_power_of_2(length), _LONGEST_HELD_ROW if finds_scales else _TILE)
-        height = max(_TILE // width, 1)
-        quantize_fp8[(cdiv(rows, height) * cdiv(length, width),)](
-            *(matrix, flat_scales, data, rows, length, *matrix.stride(), flat_scales.stride(0) * per_row, limit),
-            *(short_name(dtype), converts_e4m3(x.device), finds_scales, height, width),
-            num_warps=max(4, width // 1024),
-        )
+        limit = torch.finfo(dtype).max
+        scales = find_fp8_scales(x, limit, per_row=per_row) if scale is None else _given_scale(scale, x, per_row)
+        launch(data, None, scales, x.detach(), dtype)
     return data.view(dtype), scales

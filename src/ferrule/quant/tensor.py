@@ -4,16 +4,36 @@ import math
 from dataclasses import KW_ONLY, dataclass, fields
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from ferrule.errors import ArgumentError, OperandError
-from ferrule.quant.checks import FLOATS, check_count, check_dtype, check_tensor, chosen, rows_per_global_scale
-from ferrule.quant.fp4_kernels import dequantize_fp4, tiling
+from ferrule.errors import OperandError
+from ferrule.quant.checks import FLOATS, check_count, check_dtype, check_global_scale, check_tensor, chosen
+from ferrule.quant.fp4_kernels import dequantize_fp4, rows_per_scale, split_global_scale, tiling
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.triton_api.host_math import cdiv
 
 # The elements that share a scale, by the scales' dtype.
 BLOCKS = {torch.float8_e4m3fn: 16, torch.float8_e8m0fnu: 32}
 _OWNER = "FP4Tensor"
+
+
+def fill(
+    out: torch.Tensor,
+    data: torch.Tensor,
+    scales: torch.Tensor,
+    global_scales: torch.Tensor | None,
+    global_scale: float,
+    start_row: int,
+    width: int,
+    block: int,
+    tile_rows: int,
+) -> None:
+    if out.numel():
+        rows = math.prod(out.shape[:-1])
+        programs, tile = tiling(rows, width, block, tile_rows)
+        given = global_scale if global_scales is None else global_scales
+        sizes = rows, start_row, out.shape[-1], data.shape[-1], width, rows_per_scale(rows, global_scales)
+        dequantize_fp4[(programs,)](data, scales, given, out, *sizes, **tile)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,23 +71,23 @@ class FP4Tensor:
         for name, tensor in (("data", self.data), ("scales", self.scales)):
             if not tensor.is_contiguous():
                 raise OperandError(f"{_OWNER}: {name!r} has the strides {tensor.stride()}, but must be contiguous.")
-        vars(self).update(data=self.data.view(torch.uint8), original_shape=self._checked_shape())
+        object.__setattr__(self, "data", self.data.view(torch.uint8))
+        object.__setattr__(self, "original_shape", self._checked_shape())
         self._check_scales()
         if self.global_scale is not None:
-            if self.format == "mxfp4":
-                raise ArgumentError(f"{_OWNER}: MXFP4 has no global scale, but it is {self.global_scale!r}.")
-            rows_per_global_scale(_OWNER, self.global_scale, self.original_shape, self.device)
+            check_global_scale(_OWNER, self.global_scale, self.format, self.original_shape, self.device)
 
     def _checked_shape(self) -> tuple[int, ...]:
         *leading, packed = self.data.shape
-        given = (*leading, 2 * packed) if self.original_shape is None else self.original_shape
+        if (given := self.original_shape) is None:
+            return (*leading, 2 * packed)
         fitting = [(*leading, length) for length in (2 * packed, 2 * packed - 1) if length >= 0]
         if not isinstance(given, tuple | list) or tuple(given) not in fitting:
             raise OperandError(
                 f"{_OWNER}: original_shape is {given!r}, but data of the shape {tuple(self.data.shape)} holds "
                 f"{' or '.join(map(str, fitting))}."
             )
-        return fitting[fitting.index(tuple(given))]
+        return tuple(map(int, given))
 
     def _check_scales(self) -> None:
         tile_rows = chosen(_OWNER, "layout", self.layout, TILE_ROWS)
@@ -120,15 +140,11 @@ class FP4Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         check_dtype(_OWNER, "dtype", dtype, FLOATS)
-        shape, width, scale = self.original_shape, self.scale_width, self.global_scale
-        out, rows = self.data.new_empty(shape, dtype=dtype), math.prod(shape[:-1])
-        if out.numel():
-            run = None if scale is None else rows_per_global_scale(_OWNER, scale, shape, self.device)
-            scale = float(scale) if isinstance(scale, int) else scale
-            block = BLOCKS[self.scales.dtype]
-            programs, tile = tiling(rows, width, block, TILE_ROWS[self.layout])
-            sizes = rows, self.start_row, shape[-1], self.data.shape[-1], width, run
-            dequantize_fp4[(programs,)](self.data, self.scales.view(torch.uint8), scale, out, *sizes, **tile)
+        out, launch = self.data.new_empty(self.original_shape, dtype=dtype), fill
+        if is_dynamo_compiling():
+            from ferrule.quant.tracing import fill_values as launch  # type: ignore[assignment]
+        layout = self.start_row, self.scale_width, BLOCKS[self.scales.dtype], TILE_ROWS[self.layout]
+        launch(out, self.data, self.scales.view(torch.uint8), *split_global_scale(self.global_scale), *layout)
         return out.mT if self.transposed else out
 
 
