@@ -36,6 +36,7 @@ def test_fp8(dtype):
     x[3] = 0
     for per in ("row", "tensor"):
         check_fp8(x, per, dtype)
+    check_fp8(spread(3, 18944, dtype=torch.bfloat16, device="cuda"), "row", dtype)
     x[0, 0] = float("inf")
     check_fp8(x, "tensor", dtype, scale=0.01)
 

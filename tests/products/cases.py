@@ -129,7 +129,7 @@ def an_epilogue_with_operands(bench):
     a, b, bias = bench.random(2, M, 64), bench.random(N, 64).T, bench.random(N, dtype=FP32)
     gate, keep, residual = bench.random(M, 1), bench.random(N) > 0, bench.random(2, M, N)
     product = wide(a) @ wide(b) + bias
-    for kind, activated, factor in (("relu", product.relu(), 0.5), ("none", product, 1.5)):
+    for kind, activated, factor in (("relu", product.relu(), 0.5), ("none", product, 1)):
         expected = activated * gate * keep * factor + residual + 0.25
         bench.check(a, b, expected, bias=bias, epilogue=gated, operands=(gate, keep, residual, factor, kind))
     operands = gate, keep, residual, factor, kind

@@ -57,7 +57,8 @@ def test_fp8(per, dtype):
 
 
 def test_fp8_with_long_rows_and_given_scales():
-    check_fp8(spread(2, 17000), "row")
+    for length in (9000, 33000):
+        check_fp8(spread(2, length), "row")
     x = spread(40, 6).T
     x[0, 0] = float("inf")
     check_fp8(x, "tensor", scale=0.01)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ferrule.math.casts import is_literal
 from ferrule.products.places import batch_offset
 
 # What an extra does. Those of the epilogue come last.
@@ -12,55 +13,43 @@ BY_VALUE, ALONG_ROWS, ALONG_COLUMNS = tl.constexpr(4), tl.constexpr(1), tl.const
 
 
 @triton.jit
-def _read(
-    extra: tl.tensor,
-    strides: tl.tuple,
-    sizes: tl.tuple,
-    batch: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    end: tl.tensor,
-    N: tl.tensor,
-    FORM: tl.constexpr,
-) -> tl.tensor:
+def _read(extra: tl.tensor, strides: tl.tuple, place: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    sizes, batch, rows, columns, end, N = place
     if FORM == BY_VALUE:
-        return extra
+        return tl.cast(extra, tl.int32) if is_literal(extra) else extra  # Triton compiles a 1 in
+    elif FORM == 0:
+        return tl.load(extra + batch_offset(batch, sizes, strides))
     else:
-        at = extra + batch_offset(batch, sizes, strides) + tl.zeros((1, 1), tl.int32)
-        inside = tl.full((1, 1), True, tl.int1)
+        at, inside = extra + batch_offset(batch, sizes, strides), tl.full((1, 1), True, tl.int1)
         if FORM & ALONG_ROWS:
             at, inside = at + rows.to(tl.int64) * strides[len(sizes)], inside & (rows < end)
         if FORM & ALONG_COLUMNS:
             at, inside = at + columns.to(tl.int64) * strides[len(sizes) + 1], inside & (columns < N)
-        x = tl.load(at, inside)
-        if x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32:
-            x = x.to(tl.float32)
-        return x
+        return tl.load(at, inside)
+
+
+@triton.jit
+def read_extras(extras: tl.tuple, strides: tl.tuple, place: tl.tuple, FORMS: tl.constexpr) -> tl.tuple:
+    """A place is the batch's sizes, an index in it, a column of rows, a row of columns, and the ends of both."""
+    values = ()  # type: tl.tuple
+    for index in tl.static_range(len(extras)):
+        values = values + (_read(extras[index], strides[index], place, FORMS[index]),)
+    return values
 
 
 @triton.jit
 def finish(
-    total: tl.tensor,
-    extras: tl.tuple,
-    extra_strides: tl.tuple,
-    constants: tl.tuple,
-    sizes: tl.tuple,
-    batch: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    end: tl.tensor,
-    N: tl.tensor,
-    ROLES: tl.constexpr,
-    FORMS: tl.constexpr,
-    EPILOGUE: tl.constexpr,
+    total: tl.tensor, values: tl.tuple, constants: tl.tuple, ROLES: tl.constexpr, EPILOGUE: tl.constexpr
 ) -> tl.tensor:
     operands = ()  # type: tl.tuple
-    for index in tl.static_range(len(extras)):
-        x = _read(extras[index], extra_strides[index], sizes, batch, rows, columns, end, N, FORMS[index])
+    for index in tl.static_range(len(values)):
+        x = values[index]
+        if ROLES[index] != OPERAND or (x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32):
+            x = tl.cast(x, tl.float32)
         if ROLES[index] == SCALE:
             total *= x
         elif ROLES[index] == DIVISOR:
-            total *= tl.div_rn(1.0, tl.cast(x, tl.float32))
+            total *= tl.div_rn(1.0, x)
         elif ROLES[index] == BIAS:
             total += x
         else:
@@ -68,3 +57,10 @@ def finish(
     if EPILOGUE is not None:
         total = tl.broadcast_to(EPILOGUE(total, *operands, *constants), total.shape)
     return total
+
+
+@triton.jit
+def store(out: tl.tensor, strides: tl.tuple, place: tl.tuple, tile: tl.tensor) -> None:
+    sizes, batch, rows, columns, end, N = place
+    at = rows.to(tl.int64) * strides[len(sizes)] + columns.to(tl.int64) * strides[len(sizes) + 1]
+    tl.store(out + batch_offset(batch, sizes, strides) + at, tile, (rows < end) & (columns < N))

@@ -61,7 +61,8 @@ def _tile_axes(family: Family) -> dict[str, list[int]]:
         return {"BM": heights, "BN": [64, 32, 128], "BK": [2 * line, 4 * line]}
     if tallest == 64:
         return {"BM": heights, "BN": [128, 64], "BK": [line, 2 * line]}
-    return {"BM": heights, "BN": [256, 128, 64] if family.descriptors else [128, 256, 64], "BK": [line]}
+    depths = [line, 2 * line] if family.itemsize == 1 else [line]  # the matrix unit idles after each step of fp8
+    return {"BM": heights, "BN": [256, 128, 64] if family.descriptors else [128, 256, 64], "BK": depths}
 
 
 def _takes_a_fair_step(family: Family, point: Point) -> bool:

@@ -46,13 +46,6 @@ def _load(
 
 
 @triton.jit
-def _in_register_pairs(x: tl.tensor) -> tl.tensor:
-    """Reorders each 64 of K within every thread, so that an mma takes its operands from the registers they came in."""
-    axes = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 64, 2, 4, 2, 2, 2)
-    return axes.permute(0, 1, 2, 6, 4, 3, 5, 7).reshape(x.shape)
-
-
-@triton.jit
 def _sum_of_slices(total: tl.tensor) -> tl.tensor:
     """Splitting brings the slices into one thread by a single exchange, where `tl.sum` would make several."""
     if total.shape[0] == 1:
@@ -108,8 +101,6 @@ def sum_by_pointers(
         if FP4_BLOCK:
             scale_bytes = _load(scales, b_inside, scale_at, scale_width - step * (STEP // FP4_BLOCK), WHOLE)
             w = unpack(w, scale_bytes, x.dtype, FP4_BLOCK, PTX)
-            if SLICES > 1:
-                x, w = _in_register_pairs(x), _in_register_pairs(w)
             scales += STEP // FP4_BLOCK * SCALE_TILE
         total = _add_product(total, x, w, SWAP, PRECISION)
         a += tl.cast(a_stride, tl.int64) * STEP

@@ -9,26 +9,10 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ferrule.kernel.decorators import jit
-from ferrule.products.finishing import finish
+from ferrule.products.finishing import finish, read_extras, store
 from ferrule.products.places import banded, batch_offset, find_group
 from ferrule.products.sums import sum_by_descriptors, sum_by_pointers
 from ferrule.quant.codes import scale_row_offset
-
-
-@triton.jit
-def _store(
-    out: tl.tensor,
-    strides: tl.tuple,
-    sizes: tl.tuple,
-    batch: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    end: tl.tensor,
-    N: tl.tensor,
-    tile: tl.tensor,
-) -> None:
-    at = rows.to(tl.int64) * strides[len(sizes)] + columns.to(tl.int64) * strides[len(sizes) + 1]
-    tl.store(out + batch_offset(batch, sizes, strides) + at, tile, (rows < end) & (columns < N))
 
 
 @triton.jit
@@ -87,6 +71,8 @@ def multiply(
 ) -> None:
     SWAP: tl.constexpr = FP4_BLOCK > 0 or SLICES > 1 or (BM < 64 and BN >= 64)
     WIDTH: tl.constexpr = BN // PIECES
+    # A small tile has the registers to read its scales and bias during its sum, and would notice a wait after it.
+    READS_EARLY: tl.constexpr = BM * BN <= 8192 and PIECES == 1
     if PDL:
         gdc_launch_dependents()
     M = M // M_MULTIPLE * M_MULTIPLE  # as it is, but now the compiler knows
@@ -97,7 +83,7 @@ def multiply(
         group, group_top, group_end = find_group(offsets, sizes[0], M, own_row_tile, BM, GROUP_SLOTS)
         if (group_top >= group_end) | (group == sizes[0]):  # a spare program, or rows that belong to no group
             spare_rows, spare_columns = group_top + tl.arange(0, BM)[:, None], own_column_tile * BN + tl.arange(0, BN)
-            _store(out, out_strides, sizes, group, spare_rows, spare_columns[None, :], group_end, N, 0.0)
+            store(out, out_strides, (sizes, group, spare_rows, spare_columns[None, :], group_end, N), 0.0)
             return
     steps = tl.maximum(tl.cdiv(chunk, BK), 1)
     tl.assume(steps > 0)
@@ -115,6 +101,9 @@ def multiply(
             batch, top, end = group, group_top, group_end
         rows = top + tl.arange(0, BM)[:, None]
         a_first, b_first = batch_offset(batch, sizes, a_strides), batch_offset(batch, sizes, b_strides)
+        if READS_EARLY:
+            place = sizes, batch, rows, left + tl.arange(0, BN)[None, :], end, N
+            values = read_extras(extras, extra_strides, place, FORMS)
 
         if DESCRIPTORS:
             corners = a_first.to(tl.int32), top, b_first.to(tl.int32), left
@@ -148,27 +137,15 @@ def multiply(
 
         pieces = _side_by_side(total, PIECES)
         for index in tl.static_range(PIECES):
-            columns = left + index * WIDTH + tl.arange(0, WIDTH)[None, :]
-            piece = finish(
-                pieces[index],
-                extras,
-                extra_strides,
-                constants,
-                sizes,
-                batch,
-                rows,
-                columns,
-                end,
-                N,
-                ROLES,
-                FORMS,
-                EPILOGUE,
-            )
+            if not READS_EARLY:
+                place = sizes, batch, rows, left + index * WIDTH + tl.arange(0, WIDTH)[None, :], end, N
+                values = read_extras(extras, extra_strides, place, FORMS)
+            piece = finish(pieces[index], values, constants, ROLES, EPILOGUE)
             if len(out_strides) == len(sizes):
                 plane = batch_offset(batch, sizes, out_strides).to(tl.int32) + split
                 out.store([plane, top, left + index * WIDTH], piece.to(out.dtype).reshape(1, BM, WIDTH))
             else:
-                _store(out + tl.cast(split, tl.int64) * M * N, out_strides, sizes, batch, rows, columns, end, N, piece)
+                store(out + tl.cast(split, tl.int64) * M * N, out_strides, place, piece)
 
 
 @jit(do_not_specialize=["M", "splits"])
@@ -195,6 +172,8 @@ def merge_splits(
     batch, rows = line // M, line % M + tl.zeros((1, 1), tl.int32)
     columns = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
     at = parts + (batch.to(tl.int64) * splits * M + rows) * N + columns
+    place = sizes, batch, rows, columns, M, N
+    values = read_extras(extras, extra_strides, place, FORMS)
     if PDL:
         gdc_wait()
     total = tl.zeros((1, WIDTH), tl.float32)
@@ -202,5 +181,4 @@ def merge_splits(
         for index in tl.static_range(4):  # loads that are under way together
             inside = (columns < N) & (first + index < splits)
             total += tl.load(at + tl.cast(first + index, tl.int64) * M * N, inside, 0.0)
-    total = finish(total, extras, extra_strides, constants, sizes, batch, rows, columns, M, N, ROLES, FORMS, EPILOGUE)
-    _store(out, out_strides, sizes, batch, rows, columns, M, N, total)
+    store(out, out_strides, place, finish(total, values, constants, ROLES, EPILOGUE))

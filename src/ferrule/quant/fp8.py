@@ -16,7 +16,7 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 _OWNER = "fp8_quantize"
 _TILE = 4096
 # A row up to this long stays in registers while its scale is found, and so is read once.
-_LONGEST_HELD_ROW = 16384
+_LONGEST_HELD_ROW = 32768
 
 
 @jit(do_not_specialize=["rows"])
@@ -35,21 +35,28 @@ def quantize_fp8(
     FINDS_SCALES: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PIECES: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(length, WIDTH)
+    """A program takes PIECES tiles side by side, so that a long row need not be padded to a power of two."""
+    across = tl.cdiv(length, PIECES * WIDTH)
     row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    at = (tl.program_id(0) % across).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    inside = (row < rows) & (at < length)
-    values = tl.load(x + row * row_stride + at * stride, inside, 0.0).to(tl.float32)
+    first = (tl.program_id(0) % across).to(tl.int64) * (PIECES * WIDTH) + tl.arange(0, WIDTH)[None, :]
+    pieces, sizes = (), tl.zeros((ROWS, WIDTH), tl.float32)  # type: tl.tuple, tl.tensor
+    for index in tl.static_range(PIECES):
+        at = first + index * WIDTH
+        pieces = pieces + (tl.load(x + row * row_stride + at * stride, (row < rows) & (at < length), 0.0),)
+        sizes = larger(sizes, tl.abs(pieces[index].to(tl.float32)))
     if FINDS_SCALES:
-        scale = fp8_scale(tl.reduce(tl.abs(values), 1, larger, keep_dims=True), limit)
+        scale = fp8_scale(tl.reduce(sizes, 1, larger, keep_dims=True), limit)
         tl.store(scales + row, scale, row < rows)
     else:
         scale = tl.load(scales + row * scale_stride, row < rows, 1.0)
-    reach = 2.0 * limit * scale
-    values = times(tl.clamp(values, -reach, reach, tl.PropagateNan.ALL), ratio(1.0, scale))
-    codes = to_e4m3(values, IN_HARDWARE) if FORMAT == "float8_e4m3fn" else float_to_fp8(values, FORMAT, True)
-    tl.store(data + row * length + at, codes, inside)
+    reach, factor = 2.0 * limit * scale, ratio(1.0, scale)
+    for index in tl.static_range(PIECES):
+        at = first + index * WIDTH
+        values = times(tl.clamp(pieces[index].to(tl.float32), -reach, reach, tl.PropagateNan.ALL), factor)
+        codes = to_e4m3(values, IN_HARDWARE) if FORMAT == "float8_e4m3fn" else float_to_fp8(values, FORMAT, True)
+        tl.store(data + row * length + at, codes, (row < rows) & (at < length))
 
 
 def fill(
@@ -59,12 +66,12 @@ def fill(
     if x.numel():
         matrix, [scales] = x.reshape(-1, x.shape[-1]), [each.reshape(-1) for each in (found, given) if each is not None]
         (rows, length), scale_stride = matrix.shape, scales.stride(0) if len(scales) > 1 else 0
-        width = min(next_power_of_2(length), _LONGEST_HELD_ROW if given is None else _TILE)
-        height = max(_TILE // width, 1)
-        quantize_fp8[(cdiv(rows, height) * cdiv(length, width),)](
+        width = min(next_power_of_2(length), _TILE)
+        height, pieces = _TILE // width, cdiv(length, width) if given is None else 1
+        quantize_fp8[(cdiv(rows, height) * cdiv(length, pieces * width),)](
             *(matrix, scales, data, rows, length, *matrix.stride(), scale_stride, torch.finfo(dtype).max),
-            *(short_name(dtype), converts_e4m3(x.device), given is None, height, width),
-            num_warps=max(4, width // 1024),
+            *(short_name(dtype), converts_e4m3(x.device), given is None, height, width, pieces),
+            num_warps=min(4 * next_power_of_2(pieces), 16),
         )
 
 
