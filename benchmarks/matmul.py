@@ -129,11 +129,12 @@ def _host_times(session: Session) -> None:
         for _ in range(calls):
             function()
 
-    ours, eager, _ = _plain(_random(16, 1024), _weight(1024, 1024))
-    ours()
-    contenders = {"ferrule": ours, **({"eager": eager} if session.peers else {})}
-    times = burst_medians({name: functools.partial(burst, function) for name, function in contenders.items()})
-    session.row("host time, bf16 [1024, 1024], M = 16", "us", times.pop("ferrule"), peers=times)
+    for kind, contest in (("bf16", _plain), ("bias and SiLU", _fused)):
+        ours, eager, _ = contest(_random(16, 1024), _weight(1024, 1024))
+        ours()
+        contenders = {"ferrule": ours, **({"eager": eager} if session.peers else {})}
+        times = burst_medians({name: functools.partial(burst, function) for name, function in contenders.items()})
+        session.row(f"host time, {kind} [1024, 1024], M = 16", "us", times.pop("ferrule"), peers=times)
 
 
 _PRODUCTS = {

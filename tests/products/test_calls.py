@@ -90,6 +90,12 @@ def test_a_warm_call_is_not_checked_again_unless_grad_mode_changes(monkeypatch):
         matmul(A, weight, scale_a=3.0)
 
 
+def test_each_epilogue_is_checked_for_itself():
+    matmul(A, B, epilogue=silu)
+    with pytest.raises(FerruleError, match="return one value"):
+        matmul(A, B, epilogue=two_results)
+
+
 def test_a_freed_weight_is_refused():
     weight = B.clone()
     matmul(A, weight)

@@ -105,7 +105,7 @@ def test_fp32_follows_pytorchs_setting():
     assert [launch.named("PRECISION") for launch in launches] == ["ieee", "tf32", "ieee"]
 
 
-def test_rows_share_a_tuning_within_a_bucket(standin):
+def test_a_bucket_of_rows_shares_a_binary_which_takes_three_tensor_maps(standin):
     b, kernel = standin.tensor(64, 64, dtype=BF16), launches_of(zeros(20, 64), zeros(64, 64))[0].kernel
     with ferrule.settings(mode="frozen"):
         for M in (20, 31):

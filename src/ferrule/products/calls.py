@@ -16,7 +16,7 @@ from ferrule.products.arguments import INPUTS, Options, Result, check
 from ferrule.products.plans import Plan
 from ferrule.products.problems import Problem, describe, new_strides
 from ferrule.settings import current, guard
-from ferrule.triton_api import CompilationError
+from ferrule.triton_api import CompilationError, JITFunction
 from ferrule.triton_api.guards import watch
 
 _NAMES = ("epilogue", "options", *INPUTS, "out")
@@ -60,14 +60,16 @@ def _check_out(out: torch.Tensor, inputs: dict[str, Any]) -> None:
 
 class Calls(Table):
     def __init__(self) -> None:
-        kinds = bytes([signature.CONSTEXPR] * 2 + [signature.INFERRED] * (len(_NAMES) - 2))
+        kinds = bytes(signature.CONSTEXPR if name == "options" else signature.INFERRED for name in _NAMES)
         last = len(_NAMES) - 1
         super().__init__(self, _NAMES, {"out": last}, kinds, (None,) * len(_NAMES), last, ())
 
     @staticmethod
     def fingerprint(value: Any) -> tuple[tuple[Any, ...], int, int] | None:
-        """An epilogue's constant is passed on with each call, so only its type counts."""
-        return ((), 0, 0) if type(value) is str else None
+        """An epilogue and its constants are passed on with each call, where the kernel's own key follows them."""
+        if type(value) is str:
+            return (), 0, 0
+        return ((id(value),), 0, 0) if isinstance(value, JITFunction) else None
 
     def run(self, epilogue: Any, options: tuple[Any, ...], inputs: tuple[Any, ...], out: Any) -> torch.Tensor:
         result: torch.Tensor = native.run_planned(self, (epilogue, options, *inputs), {"out": out})
@@ -92,7 +94,9 @@ class Calls(Table):
             outcome = native.run_recipe(recipe, (*args, *[None] * (len(_NAMES) - len(args) - 1), out))
         except CompilationError as error:
             raise CompileError(f"matmul does not compile: {summarize(error)}") from error
-        self.remember(key if dual_level[2] < 0 else None, native.Entry(recipe, guards))
+        self.remember(
+            key if dual_level[2] < 0 else None, native.Entry(recipe, guards, values=(epilogue,))
+        )  # keeps its id
         return outcome
 
     @staticmethod
