@@ -60,7 +60,7 @@ def fp4_quantize(
     scales = x.new_empty(padded_shape(math.prod(leading), cdiv(length, BLOCKS[dtype]), tile_rows), dtype=torch.uint8)
     launch = fill
     if is_dynamo_compiling():
-        from ferrule.quant.tracing import fill_fp4 as launch  # type: ignore[assignment]
+        from ferrule.quant.tracing import fill_fp4 as launch
     launch(data, scales, x.detach(), *split_global_scale(global_scale), BLOCKS[dtype], tile_rows)
     return data, scales.view(dtype)
 

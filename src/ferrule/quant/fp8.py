@@ -104,7 +104,7 @@ def fp8_quantize(
     per_row = chosen(_OWNER, "choice of per", per, {"tensor": False, "row": True})
     data, launch = x.new_empty(x.shape, dtype=torch.uint8), fill
     if is_dynamo_compiling():
-        from ferrule.quant.tracing import fill_fp8 as launch  # type: ignore[assignment]
+        from ferrule.quant.tracing import fill_fp8 as launch
     if scale is None and per_row and 0 < x.shape[-1] <= _LONGEST_HELD_ROW:
         scales = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
         launch(data, scales, None, x.detach(), dtype)

@@ -142,7 +142,7 @@ class FP4Tensor:
         check_dtype(_OWNER, "dtype", dtype, FLOATS)
         out, launch = self.data.new_empty(self.original_shape, dtype=dtype), fill
         if is_dynamo_compiling():
-            from ferrule.quant.tracing import fill_values as launch  # type: ignore[assignment]
+            from ferrule.quant.tracing import fill_values as launch
         layout = self.start_row, self.scale_width, BLOCKS[self.scales.dtype], TILE_ROWS[self.layout]
         launch(out, self.data, self.scales.view(torch.uint8), *split_global_scale(self.global_scale), *layout)
         return out.mT if self.transposed else out
