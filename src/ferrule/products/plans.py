@@ -11,7 +11,7 @@ from ferrule.hardware import properties
 from ferrule.products import descriptors, spaces
 from ferrule.products.arguments import FIXED_INPUTS
 from ferrule.products.problems import Matrices, Problem, new_strides
-from ferrule.products.template import merge_splits
+from ferrule.products.template import merge_splits, multiply
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _BLOCK_SCALES, _OFFSETS = FIXED_INPUTS.index("block_scales"), FIXED_INPUTS.index("offsets")
@@ -108,29 +108,42 @@ class Plan:
     def _fixed_arguments(
         self, here: properties.Properties, family: spaces.Family, strides: list[Any]
     ) -> tuple[Any, ...]:
-        """The template's, from M to the epilogue."""
+        """The template's, which are passed by position since that costs less."""
         problem, (a_form, b_form, _) = self._problem, self._forms
         M, N, K = problem[:3]
         block, scale_tile, scale_width, start_row = problem.packing or (0, 0, 0, 0)
         # One binary for every M is part of batch invariance.
         by_rows = not (problem.grouped or problem.invariant) and 1 in (problem.a.strides[-2], problem.out.strides[-2])
-        return (
-            *(M, N, K, self._batches, self._splits, self._chunk, problem.sizes, *strides),
-            *(cdiv(K, 2) if block else K, scale_width, start_row),
-            "ieee" if family.exact else "tf32",
-            *(short_name(each.dtype) if self._widens else None for each in (problem.a, problem.b)),
-            *(block, scale_tile, next_power_of_2(problem.sizes[0] + 1) if problem.grouped else 0),
-            16 if by_rows and M % 16 == 0 else 1,
-            128 if N % 128 == 0 and not a_form else 1,
-            next((step for step in (1024, 128) if K and K % step == 0 and not a_form), 1),
-            M <= 16 and not (problem.grouped or problem.invariant),
-            a_form is not None,
-            a_form.along_last if a_form else problem.a.strides[-1] == 1,
-            b_form.along_last if b_form else problem.b.strides[-2] == 1,
-            self._splits > 1,
-            self._pdl,
-            10 * here.capability[0] + here.capability[1] if here.capability and block else 0,
-        )
+        named = {
+            "M": M,
+            "N": N,
+            "K": K,
+            "batches": self._batches,
+            "splits": self._splits,
+            "chunk": self._chunk,
+            "sizes": problem.sizes,
+            **dict(zip(("a_strides", "b_strides", "out_strides"), strides, strict=True)),
+            "b_length": cdiv(K, 2) if block else K,
+            "scale_width": scale_width,
+            "start_row": start_row,
+            "PRECISION": "ieee" if family.exact else "tf32",
+            "A_FP8": short_name(problem.a.dtype) if self._widens else None,
+            "B_FP8": short_name(problem.b.dtype) if self._widens else None,
+            "FP4_BLOCK": block,
+            "SCALE_TILE": scale_tile,
+            "GROUP_SLOTS": next_power_of_2(problem.sizes[0] + 1) if problem.grouped else 0,
+            "M_MULTIPLE": 16 if by_rows and M % 16 == 0 else 1,
+            "N_MULTIPLE": 128 if N % 128 == 0 and not a_form else 1,
+            "K_MULTIPLE": next((step for step in (1024, 128) if K and K % step == 0 and not a_form), 1),
+            "FEW_ROWS": M <= 16 and not (problem.grouped or problem.invariant),
+            "DESCRIPTORS": a_form is not None,
+            "A_ALONG_K": a_form.along_last if a_form else problem.a.strides[-1] == 1,
+            "B_ALONG_K": b_form.along_last if b_form else problem.b.strides[-2] == 1,
+            "SPLIT": self._splits > 1,
+            "PDL": self._pdl,
+            "PTX": 10 * here.capability[0] + here.capability[1] if here.capability and block else 0,
+        }
+        return tuple(named[name] for name in multiply.arg_names if name in named)
 
     def _grid(self, meta: dict[str, Any]) -> tuple[int]:
         problem = self._problem
@@ -165,19 +178,7 @@ class Plan:
         )
         if parts is not None:
             M, N, _, sizes = self._problem[:4]
-            merge_splits[(self._batches * M * cdiv(N, _MERGE_WIDTH),)](
-                *(
-                    parts,
-                    out,
-                    M,
-                    N,
-                    self._splits,
-                    sizes,
-                    self._problem.out.strides,
-                    *finishing,
-                    self._pdl,
-                    _MERGE_WIDTH,
-                ),
-                **self._options,
-                **({"launch_pdl": True} if self._pdl else {}),
-            )
+            shape = M, N, self._splits, sizes, self._problem.out.strides
+            options = {**self._options, "launch_pdl": True} if self._pdl else self._options
+            grid = (self._batches * M * cdiv(N, _MERGE_WIDTH),)
+            merge_splits[grid](parts, out, *shape, *finishing, self._pdl, _MERGE_WIDTH, **options)

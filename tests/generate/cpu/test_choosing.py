@@ -154,7 +154,11 @@ def test_the_target_is_a_setting_and_part_of_the_codes_identity(add, compiles, s
     add(LARGE.half(), 1)
     with ferrule.settings(cpu_target=plainest):
         assert torch.equal(add(LARGE.half(), 1), LARGE.half() + 1) and len(compiles) == 2
-    for target, problem in [("tune_nonsense", "does not know"), ("host-cuda", "without cuda"), ("wasm-32-wasmrt", "wasm")]:
+    for target, problem in [
+        ("tune_nonsense", "does not know"),
+        ("host-cuda", "without cuda"),
+        ("wasm-32-wasmrt", "wasm"),
+    ]:
         with ferrule.settings(cpu_target=target), pytest.raises(SettingError, match=problem):
             add(LARGE, 1)
 
