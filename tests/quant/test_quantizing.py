@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ferrule import FerruleError, quant
 
@@ -65,8 +67,40 @@ def test_fp8_with_long_rows_and_given_scales():
     check_fp8(x, "row", scale=torch.rand(6, 2)[:, :1] + 0.1)
 
 
+def test_a_scale_found_from_nan_or_infinity_spoils_all_that_shares_it():
+    x = torch.tensor([[1, torch.inf], [1, torch.nan], [6, 3]])
+    data, scales = quant.fp8_quantize(x, per="row")
+    scale = quant.fp4_global_scale(x[:, None], per_matrix=True)
+    for values in (data.float() * scales, quant.fp4_dequantize(*quant.fp4_quantize(x[:, None], scale), scale)[:, 0]):
+        assert values[:2].isnan().all()
+        torch.testing.assert_close(values[2], x[2])
+
+
 def test_torch_compile():
     formats.check_compiled("cpu", [3])
+
+
+def round_trips(x):
+    data, scales = quant.fp8_quantize(x, per="row")
+    return quant.fp4_dequantize(*quant.fp4_quantize(x)), data.float() * scales
+
+
+def test_a_dispatch_mode_records_the_launches():
+    x = spread(3, 32).requires_grad_()
+    assert all(map(torch.equal, make_fx(round_trips)(torch.zeros(3, 32))(x), round_trips(x)))
+
+
+def test_meta_and_fake_tensors_give_shapes():
+    with FakeTensorMode():
+        fake = torch.empty(3, 32)
+    for x in (fake, torch.empty(3, 32, device="meta")):
+        assert [(type(y), y.shape, y.device) for y in round_trips(x)] == [(type(x), x.shape, x.device)] * 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_is_refused():
+    with pytest.raises(FerruleError, match=r"torch\.jit\.trace cannot record"):
+        torch.jit.trace(round_trips, torch.ones(3, 32))
 
 
 X = torch.ones(2, 4, 32)

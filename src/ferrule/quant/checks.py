@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ferrule.errors import ArgumentError, OperandError, suggest
 from ferrule.generate.dtypes import FP8, short_name
+from ferrule.launch.tensors import is_intercepted
 
 _Value = TypeVar("_Value")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -51,6 +52,17 @@ def check_tensor(
         )
     if device is not None and value.device != device:
         raise OperandError(f"{owner}: {name!r} is on {value.device}, but the other tensors are on {device}.")
+
+
+def is_traced(owner: str, tensor: torch.Tensor) -> bool:
+    """Whether a launch on it must go through PyTorch's dispatcher: something records it, or there is no data."""
+    if is_dynamo_compiling():
+        return True
+    if torch._C._is_tracing():
+        raise OperandError(f"{owner}: torch.jit.trace cannot record this. Use torch.export or torch.compile.")
+    if torch._C._len_torch_dispatch_stack() or tensor.is_meta:
+        return True
+    return type(tensor) is not torch.Tensor and is_intercepted(tensor)
 
 
 def check_scale_number(owner: str, name: str, value: Any) -> None:

@@ -3,9 +3,8 @@
 import math
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from ferrule.quant.checks import FLOATS, check_global_scale, check_tensor, chosen
+from ferrule.quant.checks import FLOATS, check_global_scale, check_tensor, chosen, is_traced
 from ferrule.quant.codes import converts_e4m3
 from ferrule.quant.fp4_kernels import quantize_fp4, rows_per_scale, split_global_scale, tiling
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
@@ -55,13 +54,15 @@ def fp4_quantize(
     if global_scale is not None:
         check_global_scale(owner, global_scale, format, tuple(x.shape), x.device)
 
+    launch = fill
+    if is_traced(owner, x):
+        from ferrule.quant.tracing import fill_fp4 as launch
+
     *leading, length = x.shape
     data = x.new_empty((*leading, cdiv(length, 2)), dtype=torch.uint8)
     scales = x.new_empty(padded_shape(math.prod(leading), cdiv(length, BLOCKS[dtype]), tile_rows), dtype=torch.uint8)
-    launch = fill
-    if is_dynamo_compiling():
-        from ferrule.quant.tracing import fill_fp4 as launch
-    launch(data, scales, x.detach(), *split_global_scale(global_scale), BLOCKS[dtype], tile_rows)
+    x = x.detach() if x.requires_grad else x
+    launch(data, scales, x, *split_global_scale(global_scale), BLOCKS[dtype], tile_rows)
     return data, scales.view(dtype)
 
 

@@ -2,13 +2,12 @@
 
 import torch
 import triton.language as tl
-from torch.compiler import is_dynamo_compiling
 
 from ferrule.errors import OperandError
 from ferrule.generate.dtypes import short_name
 from ferrule.kernel.decorators import jit
 from ferrule.math import float_to_fp8
-from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_dtype, check_scale_number, check_tensor, chosen
+from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_dtype, check_scale_number, check_tensor, chosen, is_traced
 from ferrule.quant.codes import converts_e4m3, ratio, times, to_e4m3
 from ferrule.quant.maxima import find_fp8_scales, fp8_scale, larger
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
@@ -103,13 +102,14 @@ def fp8_quantize(
     check_dtype(_OWNER, "dtype", dtype, FP8_DTYPES)
     per_row = chosen(_OWNER, "choice of per", per, {"tensor": False, "row": True})
     data, launch = x.new_empty(x.shape, dtype=torch.uint8), fill
-    if is_dynamo_compiling():
+    if is_traced(_OWNER, x):
         from ferrule.quant.tracing import fill_fp8 as launch
+    x = x.detach() if x.requires_grad else x
     if scale is None and per_row and 0 < x.shape[-1] <= _LONGEST_HELD_ROW:
         scales = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-        launch(data, scales, None, x.detach(), dtype)
+        launch(data, scales, None, x, dtype)
     else:
         limit = torch.finfo(dtype).max
         scales = find_fp8_scales(x, limit, per_row=per_row) if scale is None else _given_scale(scale, x, per_row)
-        launch(data, None, scales, x.detach(), dtype)
+        launch(data, None, scales, x, dtype)
     return data.view(dtype), scales

@@ -4,10 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass, fields
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from ferrule.errors import OperandError
-from ferrule.quant.checks import FLOATS, check_count, check_dtype, check_global_scale, check_tensor, chosen
+from ferrule.quant.checks import FLOATS, check_count, check_dtype, check_global_scale, check_tensor, chosen, is_traced
 from ferrule.quant.fp4_kernels import dequantize_fp4, rows_per_scale, split_global_scale, tiling
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.triton_api.host_math import cdiv
@@ -141,7 +140,7 @@ class FP4Tensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         check_dtype(_OWNER, "dtype", dtype, FLOATS)
         out, launch = self.data.new_empty(self.original_shape, dtype=dtype), fill
-        if is_dynamo_compiling():
+        if is_traced(_OWNER, self.data):
             from ferrule.quant.tracing import fill_values as launch
         layout = self.start_row, self.scale_width, BLOCKS[self.scales.dtype], TILE_ROWS[self.layout]
         launch(out, self.data, self.scales.view(torch.uint8), *split_global_scale(self.global_scale), *layout)

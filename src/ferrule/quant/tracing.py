@@ -1,4 +1,4 @@
-"""Shows the launches to `torch.compile` as opaque calls, which fill tensors that the graph allocates."""
+"""Shows the launches to compilers and dispatch modes as opaque calls, which fill tensors that the graph allocates."""
 
 import torch
 
