@@ -54,6 +54,7 @@ def constant_first(x, KIND: tl.constexpr, y):
         (A, torch.ones(32, 32), {"out": A}, "'out' and 'a' refer to a single memory"),
         (A, B, {"split_k": 0}, "split_k must be a whole number of at least 1, not 0"),
         (A, B, {"backend": "hoper"}, "Did you mean 'hopper'"),
+        (A[:0], B, {"backend": "hoper"}, "Did you mean 'hopper'"),
         (A, B, {"backend": "hopper"}, "sm_90, not cpu"),
         (A.clone().requires_grad_(), B, {}, "'a' requires grad"),
         (A, B, {"epilogue": torch.relu}, "must be a @triton.jit function"),
@@ -88,6 +89,22 @@ def test_a_warm_call_is_not_checked_again_unless_grad_mode_changes(monkeypatch):
             assert (matmul(A, weight, scale_a=3.0) == 96).all()
     with pytest.raises(FerruleError, match="'b' requires grad"):
         matmul(A, weight, scale_a=3.0)
+
+
+def test_a_warm_call_still_refuses_an_out_that_it_may_not_write():
+    room, square = torch.ones(8, 32), torch.ones(32, 32)
+    matmul(room[:4], square, out=room[4:])
+    with pytest.raises(FerruleError, match="'out' and 'a' refer to a single memory"):
+        matmul(room[:4], square, out=room[2:6])
+    with torch.inference_mode():
+        out = matmul(room[:4], square, out=A.clone())
+    with pytest.raises(FerruleError, match="'out' is an inference tensor"):
+        matmul(room[:4], square, out=out)
+
+
+def test_autocast_converts_nothing():
+    with torch.autocast("cpu"):
+        assert matmul(A, B).dtype == torch.float32
 
 
 def test_each_epilogue_is_checked_for_itself():

@@ -96,6 +96,15 @@ def test_batch_invariance_takes_one_tile_and_no_split_whatever_the_rows():
     assert (len(launches), len(tiles)) == (3, 1)
 
 
+def test_batch_invariance_takes_effect_after_a_warm_call():
+    a, b = zeros(1, 8192), zeros(64, 8192).T
+    with pretending("sm_90") as launches:
+        matmul(a, b)
+        with ferrule.settings(batch_invariant=True):
+            matmul(a, b)
+    assert [launch.named("splits") for launch in launches] == [8, 8, 1]
+
+
 def test_fp32_follows_pytorchs_setting():
     a, b = zeros(4, 64, dtype=FP32), zeros(64, 8, dtype=FP32)
     with pretending("sm_80") as launches:

@@ -15,6 +15,7 @@ from ferrule.products import choice
 from ferrule.products.arguments import INPUTS, Options, Result, check
 from ferrule.products.plans import Plan
 from ferrule.products.problems import Problem, describe, new_strides
+from ferrule.quant.checks import chosen
 from ferrule.settings import current, guard
 from ferrule.triton_api import CompilationError, JITFunction
 from ferrule.triton_api.guards import watch
@@ -94,9 +95,8 @@ class Calls(Table):
             outcome = native.run_recipe(recipe, (*args, *[None] * (len(_NAMES) - len(args) - 1), out))
         except CompilationError as error:
             raise CompileError(f"matmul does not compile: {summarize(error)}") from error
-        self.remember(
-            key if dual_level[2] < 0 else None, native.Entry(recipe, guards, values=(epilogue,))
-        )  # keeps its id
+        entry = native.Entry(recipe, guards, values=(epilogue,))  # holds the epilogue, whose id is in the key
+        self.remember(key if dual_level[2] < 0 else None, entry)
         return outcome
 
     @staticmethod
@@ -117,6 +117,8 @@ class Calls(Table):
             conditions.append((_fp32_precision, precision))
         if 0 not in result.shape and a.device.type != "meta":
             problem = describe(options, inputs, out, result, precision == "tf32", current().batch_invariant)
+        else:  # nothing runs, so any back end will do
+            chosen("matmul", "back end", options.backend, dict.fromkeys(("auto", *choice.matmul.backends)))
         product = _Product(problem, options.backend, allocate)
         return plans.Recipe(product, (), (), (None,) * len(_NAMES), (), tuple(conditions))
 
