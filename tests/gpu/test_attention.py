@@ -1,7 +1,5 @@
 """Attention on a GPU: every mode against float64 and FlashInfer, and what needs real streams and graphs."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -11,7 +9,7 @@ from ferrule.attention import tiling
 from tests.attention import helpers, serving
 from tests.attention.cases import BRAIN, E4M3, Batch, Case, check, modes
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
 
 MODES = modes(grow=9, dims=128)
 MANY = ((300, 300), (0, 9), (1, 0), (130, 50), (1, 3000), *((40 + each, 37 * each) for each in range(40)))
@@ -28,14 +26,6 @@ HOPPER = {
     "MLA": LATENT.but(scales=(1.0, 0.5, 0.5)),
     "MLA, causal with 128 heads": LATENT.but(lengths=((3, 700), (2, 1)), heads=(128, 1), mask="causal", page=1),
 }
-
-
-@pytest.fixture(autouse=True)
-def untuned(request, warnings_logged):
-    """One binary for each case, but for the test of tuning. Nothing may warn."""
-    with contextlib.nullcontext() if "tuned" in request.node.name else ferrule.settings(mode="deterministic"):
-        yield
-    assert not warnings_logged()
 
 
 @pytest.fixture

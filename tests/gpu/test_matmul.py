@@ -1,7 +1,5 @@
 """Matrix products on a GPU, against float64."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -11,15 +9,7 @@ from tests.products import tracing
 from tests.products.cases import BF16, FP16, FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, tf32, wide
 from tests.quant import formats
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def untuned(request, warnings_logged):
-    """One binary for each product, but for the test of tuning. Nothing may warn."""
-    with contextlib.nullcontext() if "tuned" in request.node.name else ferrule.settings(mode="deterministic"):
-        yield
-    assert not warnings_logged()
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
 
 
 @pytest.fixture
