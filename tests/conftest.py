@@ -29,6 +29,10 @@ def pytest_collection_finish():
         torch.set_num_threads(1)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     """The user's caches and settings are neither read nor written."""
