@@ -29,7 +29,7 @@ def in_background():
 @pytest.mark.parametrize("enabled", [True, False])
 def test_the_first_call_leaves_no_full_collection_due(standin, enabled):
     standby._collect_garbage_once.cache_clear()
-    x, before = standin.tensor(64), (gc.get_threshold(), gc.get_freeze_count())
+    x, threshold, frozen = standin.tensor(64), gc.get_threshold(), gc.get_freeze_count()
     gc.collect()
     collections = gc.get_stats()[2]["collections"]
     gc.enable() if enabled else gc.disable()
@@ -40,7 +40,7 @@ def test_the_first_call_leaves_no_full_collection_due(standin, enabled):
     finally:
         gc.enable()
     assert gc.get_stats()[2]["collections"] == collections + enabled
-    assert (gc.get_threshold(), gc.get_freeze_count()) == before
+    assert gc.get_threshold() == threshold and gc.get_freeze_count() <= frozen  # a frozen object may still be freed
 
 
 def test_the_first_call_grows_the_table_of_open_files(monkeypatch):

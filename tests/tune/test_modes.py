@@ -1,3 +1,4 @@
+import functools
 import threading
 import time
 import weakref
@@ -218,7 +219,7 @@ def test_a_process_that_can_start_no_thread_still_launches(standin, monkeypatch,
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "binaries"))
     monkeypatch.setattr(pool, "_pool", pool.Pool())
-    monkeypatch.setattr(startup, "_helper", startup._helper.__wrapped__)
+    monkeypatch.setattr(startup, "_hasher", functools.cache(startup._hasher.__wrapped__))
     monkeypatch.setattr(threading.Thread, "start", refuse)
     rig, x = Rig(triton.jit(double.fn), blocks(16, 32)), standin.tensor(64)
     with ferrule.settings(mode=mode):

@@ -78,8 +78,8 @@ def test_they_are_tried_after_all_if_no_other_can_win(tune_warps):
 )
 def test_workers_start_early_only_where_nothing_is_stored(standin, monkeypatch, mode, stored_before, early):
     starts = []
-    monkeypatch.setattr(startup, "shared_pool", lambda: SimpleNamespace(start=lambda: starts.append(1)))
-    startup._helper.cache_clear()
+    monkeypatch.setattr(startup, "shared_pool", lambda: SimpleNamespace(start=lambda expected: starts.append(1)))
+    startup._hasher.cache_clear()
     if stored_before:
         current_store().open()
     with ferrule.settings(mode=mode):

@@ -12,7 +12,7 @@ from ferrule.compiler.pool import Outcome, shared_pool, worker_environment
 from ferrule.errors import summarize
 from ferrule.locks import Lock, after_fork
 from ferrule.triton_api import CompiledKernel, portable
-from ferrule.triton_api.binaries import Request
+from ferrule.triton_api.binaries import Request, installation_hash
 from ferrule.triton_api.disk_cache import prepare_disk_cache
 
 _under_way: dict[str, Future[Outcome]] = {}
@@ -50,7 +50,7 @@ def _send(request: Request) -> Future[Outcome]:
     except Exception as error:
         return _settled("unfit", summarize(error))
     cache = os.path.abspath(prepare_disk_cache())  # the workers stay in the folder where they began
-    future = shared_pool().submit((worker_environment(), list(sys.path), cache, order))
+    future = shared_pool().submit((worker_environment(), list(sys.path), cache, installation_hash(), order))
     _under_way[key] = future
     future.add_done_callback(lambda _: _under_way.pop(key, None))
     return future

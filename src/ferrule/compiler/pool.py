@@ -18,7 +18,6 @@ from ferrule.errors import CompileError
 from ferrule.hardware import host
 from ferrule.locks import Lock, after_fork, start_thread
 from ferrule.settings import current
-from ferrule.triton_api.binaries import installation_hash
 
 MEMORY_PER_WORKER = 1 << 30
 _START_SECONDS = 120.0
@@ -78,17 +77,19 @@ class Pool:
         self._queue: collections.deque[_Job] = collections.deque()
         self._workers: dict[Connection, _Worker] = {}
         self._limit = 1
+        self._expected = 0  # workers to have ready before their jobs come
         self._broken: str | None = None
         self._server: subprocess.Popen[bytes] | None = None
         self._sockets: list[socket.socket] = []  # both ends of the wake-up line, then the line to the server
 
-    def start(self) -> None:
-        """Let the server begin importing Triton, which takes a second."""
+    def start(self, expected: int = 0) -> None:
+        """Let the server begin importing Triton, and then fork workers for the `expected` number of jobs."""
         with self._lock:
             if not self._queue and not any(worker.job for worker in self._workers.values()):
                 self._limit = worker_limit()
             if self._sockets or self._broken:
                 return
+            self._expected = expected
             self._sockets = list(socket_pair())
             self._sockets[1].setblocking(False)
             self._start_server()
@@ -114,7 +115,6 @@ class Pool:
         command = [sys.executable, "-P", "-m", "ferrule.compiler.worker", str(theirs.fileno()), str(os.getpid())]
         # One thread, so that forking is safe. Its own session, so that Ctrl-C is the parent's to handle.
         environment = {**worker_environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        environment["INSTALLATION_HASH"] = installation_hash()
         environment["PYTHONPATH"] = os.pathsep.join(library_path())
         try:
             self._server = subprocess.Popen(
@@ -161,7 +161,8 @@ class Pool:
             with contextlib.suppress(OSError):  # its death is heard of next
                 connection.send(job.message)
         starting = sum(worker.pid is None for worker in self._workers.values())
-        for _ in range(min(len(self._queue) - starting, self._limit - len(self._workers))):
+        wanted, self._expected = max(len(self._queue) - starting, self._expected), 0
+        for _ in range(min(wanted, self._limit - len(self._workers))):
             self._add_worker()
 
     def _add_worker(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ferrule.errors import CompileError, summarize
 from ferrule.triton_api import CompilationError, CompileTimeAssertionFailure, knobs
-from ferrule.triton_api.binaries import UnfaithfulCopyError, compile_order, warm_up_compiler
+from ferrule.triton_api.binaries import UnfaithfulCopyError, adopt_installation_hash, compile_order, warm_up_compiler
 from ferrule.triton_api.portable import assume_target
 
 _PR_SET_PDEATHSIG = 1
@@ -31,12 +31,15 @@ def _sendable(error: Exception) -> Exception:
     return copy
 
 
-def _compile(environment: dict[str, str], path: list[str], cache: str, order: bytes) -> tuple[str, Any]:
+def _compile(
+    environment: dict[str, str], path: list[str], cache: str, installation: str, order: bytes
+) -> tuple[str, Any]:
     if environment != os.environ:
         os.environ.clear()
         os.environ.update(environment)
     sys.path[:] = path
     vars(knobs.cache)["dir"] = cache
+    adopt_installation_hash(installation)
     try:
         target, arguments = pickle.loads(order)
     except Exception as error:
@@ -80,9 +83,9 @@ def _reap(workers: dict[int, Connection]) -> None:
             connection.send(("died", os.waitstatus_to_exitcode(ended[1])))
 
 
-def main(control: socket.socket, parent: int, installation: str) -> None:
+def main(control: socket.socket, parent: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the parent ignores it, no child could be waited for
-    warm_up_compiler(installation)
+    warm_up_compiler()
     workers: dict[int, Connection] = {}
     try:
         # A fork of the parent could keep the socket open after the parent's death.
@@ -109,6 +112,6 @@ def main(control: socket.socket, parent: int, installation: str) -> None:
 
 if __name__ == "__main__":
     try:
-        main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), os.environ.pop("INSTALLATION_HASH"))
+        main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
     finally:
         os._exit(0)

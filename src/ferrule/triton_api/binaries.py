@@ -247,10 +247,12 @@ def installation_hash() -> str:
     return str(triton_key())
 
 
-def warm_up_compiler(parents_hash: str) -> None:
-    """Do the slow parts of a first compile that are safe to do before a fork."""
-    import triton.compiler.code_generator  # noqa: F401
-
+def adopt_installation_hash(parents_hash: str) -> None:
+    """In a worker, which then need not read all of Triton again."""
     if parents_hash.startswith(VERSION):  # else Triton was upgraded under the parent
         cache.triton_key = lambda: parents_hash
-    cache.triton_key()
+
+
+def warm_up_compiler() -> None:
+    """Do the slow parts of a first compile that are safe to do before a fork."""
+    import triton.compiler.code_generator  # noqa: F401

@@ -1,5 +1,6 @@
 """One call of a tuned kernel, and what each config would make of it."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ferrule.compiler.compilation import Compilation
 from ferrule.errors import ArgumentError
 from ferrule.hardware.devices import Device
 from ferrule.launch import layers
@@ -168,6 +170,12 @@ class Call:
         """The binary that this config needs, if that can be known without launching."""
         lowered = self.lowered(config) if target or self.device.target else None
         return make_request(self.fn, *lowered, target or self.device, general=general) if lowered else None
+
+    def start_compile(self, config: Config) -> Compilation | None:
+        """None if its binary cannot be foreseen. It is then compiled when it is launched."""
+        with contextlib.suppress(Exception):
+            return Compilation(request) if (request := self.request(config)) else None
+        return None
 
     def grid_of(self, config: Config) -> Grid | None:
         lowered = self.lowered(config)

@@ -208,7 +208,10 @@ class Chooser:
     def _tune(self, question: Question, shape: object) -> Choice:
         for config in question.allowed.values():
             question.call.check_conflicts(config)
-        with sole_turn(question.problem, functools.partial(self._accepted, question)) as turn:
+        with (
+            startup.head_start(question, self.options.policy),
+            sole_turn(question.problem, functools.partial(self._accepted, question)) as turn,
+        ):
             # Another thread may have been first.
             if not self.memory.winner(question.slot) and not self._adopt(question, turn.theirs):
                 sweep, winner = self._sweep(question, turn)

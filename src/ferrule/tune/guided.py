@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import SettingError
+from ferrule.triton_api import Config
 from ferrule.tune.lattice import coordinates, spread
 from ferrule.tune.search import Search
 
@@ -50,6 +51,15 @@ def _beside_the_leader(points: Any, times: dict[int, float], rows: list[int]) ->
     return [rows[index] for index in np.flatnonzero(steps == 1)]
 
 
+def first_look(configs: list[Config], seeds: list[Config], width: int) -> list[Config]:
+    """The nearest winners, or else the middle of the space, and configs that are far from those and each other."""
+    points = coordinates(configs)
+    rows = {id(config): row for row, config in enumerate(configs)}
+    middle = int(np.abs(points - points.max(axis=0, initial=0) / 2).sum(axis=1).argmin())
+    first = [rows[id(config)] for config in seeds[:3]] or [middle]
+    return [configs[row] for row in first + spread(points, first, max(_FIRST_LOOK, width) - len(first))]
+
+
 def guided(search: Search, *, budget: float | None = None) -> None:
     """Keep every worker busy with the most promising configs, until none is promising or the budget is spent."""
     if budget is not None and not (isinstance(budget, int | float) and budget > 0):
@@ -58,10 +68,7 @@ def guided(search: Search, *, budget: float | None = None) -> None:
     configs, points = search.configs, coordinates(search.configs)
     rows = {id(config): row for row, config in enumerate(configs)}
     model = _Model(points)
-    seeds = [rows[id(config)] for config in search.seeds[:3]]
-    middle = int(np.abs(points - points.max(axis=0, initial=0) / 2).sum(axis=1).argmin())
-    first = seeds or [middle]
-    search.start(configs[row] for row in first + spread(points, first, max(_FIRST_LOOK, search.width) - len(first)))
+    search.start(first_look(configs, search.seeds, search.width))
     while True:
         times = {row: time for row, config in enumerate(configs) if (time := search.time(config)) is not None}
         pending = [rows[id(config)] for config in search.pending]

@@ -1,5 +1,6 @@
 """Configs as points: each parameter that varies is an axis, and its values in order are the steps along it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,3 +38,12 @@ def spread(points: Any, chosen: Sequence[int], count: int) -> list[int]:
         nearest = np.minimum(nearest, np.abs(scaled - scaled[picked[step]]).sum(axis=1))
         nearest[picked] = -1
     return picked[len(chosen) :]
+
+
+def bulkiest_first(configs: Sequence[Config]) -> list[Config]:
+    """The order in which to compile. Larger blocks take longer, and one that began last would be waited for alone."""
+
+    def bulk(config: Config) -> int:
+        return math.prod(value for value in config.kwargs.values() if type(value) is int and value > 0)
+
+    return sorted(configs, key=bulk, reverse=True)

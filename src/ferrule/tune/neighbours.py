@@ -53,7 +53,7 @@ class Neighbours:
         """`module` is the kernel's, whose package may ship results."""
         self.family = family
         fresh = current().retune
-        stored = Knowledge() if fresh else current_store().recall(family)
+        stored = Knowledge() if fresh or current_store().is_new() else current_store().recall(family)
         self.shipped = {} if fresh or current().disable_caches else shipped_with(module, family)
         self.winners = {problem: known.winner for problem, known in self.shipped.items() if known.winner}
         self.winners |= stored.winners
@@ -106,9 +106,10 @@ class Neighbours:
         return None
 
     def history(self, problem: Problem) -> History:
-        return (
-            History(None, {}) if current().retune else current_store().history(problem).over(self.shipped.get(problem))
-        )
+        if current().retune:
+            return History(None, {})
+        stored = History(None, {}) if current_store().is_new() else current_store().history(problem)
+        return stored.over(self.shipped.get(problem))
 
     @property
     def fatal(self) -> dict[str, Timing]:

@@ -12,11 +12,13 @@ import numpy as np
 from ferrule.errors import SettingError, suggest
 from ferrule.triton_api import Config
 from ferrule.triton_api.code import describe
-from ferrule.tune.guided import guided
-from ferrule.tune.lattice import coordinates
+from ferrule.tune.guided import first_look, guided
+from ferrule.tune.lattice import bulkiest_first, coordinates
 from ferrule.tune.search import Search
 
 PolicyFunction = Callable[..., Config | None]
+# From the configs, the seeds and the width: what a policy is sure to compile, whatever the timings.
+Opening = Callable[[list[Config], list[Config], int], list[Config]]
 
 # A move must gain more than a brief timing's noise.
 _WORTH_A_MOVE = 0.99
@@ -25,6 +27,10 @@ _WORTH_A_MOVE = 0.99
 def race(search: Search) -> None:
     """Every config."""
     search.measure(search.configs)
+
+
+def _race_opening(configs: list[Config], seeds: list[Config], width: int) -> list[Config]:
+    return bulkiest_first(configs)[: 2 * width]
 
 
 def descent(search: Search, *, radius: int = 1, joint: bool = True) -> None:
@@ -52,10 +58,12 @@ def descent(search: Search, *, radius: int = 1, joint: bool = True) -> None:
 class Policy:
     name: str  # a stored winner is searched for again when this changes
     run: PolicyFunction
+    opening: Opening | None = None
 
 
 _policies: dict[str, PolicyFunction] = {"race": race, "descent": descent, "guided": guided}
 _BUILT_IN = tuple(_policies)
+_OPENINGS: dict[str, Opening] = {"race": _race_opening, "guided": first_look}
 
 
 def built_in_name(function: PolicyFunction) -> str | None:
@@ -90,4 +98,4 @@ def resolve_policy(policy: Any, kernel: str) -> Policy:
     except TypeError as error:
         raise SettingError(f"{kernel}: the policy {choice!r} cannot be called with {options!r}: {error}.") from None
     name = choice if choice in _BUILT_IN else describe(getattr(function, "func", function))
-    return Policy(f"{name}{describe(options)}", functools.partial(function, **options))
+    return Policy(f"{name}{describe(options)}", functools.partial(function, **options), _OPENINGS.get(name))

@@ -14,6 +14,7 @@ from ferrule.triton_api import Config
 from ferrule.tune.bench import Bench
 from ferrule.tune.call import Call
 from ferrule.tune.candidates import Candidate, config_text, label
+from ferrule.tune.lattice import bulkiest_first
 from ferrule.tune.trials import Trials
 
 _SCREENING_BATCH = 32
@@ -79,7 +80,8 @@ class Search:
         """Begin compiling these, without waiting."""
         wanted = dict.fromkeys(map(self._find, configs))
         new = [c for c in wanted if self.time(c.config) is None and c not in self._pending]
-        self._prepare(new)
+        in_turn = self._own_timing or len(new) <= self.width
+        self._prepare(new if in_turn else map(self._find, bulkiest_first([c.config for c in new])))
         self._pending += new
 
     def collect(self, timeout: float | None = None) -> list[Config]:

@@ -30,13 +30,8 @@ def _config_guards(config: Config) -> list[Guard]:
 
 
 def start_compiles(call: Call, configs: list[Config]) -> list[Compilation | None]:
-    """A config whose binary cannot be foreseen gets None, and is compiled when it is launched."""
-    started: list[Compilation | None] = [None] * len(configs)
     with call.device.made_current():
-        for index, config in enumerate(configs):
-            with contextlib.suppress(Exception):
-                started[index] = Compilation(request) if (request := call.request(config)) else None
-    return started
+        return [call.start_compile(config) for config in configs]
 
 
 class Selector(Node):

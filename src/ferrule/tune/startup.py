@@ -1,37 +1,52 @@
 """What a process pays once before its first tuning on a GPU. Each part takes up to half a second, so they overlap."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 
-from ferrule.compiler.pool import shared_pool
+from ferrule.compiler.pool import shared_pool, worker_limit
 from ferrule.launch.arguments import pointers
 from ferrule.locks import start_thread
 from ferrule.settings import current
 from ferrule.store.current import current_store
 from ferrule.triton_api.binaries import installation_hash
 from ferrule.tune.call import Call
-
-
-def _prepare_compiler(will_compile: bool) -> None:
-    installation_hash()  # needs no GIL
-    if will_compile:
-        shared_pool().start()
+from ferrule.tune.policies import Policy
+from ferrule.tune.question import Question
 
 
 @functools.cache
-def _helper() -> threading.Thread | None:
-    will_compile = current().mode in ("tune", "background") and current_store().is_new()
-    return start_thread("start", functools.partial(_prepare_compiler, will_compile), daemon=False)
+def _hasher() -> threading.Thread | None:
+    return start_thread("start", installation_hash, daemon=False)
 
 
 def begin(call: Call) -> None:
     """Before anything asks for the call's device, which makes Triton compile its driver."""
     if any(getattr(value, "is_cuda", False) for _, value in pointers(call.passed)):
-        _helper()
+        if not _hasher.cache_info().currsize and current().mode in ("tune", "background") and current_store().is_new():
+            shared_pool().start(expected=len(call.tuner.configs))
+        _hasher()
 
 
 def finish() -> None:
-    helper = _helper()
-    current_store().open()
-    if helper:
-        helper.join()
+    hasher = _hasher()
+    # A new store has nothing to tell, so it waits until the workers are busy. In the background it would stall calls.
+    if current().mode == "background" or not current_store().is_new():
+        current_store().open()
+    if hasher:
+        hasher.join()
+
+
+@contextlib.contextmanager
+def head_start(question: Question, policy: Policy) -> Iterator[None]:
+    """Encloses a tuning, whose first compiles then run while the store is made."""
+    call, known, configs = question.call, question.known, []
+    if policy.opening and call.device.target and current_store().is_new() and question.problem not in known.shipped:
+        configs = policy.opening(list(question.allowed.values()), question.seeds(), worker_limit())
+    started = [call.start_compile(config) for config in configs]
+    try:
+        yield
+    finally:
+        for compilation in filter(None, started):
+            compilation.abandon()
