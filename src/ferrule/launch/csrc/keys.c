@@ -246,15 +246,9 @@ static int put_tuning_key(Call *call, Node *node) {
   return put_result_of(call, PyObject_CallNoArgs(hooks.deterministic));
 }
 
-int describe_call(Call *call, Node *node, enum Role role) {
-  Py_ssize_t count = PyTuple_GET_SIZE(node->names);
-  if (call->warmup || count > MAX_PARAMETERS) return DECLINED;
-  call->word_count = call->parameter_count = call->descriptor_count = 0;
-  call->saw_device = false;
-  TRY(bind_arguments(call, node, count));
-  for (; call->reading_count < count; call->reading_count++) call->readings[call->reading_count].object = NULL;
+static int put_arguments(Call *call, Node *node, enum Role role, Py_ssize_t start, Py_ssize_t end) {
   const uint8_t *kinds = (const uint8_t *)PyBytes_AS_STRING(node->kinds);
-  for (Py_ssize_t i = 0; i < count; i++) {
+  for (Py_ssize_t i = start; i < end; i++) {
     if (!call->bound[i]) {
       if (role == ROLE_TUNER) { /* the config or an inner layer may still supply it */
         TRY(put_word(call, TAG_ABSENT));
@@ -265,6 +259,43 @@ int describe_call(Call *call, Node *node, enum Role role) {
       TRY(put_word(call, TAG_DEFAULT));
     }
     TRY(put_argument(call, call->bound[i], kinds[i], &call->readings[i]));
+  }
+  return DONE;
+}
+
+/* The words and parameters of immutable values depend only on the parameters' kinds, so they are made once. */
+static int put_tail(Call *call, Node *node, enum Role role, Tail *tail) {
+  uint64_t *words = call->words + call->word_count, *parameters = call->parameters + call->parameter_count;
+  if (tail->kinds == node->kinds) {
+    if ((call->word_count += tail->word_count) > MAX_WORDS) return DECLINED;
+    if ((call->parameter_count += tail->parameter_count) > MAX_PARAMETERS) return DECLINED;
+    memcpy(words, tail->numbers, tail->word_count * sizeof(uint64_t));
+    memcpy(parameters, tail->numbers + tail->word_count, tail->parameter_count * sizeof(uint64_t));
+    return DONE;
+  }
+  TRY(put_arguments(call, node, role, tail->start, tail->end));
+  if (tail->kinds) return DONE;
+  tail->word_count = call->words + call->word_count - words;
+  tail->parameter_count = call->parameters + call->parameter_count - parameters;
+  tail->numbers = PyMem_New(uint64_t, tail->word_count + tail->parameter_count);
+  if (!tail->numbers) return PyErr_NoMemory(), FAILED;
+  memcpy(tail->numbers, words, tail->word_count * sizeof(uint64_t));
+  memcpy(tail->numbers + tail->word_count, parameters, tail->parameter_count * sizeof(uint64_t));
+  tail->kinds = Py_NewRef(node->kinds);
+  return DONE;
+}
+
+int describe_call(Call *call, Node *node, enum Role role) {
+  Py_ssize_t count = PyTuple_GET_SIZE(node->names);
+  if (call->warmup || count > MAX_PARAMETERS) return DECLINED;
+  call->word_count = call->parameter_count = call->descriptor_count = 0;
+  call->saw_device = false;
+  TRY(bind_arguments(call, node, count));
+  for (; call->reading_count < count; call->reading_count++) call->readings[call->reading_count].object = NULL;
+  TRY(put_arguments(call, node, role, 0, call->tail ? call->tail->start : count));
+  if (call->tail) {
+    TRY(put_tail(call, node, role, call->tail));
+    TRY(put_arguments(call, node, role, call->tail->end, count));
   }
   if (!call->saw_device) TRY(put_result_of(call, PyObject_CallNoArgs(hooks.current_device)));
   return role == ROLE_TUNER ? put_tuning_key(call, node) : DONE;

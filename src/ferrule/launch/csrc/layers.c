@@ -236,6 +236,7 @@ static void start_call(Call *call, PyObject *grid, bool warmup, PyObject *const 
   call->warmup = warmup;
   call->config = NULL;
   call->args = args;
+  call->tail = NULL;
   call->arg_count = count;
   call->keyword_count = call->reading_count = 0;
 }
@@ -247,12 +248,18 @@ typedef struct {
   PyObject *layer, *grid;
 } Launch;
 
-static PyObject *launch_call(PyObject *self, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
+static inline PyObject *start_launch(Launch *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                                     Tail *tail) {
   Call call;
-  start_call(&call, ((Launch *)self)->grid, false, args, PyVectorcall_NARGS(flagged_count));
+  start_call(&call, self->grid, false, args, count);
+  call.tail = tail;
   for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); i++)
-    if (set_keyword(&call, PyTuple_GET_ITEM(keywords, i), args[call.arg_count + i], false) < 0) return NULL;
-  return enter_layer(((Launch *)self)->layer, &call);
+    if (set_keyword(&call, PyTuple_GET_ITEM(keywords, i), args[count + i], false) < 0) return NULL;
+  return enter_layer(self->layer, &call);
+}
+
+static PyObject *launch_call(PyObject *self, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
+  return start_launch((Launch *)self, args, PyVectorcall_NARGS(flagged_count), keywords, NULL);
 }
 
 static int launch_traverse(Launch *self, visitproc visit, void *arg) {
@@ -277,6 +284,12 @@ static PyTypeObject LaunchType = {
     .tp_traverse = (traverseproc)launch_traverse,
     .tp_dealloc = (destructor)launch_dealloc,
 };
+
+/* `launch` is usually a kernel[grid], but may be any function. */
+PyObject *launch_with_tail(PyObject *launch, PyObject *const *args, Py_ssize_t count, PyObject *keywords, Tail *tail) {
+  if (!Py_IS_TYPE(launch, &LaunchType)) return PyObject_Vectorcall(launch, args, count, keywords);
+  return start_launch((Launch *)launch, args, count, keywords, tail);
+}
 
 static PyObject *with_grid(PyObject *layer, PyObject *grid) {
   Launch *launch = PyObject_GC_New(Launch, &LaunchType);
@@ -327,6 +340,7 @@ static PyMethodDef functions[] = {
     {"run", run, METH_VARARGS},
     {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
     {"run_planned", run_planned, METH_VARARGS},
+    {"run_operands", (PyCFunction)(void (*)(void))run_operands, METH_FASTCALL},
     {"call_natively", call_natively, METH_O},
     {"run_recipe", run_recipe, METH_VARARGS},
     {"read_lists", read_lists, METH_VARARGS},
@@ -349,7 +363,7 @@ PyMODINIT_FUNC PyInit__native(void) {
   PyObject *method = module ? PyDescr_NewMethod(&PyBaseObject_Type, &getitem) : NULL;
   if (!method || PyModule_AddObjectRef(module, "with_grid", method) < 0 || PyType_Ready(&LaunchType) < 0 ||
       PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &NodeType) < 0 ||
-      PyModule_AddType(module, &RouteType) < 0)
+      PyModule_AddType(module, &RouteType) < 0 || PyModule_AddType(module, &PreparedType) < 0)
     Py_CLEAR(module);
   Py_XDECREF(method);
   return module;

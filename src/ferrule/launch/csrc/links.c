@@ -40,23 +40,22 @@ void note_layer(PyObject *layer, Node *node, enum Role role) {
     *sighting_of(layer) = (Sighting){layer, PyDict_GetItem(dict, name.fn), node, role, type->tp_version_tag, version};
 }
 
-/* A new reference to the linked entry, with the call made ready for it, or NULL. */
+/* A new reference to the linked entry, with the call made ready for it, or NULL. The config's guards have just held. */
 Entry *follow_link(Entry *config, Node *node, Call *call) {
-  Entry *binary = (Entry *)config->inner_entry;
-  if (config->inner_node != (PyObject *)node || guards_hold(binary) != 1) return NULL;
+  if (config->inner_node != (PyObject *)node) return NULL;
+  PyObject *guards = Py_NewRef(config->inner_guards); /* a key's comparison may run Python, which may link anew */
+  bool linked = guards_hold((Entry *)guards) == 1 && guards == config->inner_guards;
+  Py_DECREF(guards);
+  if (!linked) return NULL;
   for (Py_ssize_t i = call->arg_count; i < PyTuple_GET_SIZE(config->supplied); i++)
     if (!call->bound[i]) call->bound[i] = PyTuple_GET_ITEM(config->supplied, i);
-  return (Entry *)Py_NewRef(binary);
+  return (Entry *)Py_NewRef(config->inner_entry);
 }
 
 /* Any other value could be edited in place, which only describing it again would notice. */
 static bool all_immutable(PyObject *values) {
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(values); i++) {
-    PyObject *value = PyTuple_GET_ITEM(values, i);
-    if (value != Py_None && !PyBool_Check(value) && !PyLong_CheckExact(value) && !PyFloat_CheckExact(value) &&
-        !PyUnicode_CheckExact(value))
-      return false;
-  }
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(values); i++)
+    if (!is_immutable(PyTuple_GET_ITEM(values, i))) return false;
   return true;
 }
 
@@ -72,17 +71,20 @@ Entry *find_and_link(Entry *config, Node *node, Call *call) {
   bool absent[MAX_PARAMETERS];
   for (Py_ssize_t i = 0; i < count; i++) absent[i] = !call->bound[i];
   Entry *binary = describe_call(call, node, ROLE_JIT) == DONE ? find_entry(node, call) : NULL;
-  PyObject *supplied = binary ? PyTuple_New(count) : NULL;
+  PyObject *guards = binary ? guards_beyond(binary, config) : NULL;
+  PyObject *supplied = guards ? PyTuple_New(count) : NULL;
   if (!supplied) {
+    Py_XDECREF(guards);
     Py_XDECREF(binary);
     return NULL;
   }
   for (Py_ssize_t i = 0; i < count; i++) PyTuple_SET_ITEM(supplied, i, Py_NewRef(absent[i] ? call->bound[i] : Py_None));
   bool linkable = call->parameter_count == packed && all_immutable(supplied) && all_immutable(config->values);
-  PyObject *old[] = {config->supplied, config->inner_entry, config->inner_node};
+  PyObject *old[] = {config->supplied, config->inner_entry, config->inner_node, config->inner_guards};
+  config->inner_guards = guards;
   config->supplied = supplied;
   config->inner_entry = Py_NewRef(binary);
   config->inner_node = Py_NewRef(linkable ? (PyObject *)node : Py_None);
-  for (int i = 0; i < 3; i++) Py_XDECREF(old[i]);
+  for (int i = 0; i < 4; i++) Py_XDECREF(old[i]);
   return binary;
 }

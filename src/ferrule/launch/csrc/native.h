@@ -39,20 +39,28 @@ typedef struct {
   PyObject *holder, *key, *expected; /* borrowed from Entry.guard_list */
   enum { GUARD_ITEM, GUARD_DICT_SIZE, GUARD_LIST_SIZE, GUARD_ELEMENT, GUARD_CELL } kind;
   Py_ssize_t number; /* the size or index */
-  uint64_t version;  /* of the dict, when the guard last held */
 } Guard;
+
+/* The guards that share a holder. Those on a dict are not looked at while its version stays. */
+typedef struct {
+  PyObject *dict;   /* NULL for a list or a cell */
+  uint64_t version; /* when they last held, or 0 */
+  Guard *first, *end;
+} Watch;
 
 /* What a key stands for: a config at a tuner, a loaded binary at a jit function, a recipe at an operator. */
 typedef struct {
   PyObject_HEAD
   PyObject *key, *result, *guard_list;
-  Guard *guards;
-  Py_ssize_t guard_count;
+  Guard *guards; /* in the order of their holders' addresses */
+  Watch *watches;
+  Py_ssize_t guard_count, watch_count;
   long uses_left; /* negative: no limit */
   /* config */
   PyObject *names, *values, *pre_hook;
   /* Where this config led last time: the jit function's node, its entry, and the values that the caller left out. */
   PyObject *inner_node, *inner_entry, *supplied;
+  PyObject *inner_guards; /* an entry with only those guards of that one which this one lacks */
   /* binary */
   PyObject *device_object, *stream_getter;
   int32_t (*stream_function)(int32_t device, void **stream); /* the getter without Python, or NULL */
@@ -92,6 +100,7 @@ typedef struct {
   Py_ssize_t positional;
   Entry *last;
   bool with_gradients; /* of a dispatched function: its keys hold `requires_grad`, which is slow to read */
+  bool with_alignment, without_gradients; /* the ways in which a recipe's key may differ from the usual */
   PyObject *grid_code, *grid_reads; /* the latest grid function's code, and the positions that it reads or None */
   PyObject *grid_meta, *grid_values; /* the dict that it was given, if that holds only ints, and those as a tuple */
 } Node;
@@ -126,12 +135,21 @@ typedef struct {
   bool empty, fits; /* it does not fit if its storage was freed under it */
 } Layout;
 
+/* Positional arguments that never change, and what the first layer to describe them made of them. */
+typedef struct {
+  Py_ssize_t start, end;
+  PyObject *kinds; /* that layer's, or NULL until then */
+  Py_ssize_t word_count, parameter_count;
+  uint64_t *numbers; /* the words, then the parameters */
+} Tail;
+
 /* One call on its way down the layers. Every reference is borrowed from the caller or an outer layer. */
 typedef struct {
   PyObject *grid;
   bool warmup;
   Entry *config; /* of the tuner directly above, if what it read of the arguments still holds */
   PyObject *const *args;
+  Tail *tail; /* or NULL */
   Py_ssize_t arg_count, keyword_count, reading_count;
   PyObject *keywords[MAX_KEYWORDS], *keyword_values[MAX_KEYWORDS];
   Reading readings[MAX_PARAMETERS]; /* tensors that a tuner has read, kept for the jit function below it */
@@ -160,7 +178,7 @@ typedef struct {
   PyObject *descriptor_type;
 } Hooks;
 extern Hooks hooks;
-extern PyTypeObject EntryType, NodeType, RouteType;
+extern PyTypeObject EntryType, NodeType, RouteType, PreparedType;
 
 #define NAMES(each) \
   each(run) each(fn) each(values) each(arg_names) each(grid) each(warmup) each(best_config) each(miss) \
@@ -206,6 +224,14 @@ static inline PyObject *key_of(Call *call) {
   return PyBytes_FromStringAndSize((const char *)call->words, call->word_count * sizeof(uint64_t));
 }
 
+static inline bool is_immutable(PyObject *value) {
+  return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
+         PyUnicode_CheckExact(value);
+}
+
+/* layers.c */
+PyObject *launch_with_tail(PyObject *launch, PyObject *const *args, Py_ssize_t count, PyObject *keywords, Tail *tail);
+
 /* tensors.c */
 const Accessors *accessors_of(PyTypeObject *type); /* NULL for any other class, or with an exception */
 int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading);
@@ -229,6 +255,7 @@ int decline_on_error(void);
 extern _Thread_local PyObject *versioned_by_caller; /* an output whose version a recipe leaves alone, or NULL */
 int check_interceptors(void);
 PyObject *run_planned(PyObject *module, PyObject *arguments);
+PyObject *run_operands(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *call_natively(PyObject *module, PyObject *type);
 PyObject *run_recipe(PyObject *module, PyObject *args);
 
@@ -242,6 +269,7 @@ PyObject *configure_choices(PyObject *module, PyObject *args);
 
 /* tables.c */
 int guards_hold(Entry *entry);
+PyObject *guards_beyond(Entry *entry, Entry *checked);
 Entry *find_entry(Node *node, Call *call);
 
 /* links.c */

@@ -20,10 +20,10 @@ static int put_grad_mode(Call *call) {
   return put_word(call, enabled);
 }
 
-static int put_layout(Call *call, const Accessors *get, PyObject *tensor, bool written, Extent *extent) {
+static int put_layout(Call *call, Node *node, const Accessors *get, PyObject *tensor, bool written, Extent *extent) {
   Layout layout;
   TRY(read_layout(get, tensor, &layout));
-  TRY(put_word(call, layout.reading.word & ~ALIGNED));
+  TRY(put_word(call, node->with_alignment ? layout.reading.word : layout.reading.word & ~ALIGNED));
   TRY(put_word(call, layout.rank));
   for (int64_t axis = 0; axis < layout.rank; axis++) {
     TRY(put_word(call, layout.sizes[axis]));
@@ -33,10 +33,10 @@ static int put_layout(Call *call, const Accessors *get, PyObject *tensor, bool w
     if (!layout.fits) return DECLINED;
     *extent = (Extent){layout.reading.address, layout.reading.address + layout.bytes};
   }
-  bool tracked, negated, inference = false;
+  bool tracked = false, negated, inference = false;
   TRY(read_negated(get, tensor, &negated));
   if (written) TRY(read_inference(get, tensor, &inference));
-  TRY(read_flag(PyObject_GetAttr(tensor, name.requires_grad), &tracked));
+  if (!node->without_gradients) TRY(read_flag(PyObject_GetAttr(tensor, name.requires_grad), &tracked));
   TRY(put_word(call, tracked | negated << 1 | inference << 2));
   return tracked ? put_grad_mode(call) : DONE;
 }
@@ -70,7 +70,7 @@ static int put_operand(Call *call, Node *node, PyObject *value, bool written, Ex
   enum Tag tag = tag_of_number(value);
   if (tag != TAG_ABSENT) return put_word(call, tag);
   const Accessors *accessors = accessors_of(Py_TYPE(value));
-  if (accessors) return put_layout(call, accessors, value, written, extent);
+  if (accessors) return put_layout(call, node, accessors, value, written, extent);
   return PyErr_Occurred() ? FAILED : put_fingerprint(call, node, value, extent);
 }
 
@@ -95,17 +95,22 @@ int check_interceptors(void) {
   return DONE;
 }
 
-static int describe_operands(Call *call, Node *node) {
-  TRY(check_interceptors());
+static int bind_operands(Call *call, Node *node) {
   Py_ssize_t count = PyTuple_GET_SIZE(node->names);
   if (count > MAX_PARAMETERS) return DECLINED;
   for (Py_ssize_t i = 0; i < call->keyword_count; i++)
     if (PyDict_Contains(node->positions, call->keywords[i]) != 1) return PyErr_Occurred() ? FAILED : DECLINED;
   call->word_count = 0;
   TRY(bind_arguments(call, node, count));
-  Extent extents[MAX_PARAMETERS];
-  for (Py_ssize_t i = 0; i < count; i++) {
+  for (Py_ssize_t i = 0; i < count; i++)
     if (!call->bound[i] && (call->bound[i] = PyTuple_GET_ITEM(node->defaults, i)) == hooks.missing) return DECLINED;
+  return DONE;
+}
+
+static int describe_operands(Call *call, Node *node) {
+  TRY(check_interceptors());
+  Extent extents[MAX_PARAMETERS];
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(node->names); i++) {
     PyObject *value = call->bound[i];
     extents[i] = (Extent){0, 0};
     if (PyBytes_AS_STRING(node->kinds)[i] == KIND_CONSTEXPR) TRY(put_option(call, value));
@@ -181,6 +186,16 @@ static PyObject *miss(Node *node, Call *call, bool described, PyObject *args, Py
   return result;
 }
 
+/* NULL without an exception if there is no recipe for the call. */
+static PyObject *follow_known(Node *node, Call *call) {
+  Entry *entry = find_entry(node, call);
+  PyObject *result = NULL;
+  if (entry && conditions_hold(PyTuple_GET_ITEM(entry->result, CONDITIONS)) == 1)
+    result = follow(entry->result, call->bound, PyTuple_GET_SIZE(node->names));
+  Py_XDECREF(entry);
+  return result;
+}
+
 static PyObject *call_node(Node *node, PyObject *args, PyObject *kwargs) {
   Call call;
   call.args = PySequence_Fast_ITEMS(args);
@@ -189,16 +204,10 @@ static PyObject *call_node(Node *node, PyObject *args, PyObject *kwargs) {
   int status = call.keyword_count <= MAX_KEYWORDS ? DONE : DECLINED;
   for (Py_ssize_t i = 0, at = 0; status == DONE && i < call.keyword_count; i++)
     PyDict_Next(kwargs, &at, &call.keywords[i], &call.keyword_values[i]);
+  if (status == DONE) status = bind_operands(&call, node);
   if (status == DONE) status = describe_operands(&call, node);
-
-  Entry *entry = status == DONE ? find_entry(node, &call) : NULL;
-  PyObject *result = NULL;
-  if (entry && conditions_hold(PyTuple_GET_ITEM(entry->result, CONDITIONS)) == 1)
-    result = follow(entry->result, call.bound, PyTuple_GET_SIZE(node->names));
-  else if (!PyErr_Occurred())
-    result = miss(node, &call, status == DONE, args, kwargs);
-  Py_XDECREF(entry);
-  return result;
+  PyObject *result = status == DONE ? follow_known(node, &call) : NULL;
+  return result || PyErr_Occurred() ? result : miss(node, &call, status == DONE, args, kwargs);
 }
 
 static PyObject *call_operator(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -215,6 +224,24 @@ PyObject *run_planned(PyObject *module, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "O!O!O!", &NodeType, &node, &PyTuple_Type, &args, &PyDict_Type, &kwargs))
     return NULL;
   return call_node((Node *)node, args, kwargs);
+}
+
+/* run_operands(node, *operands): every operand by position, outputs too, which needs no tuple, dict or binding. */
+PyObject *run_operands(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  Node *node = count-- && PyObject_TypeCheck(*args, &NodeType) ? (Node *)*args++ : NULL;
+  if (!node || count != PyTuple_GET_SIZE(node->names) || count > MAX_PARAMETERS)
+    return PyErr_Format(PyExc_TypeError, "expected a node and each of its operands");
+  Call call;
+  call.word_count = 0;
+  memcpy(call.bound, args, count * sizeof(PyObject *));
+  int status = describe_operands(&call, node);
+  PyObject *result = status == DONE ? follow_known(node, &call) : NULL;
+  if (result || PyErr_Occurred()) return result;
+  PyObject *operands = PyTuple_New(count);
+  for (Py_ssize_t i = 0; operands && i < count; i++) PyTuple_SET_ITEM(operands, i, Py_NewRef(args[i]));
+  if (operands) result = miss(node, &call, status == DONE, operands, NULL);
+  Py_XDECREF(operands);
+  return result;
 }
 
 /* Calls to the class's instances go to their `_calls` without a Python frame. It keeps its `__call__`, for Dynamo. */

@@ -3,26 +3,34 @@
 
 /* A guard is (holder, key, expected) and holds while holder[key] is expected. The holder is a dict, a list or a
  * closure cell. With None for a key, a dict or list must have `expected` items. triton_api/guards.py must agree. */
+static int guard_holds(const Guard *guard) {
+  PyObject *holder = guard->holder, *found = NULL;
+  switch (guard->kind) {
+    case GUARD_DICT_SIZE:
+      return PyDict_GET_SIZE(holder) == guard->number;
+    case GUARD_LIST_SIZE:
+      return PyList_GET_SIZE(holder) == guard->number;
+    case GUARD_ITEM:
+      if (!(found = PyDict_GetItemWithError(holder, guard->key)) && PyErr_Occurred()) return -1;
+      break;
+    case GUARD_CELL:
+      found = PyCell_GET(holder);
+      break;
+    case GUARD_ELEMENT:
+      if ((size_t)guard->number < (size_t)PyList_GET_SIZE(holder)) found = PyList_GET_ITEM(holder, guard->number);
+  }
+  return (found ? found : hooks.missing) == guard->expected;
+}
+
 int guards_hold(Entry *entry) {
-  for (Guard *guard = entry->guards; guard < entry->guards + entry->guard_count; guard++) {
-    PyObject *holder = guard->holder, *found;
-    if (guard->kind == GUARD_ITEM) {
-      uint64_t version = dict_version(holder);
-      if (version && version == guard->version) continue;
-      found = PyDict_GetItemWithError(holder, guard->key);
-      if (!found && PyErr_Occurred()) return -1;
-      if ((found ? found : hooks.missing) != guard->expected) return 0;
-      guard->version = version;
-    } else if (guard->kind == GUARD_DICT_SIZE) {
-      if (PyDict_GET_SIZE(holder) != guard->number) return 0;
-    } else if (guard->kind == GUARD_LIST_SIZE) {
-      if (PyList_GET_SIZE(holder) != guard->number) return 0;
-    } else {
-      if (guard->kind == GUARD_CELL) found = PyCell_GET(holder);
-      else if ((size_t)guard->number >= (size_t)PyList_GET_SIZE(holder)) found = NULL;
-      else found = PyList_GET_ITEM(holder, guard->number);
-      if ((found ? found : hooks.missing) != guard->expected) return 0;
+  for (Watch *watch = entry->watches, *end = watch + entry->watch_count; watch < end; watch++) {
+    uint64_t version = watch->dict ? dict_version(watch->dict) : 0;
+    if (version && version == watch->version) continue;
+    for (const Guard *guard = watch->first; guard < watch->end; guard++) {
+      int holds = guard_holds(guard);
+      if (holds != 1) return holds;
     }
+    watch->version = version;
   }
   return 1;
 }
@@ -50,6 +58,37 @@ Entry *find_entry(Node *node, Call *call) {
   return entry;
 }
 
+/* By identity: two guards with equal keys that are different objects are both checked. */
+static int compare_guards(const void *one, const void *other) {
+  const Guard *a = one, *b = other;
+  if (a->holder != b->holder) return (uintptr_t)a->holder < (uintptr_t)b->holder ? -1 : 1;
+  if (a->key != b->key) return (uintptr_t)a->key < (uintptr_t)b->key ? -1 : 1;
+  return a->expected == b->expected ? 0 : (uintptr_t)a->expected < (uintptr_t)b->expected ? -1 : 1;
+}
+
+static int group_guards(Entry *entry) {
+  if (!(entry->watches = PyMem_Calloc(entry->guard_count + 1, sizeof(Watch)))) return PyErr_NoMemory(), -1;
+  for (Guard *guard = entry->guards; guard < entry->guards + entry->guard_count; guard++) {
+    if (guard == entry->guards || guard[-1].holder != guard->holder)
+      entry->watches[entry->watch_count++] = (Watch){PyDict_Check(guard->holder) ? guard->holder : NULL, 0, guard};
+    entry->watches[entry->watch_count - 1].end = guard + 1;
+  }
+  return 0;
+}
+
+/* A new entry with only the guards that `checked` lacks. A tuner and its jit function share most of theirs. */
+PyObject *guards_beyond(Entry *entry, Entry *checked) {
+  Entry *rest = (Entry *)EntryType.tp_alloc(&EntryType, 0);
+  if (!rest) return NULL;
+  rest->guard_list = Py_NewRef(entry->guard_list);
+  if (!(rest->guards = PyMem_Calloc(entry->guard_count + 1, sizeof(Guard)))) return Py_DECREF(rest), PyErr_NoMemory();
+  for (Guard *guard = entry->guards; guard < entry->guards + entry->guard_count; guard++)
+    if (!bsearch(guard, checked->guards, checked->guard_count, sizeof(Guard), compare_guards))
+      rest->guards[rest->guard_count++] = *guard;
+  if (group_guards(rest) < 0) Py_CLEAR(rest);
+  return (PyObject *)rest;
+}
+
 static int take_guards(Entry *entry) {
   Py_ssize_t count = PyTuple_GET_SIZE(entry->guard_list);
   if (!(entry->guards = PyMem_Calloc(count + 1, sizeof(Guard)))) return PyErr_NoMemory(), -1;
@@ -66,7 +105,8 @@ static int take_guards(Entry *entry) {
       guard->number = PyLong_AsSsize_t(sized ? guard->expected : guard->key);
     if (PyErr_Occurred()) return -1;
   }
-  return 0;
+  qsort(entry->guards, count, sizeof(Guard), compare_guards);
+  return group_guards(entry);
 }
 
 static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -107,7 +147,7 @@ failed:
 #define ENTRY_REFERENCES(each) \
   each(self->key); each(self->result); each(self->guard_list); each(self->names); each(self->values); \
   each(self->pre_hook); each(self->inner_node); each(self->inner_entry); each(self->supplied); \
-  each(self->device_object); each(self->stream_getter); each(self->encodings)
+  each(self->inner_guards); each(self->device_object); each(self->stream_getter); each(self->encodings)
 
 static int entry_traverse(Entry *self, visitproc visit, void *arg) {
   ENTRY_REFERENCES(Py_VISIT);
@@ -118,6 +158,7 @@ static void entry_dealloc(Entry *self) {
   PyObject_GC_UnTrack(self);
   ENTRY_REFERENCES(Py_CLEAR);
   PyMem_Free(self->guards);
+  PyMem_Free(self->watches);
   Py_TYPE(self)->tp_free(self);
 }
 
@@ -196,6 +237,16 @@ static PyObject *node_key_gradients(Node *self, PyObject *unused) {
   return node_forget(self, NULL);
 }
 
+static PyObject *node_key_alignment(Node *self, PyObject *unused) {
+  self->with_alignment = true;
+  return node_forget(self, NULL);
+}
+
+static PyObject *node_ignore_gradients(Node *self, PyObject *unused) {
+  self->without_gradients = true;
+  return node_forget(self, NULL);
+}
+
 static PyObject *node_size(Node *self, PyObject *unused) { return PyLong_FromSsize_t(PyDict_GET_SIZE(self->table)); }
 
 static PyObject *node_serves(Node *self, PyObject *layer) { return PyBool_FromLong(self->owner == layer); }
@@ -205,6 +256,8 @@ static PyMethodDef node_methods[] = {
     {"forget", (PyCFunction)node_forget, METH_NOARGS},
     {"set_buckets", (PyCFunction)node_set_buckets, METH_VARARGS},
     {"key_gradients", (PyCFunction)node_key_gradients, METH_NOARGS},
+    {"key_alignment", (PyCFunction)node_key_alignment, METH_NOARGS},
+    {"ignore_gradients", (PyCFunction)node_ignore_gradients, METH_NOARGS},
     {"size", (PyCFunction)node_size, METH_NOARGS},
     {"serves", (PyCFunction)node_serves, METH_O},
     {NULL},
