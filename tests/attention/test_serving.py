@@ -107,6 +107,30 @@ def test_run_is_traced_once_for_all_plans():
     serving.compiling("cpu", "torch", "aot_eager")
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_run_follows_later_plans(strict):
+    first, later = (Batch(Case("decode", ((1, keys),)), pages=9) for keys in (9, 14))
+    wrapper = first.plan(first.wrapper())
+
+    class Layer(torch.nn.Module):
+        def forward(self, q, cache):
+            return wrapper.run(q, cache, return_lse=True)
+
+    Layer()(*first.operands())
+    program = torch.export.export(Layer(), first.operands(), strict=strict).module()
+    later.plan(wrapper)
+    later.require(*program(*later.operands()))
+
+
+@pytest.mark.parametrize("kind", ["decode", "paged", "ragged", "mla"])
+def test_a_run_without_options(kind):
+    batch = Batch(Case(kind, ((1, 9),), heads=(2, 1), sm_scale=0.3))
+    wrapper, (_, lse) = batch.plan(batch.wrapper()), batch.expected()
+    for _ in range(2):
+        batch.require(wrapper.run(*batch.operands()), lse.float())
+    batch.require(*wrapper.run_return_lse(*batch.operands()))
+
+
 def test_plan_inside_a_compiled_function():
     batch = Batch(Case("decode", ((1, 9),)))
     wrapper, (args, options) = batch.wrapper(), batch.plan_arguments()

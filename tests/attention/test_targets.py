@@ -6,9 +6,9 @@ import triton
 import ferrule
 from ferrule.attention.portable import attend
 from ferrule.tune.effects import RAW, effects_of
+from tests.targets import pretending
 
 from .cases import BRAIN, E4M3, Batch, Case
-from .targets import pretending
 
 PREFILL = Case("paged", ((70, 70),), dims=(128, 128), page=16, mask="causal", dtype=BRAIN)
 DECODE = PREFILL.but(kind="decode", lengths=((1, 600),))
@@ -31,11 +31,12 @@ only_gluon_3_6 = pytest.mark.skipif(
 )
 def test_the_first_config_compiles_and_fits(target, case, warnings_logged):
     """In batch-invariant mode it is the only one."""
-    with pretending(target) as futures:
+    with pretending(target) as launches:
         batch = Batch(case)
         batch.run(batch.plan(batch.wrapper()))
-    assert futures[0].result().name == ("attend_on_hopper" if target == "sm_90" else "attend")
-    assert all(future.result().metadata.shared <= ferrule.device(target).shared_memory for future in futures)
+    binaries = [launch.compile(target) for launch in launches]
+    assert binaries[0].name == ("attend_on_hopper" if target == "sm_90" else "attend")
+    assert all(binary.metadata.shared <= ferrule.device(target).shared_memory for binary in binaries)
     assert not warnings_logged()
 
 
@@ -65,11 +66,19 @@ def test_the_choice_and_its_reasons(target, case, chosen, refusal):
 
 
 @only_gluon_3_6
-def test_hopper_refuses_an_unaligned_address():
-    batch = Batch(PREFILL)
-    q, cache = batch.operands()
-    with pretending("sm_90"), pytest.raises(ferrule.FerruleError, match="multiple of 16 bytes"):
-        batch.plan(batch.wrapper(backend="hopper")).run(q.new_empty(q.numel() + 1)[1:].view_as(q), cache)
+@pytest.mark.parametrize(("case", "place"), [(PREFILL.but(form="joined"), 0), *((LATENT, each) for each in range(4))])
+def test_an_unaligned_address_after_warm_calls_leaves_hopper(case, place):
+    batch = Batch(case)
+    aligned = batch.operands()
+    moved = [x.new_empty(x.numel() + 1)[1:].view_as(x) if at == place else x for at, x in enumerate(aligned)]
+    with pretending("sm_90") as launches:
+        free, forced = (batch.plan(batch.wrapper(backend=name, workspace=0)) for name in ("auto", "hopper"))
+        for operands in (aligned, aligned, moved, moved, aligned):
+            free.run(*operands)
+        forced.run(*aligned)
+        with pytest.raises(ferrule.FerruleError, match="multiple of 16 bytes"):
+            forced.run(*moved)
+    assert [launch.kernel.fn is attend for launch in launches] == [False, False, True, True, False, False]
 
 
 def test_another_triton_gets_the_portable_kernel(monkeypatch):

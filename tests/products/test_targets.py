@@ -8,9 +8,9 @@ import torch
 import ferrule
 from ferrule import FerruleError, matmul, quant
 from ferrule.products import plans, spaces
+from tests.targets import pretending
 
 from .cases import BF16, E4M3, FP32, silu, tf32
-from .targets import pretending
 
 
 def zeros(*shape, dtype=BF16):

@@ -162,17 +162,19 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         """The output, as [queries, heads, head_dim_ckv]; with `return_lse`, also the LSE."""
         if others:
             refuse_unsupported(**others)
-        problem, declared = self._problem or self._planned().problem, self._declared
+        latent_dim, declared = (self._problem or self._planned().problem).head_dim, self._declared
         if query is not None or declared.query_layout:
-            q_nope, q_pe = _parts("query", query, (q_nope, q_pe), problem.head_dim, declared.query_layout)
+            q_nope, q_pe = _parts("query", query, (q_nope, q_pe), latent_dim, declared.query_layout)
         if kv_cache is not None or declared.kv_cache_layout:
             ckv_cache, kpe_cache = _parts(
-                "kv_cache", kv_cache, (ckv_cache, kpe_cache), problem.head_dim, declared.kv_cache_layout
+                "kv_cache", kv_cache, (ckv_cache, kpe_cache), latent_dim, declared.kv_cache_layout
             )
+        if not (return_lse or return_lse_base_on_e) and lse is ckv_scale is kpe_scale is declared.pdl is None:
+            return self._run(q_nope, q_pe, ckv_cache, kpe_cache, out)[0]
         if return_lse_base_on_e and declared.lse_mode == "base2":
             raise ArgumentError("return_lse_base_on_e is True, but the plan's lse_mode is 'base2'.")
         latent, positional = positive("ckv_scale", ckv_scale, 1.0), positive("kpe_scale", kpe_scale, 1.0)
-        scales = problem.sm_scale * latent, None if positional == latent else positional / latent, latent
+        scales = self._usual_scales[0] * latent, None if positional == latent else positional / latent, latent
         natural = bool(return_lse_base_on_e) or declared.lse_mode == "basee"
         style = bool(return_lse) or lse is not None, natural, False, declared.pdl
         results = self._run(q_nope, q_pe, ckv_cache, kpe_cache, out, lse, scales, style)

@@ -15,11 +15,14 @@ from ferrule.attention.table import Frame, pages_at
 from ferrule.errors import ArgumentError
 from ferrule.generate.dtypes import short_name
 from ferrule.hardware.properties import Properties
+from ferrule.launch.layers import native
 from ferrule.triton_api.host_math import cdiv
 
 LOG2_E = math.log2(math.e)
 # Takes q, its positional part, k, v, the scales of the scores, their positional part and the output, out and the LSE.
 Launch = Callable[..., None]
+# The operands that the kernels start with. One tensor with both keys and values is passed twice.
+_APART, _JOINED, _RESULTS = bytes(range(9)), bytes((0, 1, 2, 2, 4, 5, 6, 7, 8)), bytes((7, 8))
 Held = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # the workspace, the table and the packed mask
 
 
@@ -29,12 +32,15 @@ def _strides(x: torch.Tensor, axes: int) -> list[int]:
 
 
 class Geometry:
-    """Where the elements of one call's tensors lie. `v_start` is the values' offset in a cache that has both."""
+    """Where the elements of one call's tensors lie. `v_start` is the values' offset if one cache has both."""
 
-    def __init__(self, q: torch.Tensor, q_rest: Any, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, v_start: int):
+    def __init__(
+        self, q: torch.Tensor, q_rest: Any, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, v_start: int | None
+    ) -> None:
+        self.joined = v_start is not None
         rest = [0, 0] if q_rest is None else _strides(q_rest, 2)
         k_strides, v_strides = _strides(k, 3), _strides(v, 3)
-        self.strides = [*_strides(q, 2), *rest, *_strides(out, 2), *k_strides, *v_strides, v_start]
+        self.strides = [*_strides(q, 2), *rest, *_strides(out, 2), *k_strides, *v_strides, v_start or 0]
         common = math.gcd(*self.strides)
         self.unit = next(unit for unit in (max(16 // k.itemsize, 8), 8, 1) if common % unit == 0)
         self.alike = k_strides[:2] == v_strides[:2]
@@ -82,21 +88,20 @@ def prepare(
     else:
         attend = tiling.tuned_attend[(programs,)]
 
-    columns = min(padded(problem.value_dim), 128 if frame.many_parts else 512)
-    merge = merge_splits[frame.merges * frame.tile_rows, problem.kv_heads, cdiv(problem.value_dim, columns)]
-    merge_options = {"num_warps": 2, **overlap}
-    merging = frame.merges and (
-        *(partials, table, *geometry.strides[4:6], *lse_strides, lse_scale, frame.tile_rows, partial_lses),
-        *(frame.merges_at, problem.group, problem.value_dim, bool(overlap), 32 if frame.many_parts else 4, columns),
-    )
+    merging = None
+    if frame.merges:
+        columns = min(padded(problem.value_dim), 128 if frame.many_parts else 512)
+        merge = merge_splits[frame.merges * frame.tile_rows, problem.kv_heads, cdiv(problem.value_dim, columns)]
+        options = {"num_warps": 2, **overlap}
+        arguments = (
+            *(partials, table, *geometry.strides[4:6], *lse_strides, lse_scale, frame.tile_rows, partial_lses),
+            *(frame.merges_at, problem.group, problem.value_dim, bool(overlap), 32 if frame.many_parts else 4, columns),
+        )
+        merging = native.Prepared(merge, _RESULTS, (*arguments, *options.values()), tuple(options))
+    sources = _JOINED if geometry.joined else _APART
+    launch = native.Prepared(attend, sources, (*fixed, *overlap.values()), tuple(overlap), merging)
 
-    def launch(
-        q: Any, q_rest: Any, k: Any, v: Any, scale: float, rest: Any, out_scale: float, out: Any, lse: Any
-    ) -> None:
-        if as_bytes:
-            k, v = k.view(torch.uint8), v if v is None else v.view(torch.uint8)
-        attend(q, q_rest, k, k if v is None else v, scale, rest, out_scale, out, lse, *fixed, **overlap)
-        if merging:
-            merge(out, lse, *merging, **merge_options)
+    def launch_on_bytes(q: Any, q_rest: Any, k: Any, v: Any, *others: Any) -> None:
+        launch(q, q_rest, k.view(torch.uint8), v if v is None else v.view(torch.uint8), *others)
 
-    return launch
+    return launch_on_bytes if as_bytes else launch

@@ -1,6 +1,5 @@
 """Prefill: each request has any number of queries, the last of which lines up with its last key."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,11 +17,6 @@ Buffer = torch.Tensor | None
 
 
 class _Prefill(Wrapper):
-    run: Callable[..., Any]
-
-    def run_return_lse(self, *args: Any, **options: Any) -> Any:
-        return self.run(*args, return_lse=True, **options)
-
     def _request(
         self,
         batch: Batch,
@@ -165,7 +159,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
     def run(self, q: torch.Tensor, paged_kv_cache: torch.Tensor | tuple[torch.Tensor, ...], **options: Any) -> Any:
         """The output, as [queries, heads, dims]; with `return_lse`, also the LSE."""
         k, v = members(paged_kv_cache)
-        return self._attend(q, k, v, **options)
+        return self._attend(q, k, v, **options) if options else self._run(q, None, k, v)[0]
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(_Prefill):
@@ -215,4 +209,4 @@ class BatchPrefillWithRaggedKVCacheWrapper(_Prefill):
 
     def run(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> Any:
         """The output, as [queries, heads, dims]; with `return_lse`, also the LSE."""
-        return self._attend(q, k, v, **options)
+        return self._attend(q, k, v, **options) if options else self._run(q, None, k, v)[0]

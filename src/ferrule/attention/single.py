@@ -9,6 +9,7 @@ from ferrule.attention.layout import lay_out, workspace_bytes
 from ferrule.attention.operands import floats, tensor
 from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
 from ferrule.attention.problem import FP8_DTYPES, refuse_unsupported
+from ferrule.attention.table import write_table
 from ferrule.attention.tracing import untraced
 from ferrule.errors import OperandError
 
@@ -22,11 +23,11 @@ def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run
     if isinstance(mask := plan.get("custom_mask"), torch.Tensor) and mask.ndim == 2 and mask.shape != (len(q), tokens):
         raise OperandError(f"custom_mask must have the shape {[len(q), tokens]}, not {list(mask.shape)}.")
     sizes: tuple[Any, ...] = [0, len(q)], [0, tokens], q.shape[1], heads, q.shape[2], v.shape[2]
-    reading = wrapper._read(*sizes, q_data_type=q.dtype, kv_data_type=k.dtype, **plan)
-    request = reading.request._replace(steady_rows=reading.request.problem.group if steady else None)
-    frame, _ = lay_out(request, wrapper._backend, q.device, math.inf, graphs=False)
+    request = wrapper._read(*sizes, q_data_type=q.dtype, kv_data_type=k.dtype, **plan).request
+    request = request._replace(steady_rows=request.problem.group if steady else None)
+    frame, schedule = lay_out(request, wrapper._backend, q.device, math.inf, graphs=False)
     wrapper.reset_workspace_buffer(q.new_empty(workspace_bytes(request.problem, frame), dtype=torch.uint8))
-    wrapper._adopt(reading._replace(request=request))
+    wrapper._install(request, frame, write_table(request.problem, request.batch, schedule, frame, q.device))
     return wrapper.run(q, k, v, **run)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ferrule.attention import operands, tracing
 from ferrule.attention.choice import choose, read_backend
@@ -14,7 +14,7 @@ from ferrule.attention.layout import Request, lay_out, workspace_bytes
 from ferrule.attention.operands import Style
 from ferrule.attention.plan import Plan
 from ferrule.attention.problem import Problem, one_of, positive, read_layout, read_window, refuse_unsupported
-from ferrule.attention.table import write_table
+from ferrule.attention.table import Frame, write_table
 from ferrule.backends.dispatcher import Explanation
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.hardware import properties
@@ -24,6 +24,8 @@ from ferrule.launch.layers import native
 _Options = ParamSpec("_Options")
 _Wrapper = TypeVar("_Wrapper", bound="Wrapper")
 _PLAIN, _WITH_LSE = tuple(Style(False)), tuple(Style(True))
+# Of the scores, of their positional part if that differs, and of the output.
+Scales = tuple[float, float | None, float]
 
 
 class Reading(NamedTuple):
@@ -52,6 +54,8 @@ def _require_window(problem: Problem, window_left: Any) -> None:
 
 
 class Wrapper:
+    run: Callable[..., Any]
+
     def __init__(
         self, workspace: Any, kv_layout: Any, backend: Any, buffers: dict[str, tuple[str, Any]] | None
     ) -> None:
@@ -65,6 +69,7 @@ class Wrapper:
         self._plan: Plan | None = None
         self._problem: Problem | None = None  # apart from the plan, so that a traced `run` depends on no batch
         self._declared: Any = None
+        self._usual_scales: Scales = 1.0, None, 1.0
         self._number = tracing.enlist(self)
 
     @property
@@ -84,6 +89,9 @@ class Wrapper:
             plan.problem, rows, properties.device(self.device), self.is_cuda_graph_enabled, backend=self._backend
         )
         return found
+
+    def run_return_lse(self, *args: Any, **options: Any) -> Any:
+        return self.run(*args, return_lse=True, **options)
 
     def reset_workspace_buffer(self, float_workspace_buffer: torch.Tensor, int_workspace_buffer: Any = None) -> None:
         """Takes another workspace, and drops the plan. ferrule needs no buffer of integers."""
@@ -117,16 +125,20 @@ class Wrapper:
                     f"which has {room}. Pass a larger one, or a larger fixed_split_size."
                 )
             table = write_table(request.problem, request.batch, schedule, frame, self.device)
-        self._plan = Plan(request, frame, self._backend, self._workspace, table, self._graphs is not None)
-        self._problem, self._declared = request.problem, declared
+        self._install(request, frame, table, declared)
         if not non_blocking and self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def _scales(self, q_scale: Any, k_scale: Any, v_scale: Any) -> tuple[float, None, float]:
-        problem = self._problem or self._planned().problem
+    def _install(self, request: Request, frame: Frame, table: torch.Tensor, declared: Any = None) -> None:
+        held = self._workspace, table, request.batch.mask
+        self._plan = Plan(self._number, request, frame, self._backend, held, self._graphs is not None)
+        self._problem, self._declared = request.problem, declared
+        self._usual_scales = request.problem.sm_scale, None, 1.0
+
+    def _scales(self, q_scale: Any, k_scale: Any, v_scale: Any) -> Scales:
         if q_scale is None and k_scale is None and v_scale is None:
-            return problem.sm_scale, None, 1.0
-        scale = problem.sm_scale * positive("q_scale", q_scale, 1.0) * positive("k_scale", k_scale, 1.0)
+            return self._usual_scales
+        scale = self._usual_scales[0] * positive("q_scale", q_scale, 1.0) * positive("k_scale", k_scale, 1.0)
         return scale, None, positive("v_scale", v_scale, 1.0)
 
     def _style(
@@ -145,14 +157,24 @@ class Wrapper:
         return bool(wants_lse), natural, heads_first, pdl if pdl is None else bool(pdl)
 
     def _run(
-        self, q: Any, q_rest: Any, k: Any, v: Any, out: Any, lse: Any, scales: tuple[Any, ...], style: tuple[Any, ...]
+        self,
+        q: Any,
+        q_rest: Any,
+        k: Any,
+        v: Any,
+        out: Any = None,
+        lse: Any = None,
+        scales: Scales | None = None,
+        style: tuple[Any, ...] = _PLAIN,
     ) -> tuple[torch.Tensor, Any]:
-        if is_compiling():
+        """A `run` with the usual options comes straight here, since each Python call adds to its host time."""
+        scale, rest_scale, out_scale = scales = scales or self._usual_scales
+        if is_dynamo_compiling():
             problem = self._problem or self._planned().problem
             return tracing.record(self._number, problem, (q, q_rest, k, v), out, lse, scales, Style(*style))
         plan = self._plan or self._planned()
-        results: tuple[torch.Tensor, Any] = native.run_planned(
-            plan, (q, q_rest, k, v, *scales, style), {"out": out, "lse": lse}
+        results: tuple[torch.Tensor, Any] = native.run_operands(
+            plan, q, q_rest, k, v, scale, rest_scale, out_scale, style, out, lse
         )
         if (graphs := self._graphs) and self.device.type == "cuda" and gpu(self.device.index).is_capturing():
             graphs.captured_queries = min(graphs.captured_queries, len(q))

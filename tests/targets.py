@@ -6,9 +6,17 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import ferrule
+from ferrule.attention import launches as attention_launches
+from ferrule.attention import tiling
 from ferrule.hardware import properties
 from ferrule.products import plans, spaces
 from ferrule.quant import fp4, fp8, tensor
+
+KERNELS = [
+    *[(attention_launches, "merge_splits"), (tiling, "tuned_attend"), (plans, "merge_splits")],
+    *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
+]
+KERNEL_MAKERS = [(tiling, "hopper_kernel"), (spaces, "tuned")]
 
 
 class Launch(NamedTuple):
@@ -16,14 +24,21 @@ class Launch(NamedTuple):
     args: tuple
     kwargs: dict
 
+    @property
+    def arguments(self):
+        return {**dict(zip(self.kernel.arg_names, self.args, strict=False)), **self.kwargs}
+
     def named(self, name):
-        return {**dict(zip(self.kernel.arg_names, self.args, strict=False)), **self.kwargs}[name]
+        return self.arguments[name]
 
     def compile(self, target):
-        """The first config's binary."""
+        """The binary of the first config that pruning leaves."""
         kernel = self.kernel
-        if hasattr(kernel, "configs"):
-            kernel = ferrule.autotune(kernel.configs[:1], [])(kernel.fn)
+        if configs := getattr(kernel, "configs", None):
+            if kernel.early_config_prune:
+                with pretending(target):
+                    configs = kernel.early_config_prune(configs, self.arguments)
+            kernel = ferrule.autotune(configs[:1], [])(kernel.fn)
         [future] = ferrule.compile_async(kernel, *self.args, **self.kwargs, target=target)
         return future.result()
 
@@ -39,12 +54,13 @@ def pretending(target):
         def __getitem__(self, grid):
             return lambda *args, **kwargs: launches.append(Launch(self.kernel, args, kwargs))
 
-    tuned = spaces.tuned
+    def collecting_from(make):
+        return lambda *args: Collecting(make(*args))
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(ferrule.settings(verify=True))  # any change of settings drops the plans that are kept
         stack.enter_context(mock.patch.object(properties, "_look_up", lambda _: device))
-        stack.enter_context(mock.patch.object(spaces, "tuned", lambda family: Collecting(tuned(family))))
-        kernels = {plans: "merge_splits", fp4: "quantize_fp4", fp8: "quantize_fp8", tensor: "dequantize_fp4"}
-        for module, name in kernels.items():
-            stack.enter_context(mock.patch.object(module, name, Collecting(getattr(module, name))))
+        for places, wrap in ((KERNELS, Collecting), (KERNEL_MAKERS, collecting_from)):
+            for module, name in places:
+                stack.enter_context(mock.patch.object(module, name, wrap(getattr(module, name))))
         yield launches
