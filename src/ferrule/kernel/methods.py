@@ -1,15 +1,12 @@
 """The methods that make a Triton kernel ferrule's. Subclasses inherit them; `patch()` puts them on Triton's classes."""
 
-import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
-from ferrule.hardware.devices import current_gpu_index
-from ferrule.launch import arguments, layers, tensors
+from ferrule.launch import layers
+from ferrule.launch.dynamo import hidden_from_dynamo
 from ferrule.launch.launcher import Launcher
 from ferrule.launch.layers import HEURISTICS, JIT, TUNER, native
 from ferrule.triton_api import STOCK_GETITEM, STOCK_HEURISTICS_RUN, STOCK_PRUNE, Config
@@ -19,10 +16,12 @@ from ferrule.tune.selector import Selector, start_compiles
 getitem = native.with_grid
 
 
+@hidden_from_dynamo
 def jit_run(self: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
     return native.run(self, args, kwargs, grid, warmup, JIT)
 
 
+@hidden_from_dynamo
 def tuner_run(self: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
     return native.run(self, args, kwargs, grid, warmup, TUNER)
 
@@ -65,19 +64,6 @@ def tuner_prune_configs(self: Any, kwargs: dict[str, Any]) -> list[Config]:
     return configs
 
 
-def _keep_dynamo_out(*functions: Callable[..., Any]) -> None:
-    """After a graph break Dynamo would compile these, and warn about the C in them. `torch.compiler.disable` would
-    do, but it imports Dynamo and slows every call."""
-    codes = [function.__code__ for function in functions]
-    with contextlib.suppress(AttributeError):  # private to torch
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        for code in codes:
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-
-
-_keep_dynamo_out(jit_run, tuner_run, layers.Node.miss, layers.node_of)
-_keep_dynamo_out(tensors.packed_accessors, arguments.read_object, arguments.constant_token, current_gpu_index)
 layers.register(JIT, jit_run, Launcher)
 layers.register(TUNER, tuner_run, Selector)
 layers.register(HEURISTICS, heuristics_run)

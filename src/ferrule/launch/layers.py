@@ -1,7 +1,5 @@
 """Joins Python to the native launcher: which layers it may walk through, and the node that each keeps."""
 
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 
 from ferrule.hardware.devices import current_gpu_index
 from ferrule.launch import arguments, tensors
+from ferrule.launch.dynamo import hidden_from_dynamo
 from ferrule.launch.signature import native_signature
 from ferrule.locks import Lock
 from ferrule.triton_api import STOCK_HEURISTICS_RUN, STOCK_JIT_RUN, JITFunction, TensorDescriptor
@@ -37,20 +36,14 @@ _roles: dict[Any, int] = {STOCK_JIT_RUN: JIT, STOCK_HEURISTICS_RUN: HEURISTICS}
 _node_classes: dict[int, Callable[[Any], "Node"]] = {}
 
 
-@functools.cache
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Any:
-    return torch.compiler.disable(function)
-
-
 class Table(native.Node):
     """Entries by key. The C extension calls `miss` for any call that they cannot serve."""
 
     resolve: Callable[..., Any]
 
+    @hidden_from_dynamo
     def miss(self, *call: Any) -> Any:
-        # After a graph break Dynamo traces whatever Python runs next.
-        resolve = type(self).resolve
-        return (_hidden_from_dynamo(resolve) if "torch._dynamo" in sys.modules else resolve)(self, *call)
+        return self.resolve(*call)
 
     def remember(self, key: bytes | None, entry: native.Entry) -> native.Entry:
         if key is not None:
@@ -109,12 +102,12 @@ def base_function(layer: Any) -> JITFunction:
 native.configure(
     missing=MISSING,
     roles=_roles,
-    attach=node_of,
-    accessors=tensors.packed_accessors,
-    read_object=arguments.read_object,
-    constant_token=arguments.constant_token,
+    attach=hidden_from_dynamo(node_of),
+    accessors=hidden_from_dynamo(tensors.packed_accessors),
+    read_object=hidden_from_dynamo(arguments.read_object),
+    constant_token=hidden_from_dynamo(arguments.constant_token),
     string_tokens=arguments.string_tokens,
-    current_device=current_gpu_index,
+    current_device=hidden_from_dynamo(current_gpu_index),
     deterministic=torch._C._get_deterministic_algorithms,
     interceptors=tensors.INTERCEPTORS,
     grad_enabled=torch.is_grad_enabled,

@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ferrule.errors import FerruleError, summarize
+from ferrule.launch.dynamo import frames, hidden_from_dynamo
 from ferrule.launch.layers import native
 from ferrule.launch.tensors import address_of
 from ferrule.log import warn_once
@@ -21,15 +22,6 @@ INVALID = "PyTorch refuses the call too"
 DUAL = "forward-mode differentiation is active"
 BYPASSED = "a dispatch mode is being bypassed"
 OTHER = "other reasons"
-
-_frames: Any = torch._C._dynamo.eval_frame
-
-
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """So is all that it calls. Unlike `compiler.disable`, this is free."""
-    skip = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 class _Refusal(NamedTuple):
@@ -63,7 +55,7 @@ class Route(native.Route):
             dual=DUAL,
             bypassed=BYPASSED,
             mode_count=torch._C._len_torch_dispatch_stack,
-            dynamo_callback=_frames.get_eval_frame_callback,
+            dynamo_callback=frames.get_eval_frame_callback,
             set_versions=torch._C._autograd._unsafe_set_version_counter,
             grad_mode=(address_of("grad_mode_is_enabled"), address_of("grad_mode_set_enabled")),
         )
@@ -73,7 +65,7 @@ class Route(native.Route):
         before, self._taken = self._taken, Counts(self.routed, dict(self._fallbacks))
         return Counts(self._taken.routed - before.routed, Counter(self._taken.fallbacks) - Counter(before.fallbacks))
 
-    @_hidden_from_dynamo
+    @hidden_from_dynamo
     def serve_hidden(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.serve(*args, **kwargs)
 
