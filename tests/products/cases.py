@@ -9,6 +9,7 @@ import triton.language as tl
 import ferrule
 from ferrule import math as fm
 from ferrule import quant
+from tests.quant import formats
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -181,6 +182,17 @@ def mxfp4_weights(bench):
         bench.check(bench.random(M, K, dtype=dtype), bench.weight(bench.size(24, 72), K, format="mxfp4").T)
 
 
+def nan_in_the_padding_of_fp4_scales(bench):
+    for format, layout, K, split_k in (("nvfp4", "128x4", 77, 1), ("mxfp4", "8x4", 1088, 2)):
+        x = bench.random(20, K)
+        _, linear, values = formats.quantized(x, format)
+        padding = formats.laid_out(torch.ones_like(linear), layout) == 0
+        data, scales = quant.fp4_quantize(x, format=format, layout=layout)
+        scales.view(torch.uint8).view(-1)[padding.to(bench.device)] = 0xFF
+        a, b = bench.random(3, K), quant.FP4Tensor(data, scales, layout=layout, original_shape=x.shape)
+        bench.check(a, b.T, wide(a) @ values.T.to(wide(a)), split_k=split_k)
+
+
 def fp4_batched_split_and_sharing_scales(bench):
     N, K = bench.size((24, 1040), (40, 2080))
     a, whole, bias = bench.random(2, 2, K), bench.weight(2, N, K), bench.random(N)
@@ -230,6 +242,7 @@ PORTABLE_ONLY = [
     fp8_that_is_widened,
     nvfp4_weights,
     mxfp4_weights,
+    nan_in_the_padding_of_fp4_scales,
     fp4_batched_split_and_sharing_scales,
     groups_of_which_some_are_empty,
     groups_of_quantized_weights,

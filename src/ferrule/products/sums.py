@@ -100,6 +100,8 @@ def sum_by_pointers(
         w = _load(b, b_inside, b_at, b_length - step * (STEP // PACKING), WHOLE, B_FP8)
         if FP4_BLOCK:
             scale_bytes = _load(scales, b_inside, scale_at, scale_width - step * (STEP // FP4_BLOCK), WHOLE)
+            if SCALE_TILE > 1 and K_MULTIPLE % (4 * FP4_BLOCK) != 0:  # Padding may be NaN, which a zero cannot cancel.
+                scale_bytes = tl.where(scale_at * FP4_BLOCK < a_length - step * STEP, scale_bytes, 0)
             w = unpack(w, scale_bytes, x.dtype, FP4_BLOCK, PTX)
             scales += STEP // FP4_BLOCK * SCALE_TILE
         total = _add_product(total, x, w, SWAP, PRECISION)
