@@ -42,19 +42,20 @@ def refused(message):
         ({"indptr": [0, 3, 2]}, r"indptr\[2\] is 2, but it must not be negative or less than"),
         ({"seq_lens": [32, 4]}, r"seq_lens\[1\] is 4"),
         ({"num_qo_heads": 5}, r"num_qo_heads \(5\) must be a multiple of num_kv_heads \(2\)"),
-        ({"head_dim": 257}, "head_dim must be an integer from 1 to 256, not 257"),
-        ({"page_size": 0}, "page_size must be an integer"),
-        ({"pos_encoding_mode": "ALIBY"}, "pos_encoding_mode cannot be 'ALIBY'. Did you mean 'ALIBI'"),
+        ({"head_dim": 257}, "head_dim must be a whole number from 1 to 256, not 257"),
+        ({"page_size": 0}, "page_size must be a whole number"),
+        ({"pos_encoding_mode": "ALIBY"}, "no pos_encoding_mode 'ALIBY'. Did you mean 'ALIBI'"),
         ({"pos_encoding_mode": "ROPE_LLAMA", "head_dim": 7}, "head_dim must be even"),
         ({"logits_soft_cap": -1.0}, "logits_soft_cap must be one positive"),
         ({"sm_scale": float("nan")}, "sm_scale must be one positive"),
+        ({"logits_soft_cap": 1e39}, "logits_soft_cap must be one positive"),
         ({"q_data_type": torch.float8_e4m3fn}, "q_data_type must be one of"),
         ({"kv_data_type": "bfloat16"}, "kv_data_type must be one of torch.float16, torch.float8"),
         ({"block_tables": torch.zeros(2, 2)}, "does not support block_tables"),
         ({"causal": True}, "no option 'causal'"),
         ({"fixed_split_size": 1, "backend": "triton"}, "needs 288 bytes of float_workspace_buffer, which has 0"),
         ({"backend": "hopper"}, "it is for sm_90, not cpu"),
-        ({"backend": "cudnn"}, "backend cannot be 'cudnn'"),
+        ({"backend": "cudnn"}, "no backend 'cudnn'"),
     ],
 )
 def test_a_bad_plan(changes, message):
@@ -74,7 +75,8 @@ def warm(request):
     [
         ({"q": Q.float()}, "q is torch.float32, but the plan's q_data_type is torch.float16"),
         ({"q": Q[:1]}, r"q must have the shape \[2, 4, 8\], not \[1, 4, 8\]"),
-        ({"q": None}, "q must be a tensor, not a NoneType"),
+        ({"q": None}, "'q' must be a tensor, not NoneType"),
+        ({"q": torch._neg_view(Q)}, "'q' is sparse, nested or lazily negated"),
         ({"q": Q.to("meta")}, "q must be on cpu, not meta"),
         ({"paged_kv_cache": CACHE[:4]}, "There are 4 pages in paged_kv_cache's keys, but the plan reads number 4"),
         ({"paged_kv_cache": CACHE.transpose(2, 3)}, "as NHD the page size is 2, but the plan has 16"),
@@ -136,7 +138,7 @@ def test_bad_small_operations():
     lse, none = torch.zeros(2, 4), indptr([])[:0]
     with refused("v is expanded"):
         attention.merge_state_in_place(Q[:1].expand(2, 4, 8), lse, Q, lse)
-    with refused("nnz must be an integer from 0"):
+    with refused("nnz must be a whole number from 0"):
         attention.get_batch_indices_positions(indptr([]), none, -1)
     with refused(r"positions must have the shape \[1\]"):
         attention.get_batch_indices_positions(indptr([]), none, 1, positions=none)

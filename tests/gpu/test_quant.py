@@ -28,6 +28,7 @@ def test_every_layout_with_padding(layout):
 def test_odd_lengths_and_extreme_blocks():
     check_fp4(spread(37, 6, dtype=torch.float16, device="cuda").T, "nvfp4", global_scale=3)
     formats.check_extreme_blocks("cuda")
+    formats.check_extreme_scales("cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

@@ -123,6 +123,22 @@ def check_extreme_blocks(device):
     assert quant.fp4_dequantize(data, scales, layout="linear")[1:3].isnan().all()
 
 
+def check_extreme_scales(device):
+    """Near fp32's limits a scale's reciprocal or its ratio to another is out of range, or short of bits."""
+    x = spread(64, 32, device=device)
+    x[0, :8], x[0, 8:16] = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]), 0
+    for scale in (2.0**127, 1.3e38, 7e35, 2.0**65, 2.0**-65, 3 * 2.0**-120, 2.0**-126):
+        values = (x.double() / scale).float()  # some overflow at the small end
+        check_fp4(values.nan_to_num(), "nvfp4", global_scale=scale)
+        check_fp4(values, "nvfp4", global_scale=torch.tensor(scale, device=device))
+    for scale in (2.0**127, 3 * 2.0**119, 2.0**-126, 3 * 2.0**-135):
+        values, given = (x.double() * scale * 16).float(), torch.tensor(scale, device=device)
+        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+            limit = torch.finfo(dtype).max
+            expected = (values.cpu().double() / scale).clamp(-limit, limit).float().to(dtype).float()
+            assert torch.equal(quant.fp8_quantize(values, given, dtype=dtype)[0].cpu().float(), expected)
+
+
 def check_fp8(x, per, dtype=torch.float8_e4m3fn, scale=None):
     data, found = quant.fp8_quantize(x, scale, per=per, dtype=dtype)
     x, limit = x.cpu().double(), torch.finfo(dtype).max

@@ -1,5 +1,6 @@
 """Quantizing on the CPU, against the formats' definitions."""
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -48,6 +49,19 @@ def test_empty_tensors():
 
 def test_zeros_nan_infinity_overflow_and_underflow():
     formats.check_extreme_blocks("cpu")
+
+
+def test_scales_near_the_limits_of_fp32():
+    formats.check_extreme_scales("cpu")
+
+
+def test_numpy_numbers_count_as_numbers():
+    x = spread(9, 32)
+    check_fp4(x, "nvfp4", global_scale=np.float32(3))
+    check_fp8(x, "tensor", scale=np.float32(0.5))
+    data, scales = quant.fp4_quantize(x, 3)
+    part = quant.FP4Tensor(data[4:], scales, np.int64(3), start_row=np.int32(4), original_shape=list(np.array([5, 32])))
+    assert torch.equal(part.dequantize(), formats.quantized(x, "nvfp4", 3)[2][4:].float())
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz])
@@ -114,7 +128,7 @@ X = torch.ones(2, 4, 32)
         (lambda: quant.fp4_quantize(X[0, 0, 0]), r"shape \(\), but needs 1"),
         (lambda: quant.fp4_quantize(X, format="nvfp"), "no format 'nvfp'. Did you mean 'nvfp4'"),
         (lambda: quant.fp4_quantize(X, layout=0), "no layout 0"),
-        (lambda: quant.fp4_quantize(X, 0.0), "positive, finite number, not 0.0"),
+        (lambda: quant.fp4_quantize(X, 0.0), "one positive number from .* not 0.0"),
         (lambda: quant.fp4_quantize(X, torch.ones(4)), r"shape \(4,\).*each of the 2 matrices"),
         (lambda: quant.fp4_quantize(X, torch.ones(1).half()), "'global_scale' is float16"),
         (lambda: quant.fp4_quantize(X, torch.ones(1, device="meta")), "'global_scale' is on meta"),

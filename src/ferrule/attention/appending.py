@@ -10,11 +10,12 @@ from ferrule import math
 from ferrule.attention import operands
 from ferrule.attention.choice import by_device
 from ferrule.attention.indexing import read_starts
-from ferrule.attention.problem import FP8_DTYPES, WIDE_DTYPES, positive, read_layout
+from ferrule.attention.problem import FP8_DTYPES, positive, read_layout
 from ferrule.backends.dispatcher import dispatch
 from ferrule.errors import OperandError
 from ferrule.generate.dtypes import short_name
 from ferrule.kernel.decorators import jit
+from ferrule.quant.checks import FLOATS
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 Tensors = tuple[torch.Tensor, ...]
@@ -145,7 +146,7 @@ def _write(
     """`new` has the tokens as [tokens, heads, dims], and the caches are [pages, slots, heads, dims]."""
     first, device = next(iter(new.values())), caches[0].device
     factors = tuple(positive(name, scale, 1.0) for name, scale in scales.items())
-    quantizes = caches[0].dtype in FP8_DTYPES and first.dtype in WIDE_DTYPES
+    quantizes = caches[0].dtype in FP8_DTYPES and first.dtype in FLOATS
     if factors != (1.0, 1.0) and not quantizes:
         raise OperandError(f"{' and '.join(scales)} apply only where wider tokens are written into an FP8 cache.")
     for (name, values), cache in zip(new.items(), caches, strict=True):

@@ -121,7 +121,8 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
                 f"q_len_per_req is {q_len_per_req}, but the plan has {self._declared}. Pass it to plan()."
             )
         k, v = members(paged_kv_cache)
-        if not (return_lse or others) and lse is q_scale is k_scale is v_scale is enable_pdl is window_left is None:
+        unscaled = q_scale is None and k_scale is None and v_scale is None
+        if unscaled and lse is None and enable_pdl is None and window_left is None and not (return_lse or others):
             return self._run(q, None, k, v, out)[0]
         style = self._style(return_lse or lse is not None, enable_pdl, window_left, others)
         results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style)

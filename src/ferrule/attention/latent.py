@@ -169,7 +169,8 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             ckv_cache, kpe_cache = _parts(
                 "kv_cache", kv_cache, (ckv_cache, kpe_cache), latent_dim, declared.kv_cache_layout
             )
-        if not (return_lse or return_lse_base_on_e) and lse is ckv_scale is kpe_scale is declared.pdl is None:
+        unscaled = ckv_scale is None and kpe_scale is None
+        if unscaled and lse is None and declared.pdl is None and not (return_lse or return_lse_base_on_e):
             return self._run(q_nope, q_pe, ckv_cache, kpe_cache, out)[0]
         if return_lse_base_on_e and declared.lse_mode == "base2":
             raise ArgumentError("return_lse_base_on_e is True, but the plan's lse_mode is 'base2'.")

@@ -16,6 +16,7 @@ from ferrule.errors import ArgumentError
 from ferrule.generate.dtypes import short_name
 from ferrule.hardware.properties import Properties
 from ferrule.launch.layers import native
+from ferrule.quant.codes import converts_fp8
 from ferrule.triton_api.host_math import cdiv
 
 LOG2_E = math.log2(math.e)
@@ -48,7 +49,7 @@ class Geometry:
 
 
 def reads_fp8_itself(device: Properties) -> bool:
-    return device.vendor == "cpu" or (device.vendor == "nvidia" and "fp8" in device.features)
+    return device.vendor == "cpu" or converts_fp8(device)
 
 
 def _pdl_options(style: Style, device: Properties) -> dict[str, bool]:

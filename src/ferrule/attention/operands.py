@@ -1,12 +1,13 @@
 """The forms of a KV cache, and the checks of `run`'s tensors against its plan."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from ferrule.attention.problem import WIDE_DTYPES, Problem
+from ferrule.attention.problem import OWNER, Problem
 from ferrule.errors import OperandError
+from ferrule.quant.checks import FLOATS, check_tensor
 
 
 class Style(NamedTuple):
@@ -18,28 +19,22 @@ class Style(NamedTuple):
     pdl: bool | None = None
 
 
-def tensor(name: str, value: Any, *ranks: int) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        raise OperandError(f"{name} must be a tensor, not a {type(value).__name__}.")
+def tensor(name: str, value: Any, *ranks: int, dtypes: Collection[torch.dtype] | None = None) -> torch.Tensor:
+    check_tensor(OWNER, name, value, dtypes)
     if ranks and value.ndim not in ranks:
         raise OperandError(
             f"{name} must have {' or '.join(map(str, ranks))} axes, but has the shape {list(value.shape)}."
         )
-    return value
+    return cast(torch.Tensor, value)
 
 
 def floats(name: str, value: Any, *ranks: int) -> torch.Tensor:
-    found = tensor(name, value, *ranks)
-    if found.dtype not in WIDE_DTYPES:
-        raise OperandError(f"{name} must be float16, bfloat16 or float32, not {found.dtype}.")
-    return found
+    return tensor(name, value, *ranks, dtypes=FLOATS)
 
 
 def integers(name: str, value: Any, count: int | None = None, device: torch.device | None = None) -> torch.Tensor:
     """A dense vector, left where it is."""
-    found = tensor(name, value, 1)
-    if found.dtype not in (torch.int32, torch.int64):
-        raise OperandError(f"{name} must be int32 or int64, not {found.dtype}.")
+    found = tensor(name, value, 1, dtypes=(torch.int32, torch.int64))
     expect(name, found, found.shape if count is None else (count,), None, device or found.device)
     return found.contiguous()
 

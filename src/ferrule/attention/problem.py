@@ -1,19 +1,19 @@
 """What is to be computed, apart from the batch: heads, dtypes, mask and scores."""
 
-import math
-import numbers
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ferrule.errors import ArgumentError, suggest
+from ferrule.errors import ArgumentError
+from ferrule.quant import checks
+from ferrule.quant.checks import FLOATS
 
+OWNER = "attention"
 MAX_HEAD_DIM = 256
 MAX_LATENT_DIM, MAX_POSITIONAL_DIM = 512, 64
 MAX_INDEX = 2**31 - 2**20  # the table has 32-bit words, and a block may reach past its stretch
-WIDE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -57,25 +57,19 @@ class Problem:
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_INDEX) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise ArgumentError(f"{name} must be an integer from {least} to {most}, not {value!r}.")
-    return int(value)
+    return checks.whole_number(OWNER, name, value, least, most)
 
 
 def positive(name: str, value: Any, default: float | None = None) -> float:
     """A tensor of one element counts as its value."""
     if value is None and default is not None:
         return default
-    is_number = value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, numbers.Real)
-    if not is_number or not 0 < float(value) < math.inf:
-        raise ArgumentError(f"{name} must be one positive, finite number, not {value!r}.")
-    return float(value)
+    is_one_value = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta
+    return checks.positive(OWNER, name, value.item() if is_one_value else value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
-    return value
+    return checks.chosen(OWNER, name, value, {choice: choice for choice in choices})
 
 
 def read_layout(kv_layout: Any) -> str:
@@ -100,8 +94,8 @@ def is_fp8(dtype: Any) -> bool:
 
 def read_dtypes(q: Any, kv: Any, out: Any) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
     """The other two follow that of the queries."""
-    q = _dtype("q_data_type", q, WIDE_DTYPES)
-    return q, _dtype("kv_data_type", kv or q, (q, *FP8_DTYPES)), _dtype("o_data_type", out or q, WIDE_DTYPES)
+    q = _dtype("q_data_type", q, FLOATS)
+    return q, _dtype("kv_data_type", kv or q, (q, *FP8_DTYPES)), _dtype("o_data_type", out or q, FLOATS)
 
 
 def read_problem(

@@ -126,6 +126,17 @@ def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`maximum` without promotion, for a reduction to combine with."""
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
 def clamp(x: tl.tensor, min: tl.tensor = None, max: tl.tensor = None) -> tl.tensor:
     """NaN if any of the three is, and `max` where the bounds cross."""
     RESULT: tl.constexpr = result_type(x, min, max)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ferrule import math as fm
+from ferrule.math.arithmetic import larger
 
 NO_EXPONENTIALS = (-math.inf, 0)
 NO_MOMENTS = (0, 0, 0)
@@ -19,16 +20,6 @@ def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
-
-
-@triton.jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
-
-
-@triton.jit
-def smaller(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.minimum(a, b, tl.PropagateNan.ALL)
 
 
 @triton.jit

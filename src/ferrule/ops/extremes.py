@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.errors import ArgumentError
-from ferrule.ops.combines import comparable, larger, smaller
+from ferrule.math.arithmetic import larger, smaller
+from ferrule.ops.combines import comparable
 from ferrule.ops.comparisons import maximum, minimum
 from ferrule.ops.kernels import NUMBERS, Function
 from ferrule.ops.reductions import group

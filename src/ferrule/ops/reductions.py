@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.errors import OperandError
+from ferrule.math.arithmetic import larger, smaller
 from ferrule.ops import combines
 from ferrule.ops.direct import passes_to
 from ferrule.ops.groups import Group
@@ -78,7 +79,7 @@ _logsumexp = make_reduction(
     like=_torch_logsumexp,
 )
 _count_nonzero = make_reduction("count_nonzero", combines.add, 0, combines.one_if_nonzero, outputs="ALWAYS_LONG")
-_all, _any = _for_truth("all", combines.smaller, 1), _for_truth("any", combines.larger, 0)
+_all, _any = _for_truth("all", smaller, 1), _for_truth("any", larger, 0)
 
 
 @group.function()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError
+from ferrule.math.arithmetic import larger, smaller
 from ferrule.ops import combines
 from ferrule.ops.combines import add
 from ferrule.ops.kernels import FLOATS, Function
@@ -136,8 +137,8 @@ _NORMS = {
     0: _norm(0, add, 0, combines.one_if_nonzero),
     1: _norm(1, add, 0, _magnitude),
     2: _norm(2, add, 0, combines.square, _root),
-    math.inf: _norm(math.inf, combines.larger, 0, _magnitude, filled=True),
-    -math.inf: _norm(-math.inf, combines.smaller, math.inf, _magnitude, filled=True),
+    math.inf: _norm(math.inf, larger, 0, _magnitude, filled=True),
+    -math.inf: _norm(-math.inf, smaller, math.inf, _magnitude, filled=True),
 }
 _positive_norm = _norm(None, add, 0, _power, _inverse_power)
 _negative_norm = _norm(None, add, 0, _power, _inverse_power, filled=True)

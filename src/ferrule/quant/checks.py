@@ -1,5 +1,6 @@
-"""Checks of arguments. `owner` is the function or class that an error names."""
+"""Checks of arguments, which products and attention share. `owner` is what an error names first."""
 
+import numbers
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -24,6 +25,25 @@ def chosen(owner: str, name: str, word: Any, choices: Mapping[str, _Value]) -> _
 def check_dtype(owner: str, name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:
     if dtype not in allowed:
         raise OperandError(f"{owner}: {name} is {short_name(dtype)}, not {' or '.join(map(short_name, allowed))}.")
+
+
+def is_whole_number(value: Any) -> bool:
+    """NumPy's count, but no bool or tensor."""
+    return isinstance(value, numbers.Integral | torch.SymInt) and not isinstance(value, bool)
+
+
+def whole_number(owner: str, name: str, value: Any, least: int, most: int | None = None) -> int:
+    if not is_whole_number(value) or value < least or (most is not None and int(value) > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ArgumentError(f"{owner}: {name} must be a whole number {bounds}, not {value!r}.")
+    return int(value)
+
+
+def positive(owner: str, name: str, value: Any) -> float:
+    """A number that stays positive and finite in a kernel's fp32."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 2.0**-126 <= float(value) <= 2.0**127:
+        raise ArgumentError(f"{owner}: {name} must be one positive number from 2**-126 to 2**127, not {value!r}.")
+    return float(value)
 
 
 def check_count(owner: str, name: str, value: Any, least: int) -> None:
@@ -65,18 +85,16 @@ def is_traced(owner: str, tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and is_intercepted(tensor)
 
 
-def check_scale_number(owner: str, name: str, value: Any) -> None:
-    if type(value) not in (int, float) or not 2.0**-126 <= value <= 2.0**127:
-        raise ArgumentError(f"{owner}: {name} must be a float32 tensor or a positive, finite number, not {value!r}.")
-
-
-def check_global_scale(owner: str, scale: Any, format: str, shape: tuple[int, ...], device: torch.device) -> None:
+def read_global_scale(
+    owner: str, scale: Any, format: str, shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor | float:
     """`shape` is that of the values."""
     if format == "mxfp4":
         raise ArgumentError(f"{owner}: MXFP4 has no global scale, but it is {scale!r}.")
     if not isinstance(scale, torch.Tensor):
-        return check_scale_number(owner, "global_scale", scale)
+        return positive(owner, "global_scale", scale)
     check_tensor(owner, "global_scale", scale, [torch.float32], device=device)
     if scale.numel() != 1 and (len(shape) < 3 or tuple(scale.shape) != shape[:1] or not scale.is_contiguous()):
         each = f", or be contiguous with one for each of the {shape[0]} matrices" if len(shape) > 2 else ""
         raise OperandError(f"{owner}: 'global_scale' has the shape {tuple(scale.shape)}. It must have one value{each}.")
+    return scale

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ferrule.hardware.properties import device
+from ferrule.hardware.properties import Properties, device
 from ferrule.math import float_to_fp8, fp8_to_float
 
 # The elements that share a scale. The kernels tell the formats by these.
@@ -13,10 +13,20 @@ NVFP4_BLOCK, MXFP4_BLOCK = tl.constexpr(16), tl.constexpr(32)
 _ROUNDER = tl.constexpr(2.0**23)
 
 
-def converts_e4m3(where: torch.device) -> bool:
-    """Whether the device has instructions for that, which the kernels call IN_HARDWARE."""
+def converts_fp8(where: torch.device | Properties) -> bool:
+    """Whether the device has instructions for e4m3 and e5m2, which the kernels call IN_HARDWARE."""
     found = device(where)
     return found.vendor == "nvidia" and "fp8" in found.features
+
+
+@triton.jit
+def moderation(scale: tl.tensor) -> tl.tuple:
+    """A power of two that brings a scale far enough from fp32's limits for `ratio`, and its inverse."""
+    large, small = scale > 2.0**64, scale < 2.0**-64
+    return (
+        tl.where(large, 2.0**-64, tl.where(small, 2.0**64, 1.0)),
+        tl.where(large, 2.0**64, tl.where(small, 2.0**-64, 1.0)),
+    )
 
 
 @triton.jit
@@ -39,13 +49,13 @@ def to_e4m3(x: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode(size: tl.tensor, signed: tl.tensor) -> tl.tensor:
-    """The nearest code for a size and the sign of `signed`, in the low byte of a uint32.
+def encode(size: tl.tensor, power: tl.tensor, signed: tl.tensor) -> tl.tensor:
+    """The nearest code for a size times a power of two, with the sign of `signed`, in the low byte of a uint32.
 
     As a function of the value, the code is the least of four lines, so rounding it sends a tie to the even code.
     """
-    code = tl.minimum(size * 2.0 + _ROUNDER, size + (_ROUNDER + 2))
-    code = tl.minimum(code, tl.minimum(size * 0.5 + (_ROUNDER + 4), _ROUNDER + 7))
+    code = tl.minimum(size * (power * 2.0) + _ROUNDER, size * power + (_ROUNDER + 2))
+    code = tl.minimum(code, tl.minimum(size * (power * 0.5) + (_ROUNDER + 4), _ROUNDER + 7))
     return code.to(tl.uint32, bitcast=True) | (signed.to(tl.uint32, bitcast=True) >> 28 & 8)
 
 

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from ferrule.quant.checks import FLOATS, check_global_scale, check_tensor, chosen, is_traced
-from ferrule.quant.codes import converts_e4m3
+from ferrule.quant.checks import FLOATS, check_tensor, chosen, is_traced, read_global_scale
+from ferrule.quant.codes import converts_fp8
 from ferrule.quant.fp4_kernels import quantize_fp4, rows_per_scale, split_global_scale, tiling
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.quant.maxima import find_global_scales
@@ -36,7 +36,7 @@ def fill(
         programs, tile = tiling(padded_rows, width, block, tile_rows)
         given = global_scale if global_scales is None else global_scales
         sizes = rows, padded_rows, length, data.shape[-1], width, *matrix.stride(), rows_per_scale(rows, global_scales)
-        quantize_fp4[(programs,)](matrix, given, data, scales, *sizes, IN_HARDWARE=converts_e4m3(x.device), **tile)
+        quantize_fp4[(programs,)](matrix, given, data, scales, *sizes, IN_HARDWARE=converts_fp8(x.device), **tile)
 
 
 def fp4_quantize(
@@ -52,7 +52,7 @@ def fp4_quantize(
     check_tensor(owner, "x", x, FLOATS, least_rank=1)
     dtype, tile_rows = chosen(owner, "format", format, _SCALE_DTYPES), chosen(owner, "layout", layout, TILE_ROWS)
     if global_scale is not None:
-        check_global_scale(owner, global_scale, format, tuple(x.shape), x.device)
+        global_scale = read_global_scale(owner, global_scale, format, tuple(x.shape), x.device)
 
     launch = fill
     if is_traced(owner, x):

@@ -5,18 +5,19 @@ import triton
 import triton.language as tl
 
 from ferrule.kernel.decorators import jit
+from ferrule.math.arithmetic import larger
 from ferrule.quant.codes import (
     NVFP4_BLOCK,
     decode,
     decode_scale,
     encode,
     encode_scale,
+    moderation,
     ratio,
     scale_column_offset,
     scale_row_offset,
     times,
 )
-from ferrule.quant.maxima import larger
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _TILE = 8192
@@ -92,10 +93,11 @@ def quantize_fp4(
 
     if BLOCK == NVFP4_BLOCK:
         whole = _global_scale(global_scale, row, rows, rows_per_scale)
-        byte = encode_scale(largest, whole, BLOCK, IN_HARDWARE)
-        factor = ratio(whole, decode_scale(byte, BLOCK, IN_HARDWARE))
+        inward, power = moderation(whole)
+        byte = encode_scale(largest * power, whole * inward, BLOCK, IN_HARDWARE)
+        factor = ratio(whole * inward, decode_scale(byte, BLOCK, IN_HARDWARE))
     else:
-        byte = encode_scale(largest, None, BLOCK, IN_HARDWARE)
+        byte, power = encode_scale(largest, None, BLOCK, IN_HARDWARE), 1.0
         factor = ((254 - byte.to(tl.int32)) << 23).to(tl.float32, bitcast=True)
     place = scale_row_offset(row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
     tl.store(scales + place, byte, (row < padded_rows) & (column < width))
@@ -103,7 +105,7 @@ def quantize_fp4(
     packed = ()  # type: tl.tuple
     for index in tl.static_range(len(pieces)):
         size = times(tl.abs(pieces[index]), factor) if BLOCK == NVFP4_BLOCK else tl.abs(pieces[index]) * factor
-        even, odd = encode(size, pieces[index]).reshape(ROWS * COLUMNS, PIECE // 2, 2).split()
+        even, odd = encode(size, power, pieces[index]).reshape(ROWS * COLUMNS, PIECE // 2, 2).split()
         packed = packed + ((even + odd * 16).to(tl.uint8),)
     if len(packed) == 4:
         joined = tl.join(tl.join(packed[0], packed[1]), tl.join(packed[2], packed[3])).permute(0, 3, 2, 1)

@@ -7,9 +7,10 @@ from ferrule.errors import OperandError
 from ferrule.generate.dtypes import short_name
 from ferrule.kernel.decorators import jit
 from ferrule.math import float_to_fp8
-from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_dtype, check_scale_number, check_tensor, chosen, is_traced
-from ferrule.quant.codes import converts_e4m3, ratio, times, to_e4m3
-from ferrule.quant.maxima import find_fp8_scales, fp8_scale, larger
+from ferrule.math.arithmetic import larger
+from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_dtype, check_tensor, chosen, is_traced, positive
+from ferrule.quant.codes import converts_fp8, moderation, ratio, times, to_e4m3
+from ferrule.quant.maxima import find_fp8_scales, fp8_scale
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _OWNER = "fp8_quantize"
@@ -50,10 +51,11 @@ def quantize_fp8(
         tl.store(scales + row, scale, row < rows)
     else:
         scale = tl.load(scales + row * scale_stride, row < rows, 1.0)
-    reach, factor = 2.0 * limit * scale, ratio(1.0, scale)
+    inward, _ = moderation(scale)
+    reach, factor = 2.0 * limit * (scale * inward), ratio(1.0, scale * inward)
     for index in tl.static_range(PIECES):
         at = first + index * WIDTH
-        values = times(tl.clamp(pieces[index].to(tl.float32), -reach, reach, tl.PropagateNan.ALL), factor)
+        values = times(tl.clamp(pieces[index].to(tl.float32) * inward, -reach, reach, tl.PropagateNan.ALL), factor)
         codes = to_e4m3(values, IN_HARDWARE) if FORMAT == "float8_e4m3fn" else float_to_fp8(values, FORMAT, True)
         tl.store(data + row * length + at, codes, (row < rows) & (at < length))
 
@@ -69,7 +71,7 @@ def fill(
         height, pieces = _TILE // width, cdiv(length, width) if given is None else 1
         quantize_fp8[(cdiv(rows, height) * cdiv(length, pieces * width),)](
             *(matrix, scales, data, rows, length, *matrix.stride(), scale_stride, torch.finfo(dtype).max),
-            *(short_name(dtype), converts_e4m3(x.device), given is None, height, width, pieces),
+            *(short_name(dtype), converts_fp8(x.device), given is None, height, width, pieces),
             num_warps=min(4 * next_power_of_2(pieces), 16),
         )
 
@@ -77,8 +79,7 @@ def fill(
 def _given_scale(scale: torch.Tensor | float, x: torch.Tensor, per_row: bool) -> torch.Tensor:
     shape = (*x.shape[:-1], 1) if per_row else ()
     if not isinstance(scale, torch.Tensor):
-        check_scale_number(_OWNER, "scale", scale)
-        return x.new_full(shape, scale, dtype=torch.float32)
+        return x.new_full(shape, positive(_OWNER, "scale", scale), dtype=torch.float32)
     check_tensor(_OWNER, "scale", scale, [torch.float32], device=x.device)
     if scale.shape != shape and (per_row or scale.numel() != 1):
         each = "row" if per_row else "tensor"

@@ -3,7 +3,7 @@
 import torch
 
 from ferrule.errors import OperandError
-from ferrule.quant.checks import check_count, check_tensor, chosen
+from ferrule.quant.checks import check_tensor, chosen, whole_number
 
 # The rows of a tile of scales, which has four columns unless it is linear.
 TILE_ROWS = {"128x4": 128, "8x4": 8, "linear": 1}
@@ -42,8 +42,7 @@ def untile_scales(scales: torch.Tensor, rows: int, columns: int, layout: str = "
     """The linear [rows, columns] scales that `scales` holds in this layout."""
     tile_rows = chosen("untile_scales", "layout", layout, TILE_ROWS)
     check_tensor("untile_scales", "scales", scales, _SCALE_DTYPES)
-    check_count("untile_scales", "rows", rows, 0)
-    check_count("untile_scales", "columns", columns, 0)
+    rows, columns = whole_number("untile_scales", "rows", rows, 0), whole_number("untile_scales", "columns", columns, 0)
     padded = padded_shape(rows, columns, tile_rows)
     if scales.numel() != padded[0] * padded[1]:
         raise OperandError(
@@ -68,8 +67,7 @@ def _transpose_rows(owner: str, x: torch.Tensor, height: int, width: int) -> tor
 
 
 def _shuffle(owner: str, x: torch.Tensor, epilogue_tile_m: int) -> torch.Tensor:
-    check_count(owner, "epilogue_tile_m", epilogue_tile_m, 1)
-    return _transpose_rows(owner, x, 8, 2 if epilogue_tile_m % 128 else 4)
+    return _transpose_rows(owner, x, 8, 2 if whole_number(owner, "epilogue_tile_m", epilogue_tile_m, 1) % 128 else 4)
 
 
 def shuffle_rows(x: torch.Tensor, epilogue_tile_m: int = 128) -> torch.Tensor:

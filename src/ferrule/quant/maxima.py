@@ -5,11 +5,7 @@ import triton
 import triton.language as tl
 
 from ferrule.generate.rows.operators import reduction
-
-
-@triton.jit
-def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
+from ferrule.math.arithmetic import larger
 
 
 @triton.jit

@@ -5,8 +5,17 @@ from dataclasses import KW_ONLY, dataclass, fields
 
 import torch
 
-from ferrule.errors import OperandError
-from ferrule.quant.checks import FLOATS, check_count, check_dtype, check_global_scale, check_tensor, chosen, is_traced
+from ferrule.errors import ArgumentError, OperandError
+from ferrule.quant.checks import (
+    FLOATS,
+    check_dtype,
+    check_tensor,
+    chosen,
+    is_traced,
+    is_whole_number,
+    read_global_scale,
+    whole_number,
+)
 from ferrule.quant.fp4_kernels import dequantize_fp4, rows_per_scale, split_global_scale, tiling
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.triton_api.host_math import cdiv
@@ -58,9 +67,9 @@ class FP4Tensor:
     transposed: bool = False
 
     def __post_init__(self) -> None:
-        check_tensor(
-            _OWNER, "data", self.data, [torch.uint8, torch.float4_e2m1fn_x2], least_rank=1 + bool(self.transposed)
-        )
+        if not isinstance(self.transposed, bool):
+            raise ArgumentError(f"{_OWNER}: transposed must be True or False, not {self.transposed!r}.")
+        check_tensor(_OWNER, "data", self.data, [torch.uint8, torch.float4_e2m1fn_x2], least_rank=1 + self.transposed)
         check_tensor(_OWNER, "scales", self.scales, device=self.data.device)
         if self.scales.dtype not in BLOCKS:
             raise OperandError(
@@ -74,14 +83,16 @@ class FP4Tensor:
         object.__setattr__(self, "original_shape", self._checked_shape())
         self._check_scales()
         if self.global_scale is not None:
-            check_global_scale(_OWNER, self.global_scale, self.format, self.original_shape, self.device)
+            scale = read_global_scale(_OWNER, self.global_scale, self.format, self.original_shape, self.device)
+            object.__setattr__(self, "global_scale", scale)
 
     def _checked_shape(self) -> tuple[int, ...]:
         *leading, packed = self.data.shape
         if (given := self.original_shape) is None:
             return (*leading, 2 * packed)
         fitting = [(*leading, length) for length in (2 * packed, 2 * packed - 1) if length >= 0]
-        if not isinstance(given, tuple | list) or tuple(given) not in fitting:
+        is_shape = isinstance(given, tuple | list) and all(map(is_whole_number, given))
+        if not is_shape or tuple(given) not in fitting:
             raise OperandError(
                 f"{_OWNER}: original_shape is {given!r}, but data of the shape {tuple(self.data.shape)} holds "
                 f"{' or '.join(map(str, fitting))}."
@@ -90,7 +101,7 @@ class FP4Tensor:
 
     def _check_scales(self) -> None:
         tile_rows = chosen(_OWNER, "layout", self.layout, TILE_ROWS)
-        check_count(_OWNER, "start_row", self.start_row, 0)
+        object.__setattr__(self, "start_row", whole_number(_OWNER, "start_row", self.start_row, 0))
         rows, width = math.prod(self.data.shape[:-1]), self.scale_width
         count, last = self.scales.numel(), self.scales.shape[-1:]
         found = f"{_OWNER}: 'scales' has the shape {tuple(self.scales.shape)}"
