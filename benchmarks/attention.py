@@ -83,15 +83,11 @@ def _device_time(name: str, session: Session) -> None:
 
 
 def _host_time(session: Session) -> None:
-    def burst(call: Callable, count: int) -> None:
-        for _ in range(count):
-            call()
-
     for name, case in SMALL.items():
         data = Data(case)
         contenders = _contenders(session, data)
         _require_right(data, contenders)
-        times = host.burst_medians({who: functools.partial(burst, call) for who, call in contenders.items()})
+        times = host.call_medians(contenders)
         session.say(", ".join(f"{contender} {us:.1f}" for contender, us in times.items()))
         session.row(f"host, {name}", "us", times["ferrule"], peers=_peers(times, case.kind))
 

@@ -1,5 +1,6 @@
 """Times the host's share of calls that are too small to keep the GPU busy."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -9,6 +10,15 @@ import torch
 BURSTS = 25
 CALLS = 300
 Burst = Callable[[int], None]
+
+
+def _repeat(function: Callable[[], object], count: int) -> None:
+    for _ in range(count):
+        function()
+
+
+def call_medians(functions: dict[str, Callable[[], object]]) -> dict[str, float]:
+    return burst_medians({name: functools.partial(_repeat, function) for name, function in functions.items()})
 
 
 def burst_medians(bursts: dict[str, Burst]) -> dict[str, float]:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 import ferrule
 from benchmarks.device import bytes_per_us, device_medians, summary
-from benchmarks.host import burst_medians
+from benchmarks.host import call_medians
 from benchmarks.session import Session
 from ferrule import quant
 
@@ -125,15 +125,11 @@ def _quantizing(session: Session) -> None:
 
 
 def _host_times(session: Session) -> None:
-    def burst(function: Callable, calls: int) -> None:
-        for _ in range(calls):
-            function()
-
     for kind, contest in (("bf16", _plain), ("bias and SiLU", _fused)):
         ours, eager, _ = contest(_random(16, 1024), _weight(1024, 1024))
         ours()
         contenders = {"ferrule": ours, **({"eager": eager} if session.peers else {})}
-        times = burst_medians({name: functools.partial(burst, function) for name, function in contenders.items()})
+        times = call_medians(contenders)
         session.row(f"host time, {kind} [1024, 1024], M = 16", "us", times.pop("ferrule"), peers=times)
 
 
