@@ -1,4 +1,4 @@
-"""`python -m benchmarks.tables`: rewrite the tables and the plot of docs/performance.md from the results files."""
+"""`python -m benchmarks.tables`: rewrite the tables and plots of docs/performance.md and the README from results."""
 
 import argparse
 import importlib.util
@@ -8,7 +8,30 @@ import statistics
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
-PLOT = "performance.svg"
+PLOT, HEADLINE_PLOT = "performance.svg", "headline.svg"
+# The README's rows: what it calls each, with its suite and case.
+HEADLINES = {
+    "Launching a tuned kernel": ("launch", "4 arguments, tuned, lambda grid"),
+    "Tuning a matmul's 144 configs from cold": ("tuning", "matmul M=4096, cold, racing"),
+    "Tuning it for a new shape": ("tuning", "matmul M=256, new shape, racing"),
+    "FLA's delta rule, first forward and backward": ("tuning", "FLA chunk_delta_rule, first forward and backward"),
+    "Adding a transposed bf16 matrix, 8192 x 8192": ("pointwise", "bf16 [8192, 8192] + transposed"),
+    "Softmax over such a matrix": ("reductions", "bf16 softmax [8192, 8192], dim 1"),
+    "An fp32 cumsum down its columns": ("reductions", "fp32 cumsum [8192, 8192], dim 0"),
+    "Paged decode, 64 requests of skewed lengths": ("attention", "decode skewed: 32768, 16384 and 62 under 1500"),
+    "Paged causal prefill, 4 x 4096 tokens": ("attention", "prefill 4 x 4096"),
+    "A bf16 product, 4096 cubed": ("matmul", "bf16, output [4096, 4096], M = 4096"),
+    "16 rows times Llama-8B's down projection in NVFP4": ("matmul", "NVFP4 weights, down [4096, 14336], M = 16"),
+}
+PEER_TITLES = {
+    "compile": "torch.compile",
+    "eager": "PyTorch",
+    "fa2": "FlashInfer",
+    "flaggems": "FlagGems",
+    "flashinfer": "FlashInfer",
+    "sdpa": "PyTorch, unpaged",
+    "triton": "Triton",
+}
 
 
 def _figure(value: float | None) -> str:
@@ -53,8 +76,15 @@ def _section(results: dict) -> str:
     return "\n\n".join(blocks)
 
 
-def _plot(rows: list[dict], path: Path) -> None:
+def _save(figure, path: Path) -> None:
     import matplotlib
+
+    # The same results give the same bytes.
+    with matplotlib.rc_context({"svg.hashsalt": "ferrule", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _plot(rows: list[dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 1.2 + 0.25 * len(rows)), layout="constrained")
@@ -69,9 +99,45 @@ def _plot(rows: list[dict], path: Path) -> None:
     axes.set_ylim(len(rows), -1)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper right", ncols=4)
-    # The same results give the same bytes.
-    with matplotlib.rc_context({"svg.hashsalt": "ferrule", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+    _save(figure, path)
+
+
+def _headlines(suites: dict[str, dict]) -> list[tuple[str, str, str, float]]:
+    """Each row's title, ferrule's time, the fastest other library with its time, and the ratio."""
+    lines = []
+    for title, (suite, case) in HEADLINES.items():
+        row = next((row for row in suites[suite]["rows"] if row["case"] == case), None)
+        if row is None or not row["peers"].keys() & PEER_TITLES.keys():
+            raise SystemExit(f"The README shows {case!r} beside a peer, but {suite}.json has no such row.")
+        time, peer = min((time, PEER_TITLES[name]) for name, time in row["peers"].items() if name in PEER_TITLES)
+        ours, theirs = (f"{_figure(value)} {row['unit']}" for value in (row["ferrule"], time))
+        lines.append((title, ours, f"{peer}: {theirs}", time / row["ferrule"]))
+    return lines
+
+
+def _headline_plot(lines: list[tuple[str, str, str, float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    titles, _, _, gains = zip(*lines, strict=True)
+    figure = Figure(figsize=(8.5, 0.6 + 0.24 * len(lines)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["tab:blue" if gain >= 1 else "tab:red" for gain in gains]
+    bars = axes.barh(titles, [gain - 1 for gain in gains], left=1, height=0.6, color=colours)
+    axes.bar_label(bars, [f"{gain:.2f}x" if gain < 10 else f"{gain:.0f}x" for gain in gains], padding=4)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlim=(0.4, 2.5 * max(gains)), xlabel="The fastest peer's time / ferrule's time")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    _save(figure, path)
+
+
+def _refresh_readme(suites: dict[str, dict], readme: Path, plot: Path) -> None:
+    lines = _headlines(suites)
+    rows = [("", "ferrule", "The fastest peer"), ("---",) * 3, *(line[:3] for line in lines)]
+    readme.write_text(_fill(readme.read_text(), "headlines", "\n".join(f"| {' | '.join(row)} |" for row in rows)))
+    if importlib.util.find_spec("matplotlib"):
+        _headline_plot(lines, plot)
 
 
 def _fill(page: str, name: str, text: str) -> str:
@@ -102,6 +168,8 @@ def main() -> None:
     else:
         print("The plot is left as it is: it needs matplotlib, and results with peers.")
     options.page.write_text(page)
+    if (readme := options.page.resolve().parents[1] / "README.md").exists():
+        _refresh_readme(suites, readme, options.page.with_name(HEADLINE_PLOT))
 
 
 if __name__ == "__main__":

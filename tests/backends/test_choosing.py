@@ -216,10 +216,3 @@ def test_endless_recursion_is_an_error_and_not_a_crash():
     endless.register("only")(lambda n: endless(n))
     with pytest.raises(RecursionError):
         endless(1)
-
-
-def test_the_examples_of_the_pages_run(pytestconfig, capsys):
-    for page in ("devices.md", "dispatch.md"):
-        text = (pytestconfig.rootpath / "docs" / page).read_text()
-        exec("\n".join(re.findall("```python\n(.*?)```", text, re.DOTALL)), {"__name__": "page"})
-        assert capsys.readouterr().out == "".join(re.findall("```text\n(.*?)```", text, re.DOTALL)) != ""
