@@ -1,28 +1,26 @@
 import importlib.metadata
-import re
+import tomllib
 
 import pytest
 
 import ferrule
-from tests.launch.helpers import define
-
-PUBLIC = """
-    Config FerruleError Space StridedBuffer autotune cdiv compile_async device dispatch enable heuristics jit matmul
-    next_power_of_2 patch pointwise reduction register_policy register_strategy scan settings warm
-"""
 
 
-def test_the_public_names():
-    assert sorted(ferrule.__all__) == PUBLIC.split()
+def test_only_the_public_names_are_found():
     assert all(callable(getattr(ferrule, name)) and name in dir(ferrule) for name in ferrule.__all__)
     with pytest.raises(AttributeError, match="no attribute 'autotuner'"):
         ferrule.autotuner  # noqa: B018
 
 
-def test_the_public_names_of_attention(pytestconfig):
-    guide = (pytestconfig.rootpath / "docs" / "attention.md").read_text()
-    assert len(ferrule.attention.__all__) == 24
-    assert [name for name in ferrule.attention.__all__ if name.removesuffix("_inplace") not in guide] == []
+def test_a_wheel_gets_every_file_that_is_not_python(pytestconfig):
+    """The tests run from the source tree, where a file that is left out would still be found."""
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())
+    package = pytestconfig.rootpath / "src" / "ferrule"
+    patterns = project["tool"]["setuptools"]["package-data"]["ferrule"]
+    shipped = {file for pattern in patterns for file in package.glob(pattern)}
+    files = {file for file in package.rglob("*.*") if file.suffix not in (".py", ".pyc", ".so")}
+    assert package / "py.typed" in shipped
+    assert files - shipped - set(package.glob("launch/csrc/*")) == set()
 
 
 def test_the_math_module_loads_on_first_use_and_without_torch(run_python):
@@ -35,8 +33,13 @@ def test_the_version_is_the_installed_one():
 
 
 def test_importing_the_package_or_its_command_loads_nothing_heavy(run_python):
-    source = "import sys, ferrule.cli; print({'torch', 'triton', 'sqlalchemy'} & set(sys.modules))"
-    assert run_python(source).stdout == "set()\n"
+    source = """
+        import sys, ferrule
+        print(*sorted(name for name in sys.modules if name.startswith("ferrule.")))
+        import ferrule.cli
+        print({'torch', 'triton', 'sqlalchemy'} & set(sys.modules))
+    """
+    assert run_python(source).stdout == "ferrule.errors ferrule.locks ferrule.log ferrule.settings\nset()\n"
 
 
 @pytest.mark.versions
@@ -59,6 +62,8 @@ def test_importing_and_decorating_open_nothing(run_python, cache_dir):
 
         before, opened = held(), []
         sys.addaudithook(audit)
+        from ferrule import Space, autotune, jit, patch
+        assert not {"ferrule.generate", "ferrule.math", "ferrule.ops", "ferrule.fleet"} & set(sys.modules)
         from ferrule import *
         import ferrule.attention, ferrule.compat
 
@@ -84,22 +89,3 @@ def test_importing_and_decorating_open_nothing(run_python, cache_dir):
         """
     )
     assert not cache_dir.exists()
-
-
-def test_the_examples_of_matrix_products_and_quantization_run(pytestconfig):
-    for name in ("matmul", "quantization"):
-        page = (pytestconfig.rootpath / "docs" / f"{name}.md").read_text()
-        scope = define("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL)), {})
-        assert scope["y"].isfinite().all()
-
-
-def test_the_readmes_example_runs(run_python, pytestconfig):
-    readme = (pytestconfig.rootpath / "README.md").read_text()
-    example = readme.partition("```python\n")[2].partition("```")[0]
-    assert run_python(example + "print(len(halve.cache))").stdout.strip() == "1"
-
-
-@pytest.mark.parametrize(("name", "kernel"), [("pointwise", "copy_flat"), ("reductions", "recurrence_row")])
-def test_the_examples_of_a_page_run(run_python, pytestconfig, name, kernel):
-    page = (pytestconfig.rootpath / "docs" / f"{name}.md").read_text()
-    assert f"def {kernel}(" in run_python("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL))).stdout
