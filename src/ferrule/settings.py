@@ -124,6 +124,7 @@ class Settings:
 
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+_VARIABLES = {f"FERRULE_{name.upper()}": name for name in _FIELDS}
 # Winners held in memory belong to one value of each of these.
 _SOURCES_OF_WINNERS = ("cache_dir", "db_url", "disable_caches", "retune")
 
@@ -143,16 +144,15 @@ def _parse(name: str, value: Any, spelling: str) -> Any:
         raise SettingError(f"{spelling} {error}{shown}.") from None
 
 
+def unknown_variables() -> list[str]:
+    return [variable for variable in os.environ if variable.startswith("FERRULE_") and variable not in _VARIABLES]
+
+
 def _from_environment() -> Settings:
-    variables = {f"FERRULE_{name.upper()}": name for name in _FIELDS}
-    values = {}
-    for variable, text in os.environ.items():
-        if variable in variables:
-            if text.strip():
-                values[variables[variable]] = _parse(variables[variable], text, variable)
-        elif variable.startswith("FERRULE_"):
-            log.warn_once(variable, f"{variable} is not a setting of ferrule. {suggest(variable, variables)}")
-    return Settings(**values)
+    for variable in unknown_variables():
+        log.warn_once(variable, f"{variable} is not a setting of ferrule. {suggest(variable, _VARIABLES)}")
+    given = {variable: name for variable, name in _VARIABLES.items() if os.environ.get(variable, "").strip()}
+    return Settings(**{name: _parse(name, os.environ[variable], variable) for variable, name in given.items()})
 
 
 def _install(new: Settings) -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import re
 import sqlite3
 import sys
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 
 import ferrule
 from ferrule import cli
+from ferrule.cli.doctor import _CHECKS
 from ferrule.compiler import pool
 from ferrule.store import database, engines
 from ferrule.triton_api.disk_cache import prepare_disk_cache
@@ -33,7 +35,7 @@ def test_a_healthy_machine(standin):
     launch(tuned(bench := Bench()), bench)
     failed, report = doctor()
     assert not failed
-    for finding in ("cuda:0: Stand-in GPU", "a worker compiled a kernel for sm_90", "format 2, 1 winners"):
+    for finding in ("cuda:0: Stand-in GPU", "a worker compiled a kernel for sm_90", "format 2, 1 winner\n"):
         assert finding in report
 
 
@@ -41,6 +43,18 @@ def test_having_no_gpu_is_only_a_note(monkeypatch):
     monkeypatch.setattr("ferrule.triton_api.driver.active", lambda: None)
     failed, report = doctor()
     assert not failed and "no GPU found" in report and "nvidia-smi" in report
+
+
+def test_a_misspelt_variable_and_a_missing_extra_are_notes(monkeypatch):
+    def absent(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr("ferrule.cli.doctor._CHECKS", [row for row in _CHECKS if row[0] in ("settings", "CPU")])
+    monkeypatch.setattr(importlib.metadata, "version", absent)
+    monkeypatch.setenv("FERRULE_CACHEDIR", "/data")
+    failed, report = doctor()
+    assert not failed and re.findall(r"^note +(\w+)", report, re.MULTILINE) == ["settings", "CPU"]
+    assert "ignored: FERRULE_CACHEDIR" in report and "ferrule[cpu]" in report
 
 
 def broken(*_):

@@ -140,6 +140,9 @@ def test_a_terminal_shows_progress_and_gets_its_cursor_back_after_ctrl_c(tmp_pat
         (["-m", "no_such_module"], "there is no module named 'no_such_module'"),
         (["-m", "script.py"], "there is no module named"),
         ([], "Missing argument"),
+        (["--recrod", "file", "script.py"], "No such option"),
+        (["python3", "script.py"], "leave out python3"),
+        ([sys.executable, "-m", "module"], "leave out"),
     ],
 )
 def test_a_wrong_name_is_a_usage_error(monkeypatch, arguments, message):

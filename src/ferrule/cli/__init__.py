@@ -8,10 +8,17 @@ import typer
 import ferrule
 from ferrule.cli import db, report, workloads
 from ferrule.cli.console import refusing
+from ferrule.cli.output import quiet_endings
 from ferrule.errors import SettingError
 from ferrule.settings import current
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -36,12 +43,11 @@ def _names(description: str) -> Any:
 
 
 @app.command(
-    short_help="Run a program with its kernels on ferrule.",
-    context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True},
+    short_help="Run a program with its kernels on ferrule.", context_settings={"allow_interspersed_args": False}
 )
 def run(
     program: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the program.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the program.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     record: Annotated[Path | None, _file("Add every kernel variant used to this workload.")] = None,
     warm: Annotated[Path | None, _file("First load the binaries of this workload.")] = None,
@@ -57,7 +63,10 @@ def run(
         str | None, typer.Option(metavar="cuda|cpu", help="Route the operators of this device's tensors.")
     ] = None,
 ) -> None:
-    """Run a program with its Triton kernels on ferrule, then list what each kernel chose."""
+    """Run a program with its Triton kernels on ferrule, then list what each kernel chose.
+
+    ferrule's options go before SCRIPT. All that follows it is the program's.
+    """
     from ferrule.cli.run import check_program, prepare, route_operators
 
     try:
@@ -79,7 +88,9 @@ def doctor() -> None:
     """Check the driver, compiler, versions, extension and store, and say how to mend each."""
     from ferrule.cli.doctor import examine
 
-    raise typer.Exit(0 if examine() else 1)
+    with quiet_endings():
+        healthy = examine()
+    raise typer.Exit(0 if healthy else 1)
 
 
 app.command(short_help="Compile a recorded workload's binaries.")(workloads.warm)

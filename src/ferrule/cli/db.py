@@ -88,7 +88,7 @@ def import_results(
 @app.command()
 def diff(
     file: Annotated[str, typer.Argument(metavar="FILE", help="An exported file, to compare the database with.")],
-    other: Annotated[str | None, typer.Argument(metavar="[OTHER]", help="Compare FILE with this file instead.")] = None,
+    other: Annotated[str | None, typer.Argument(metavar="OTHER", help="Compare FILE with this file instead.")] = None,
     kernel: Kernels = None,
     device: Device = "",
     winners_only: _WinnersOnly = False,

@@ -1,5 +1,6 @@
 """`ferrule doctor`. Each check imports what it needs, so that one broken part does not hide the others."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -7,16 +8,18 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
-from rich.console import Console
-from rich.text import Text
+import typer
 
 import ferrule
 from ferrule.errors import summarize
-from ferrule.settings import Settings, current
+from ferrule.settings import Settings, current, unknown_variables
+
+_NO_DRIVER = "For a GPU, check that nvidia-smi works and that torch is a CUDA or ROCm build."
+_NO_HALIDE = "Run: pip install 'ferrule[cpu]'"
 
 
 class _Notice(Exception):
-    """Worth knowing, but nothing is broken."""
+    """Worth knowing, but nothing is broken. Its arguments are the lines to show."""
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -26,7 +29,10 @@ def _release(version: str) -> tuple[int, ...]:
 def _settings() -> str:
     defaults = vars(Settings())
     changed = [name for name, value in vars(current()).items() if value != defaults[name]]
-    return f"mode {current().mode}; set: {', '.join(changed) or 'none'}"
+    finding = f"mode {current().mode}; set: {', '.join(changed) or 'none'}"
+    if unknown := unknown_variables():
+        raise _Notice(f"{finding}; unknown, and so ignored: {', '.join(unknown)}")
+    return finding
 
 
 def _versions() -> str:
@@ -56,8 +62,15 @@ def _driver() -> str:
 
     device = default_device()
     if device.target is None:
-        raise _Notice("no GPU found, so CPU tensors run in the interpreter")
+        raise _Notice("no GPU found, so kernels take only CPU tensors, in the interpreter", _NO_DRIVER)
     return f"{device}: {device.model}"
+
+
+def _cpu() -> str:
+    try:
+        return f"Halide {importlib.metadata.version('halide')} compiles generated operators"
+    except importlib.metadata.PackageNotFoundError:
+        raise _Notice("no Halide, so generated operators are slow on CPU tensors", _NO_HALIDE) from None
 
 
 def _c_compiler() -> str:
@@ -91,6 +104,7 @@ def _store() -> str:
     from ferrule.store import schema
     from ferrule.store.current import is_on_a_server, local_file, location
     from ferrule.store.database import Database
+    from ferrule.store.labels import counted
     from ferrule.store.passwords import explain, without_password
 
     if current().disable_caches:
@@ -101,7 +115,7 @@ def _store() -> str:
             count = Database(where).examine()
         except Exception as error:
             raise OSError(explain(where, error)) from None
-        findings.append(f"{without_password(where, where)}: format {schema.VERSION}, {count} winners")
+        findings.append(f"{without_password(where, where)}: format {schema.VERSION}, {counted(count, 'winner')}")
     return "; local copy ".join(findings)
 
 
@@ -109,7 +123,8 @@ _CHECKS: list[tuple[str, Callable[[], str], str]] = [
     ("settings", _settings, "Correct or unset that variable."),
     ("versions", _versions, "Run: pip install 'torch>=2.11' 'triton>=3.6,<3.10'"),
     ("extension", _extension, "Install ferrule again with this Python. It needs a C compiler and Python.h."),
-    ("driver", _driver, "For a GPU, check that nvidia-smi works and that torch is a CUDA or ROCm build."),
+    ("driver", _driver, _NO_DRIVER),
+    ("CPU", _cpu, _NO_HALIDE),
     ("C compiler", _c_compiler, "Triton builds its driver module with one. Install gcc and python3-dev, or set CC."),
     ("compiler", _compiler, "Install triton again, and unset TRITON_PTXAS_PATH if it is set."),
     ("binaries", _binaries, "Point TRITON_CACHE_DIR at a writable folder."),
@@ -125,15 +140,15 @@ _CHECKS: list[tuple[str, Callable[[], str], str]] = [
 
 def examine() -> bool:
     """Print one line for each check. True if nothing is broken."""
-    console, healthy = Console(highlight=False, soft_wrap=True), True
+    healthy = True
     for name, check, advice in _CHECKS:
         try:
-            mark, finding = Text("ok  ", "green"), check()
+            mark, lines = typer.style("ok  ", "green"), [check()]
         except _Notice as notice:
-            mark, finding = Text("note", "yellow"), str(notice) + (f"\n{'':17}{advice}" if name == "driver" else "")
+            mark, lines = typer.style("note", "yellow"), list(notice.args)
         except Exception as error:
-            mark, finding, healthy = Text("FAIL", "bold red"), f"{summarize(error)}\n{'':17}{advice}", False
-        console.print(mark, Text(f" {name:<10} {finding}"))
+            mark, lines, healthy = typer.style("FAIL", "red", bold=True), [summarize(error), advice], False
+        typer.echo(f"{mark}  {name:<10} " + f"\n{'':17}".join(lines))
         if name == "settings" and not healthy:
             break  # every other check reads them
     return healthy

@@ -8,6 +8,7 @@ import importlib.util
 import multiprocessing
 import os
 import pkgutil
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -55,6 +56,8 @@ def _lead_path_with(folder: str) -> None:
 def check_program(program: str, *, module: bool) -> str | None:
     """What is wrong with the name, if anything."""
     if not module:
+        if re.fullmatch(r"python[\d.]*", os.path.basename(program)) and not os.path.isdir(program):
+            return f"leave out {program}, as in `ferrule run program.py`."
         return None if os.path.exists(program) else f"{program} does not exist. To run a module, put -m before it."
     _lead_path_with(os.getcwd())
     package = program.partition(".")[0]  # looking deeper would import the package before the patch

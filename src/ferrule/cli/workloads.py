@@ -12,6 +12,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from ferrule.cli.console import make_console, refusing
+from ferrule.cli.output import quiet_endings, say
 from ferrule.errors import SettingError
 from ferrule.settings import current
 
@@ -35,7 +36,10 @@ def _bars() -> Iterator[Progress]:
 def warm(
     file: _File,
     target: Annotated[
-        list[str] | None, typer.Option(help="Compile for a GPU that need not be present, such as sm_90. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Compile for a GPU that need not be present, such as sm_90. May be repeated."
+        ),
     ] = None,
     all_configs: Annotated[bool, typer.Option("--all-configs", help="Every config, not only the winners.")] = False,
 ) -> None:
@@ -66,14 +70,16 @@ def warm(
             for key in warmed.untuned[:_MAX_UNTUNED_SHOWN]:
                 typer.echo(f"no stored winner: {key}", err=True)
             if warmed.untuned:
-                typer.echo(f"Keys with no winner: {len(warmed.untuned)}. Run `ferrule tune {file}` first.", err=True)
+                remedy = f"First run `ferrule tune {file}`" + (f" on a GPU that is {each}" if each else "")
+                typer.echo(f"Keys with no winner: {len(warmed.untuned)}. {remedy}.", err=True)
             for failure in warmed.failures:
                 typer.echo(f"failed: {failure}", err=True)
             failed |= bool(warmed.failures)
-            typer.echo(
-                f"{each or default_device().model}: {warmed.binaries} binaries, {warmed.compiled} of them compiled "
-                f"now, in {time.monotonic() - started:.1f} s"
-            )
+            with quiet_endings():
+                say(
+                    f"{each or default_device().model}: {warmed.binaries} binaries, {warmed.compiled} of them compiled "
+                    f"now, in {time.monotonic() - started:.1f} s"
+                )
     raise typer.Exit(int(failed))
 
 
@@ -150,7 +156,8 @@ def tune(
         ]
         for trouble in troubles:
             typer.echo(trouble, err=True)
-        typer.echo(f"{statuses['tuned']} tuned, {statuses['stored']} already stored, {statuses['failed']} failed")
+        with quiet_endings():
+            say(f"{statuses['tuned']} tuned, {statuses['stored']} already stored, {statuses['failed']} failed")
         if not current_store().has_stored_all():
             raise SettingError("The tuning database failed meanwhile, and lacks some results. Run the command again.")
     raise typer.Exit(int(bool(statuses["failed"] or campaign.counts[0] < campaign.counts[1])))
