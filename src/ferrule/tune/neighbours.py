@@ -15,7 +15,7 @@ from ferrule.tune import incidents
 from ferrule.tune.buckets import LOG, is_finite_number
 
 # In doublings of a size.
-_FAR = 64.0
+FAR = 64.0
 
 
 @functools.lru_cache(maxsize=16384)
@@ -25,16 +25,16 @@ def _facts(problem: Problem) -> tuple[dict[str, Any], dict[str, Any], dict[str, 
     return key, dtypes, json.loads(problem.buckets)
 
 
-def _is_log(bucket: object) -> bool:
+def is_log(bucket: object) -> bool:
     return str(bucket).partition(" ")[0] == LOG.name
 
 
-def _gap(a: Any, b: Any) -> float:
+def gap(a: Any, b: Any) -> float:
     if is_finite_number(a) and is_finite_number(b):
         return abs(math.asinh(a) - math.asinh(b)) / math.log(2)
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        return sum(0.0 if x == y else _gap(x, y) for x, y in zip(a, b, strict=True))
-    return _FAR
+        return sum(0.0 if x == y else gap(x, y) for x, y in zip(a, b, strict=True))
+    return FAR
 
 
 def differences(wanted: Problem, known: Problem) -> dict[str, tuple[Any, Any]]:
@@ -44,7 +44,7 @@ def differences(wanted: Problem, known: Problem) -> dict[str, tuple[Any, Any]]:
     return {
         name: (ours.get(name), theirs.get(name))
         for name in ours | theirs
-        if theirs.get(name) != (LOG.apply(ours.get(name)) if _is_log(known_buckets.get(name)) else ours.get(name))
+        if theirs.get(name) != (LOG.apply(ours.get(name)) if is_log(known_buckets.get(name)) else ours.get(name))
     }
 
 
@@ -117,7 +117,7 @@ class Neighbours:
 
     def nearest(self, problem: Problem) -> list[tuple[Problem, Winner]]:
         def distance(known: Problem) -> tuple[float, bool, str]:
-            gaps = sum(_gap(*pair) for pair in differences(problem, known).values())
+            gaps = sum(gap(*pair) for pair in differences(problem, known).values())
             return gaps, (known.constants, known.subset) != (problem.constants, problem.subset), known.key
 
         return sorted(self.winners.copy().items(), key=lambda item: distance(item[0]))
