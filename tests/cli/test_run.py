@@ -151,6 +151,12 @@ def test_a_wrong_name_is_a_usage_error(monkeypatch, arguments, message):
     assert result.exit_code == 2 and message in result.output
 
 
+def test_warming_needs_a_gpu(monkeypatch):
+    monkeypatch.setattr("ferrule.triton_api.driver.active", lambda: None)
+    result = CliRunner().invoke(cli.app, ["run", "--warm", "serve.workload", __file__])
+    assert result.exit_code == 1 and "Leave it out" in result.output
+
+
 def test_a_bad_variable_stops_the_program_before_it_starts(run_python):
     done = run_python("print('ran')", via=RUN, check=False, FERRULE_MODE="fast")
     assert (done.returncode, done.stdout) == (2, "") and "FERRULE_MODE must be one of" in done.stderr

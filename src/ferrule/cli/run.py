@@ -17,6 +17,7 @@ from typing import Any
 
 import ferrule
 from ferrule.cli.summary import Summary
+from ferrule.errors import DeviceError
 from ferrule.hardware.devices import gpu_count
 from ferrule.launch import activity
 from ferrule.store.formats import FormatError
@@ -126,6 +127,10 @@ def prepare(record: Path | None, warm: Path | None, profile: list[str] | None, p
     if json_file and any(each and os.path.realpath(each) == os.path.realpath(json_file) for each in (record, warm)):
         raise FormatError(f"{profile_json} is the workload. Give --profile-json another file.")
     if warm:
+        if not gpu_count():
+            raise DeviceError(
+                "--warm loads binaries on a GPU, and there is none. Leave it out, or run `ferrule doctor`."
+            )
         from ferrule.fleet import warming
 
         rank = os.environ.get("LOCAL_RANK", "")  # from torchrun, whose programs take the GPU of that number
