@@ -13,8 +13,9 @@ import triton
 
 import ferrule
 from ferrule.compiler.compilation import Compilation
+from ferrule.store.current import current_store
 from ferrule.triton_api.binaries import Request
-from ferrule.tune import background, standby, sweep, trials
+from ferrule.tune import background, courtesy, standby, sweep, trials
 
 from .rig import Rig, blocks, double
 from .test_modes import until
@@ -110,3 +111,55 @@ def test_a_size_of_one_converges_on_binaries_of_its_own(standin):
     rig(x, x, 33)
     until(lambda: rig.kernel.cache, lambda: rig(x, x, 1))
     assert rig(x, x, 1) == 64
+
+
+def test_the_first_call_makes_the_store():
+    Rig().run(30)
+    assert not current_store().is_new()
+
+
+def test_no_call_lends_while_a_search_is_awake_unless_that_is_stuck(monkeypatch):
+    monkeypatch.setattr(courtesy, "_PATIENCE_SECONDS", 60)
+    rig = Rig()
+    with courtesy.searching():
+        for _ in range(30):
+            rig.run(30)
+            time.sleep(0.002)
+        assert not rig.timed
+        monkeypatch.setattr(courtesy, "_PATIENCE_SECONDS", 0)
+        until(lambda: rig.kernel.cache, lambda: rig.run(30))
+
+
+def test_a_search_that_wakes_lets_a_lending_call_end_first(monkeypatch):
+    def search():
+        with courtesy.searching():
+            events.append("searched")
+
+    monkeypatch.setattr(courtesy, "_PATIENCE_SECONDS", 60)
+    events, thread = [], threading.Thread(target=search)
+    with courtesy.lending():
+        thread.start()
+        thread.join(0.05)
+        events.append("lent")
+    thread.join()
+    assert events == ["lent", "searched"]
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("listening", [False, True])
+def test_a_binarys_listings_are_read_only_when_asked_for(standin, monkeypatch, listening):
+    def build():
+        return Compilation(Request(triton.jit(double.fn), (x, x, 33), {"BLOCK": 16}, 0)).finish()
+
+    x, read, heard, read_text = standin.tensor(64), [], [], Path.read_text
+    with ferrule.settings(mode="tune"):
+        stock = build()
+    monkeypatch.setattr(Path, "read_text", lambda path, **given: read.append(path.suffix) or read_text(path, **given))
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = (lambda **facts: heard.append(facts["cache_hit"])) if listening else None
+        binary = build()
+    assert (".llir" in read, heard) == (listening, [True] * listening)
+    assert dict(binary.asm) == stock.asm and "ptx" in binary.asm and binary.asm.get("ttir") == stock.asm["ttir"]
+    for name in ("kernel", "hash", "metadata", "metadata_group", "packed_metadata"):
+        assert getattr(binary, name) == getattr(stock, name)
+    assert ".target" in binary.asm["ptx"] and "Function" in binary.asm["sass"]

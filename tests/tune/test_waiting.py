@@ -7,13 +7,14 @@ import pytest
 import triton
 
 import ferrule
-from ferrule.compiler import compilation
+from ferrule.compiler import compilation, pool
 from ferrule.store.current import current_store
 from ferrule.triton_api import loading
-from ferrule.tune import startup
+from ferrule.tune import startup, timers, trials
 from ferrule.tune.search import Search
 
 from .rig import Rig, blocks, double
+from .test_modes import until
 
 
 @pytest.fixture
@@ -86,3 +87,66 @@ def test_workers_start_early_only_where_nothing_is_stored(standin, monkeypatch, 
         x = standin.tensor(64)
         Rig()(x, x, 64)
     assert bool(starts) == early
+
+
+def test_workers_are_forked_before_their_jobs_come():
+    workers = pool.Pool()
+    with ferrule.settings(compile_workers=2):
+        workers.start(expected=24)
+    try:
+        until(lambda: [bool(worker.pid) for worker in list(workers._workers.values())] == [True, True], lambda: None)
+    finally:
+        workers._server.kill()
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The BLOCK of each compile that is asked for, and whether the store had been made by then."""
+    send, asked = compilation._send, []
+
+    def note(request):
+        asked.append((request.specialization[-1][1], not current_store().is_new()))
+        return send(request)
+
+    monkeypatch.setattr(compilation, "_send", note)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("race", [64, 32]), ("guided", [32, 16, 64]), (lambda search: None, [])]
+)
+def test_what_a_policy_will_compile_starts_before_a_new_store_is_made(standin, sent, policy, expected):
+    x = standin.tensor(64)
+    with ferrule.settings(compile_workers=1):
+        Rig(policy=policy)(x, x, 64)
+    assert [block for block, store_made in sent if not store_made] == expected
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(1, [64, 32, 16]), (3, [16, 64, 32])])
+def test_the_largest_blocks_compile_first_unless_all_can_at_once(standin, sent, monkeypatch, workers, expected):
+    current_store().open()
+    monkeypatch.setattr(timers, "make_timer", lambda device: timers.ClockTimer())
+    kernel, x = ferrule.autotune(blocks(16, 64, 32), ["n"])(double), standin.tensor(64)
+    with ferrule.settings(compile_workers=workers):
+        kernel[(1,)](x, x, 64)
+    assert [block for block, _ in sent][:3] == expected
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_only_a_wait_for_the_compiler_is_used_to_load_the_comparison(standin, monkeypatch, tmp_path, verify):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "binaries"))
+    loaded, x = [], standin.tensor(64)
+    monkeypatch.setattr(trials, "load_kernels", loaded.append)
+    current_store().open()
+    rig = Rig(triton.jit(double.fn), blocks(16, 32), verify=verify)
+    rig(x, x, 64)
+    assert bool(loaded) == verify
+    loaded.clear()
+    rig(x, x, 32)
+    assert len(rig.timed) == 4 and not loaded
+
+
+def test_looking_for_a_winner_makes_no_store():
+    with ferrule.settings(mode="frozen"):
+        assert Rig().run(30) == 16
+    assert current_store().is_new()

@@ -12,9 +12,10 @@ from triton.runtime import _async_compile, cache
 from triton.runtime.cache import get_cache_key, triton_key
 from triton.runtime.jit import compute_cache_key, create_function_from_signature, mangle_type
 
+from ferrule.settings import current
 from ferrule.triton_api import VERSION, CompiledKernel, GPUTarget, JITFunction, knobs
 from ferrule.triton_api.code import code_of, describe, digest_of
-from ferrule.triton_api.disk_cache import has_binary, prepare_disk_cache
+from ferrule.triton_api.disk_cache import has_binary, open_without_listings, prepare_disk_cache
 from ferrule.triton_api.driver import implicit_options
 from ferrule.triton_api.guards import Guard, watch
 
@@ -195,6 +196,10 @@ class Request:
             or _async_compile.active_mode.get()
         )
 
+    def _is_observed(self) -> bool:
+        """Whether the binary has to come by Triton's own path even from the disk cache."""
+        return bool(self.must_compile_here() or knobs.runtime.jit_post_compile_hook or knobs.compilation.listener)
+
     def order(self) -> tuple[Any, ...]:
         """The arguments of `compile_order`."""
         signature, constants, _ = self._inputs
@@ -208,8 +213,11 @@ class Request:
         if self._binary is None:
             self._binary = self._binaries.get(self.key)
         if self._binary is None:
-            self.on_disk()  # clears away a damaged entry
-            if isinstance(self.where, int):
+            on_disk = self.on_disk()  # also clears away a damaged entry
+            if on_disk and current().mode == "background" and not self._is_observed():
+                source = make_source(self.code.salt, self.fn, *self._inputs)
+                self._binary = self._binaries[self.key] = open_without_listings(self.disk_key, source)
+            elif isinstance(self.where, int):
                 signature, constants, attributes = self._inputs
                 self.fn.ASTSource = functools.partial(make_source, self.code.salt)
                 self._binary = self.fn._do_compile(

@@ -1,19 +1,24 @@
 """Keeps Triton's cache of binaries usable: writable, undamaged, and private when caches are off."""
 
 import atexit
+import collections
 import contextlib
 import json
 import os
 import shutil
 import struct
 import tempfile
+from pathlib import Path
+from typing import Any
 
 from triton.runtime.cache import get_cache_manager
 
 from ferrule import log
 from ferrule.locks import Lock
 from ferrule.settings import current
-from ferrule.triton_api import knobs
+from ferrule.triton_api import CompiledKernel, knobs
+
+_BINARIES = (".cubin", ".hsaco")
 
 _lock = Lock()
 _writable: dict[str, bool] = {}
@@ -98,10 +103,14 @@ def _borrow(entry: str | None) -> None:
                     shutil.copyfile(os.path.join(original, name), os.path.join(entry, name))
 
 
+def _index_name(name: str) -> str:
+    return f"{name[:150]}.json"
+
+
 def has_binary(key: str, name: str) -> bool:
     """Whether the cache holds this compile. A damaged entry is removed, with a warning."""
     manager = get_cache_manager(key)
-    index, folder = f"{name[:150]}.json", getattr(manager, "cache_dir", None)
+    index, folder = _index_name(name), getattr(manager, "cache_dir", None)
     _borrow(folder)
     try:
         # Newer versions report a damaged listing as a missing one.
@@ -111,7 +120,7 @@ def has_binary(key: str, name: str) -> bool:
             return False
         with open(files[index]) as file:
             json.load(file)
-        binaries = [path for path in files.values() if path.endswith((".cubin", ".hsaco"))]
+        binaries = [path for path in files.values() if path.endswith(_BINARIES)]
         if binaries and all(map(_is_whole_elf, binaries)):
             return True
     except (OSError, ValueError, AttributeError, KeyError):
@@ -120,3 +129,24 @@ def has_binary(key: str, name: str) -> bool:
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
     return False
+
+
+class _Listings(collections.UserDict[str, Any]):
+    """A binary's `asm`, in which a path stands for a text that has yet to be read."""
+
+    def __getitem__(self, stage: str) -> Any:
+        if isinstance(listing := self.data[stage], Path):
+            listing = self.data[stage] = listing.read_text()
+        return listing
+
+
+def open_without_listings(key: str, source: Any) -> CompiledKernel:
+    """For a compile that the cache holds. Triton would read the text of every stage now, which can be megabytes."""
+    files = get_cache_manager(key).get_group(_index_name(source.name))
+    needed = {name: path for name, path in files.items() if name.endswith((".json", *_BINARIES))}
+    binary = CompiledKernel(source, needed, key)
+    listings = _Listings()
+    listings.data = binary.asm  # which also knows how to disassemble
+    listings.update({Path(path).suffix[1:]: Path(path) for name, path in files.items() if name not in needed})
+    binary.asm, binary.metadata_group = listings, files
+    return binary

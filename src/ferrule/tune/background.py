@@ -2,7 +2,7 @@
 
 The sweep runs unchanged on a thread of its own, but that thread never touches a tensor. It hands over a batch of steps
 and sleeps. Later calls work through the batch on their own thread, stream and arguments, under the usual guard, and
-so rarely have to share the GIL with it.
+so need not share the GIL with it.
 """
 
 import collections
@@ -12,7 +12,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from ferrule import log
 from ferrule.errors import TuningError, summarize
 from ferrule.locks import start_thread
 from ferrule.store.records import Winner
+from ferrule.tune import courtesy
 from ferrule.tune.agreement import Turn
 from ferrule.tune.bench import Item, T, interleave
 from ferrule.tune.call import Call
@@ -28,12 +29,10 @@ from ferrule.tune.incidents import Witness
 from ferrule.tune.sweep import Sweep, Task
 from ferrule.tune.trials import Trials
 
-# A call starts no further step after this long.
-_SLICE_SECONDS = 0.0012
+# A call takes no further step that, if as long as its last, would end later than this after the call began.
+_SLICE_SECONDS = 0.004
 # A call that has already taken this long, as to load a binary, has done its share.
 _BUSY_SECONDS = 0.0015
-# The call that wakes the sweep has yet to launch, which gives up the GIL. Getting it back could take 5 ms.
-_COURTESY_SECONDS = 0.001
 _STEP_US = 800
 # A step waits for the device, and so for all work queued before it. A call whose queue is this deep is passed over,
 # but not for ever.
@@ -88,9 +87,8 @@ class BackgroundSweep:
     # The sweep's thread.
 
     def _run(self, call: Call) -> None:
-        time.sleep(_COURTESY_SECONDS)
         try:
-            with Turn(self.task.problem, self._accepts, self._sleep, background=True) as turn:
+            with courtesy.searching(), Turn(self.task.problem, self._accepts, self._sleep, background=True) as turn:
                 self.theirs = turn.theirs or self._sweep(call, turn)
             self.outcome.set_result(None)
         except Exception as error:
@@ -99,7 +97,8 @@ class BackgroundSweep:
             self.outcome.set_exception(error.with_traceback(None))
 
     def _sleep(self, seconds: float) -> None:
-        time.sleep(max(seconds, _POLL_SECONDS))
+        with courtesy.asleep():
+            time.sleep(max(seconds, _POLL_SECONDS))
         if self._cancelled:
             raise _CancelledError
 
@@ -120,12 +119,17 @@ class BackgroundSweep:
         if self._cancelled:
             raise _CancelledError
         try:
-            batch.done.result()
-            time.sleep(_COURTESY_SECONDS)
+            with courtesy.asleep():
+                batch.done.result()
             return batch.results
         finally:
             self._batch = None
             self._waited += time.monotonic() - asked
+
+    def await_any(self, compiles: Sequence[Future[Any]], timeout: float | None = None) -> None:
+        if not any(future.done() for future in compiles):
+            with courtesy.asleep():
+                wait(compiles, timeout, FIRST_COMPLETED)
 
     def waited(self) -> float:
         return self._waited
@@ -176,12 +180,13 @@ class BackgroundSweep:
                 if not start_thread("sweep", functools.partial(self._run, call.without_data())):
                     log.warn_once("no thread", f"{call.name} is not tuned in the background: no thread can start.")
                     self.outcome.set_exception(_CancelledError())
-        elif shape == self._shape and self._lending.acquire(blocking=False):
+        elif shape == self._shape and not courtesy.a_search_is_awake() and self._lending.acquire(blocking=False):
             started = time.perf_counter()
             try:
                 batch = self._batch
                 if batch and not batch.done.done() and (not batch.on_device or self._is_drained(call)):
-                    self._take_steps(call, batch, started + _SLICE_SECONDS)
+                    with courtesy.lending():
+                        self._take_steps(call, batch, started - elapsed + _SLICE_SECONDS)
             finally:
                 self.seconds += time.perf_counter() - started
                 self._lending.release()
@@ -204,8 +209,10 @@ class BackgroundSweep:
         with trials if batch.on_device else contextlib.nullcontext():
             try:
                 for item in batch.items[len(batch.results) :]:
+                    began = time.perf_counter()
                     batch.results.append(batch.step(trials, item))
-                    if time.perf_counter() > until:
+                    ended = time.perf_counter()
+                    if ended + (ended - began) > until:
                         break
             except BaseException as error:
                 batch.end(TuningError(summarize(error)))

@@ -1,7 +1,8 @@
 """Where a search gets its runs from."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, Protocol, TypeVar
 
 from ferrule.tune.candidates import Candidate
 from ferrule.tune.trials import Trials
@@ -21,6 +22,8 @@ class Bench(Protocol):
 
     def sample(self, candidates: Sequence[Candidate], rounds: int, *, careful: bool) -> list[list[float]]:
         """For each candidate, `rounds` timings, interleaved with the others'. `careful` ones decide the winner."""
+
+    def await_any(self, compiles: Sequence[Future[Any]], timeout: float | None = None) -> None: ...
 
     def waited(self) -> float:
         """Seconds that were not the search's own, and so do not count against its budget."""
@@ -53,6 +56,11 @@ class OwnCall:
         if careful:
             self._trials.timer.warm_up()
         return interleave(self._trials, candidates, rounds)
+
+    def await_any(self, compiles: Sequence[Future[Any]], timeout: float | None = None) -> None:
+        if not any(future.done() for future in compiles):
+            self._trials.prepare_to_verify()
+            wait(compiles, timeout, FIRST_COMPLETED)
 
     def waited(self) -> float:
         return 0.0

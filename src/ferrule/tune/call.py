@@ -171,10 +171,10 @@ class Call:
         lowered = self.lowered(config) if target or self.device.target else None
         return make_request(self.fn, *lowered, target or self.device, general=general) if lowered else None
 
-    def start_compile(self, config: Config) -> Compilation | None:
+    def start_compile(self, config: Config, *, general: bool = False) -> Compilation | None:
         """None if its binary cannot be foreseen. It is then compiled when it is launched."""
         with contextlib.suppress(Exception):
-            return Compilation(request) if (request := self.request(config)) else None
+            return Compilation(request) if (request := self.request(config, general=general)) else None
         return None
 
     def grid_of(self, config: Config) -> Grid | None:

@@ -1,6 +1,7 @@
 """Compares what two runs left in one output."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -144,6 +145,13 @@ def relate(first: torch.Tensor, second: torch.Tensor, yardstick: Yardstick, prog
     if per_program or (extra_a and extra_b):
         return Relation.REGROUPED
     return Relation.FIRST_LACKS if extra_b else Relation.SECOND_LACKS
+
+
+@functools.cache
+def load_kernels(device: torch.device) -> None:
+    """CUDA loads each of torch's kernels on first use. Those of the usual comparison take 0.2 s."""
+    first, second = (torch.full((8,), value, dtype=torch.float32, device=device) for value in (1.0, 1.0001))
+    relate(first, second, Yardstick(first, None, TOLERANCES["float32"]), (1, 1))
 
 
 def widest_tolerance(roundings: Iterable[str], output: torch.dtype) -> float:

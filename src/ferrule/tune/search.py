@@ -1,6 +1,5 @@
 """What a policy works with: start compiles, collect timings, watch the budget."""
 
-import concurrent.futures
 import dataclasses
 import math
 import time
@@ -90,7 +89,7 @@ class Search:
         if self._own_timing:  # a user's timer sees the configs in their order, as it does under Triton
             futures = futures[:1]
         if futures and all(candidate.compilation for candidate in self._pending):
-            concurrent.futures.wait(futures, timeout, concurrent.futures.FIRST_COMPLETED)
+            self._bench.await_any(futures, timeout)
         waiting = self._pending[:1] if self._own_timing else self._pending
         ready = [c for c in waiting if c.compilation is None or c.compilation.future.done()]
         ready = ready[: _SCREENING_BATCH if ready and ready[0].compilation else 1]
@@ -123,7 +122,7 @@ class Search:
         self._prepare([candidate])
         if not candidate.loaded and candidate.error is None:
             if candidate.compilation:
-                concurrent.futures.wait([candidate.compilation.future])
+                self._bench.await_any([candidate.compilation.future])
             self._bench.use(lambda trials: trials.load(candidate))
         return candidate.loaded and candidate.error is None
 

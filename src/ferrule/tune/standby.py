@@ -15,6 +15,7 @@ from ferrule.compiler.compilation import Compilation
 from ferrule.compiler.pool import shared_pool
 from ferrule.launch.launcher import launch_through_triton
 from ferrule.launch.signature import bind
+from ferrule.store.current import current_store
 from ferrule.triton_api import Config, loading
 from ferrule.tune import fitting
 from ferrule.tune.call import Call
@@ -102,6 +103,9 @@ class Standby:
         _make_room_for_descriptors()
         if call.device.target:
             shared_pool().start()
+            for general_too in (False, True):
+                call.start_compile(preferred[0], general=general_too)
+        current_store().open()  # on a search's thread, the imports would stall later calls
         config = self._general[call.device.index] = fitting.first_that_fits(call, preferred)
         self.is_ready(call, config)
         with contextlib.suppress(Exception):  # not every kernel compiles without its specializations

@@ -24,15 +24,15 @@ def _hasher() -> threading.Thread | None:
 def begin(call: Call) -> None:
     """Before anything asks for the call's device, which makes Triton compile its driver."""
     if any(getattr(value, "is_cuda", False) for _, value in pointers(call.passed)):
-        if not _hasher.cache_info().currsize and current().mode in ("tune", "background") and current_store().is_new():
+        is_first = _hasher.cache_info().currsize == 0
+        if is_first and current().mode in ("tune", "background") and current_store().is_new():
             shared_pool().start(expected=len(call.tuner.configs))
         _hasher()
 
 
 def finish() -> None:
     hasher = _hasher()
-    # A new store has nothing to tell, so it waits until the workers are busy. In the background it would stall calls.
-    if current().mode == "background" or not current_store().is_new():
+    if not current_store().is_new():  # a new one has nothing to tell, and is made once the workers are busy
         current_store().open()
     if hasher:
         hasher.join()

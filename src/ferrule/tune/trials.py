@@ -19,7 +19,7 @@ from ferrule.triton_api.references import belongs_to_triton
 from ferrule.tune import timers
 from ferrule.tune.call import Call
 from ferrule.tune.candidates import Candidate, label, plain
-from ferrule.tune.compare import Relation
+from ferrule.tune.compare import Relation, load_kernels
 from ferrule.tune.outputs import Outputs, Reference
 from ferrule.tune.snapshots import Allowance
 
@@ -260,6 +260,11 @@ class Trials:
         self.outputs.keep()
         self.outputs.restore()
         self.outputs.relate((1, 1))
+
+    def prepare_to_verify(self) -> None:
+        """For a moment in which there is nothing else to do."""
+        if self.call.device.target and self.outputs.compared:
+            load_kernels(self.outputs.compared[0].live.untyped_storage().device)
 
     def finish(self, winner: Candidate) -> None:
         # Frozen mode explains a compile by how it differs from the binaries in use.
