@@ -6,6 +6,8 @@ from ferrule.settings import current
 
 
 def cache_folder() -> Path:
+    if chosen := current().cache_dir:
+        return chosen
     import platformdirs
 
-    return current().cache_dir or platformdirs.user_cache_path("ferrule")
+    return platformdirs.user_cache_path("ferrule")

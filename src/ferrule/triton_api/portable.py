@@ -4,6 +4,7 @@ These bytes only ever travel from a process to its own workers. They are never s
 """
 
 import ast
+import functools
 import io
 import marshal
 import pickle
@@ -82,11 +83,15 @@ def _finish_function(fn: Any, state: tuple[Any, ...]) -> None:
         setattr(module, name, value)
 
 
+@functools.lru_cache(maxsize=1024)
+def _assigned_names(source: str) -> list[str]:
+    nodes = ast.walk(ast.parse(source))
+    return sorted({node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)})
+
+
 def _shadowed(fn: JITCallable) -> dict[str, Any]:
     """Triton's hash takes some locals, such as a comprehension's, for the globals of the same name."""
-    nodes = ast.walk(fn.parse())
-    assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    found = {name: fn.__globals__.get(name) for name in sorted(assigned)}
+    found = {name: fn.__globals__.get(name) for name in _assigned_names(fn.src)}
     return {name: value for name, value in found.items() if isinstance(value, JITCallable | constexpr)}
 
 

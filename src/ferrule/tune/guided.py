@@ -1,6 +1,7 @@
 """The guided search: a Gaussian process over the configs' coordinates says what to compile next."""
 
 import math
+import statistics
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class _Model:
         tried = sorted(times, key=times.__getitem__)[:_MAX_MODELLED]
         logs = np.log(np.maximum([times[row] for row in tried], 1e-3))
         failed = np.isinf(logs)
-        logs = np.minimum(np.where(failed, np.median(logs[~failed]), logs) - logs[0], 1.5)
+        logs = np.minimum(np.where(failed, statistics.median(logs[~failed]), logs) - logs[0], 1.5)
         mean, scale = logs.mean(), max(logs.std(), 0.1)
         known = tried + pending
         inverse = np.linalg.inv(self._similarity(known, known) + _NOISE * np.eye(len(known)))
