@@ -150,3 +150,16 @@ def test_looking_for_a_winner_makes_no_store():
     with ferrule.settings(mode="frozen"):
         assert Rig().run(30) == 16
     assert current_store().is_new()
+
+
+def test_a_winner_that_needed_no_tuning_makes_the_store_all_the_same():
+    rig = Rig(prune_configs_by={"early_config_prune": lambda configs, arguments, **keywords: configs[1:2]})
+    assert rig.run(30) == 32 and not rig.timed
+    assert not current_store().is_new()
+
+
+def test_a_store_that_is_out_of_reach_is_not_taken_for_a_new_one(tmp_path, warnings_logged):
+    (tmp_path / "file").touch()
+    with ferrule.settings(mode="frozen", cache_dir=tmp_path / "file" / "folder"):
+        assert Rig().run(30) == 16
+    assert any("Cannot read the tuning database" in warning for warning in warnings_logged())

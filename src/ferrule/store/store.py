@@ -89,7 +89,12 @@ class Store:
     def is_new(self) -> bool:
         """Whether it is known to hold nothing, without opening it."""
         where = self.link.where
-        return where is None or (isinstance(where, Path) and not os.path.exists(where))
+        try:
+            if isinstance(where, Path):
+                where.stat()
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)  # any other is for opening it to report
+        return where is None
 
     def has_stored_all(self) -> bool:
         """Whether everything that this process recorded has reached the database."""

@@ -195,6 +195,7 @@ class Chooser:
     def _settle(self, question: Question, config: Config, source: str, seconds: float | None = None) -> None:
         self.memory.keep(question.slot, config)
         self._backoff.pop(question.slot, None)
+        startup.settle()
         question.announce(config, source, seconds)
 
     def _task(self, question: Question) -> Task:

@@ -21,11 +21,15 @@ def _hasher() -> threading.Thread | None:
     return start_thread("start", installation_hash, daemon=False)
 
 
+def _expects_compiles() -> bool:
+    return current().mode in ("tune", "background") and current_store().is_new()
+
+
 def begin(call: Call) -> None:
     """Before anything asks for the call's device, which makes Triton compile its driver."""
     if any(getattr(value, "is_cuda", False) for _, value in pointers(call.passed)):
         is_first = _hasher.cache_info().currsize == 0
-        if is_first and current().mode in ("tune", "background") and current_store().is_new():
+        if is_first and _expects_compiles():
             shared_pool().start(expected=len(call.tuner.configs))
         _hasher()
 
@@ -36,6 +40,12 @@ def finish() -> None:
         current_store().open()
     if hasher:
         hasher.join()
+
+
+def settle() -> None:
+    """A winner may have needed no tuning. If the store stayed new, every later process would start workers in vain."""
+    if _expects_compiles():
+        current_store().open()
 
 
 @contextlib.contextmanager
