@@ -1,8 +1,10 @@
-"""Builds the native launcher. Everything else is declared in pyproject.toml."""
+"""Builds the native launcher and the runtime of bundles. Everything else is declared in pyproject.toml."""
 
 from glob import glob
 
 from setuptools import Extension, setup
+
+RUNTIME = "src/ferrule/bundles/cpp"
 
 setup(
     ext_modules=[
@@ -12,6 +14,17 @@ setup(
             depends=glob("src/ferrule/launch/csrc/*.h"),
             libraries=["dl"],
             extra_compile_args=["-O2", "-std=gnu11", "-Wall", "-fvisibility=hidden", "-fno-plt"],
-        )
+        ),
+        # Only `ferrule.load_bundle` needs it, so a machine without a C++ compiler can do without. ctypes opens it.
+        Extension(
+            "ferrule.bundles._runtime",
+            sources=[f"{RUNTIME}/src/{part}.cpp" for part in ("interpreter", "launching", "loading", "runtime")],
+            depends=glob(f"{RUNTIME}/**/*.h*", recursive=True),
+            include_dirs=[f"{RUNTIME}/include"],
+            libraries=["dl"],
+            extra_compile_args=["-O2", "-g0", "-std=c++17", "-Wall", "-fno-semantic-interposition"],
+            extra_link_args=["-Wl,-Bsymbolic"],  # a host program may have a runtime of its own
+            optional=True,
+        ),
     ]
 )

@@ -11,7 +11,19 @@ import torch
 from benchmarks.session import RESULTS, Session
 from ferrule.errors import SettingError
 
-SUITES = ("launch", "tuning", "pointwise", "reductions", "models", "attention", "matmul", "cpu", "dispatch", "fleet")
+SUITES = (
+    "launch",
+    "tuning",
+    "pointwise",
+    "reductions",
+    "models",
+    "attention",
+    "matmul",
+    "export",
+    "cpu",
+    "dispatch",
+    "fleet",
+)
 
 
 def main() -> int:

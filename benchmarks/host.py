@@ -12,13 +12,13 @@ CALLS = 300
 Burst = Callable[[int], None]
 
 
-def _repeat(function: Callable[[], object], count: int) -> None:
+def repeat(function: Callable[[], object], count: int) -> None:
     for _ in range(count):
         function()
 
 
 def call_medians(functions: dict[str, Callable[[], object]]) -> dict[str, float]:
-    return burst_medians({name: functools.partial(_repeat, function) for name, function in functions.items()})
+    return burst_medians({name: functools.partial(repeat, function) for name, function in functions.items()})
 
 
 def burst_medians(bursts: dict[str, Burst]) -> dict[str, float]:

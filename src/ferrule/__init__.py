@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ferrule import ops as ops
     from ferrule import quant as quant
     from ferrule.backends.dispatcher import dispatch
+    from ferrule.bundles.examples import Example
+    from ferrule.bundles.exporting import export
+    from ferrule.bundles.loading import load_bundle
     from ferrule.fleet.warming import warm
     from ferrule.generate.buffers import StridedBuffer
     from ferrule.generate.pointwise import pointwise
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Config",
+    "Example",
     "FerruleError",
     "Space",
     "StridedBuffer",
@@ -41,8 +45,10 @@ __all__ = [
     "device",
     "dispatch",
     "enable",
+    "export",
     "heuristics",
     "jit",
+    "load_bundle",
     "matmul",
     "next_power_of_2",
     "patch",
@@ -59,6 +65,7 @@ _MODULES = ("attention", "compat", "math", "ops", "quant")
 # Imported on first use, so that compile workers and `ferrule --help` do not pay for torch.
 _HOMES = {
     "Config": "triton_api",
+    "Example": "bundles.examples",
     "Space": "tune.space",
     "StridedBuffer": "generate.buffers",
     "autotune": "kernel.decorators",
@@ -67,8 +74,10 @@ _HOMES = {
     "device": "hardware.properties",
     "dispatch": "backends.dispatcher",
     "enable": "routing.switch",
+    "export": "bundles.exporting",
     "heuristics": "kernel.decorators",
     "jit": "kernel.decorators",
+    "load_bundle": "bundles.loading",
     "matmul": "products.function",
     "next_power_of_2": "triton_api.host_math",
     "patch": "kernel.patching",
@@ -92,4 +101,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_MODULES})

@@ -60,6 +60,10 @@ class FrozenError(FerruleError, RuntimeError):
     """Frozen mode met a key or a binary that was not prepared."""
 
 
+class ExportError(FerruleError, ValueError):
+    """A function cannot be exported, or a bundle cannot serve a call."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest match, or else all the choices."""
     known = sorted(choices)

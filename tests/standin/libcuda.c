@@ -10,8 +10,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { DEVICES = 2, MAX_PARAMETERS = 1024, SHARED_LIMIT = 227 * 1024 };
+#define CAPTURED ((CUstream)0xca97) /* the one stream that is */
 
 struct CUctx_st {
   int device;
@@ -56,6 +58,24 @@ char *standin_take(void) {
 
 void standin_free(char *text) { free(text); }
 
+/* For a program that knows nothing of the stand-in. It also gets its second device from STANDIN_SECOND_*. */
+__attribute__((destructor)) static void save_journal(void) {
+  FILE *file = getenv("STANDIN_JOURNAL") && journal ? fopen(getenv("STANDIN_JOURNAL"), "a") : NULL;
+  char *text = file ? standin_take() : NULL;
+  if (file) fputs(text, file), fclose(file), free(text);
+}
+
+/* Memory is the host's, at addresses that repeat from run to run. */
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+  static _Atomic CUdeviceptr next = 0x200000000000;
+  size = (size / 4096 + 1) * 4096;
+  void *place = (void *)(*address = (next += size) - size);
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+  return mmap(place, size, PROT_READ | PROT_WRITE, flags, -1, 0) == place ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) { return memcpy((void *)to, from, size), CUDA_SUCCESS; }
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) { return memcpy(to, (void *)from, size), CUDA_SUCCESS; }
+
 /* Devices and contexts */
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
@@ -81,9 +101,16 @@ CUresult cuDeviceGet(CUdevice *device, int index) {
   return *device = index, CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
+  return snprintf(name, size, "%s", (device ? getenv("STANDIN_SECOND_NAME") : NULL) ?: "Stand-in GPU"), CUDA_SUCCESS;
+}
+
+static int capability(CUdevice device) { return atoi((device ? getenv("STANDIN_SECOND_CAPABILITY") : NULL) ?: "90"); }
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capability(device) / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = capability(device) % 10; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = SHARED_LIMIT; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = SHARED_LIMIT + 1024; break;
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: *value = 65536; break;
@@ -104,6 +131,9 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 
 CUresult cuCtxGetCurrent(CUcontext *context) { return *context = current, CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
+  return context || (context = current) ? *id = 1 + context->device, CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return *value = 0, CUDA_SUCCESS; }
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) { return CUDA_SUCCESS; }
 
@@ -113,7 +143,7 @@ CUresult cuCtxGetDevice(CUdevice *device) {
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-  return *status = CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+  return *status = stream == CAPTURED ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
 }
 
 CUresult cuPointerGetAttribute(void *answer, CUpointer_attribute attribute, CUdeviceptr address) {

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import ferrule
-from ferrule.cli import db, report, workloads
+from ferrule.cli import db, export, report, workloads
 from ferrule.cli.console import refusing
 from ferrule.cli.output import quiet_endings
 from ferrule.errors import SettingError
@@ -95,6 +95,7 @@ def doctor() -> None:
 
 app.command(short_help="Compile a recorded workload's binaries.")(workloads.warm)
 app.command(short_help="Tune a recorded workload, on every GPU.")(workloads.tune)
+app.command(short_help="Write kernels as a C++ library.")(export.export)
 app.add_typer(db.app, name="db")
 app.command(short_help="Write the results as one HTML page.")(report.report)
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import typer
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -29,6 +30,16 @@ def make_table(titles: Sequence[str], rows: Iterable[Sequence[str]], numbers: Co
     for row in rows:
         table.add_row(*map(Text, row))  # as Text, so that brackets in a key are not read as markup
     return table
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Shown only on a terminal."""
+    console = make_console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    with progress if console.is_terminal else contextlib.nullcontext():
+        yield progress
 
 
 @contextlib.contextmanager

@@ -4,14 +4,13 @@ import contextlib
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import TaskID
 
-from ferrule.cli.console import make_console, refusing
+from ferrule.cli.console import progress_bars, refusing
 from ferrule.cli.output import quiet_endings, say
 from ferrule.errors import SettingError
 from ferrule.settings import current
@@ -21,16 +20,6 @@ if TYPE_CHECKING:
 
 _File = Annotated[Path, typer.Argument(metavar="FILE", help="A workload from `ferrule run --record`.")]
 _MAX_UNTUNED_SHOWN = 20
-
-
-@contextlib.contextmanager
-def _bars() -> Iterator[Progress]:
-    """Shown only on a terminal."""
-    console = make_console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    with progress if console.is_terminal else contextlib.nullcontext():
-        yield progress
 
 
 def warm(
@@ -56,7 +45,7 @@ def warm(
             parse_target(name)
         for each in target or [None]:  # type: ignore[list-item]
             started = time.monotonic()
-            with _bars() as progress:
+            with progress_bars() as progress:
                 bar = progress.add_task("compiling", total=None)
                 warmed = warm_with_progress(
                     file,
@@ -129,7 +118,7 @@ def tune(
         from ferrule.store.current import current_store
 
         statuses: Counter[str] = Counter()
-        with cluster_seats() if ray else contextlib.nullcontext(local_seats()) as seats, _bars() as progress:
+        with cluster_seats() if ray else contextlib.nullcontext(local_seats()) as seats, progress_bars() as progress:
             overall, bars = progress.add_task("keys", total=None), dict[int, TaskID]()
 
             def report(outcome: "Outcome") -> None:

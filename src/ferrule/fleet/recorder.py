@@ -11,7 +11,7 @@ import torch
 
 from ferrule import log
 from ferrule.errors import summarize
-from ferrule.fleet import workload
+from ferrule.fleet import formulas, workload
 from ferrule.fleet.decoding import Decoder
 from ferrule.fleet.encoding import Encoder
 from ferrule.fleet.functions import UnrecordableError
@@ -88,10 +88,12 @@ class _Draft:
     def mapping(self, values: dict[str, Any]) -> dict[str, Any]:
         return {name: self.encoder.value(value) for name, value in values.items()}
 
-    def variant(self, identity: str, code: str, grid: list[int], tuning: Tuning | None = None) -> Variant:
+    def variant(
+        self, identity: str, code: str, grid: list[int], formulas: Any, tuning: Tuning | None = None
+    ) -> Variant:
         program, storages = digest_of(to_json(self.encoder.objects)), self.layouts.storages
         parts = self.args, self.kwargs, storages, grid, self.obstacle if tuning else ""
-        return Variant(identity, self.fn.__name__, code, program, *parts, tuning)
+        return Variant(identity, self.fn.__name__, code, program, *parts, tuning, formulas)
 
 
 def _setting(draft: _Draft, call: Call, name: str, config: Config, *, hooks: bool) -> Setting | None:
@@ -149,7 +151,8 @@ def _tuned(question: Question, chooser: Chooser, identity: str, obstacle: str = 
         {} if obstacle else _options(draft, call, chooser),
         [config for config in configs if config],
     )
-    return draft.variant(identity, problem.family.code, [], tuning), draft.encoder.objects
+    general = None if obstacle else formulas.encode(call.fn, call.tuner, call.grid, call.arguments)
+    return draft.variant(identity, problem.family.code, [], general, tuning), draft.encoder.objects
 
 
 class Recorder:
@@ -245,7 +248,8 @@ class Recorder:
 
             def make() -> tuple[Variant, list[Any]]:
                 draft = _Draft(fn, args, kwargs, device)
-                return draft.variant(identity, code, _grid(fn, grid, args, kwargs)), draft.encoder.objects
+                general = formulas.encode(fn, None, grid, bind(fn, args, kwargs))
+                return draft.variant(identity, code, _grid(fn, grid, args, kwargs), general), draft.encoder.objects
 
             if self._is_new(identity):
                 self._add(fn, identity, False, make)

@@ -96,8 +96,8 @@ class Replay:
         options = {name: values.pop(name, None) for name in _LAUNCH_OPTIONS}
         return Config(values, pre_hook=self._decoder.value(setting.pre_hook), **options)
 
-    def call(self, device: Device) -> tuple[Call, dict[str, Config]]:
-        """With made-up data, and the configs by their names in the store."""
+    def call(self, device: Device | None) -> tuple[Call, dict[str, Config]]:
+        """With made-up data, or without a device none, and the configs by their names in the store."""
         memory, settings = Memory(self.variant.storages, device), self.tuning.configs
         args, kwargs = self._given(memory)
         configs = {setting.name: self._config(setting, memory) for setting in settings}

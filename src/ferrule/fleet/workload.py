@@ -70,12 +70,14 @@ class Variant:
     grid: list[int]  # empty beneath a tuner, and for a `warmup`
     obstacle: str  # why it can be compiled from the record, but not tuned
     tuning: Tuning | None = None
+    formulas: Any = None  # of the grid and the heuristics, for an export. Optional
 
 
 def _checked(cls: type[_Record], found: Any) -> _Record:
     if not isinstance(found, dict):
         raise ValueError(f"a {cls.__name__.lower()} is not an object")
-    declared = {each.name: each.type for each in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    declared = {each.name: each.type for each in fields if each.name in found or each.name != "formulas"}
     for name, kind in declared.items():
         plain = get_origin(kind) or kind
         if name not in found or (plain in (str, list, dict) and not isinstance(found[name], plain)):

@@ -42,9 +42,9 @@ class Traversal(NamedTuple):
 
 
 def _tile_count(sizes: Ints, sides: Ints) -> int:
-    if len(sides) == 1:
-        return int(cdiv(math.prod(sizes), sides[0]))
-    return int(cdiv(sizes[0], sides[0]) * cdiv(sizes[1], sides[1]) * math.prod(sizes[2:]))
+    covered = sizes if len(sides) > 1 else (math.prod(sizes),)
+    count: int = math.prod(map(cdiv, covered, sides)) * math.prod(covered[2:])
+    return count
 
 
 def divisor(size: int, bits: int) -> tuple[int, int]:

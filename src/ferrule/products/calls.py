@@ -24,6 +24,10 @@ _NAMES = ("epilogue", "options", *INPUTS, "out")
 _fp32_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
+def allows_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and _fp32_precision() == "tf32"
+
+
 class _Product:
     """The calls with one set of layouts. Which addresses are aligned is not among those, and decides the back end."""
 
@@ -112,11 +116,10 @@ class Calls(Table):
             _check_out(out, inputs)
             if out.is_inference():
                 conditions.append((torch.is_inference_mode_enabled, True))
-        precision = _fp32_precision() if a.dtype == torch.float32 else None
-        if precision is not None:
-            conditions.append((_fp32_precision, precision))
+        if a.dtype == torch.float32:
+            conditions.append((_fp32_precision, _fp32_precision()))
         if 0 not in result.shape and a.device.type != "meta":
-            problem = describe(options, inputs, out, result, precision == "tf32", current().batch_invariant)
+            problem = describe(options, inputs, out, result, allows_tf32(a.dtype), current().batch_invariant)
         else:  # nothing runs, so any back end will do
             chosen("matmul", "back end", options.backend, dict.fromkeys(("auto", *choice.matmul.backends)))
         product = _Product(problem, options.backend, allocate)

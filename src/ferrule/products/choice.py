@@ -6,11 +6,13 @@ import torch
 
 from ferrule.backends.dispatcher import dispatch
 from ferrule.products import descriptors
-from ferrule.products.plans import Plan, runs_natively
+from ferrule.products.plans import Place, Plan, runs_natively
 from ferrule.products.problems import Problem
 
+HOPPER = "sm_90"
 
-def _suits_descriptors(problem: Problem, aligned: bool, device: torch.device) -> str | None:
+
+def suits_descriptors(problem: Problem, aligned: bool, device: Place) -> str | None:
     if problem.invariant:
         return "batch_invariant needs the same kernel for every layout, which only 'portable' has"
     if problem.grouped or problem.packing:
@@ -34,7 +36,7 @@ def matmul(problem: Problem, aligned: bool, device: torch.device) -> Any:
     """`aligned` is whether a, b and out all start at multiples of 16 bytes."""
 
 
-@matmul.register("hopper", targets="sm_90", features="tma", check=_suits_descriptors)
+@matmul.register("hopper", targets=HOPPER, features="tma", check=suits_descriptors)
 def _hopper(problem: Problem, aligned: bool, device: torch.device) -> Plan:
     return Plan(problem, device, with_descriptors=True)
 

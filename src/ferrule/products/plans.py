@@ -21,9 +21,10 @@ _IMBALANCE = 1.3
 _LEAST_CHUNK = 1024
 # The last arguments of the template, when `merge_splits` finishes the result.
 _UNFINISHED = ((), (), (), (), (), None)
+Place = torch.device | properties.Properties
 
 
-def runs_natively(problem: Problem, device: torch.device) -> bool:
+def runs_natively(problem: Problem, device: Place) -> bool:
     """Whether the matrix units take the factors' formats. Other FP8 is widened to fp16 in the kernel."""
     here, formats = properties.device(device), {problem.a.dtype, problem.b.dtype} & FP8
     unsigned_zero = here.architecture == "gfx942"
@@ -32,7 +33,7 @@ def runs_natively(problem: Problem, device: torch.device) -> bool:
 
 
 def token_tile(tokens: int, groups: int) -> int:
-    return min(max(next_power_of_2(int(_IMBALANCE * tokens / groups)), 8), 128)
+    return min(128, max(8, next_power_of_2(math.floor(_IMBALANCE * tokens / groups))))
 
 
 def chunk_length(problem: Problem, multiprocessors: int) -> int:
@@ -46,14 +47,16 @@ def chunk_length(problem: Problem, multiprocessors: int) -> int:
 
 
 class Plan:
-    def __init__(self, problem: Problem, device: torch.device, *, with_descriptors: bool) -> None:
+    """An export has a subclass for sizes that are not known, which takes none of the shortcuts."""
+
+    def __init__(self, problem: Problem, device: Place, *, with_descriptors: bool) -> None:
         self._problem, here = problem, properties.device(device)
         self._multiprocessors = here.multiprocessors or 1
-        self._chunk = chunk_length(problem, self._multiprocessors)
+        self._chunk = self._chunk_length()
         self._splits = cdiv(problem.K, self._chunk) if problem.K else 1
         self._batches = 1 if problem.grouped else math.prod(problem.sizes)
         self._widens = not runs_natively(problem, device)
-        self._pdl = self._splits > 1 and "pdl" in here.features
+        self._pdl = "pdl" in here.features and self._splits > 1
         # Whether two operations fuse may depend on the code around them, which the number of rows can change.
         self._options: dict[str, Any] = {"enable_fp_fusion": False} if problem.invariant else {}
         self._finishing = tuple(extra.role for extra in problem.extras), tuple(extra.form for extra in problem.extras)
@@ -70,9 +73,36 @@ class Plan:
             for form, matrices in zip(self._forms, (problem.a, problem.b, target), strict=True)
         ]
         family = self._family(here, target.dtype)
-        self._launch = spaces.tuned(family)[self._grid]
+        self._launch = self._tuner(family)[self._grid]
         self._arguments = self._fixed_arguments(here, family, strides)
         self._tile = {"BM": family.rows} if problem.grouped else {}
+
+    def _chunk_length(self) -> int:
+        return chunk_length(self._problem, self._multiprocessors)
+
+    def _rows(self) -> int:
+        problem = self._problem
+        if problem.grouped and not problem.invariant:
+            return token_tile(problem.M, problem.sizes[0])
+        return spaces.rows_for(problem.M, packed=problem.packing is not None, invariant=problem.invariant)
+
+    def _tuner(self, family: spaces.Family) -> Any:
+        return spaces.tuned(family)
+
+    def _shortcuts(self) -> dict[str, Any]:
+        """What the compiler is told of the sizes and strides."""
+        problem, (a_form, b_form, _) = self._problem, self._forms
+        M, N, K = problem[:3]
+        # One binary for every M is part of batch invariance.
+        by_rows = not (problem.grouped or problem.invariant) and 1 in (problem.a.strides[-2], problem.out.strides[-2])
+        return {
+            "M_MULTIPLE": 16 if by_rows and M % 16 == 0 else 1,
+            "N_MULTIPLE": 128 if not a_form and N % 128 == 0 else 1,
+            "K_MULTIPLE": next((step for step in (1024, 128) if not a_form and K and K % step == 0), 1),
+            "FEW_ROWS": not (problem.grouped or problem.invariant) and M <= 16,
+            "A_ALONG_K": a_form.along_last if a_form else problem.a.strides[-1] == 1,
+            "B_ALONG_K": b_form.along_last if b_form else problem.b.strides[-2] == 1,
+        }
 
     def _descriptor_forms(self) -> tuple[descriptors.Form | None, ...]:
         """Those of a, b and what the kernel writes. The last is None if it is written through pointers."""
@@ -89,15 +119,11 @@ class Plan:
         problem = self._problem
         has_tf32 = here.vendor == "nvidia" or here.architecture == "gfx942"
         exact = problem.a.dtype == torch.float32 and not (problem.allows_tf32 and has_tf32)
-        if problem.grouped and not problem.invariant:
-            rows = token_tile(problem.M, problem.sizes[0])
-        else:
-            rows = spaces.rows_for(problem.M, packed=problem.packing is not None, invariant=problem.invariant)
         return spaces.Family(
             here.architecture,
             here.shared_memory,
             (problem.a.dtype, problem.b.dtype, written),
-            rows,
+            int(self._rows()),
             descriptors=self._forms[0] is not None,
             packed=problem.packing is not None,
             grouped=problem.grouped,
@@ -109,11 +135,9 @@ class Plan:
         self, here: properties.Properties, family: spaces.Family, strides: list[Any]
     ) -> tuple[Any, ...]:
         """The template's, which are passed by position since that costs less."""
-        problem, (a_form, b_form, _) = self._problem, self._forms
+        problem = self._problem
         M, N, K = problem[:3]
         block, scale_tile, scale_width, start_row = problem.packing or (0, 0, 0, 0)
-        # One binary for every M is part of batch invariance.
-        by_rows = not (problem.grouped or problem.invariant) and 1 in (problem.a.strides[-2], problem.out.strides[-2])
         named = {
             "M": M,
             "N": N,
@@ -132,13 +156,8 @@ class Plan:
             "FP4_BLOCK": block,
             "SCALE_TILE": scale_tile,
             "GROUP_SLOTS": next_power_of_2(problem.sizes[0] + 1) if problem.grouped else 0,
-            "M_MULTIPLE": 16 if by_rows and M % 16 == 0 else 1,
-            "N_MULTIPLE": 128 if N % 128 == 0 and not a_form else 1,
-            "K_MULTIPLE": next((step for step in (1024, 128) if K and K % step == 0 and not a_form), 1),
-            "FEW_ROWS": M <= 16 and not (problem.grouped or problem.invariant),
-            "DESCRIPTORS": a_form is not None,
-            "A_ALONG_K": a_form.along_last if a_form else problem.a.strides[-1] == 1,
-            "B_ALONG_K": b_form.along_last if b_form else problem.b.strides[-2] == 1,
+            **self._shortcuts(),
+            "DESCRIPTORS": self._forms[0] is not None,
             "SPLIT": self._splits > 1,
             "PDL": self._pdl,
             "PTX": 10 * here.capability[0] + here.capability[1] if here.capability and block else 0,

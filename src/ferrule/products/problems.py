@@ -1,5 +1,6 @@
 """A checked call in the kernel's terms: sizes, and strides over as few batch axes as will do."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -108,14 +109,29 @@ def _extra(position: int, name: str, strides: Ints | None) -> Extra:
     role = _ROLES.get(name, finishing.OPERAND).value
     if strides is None:
         return Extra(position, role, finishing.BY_VALUE.value, (0,))
-    form = bool(strides[-2]) * finishing.ALONG_ROWS.value + bool(strides[-1]) * finishing.ALONG_COLUMNS.value
+    # A stride that is not known may be anything.
+    along_rows, along_columns = (type(stride) is not int or stride != 0 for stride in strides[-2:])
+    form = along_rows * finishing.ALONG_ROWS.value + along_columns * finishing.ALONG_COLUMNS.value
     return Extra(position, role, form, strides)
 
 
+def _spread(view: View, shape: Ints, kept: bool) -> Ints:
+    """Its strides over this shape. Unless they are `kept`, an axis of size 1 has 0."""
+    return tuple(
+        stride if kept or size != 1 else 0 for size, stride in zip(shape, expanded_strides(view, shape), strict=True)
+    )
+
+
 def describe(
-    options: Options, inputs: dict[str, Any], out: Any, result: Result, allows_tf32: bool, invariant: bool
+    options: Options,
+    inputs: dict[str, Any],
+    out: Any,
+    result: Result,
+    allows_tf32: bool,
+    invariant: bool,
+    spread: Callable[[View, Ints, bool], Ints] | None = None,
 ) -> Problem:
-    """The result has elements."""
+    """The result has elements. For sizes that are not known, `spread` gives the strides, and no axes are merged."""
     grouped, packing = inputs["offsets"] is not None, None
     if options.packing:
         length, start_row, layout = options.packing
@@ -134,9 +150,10 @@ def describe(
     for name, given in views.items():
         view = _as_matrices(name, given, inputs, packing is not None)
         shape = (*result.batch, *(1, 1, *view.shape)[-2:])
-        kept = zip(shape, expanded_strides(view, shape), strict=True)
-        strides[name] = tuple(stride if size != 1 or (packing and name == "b") else 0 for size, stride in kept)
-    sizes, M, strides = (result.batch, result.M, strides) if grouped else _merged(result.batch, result.M, strides)
+        strides[name] = (spread or _spread)(view, shape, bool(packing and name == "b"))
+    sizes, M = result.batch, result.M
+    if not (grouped or spread):
+        sizes, M, strides = _merged(sizes, M, strides)
     return Problem(
         M,
         result.N,

@@ -38,7 +38,8 @@ class Family(NamedTuple):
 
 
 def rows_for(M: int, *, packed: bool, invariant: bool) -> int:
-    return 64 if invariant else min(max(next_power_of_2(M), 8 if packed else 16), _MANY_ROWS)
+    """The bounds come first, so that in an export a size at a bound stands for all that lie beyond it."""
+    return 64 if invariant else min(_MANY_ROWS, max(8 if packed else 16, next_power_of_2(M)))
 
 
 def longest_step(*, packed: bool) -> int:

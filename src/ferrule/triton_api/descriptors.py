@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from ferrule.triton_api import TensorDescriptor, driver
+from ferrule.triton_api import TensorDescriptor
 
 _MAX_RANK = 5
 
@@ -24,22 +24,37 @@ def beyond_native(metadata: Any) -> str | None:
     return "padded FP4 descriptors" if any(each["fp4_padded"] for each in _maps(metadata)) else None
 
 
-def _map_fields(described: dict[str, Any]) -> list[int]:
-    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+def _map_fields(described: dict[str, Any]) -> dict[str, Any]:
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST, CudaUtils
 
     # The releases with this name also work around a driver's flaw in the maps of small tensors.
-    mends = hasattr(driver.active().utils, "fill_tma_descriptor_tiled")
-    element = described["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[described["elem_type"]]
-    return [True, mends, described["swizzle"], *element, *described["block_size"]]
+    mends = "fill_tma_descriptor_tiled" in CudaUtils.__init__.__code__.co_names
+    return {
+        "mapped": True,
+        "mends": mends,
+        "swizzle": described["swizzle"],
+        "element_size": described["elem_size"],
+        "element_type": TMA_DTYPE_DEVICE_TO_HOST[described["elem_type"]],
+        "box": list(described["block_size"]),
+    }
+
+
+def forms(parameter_types: Sequence[str], metadata: Any) -> dict[int, dict[str, Any]]:
+    """How each descriptor among a binary's parameters is passed, by its position."""
+    maps, found = _maps(metadata), dict[int, dict[str, Any]]()
+    for position, name in enumerate(parameter_types):
+        if is_descriptor_type(name):
+            rank = name.partition("]")[0].count(",") + 1  # as in "tensordesc<fp32[16, 32]>"
+            form = {"rank": rank, "may_round": hasattr(TensorDescriptor, "round_f32_to_tf32")}
+            found[position] = form | (_map_fields(maps[len(found)]) if maps else {})
+    return found
 
 
 def encodings(parameter_types: Sequence[str], metadata: Any) -> bytes:
-    """An `Encoding` of launch/csrc/native.h for each descriptor among a binary's parameters."""
-    maps, records = _maps(metadata), list[bytes]()
-    for position, name in enumerate(parameter_types):
-        if is_descriptor_type(name):
-            index, rank = len(records), name.partition("]")[0].count(",") + 1  # as in "tensordesc<fp32[16, 32]>"
-            fields = [position - index, rank, hasattr(TensorDescriptor, "round_f32_to_tf32")]
-            fields += _map_fields(maps[index]) if maps else []
-            records.append(struct.pack(f"{len(fields)}i", *fields).ljust(4 * (8 + _MAX_RANK), b"\0"))
+    """An `Encoding` of launch/csrc/native.h for each."""
+    records = []
+    for index, (position, form) in enumerate(forms(parameter_types, metadata).items()):
+        box = form.pop("box", [])
+        fields = [position - index, *form.values(), *box]
+        records.append(struct.pack(f"{len(fields)}i", *fields).ljust(4 * (8 + _MAX_RANK), b"\0"))
     return b"".join(records)

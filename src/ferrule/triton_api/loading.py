@@ -72,6 +72,10 @@ def _leaves(types: Iterable[Any]) -> list[str]:
     return [leaf for kind in types for leaf in (_leaves(kind) if isinstance(kind, tuple) else [kind])]
 
 
+def _passed(binary: CompiledKernel) -> list[str]:
+    return [leaf for leaf in _leaves(binary.src.signature.values()) if leaf != "constexpr"]
+
+
 def beyond_native(binary: CompiledKernel) -> str | None:
     """What this binary needs that only Triton's launcher has, if anything."""
     metadata = binary.metadata
@@ -88,8 +92,7 @@ def beyond_native(binary: CompiledKernel) -> str | None:
 
 def launch_record(binary: CompiledKernel) -> dict[str, Any]:
     """The loaded binary in the terms of a native entry."""
-    metadata = binary.metadata
-    passed = [leaf for leaf in _leaves(binary.src.signature.values()) if leaf != "constexpr"]
+    metadata, passed = binary.metadata, _passed(binary)
     return {
         "function": binary.function,
         "parameter_count": sum(not descriptors.is_descriptor_type(leaf) for leaf in passed),
@@ -99,6 +102,37 @@ def launch_record(binary: CompiledKernel) -> dict[str, Any]:
         "cluster": metadata.num_ctas,
         "cooperative": metadata.launch_cooperative_grid,
         "pdl": metadata.launch_pdl,
+    }
+
+
+def check_exportable(binary: CompiledKernel) -> None:
+    metadata = binary.metadata
+    if unusual := descriptors.beyond_native(metadata):
+        raise NotImplementedError(f"C++ cannot pass {unusual}")
+    if "gsan" in getattr(metadata, "instrumentation_mode", ""):
+        raise NotImplementedError("C++ cannot pass the arguments of Triton's sanitizer")
+    if (columns := getattr(metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise OutOfResources(columns, _TENSOR_MEMORY_COLUMNS, "tensor memory")
+
+
+def portable_record(binary: CompiledKernel) -> dict[str, Any]:
+    """All that it takes to launch a binary that is not loaded, as plain data."""
+    metadata, passed = binary.metadata, _passed(binary)
+    forms = descriptors.forms(passed, metadata)
+    types = ("pointer" if name.startswith("*") else "u1" if name == "i1" else name for name in passed)
+    scratch = (f"{use}_scratch_{fact}" for use in ("global", "profile") for fact in ("size", "align"))
+    return {
+        "capability": metadata.target.arch,
+        "symbol": binary.name,
+        "warps": metadata.num_warps,
+        "shared": metadata.shared,
+        "cluster": metadata.num_ctas,
+        "cooperative": bool(metadata.launch_cooperative_grid),
+        "pdl": bool(metadata.launch_pdl),
+        **{name: getattr(metadata, name) for name in scratch},
+        "parameters": [
+            {"type": "descriptor", **forms[at]} if at in forms else {"type": name} for at, name in enumerate(types)
+        ],
     }
 
 

@@ -1,0 +1,90 @@
+// Runs a program that was not compiled as C++: one that a lazy host got from Python, or that Python loaded.
+#include <alloca.h>
+
+#include "ferrule/plan.hpp"
+
+namespace ferrule {
+namespace {
+
+// native.py writes the code. A block begins with its length in words, and an operand is the number of a register.
+enum Opcode {
+#define FERRULE_NAME(name, count) do_##name,  // the result, then the operands
+  FERRULE_OPERATIONS(FERRULE_NAME)
+#undef FERRULE_NAME
+  do_constant,  // the result, the value
+  do_require,   // the condition, the text, what to show or -1
+  do_cases,     // how many, then each one's condition and block
+  do_first,     // how many, then the blocks
+  do_reserve,   // the end
+  do_launch,    // the record, the grid, how many words, the words
+};
+
+struct Machine {
+  Plan& plan;
+  Word* registers;
+  const char* const* texts;
+
+  bool run(const Word* block) {
+    const Word *at = block + 1, *end = at + *block;
+    auto operand = [&](int place) { return registers[at[place]]; };
+    while (at < end) {
+      switch (*at++) {
+#define FERRULE_OPERANDS_1 operand(1)
+#define FERRULE_OPERANDS_2 operand(1), operand(2)
+#define FERRULE_OPERANDS_3 operand(1), operand(2), operand(3)
+#define FERRULE_CASE(name, count)                          \
+  case do_##name:                                          \
+    registers[at[0]] = plan.name(FERRULE_OPERANDS_##count); \
+    at += 1 + count;                                       \
+    break;
+        FERRULE_OPERATIONS(FERRULE_CASE)
+        case do_constant:
+          registers[at[0]] = at[1];
+          at += 2;
+          break;
+        case do_require:
+          if (!operand(0)) return at[2] < 0 ? plan.refuse(texts[at[1]]) : plan.refuse(texts[at[1]], operand(2));
+          at += 3;
+          break;
+        case do_cases: {
+          const Word* chosen = nullptr;
+          for (Word left = *at++; left; left--, at += 2 + at[1])
+            if (!chosen && operand(0)) chosen = at + 1;
+          if (!chosen || !run(chosen)) return false;
+          break;
+        }
+        case do_first: {
+          bool done = false;
+          for (Word left = *at++; left; left--, at += 1 + *at) done = done || plan.attempt([&] { return run(at); });
+          if (!done) return false;
+          break;
+        }
+        case do_reserve:
+          plan.reserve(operand(0));
+          at++;
+          break;
+        case do_launch: {
+          const int count = int(at[4]);
+          Word* room = plan.launch(at[0], operand(1), operand(2), operand(3), count);
+          if (!room) return false;
+          for (int word = 0; word < count; word++) room[word] = operand(5 + word);
+          at += 5 + count;
+          break;
+        }
+        default:
+          return plan.refuse("its program is damaged");
+      }
+    }
+    return true;
+  }
+};
+
+}  // namespace
+
+bool interpret(const Program& program, Plan& plan, const Word* inputs) {
+  Word* registers = static_cast<Word*>(alloca(sizeof(Word) * program.register_count));
+  std::copy(inputs, inputs + program.input_count, registers);
+  return Machine{plan, registers, program.texts}.run(program.code);
+}
+
+}  // namespace ferrule

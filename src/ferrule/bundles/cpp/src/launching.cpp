@@ -1,0 +1,110 @@
+#include "launching.hpp"
+
+#include "driver.hpp"
+
+namespace ferrule {
+namespace {
+
+enum { cooperative = 2, cluster_size = 4, cluster_policy = 5, pdl = 6, spread = 1 };
+enum { tf32 = 11, promote_128_bytes = 2, last_flawed_driver = 13010, small_tensor_bytes = 128 << 10, flawed_bit = 21 };
+constexpr int most_axes = 5, most_parameters = 1024, most_maps = 32;  // as in lowering.py
+
+struct alignas(128) TensorMap {
+  uint64_t words[16];
+};
+
+// Rounds once, from the double, as Python does.
+uint16_t half_of(double real) {
+  const uint16_t sign = std::signbit(real) ? 0x8000 : 0;
+  const double size = std::fabs(real);
+  if (!(size < 65520)) return sign | (std::isnan(real) ? 0x7e00 : 0x7c00);
+  const int exponent = size < 0x1p-14 ? -14 : std::ilogb(size);
+  // The leading one, and a carry from rounding, add themselves to the exponent's field.
+  return uint16_t(sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(size, 10 - exponent)))));
+}
+
+Word narrowed(int type, Word word) {
+  const float single = float(real_of(word));
+  uint32_t bits;
+  std::memcpy(&bits, &single, sizeof bits);
+  return type == FERRULE_FP32 ? bits : type == FERRULE_BF16 ? bits >> 16 : half_of(real_of(word));  // Triton truncates
+}
+
+// The driver counts axes from the innermost, and strides in bytes.
+int encode(const ferrule_parameter& form, const Word* words, TensorMap& map) {
+  static const uint32_t every_element[most_axes] = {1, 1, 1, 1, 1};
+  const Word *sizes = words + 1, *steps = sizes + form.rank, *flags = steps + form.rank;
+  uint64_t shape[most_axes], strides[most_axes + 1] = {};
+  uint32_t box[most_axes], last_byte = 0;  // wraps, as in Triton
+  for (int axis = 0, from = form.rank - 1; from >= 0; axis++, from--) {
+    shape[axis] = uint64_t(sizes[from]);
+    strides[axis] = uint64_t(steps[from]) * form.element_size;
+    box[axis] = form.box[from];
+    last_byte += uint32_t((shape[axis] - 1) * strides[axis]);
+  }
+  const Driver& cuda = driver();
+  const int code = cuda.cuTensorMapEncodeTiled(&map, flags[1] ? tf32 : form.element_type, form.rank, words[0], shape,
+                                               strides + 1, box, every_element, 0, form.swizzle, promote_128_bytes,
+                                               int(flags[0]));
+  if (!code && form.mends && cuda.version <= last_flawed_driver && int32_t(last_byte + 1) < small_tensor_bytes)
+    map.words[1] &= ~(uint64_t(1) << flawed_bit);
+  return code;
+}
+
+}  // namespace
+
+// The host is little-endian, so a word serves as a parameter of any smaller width.
+ferrule_status launch(const ferrule_record& record, void* function, const Plan::Launch& planned, void* stream,
+                      void* scratch[2]) {
+  const Driver& cuda = driver();
+  const void* addresses[most_parameters];
+  const void** next = addresses;
+  Word floats[most_parameters];
+  TensorMap maps[most_maps], *map = maps;
+  const Word* word = planned.words;
+  for (int index = 0; index < record.parameter_count; index++) {
+    const ferrule_parameter& parameter = record.parameters[index];
+    if (parameter.type != FERRULE_DESCRIPTOR) {
+      const bool narrows = parameter.type >= FERRULE_FP16 && parameter.type <= FERRULE_FP32;
+      *next++ = narrows ? &(floats[index] = narrowed(parameter.type, *word)) : word;
+      word++;
+      continue;
+    }
+    const int extents = 2 * parameter.rank;
+    if (!parameter.mapped) {  // a GPU without TMA takes its fields as they are
+      for (int field = 0; field < 2 + extents + parameter.may_round; field++) *next++ = word + field;
+    } else if (int code = encode(parameter, word, *map)) {
+      return fail(FERRULE_DRIVER_ERROR, "%s: the driver refused the descriptor that is parameter %d: %s.",
+                  record.symbol, index, cuda.message(code));
+    } else {
+      *next++ = map++;
+    }
+    for (int field = 1; field <= extents; field++) *next++ = word + field;
+    word += 3 + extents;
+  }
+  *next++ = &scratch[0];
+  *next++ = &scratch[1];
+
+  const unsigned x = unsigned(planned.grid[0] * record.cluster), y = unsigned(planned.grid[1]), z = unsigned(planned.grid[2]);
+  const unsigned threads = unsigned(32 * record.warps), shared = unsigned(record.shared);
+  void** parameters = const_cast<void**>(addresses);
+  int code;
+  if (!record.pdl && !record.cooperative && record.cluster == 1) {
+    code = cuda.cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, parameters, nullptr);
+  } else {
+    LaunchAttribute attributes[4];
+    unsigned count = 0;
+    if (record.pdl) attributes[count++] = {pdl, 0, {1}};
+    if (record.cooperative) attributes[count++] = {cooperative, 0, {1}};
+    if (record.cluster > 1) {
+      attributes[count++] = {cluster_size, 0, {unsigned(record.cluster), 1, 1}};
+      attributes[count++] = {cluster_policy, 0, {spread}};
+    }
+    const LaunchConfig config = {{x, y, z}, {threads, 1, 1}, shared, stream, attributes, count};
+    code = cuda.cuLaunchKernelEx(&config, function, parameters, nullptr);
+  }
+  return code ? fail(FERRULE_DRIVER_ERROR, "%s: the driver refused the launch: %s.", record.symbol, cuda.message(code))
+              : FERRULE_OK;
+}
+
+}  // namespace ferrule

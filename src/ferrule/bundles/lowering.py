@@ -1,0 +1,157 @@
+"""From a traced tree to a manifest's program: statements on numbered registers, as docs/bundles.md lists them."""
+
+import functools
+import operator
+import struct
+from typing import Any, NamedTuple
+
+from ferrule.bundles.functions import Function, extents_of
+from ferrule.bundles.parameters import Parameter
+from ferrule.bundles.tracing.binaries import Binary
+from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, TRUE, WORKSPACE, Node, parts
+from ferrule.bundles.tracing.inputs import inputs_of
+from ferrule.bundles.tracing.statements import (
+    Block,
+    Cases,
+    First,
+    Launch,
+    Require,
+    Reserve,
+    Statement,
+    is_refusal,
+    statements,
+)
+from ferrule.bundles.tracing.symbols import Symbol, node_of
+from ferrule.errors import ExportError
+
+# The runtime keeps a call on the stack: see plan.hpp and launching.cpp.
+MAX_LAUNCHES, MAX_WORDS, MAX_PARAMETERS, MAX_DESCRIPTORS, MAX_REGISTERS = 64, 4096, 1024, 32, 1 << 14
+Program = list[list[Any]]
+
+
+class Size(NamedTuple):
+    launches: int = 0
+    words: int = 0
+
+
+def _size(block: Block) -> Size:
+    """At most, for one call."""
+    total = Size()
+    for statement in block:
+        inner = (
+            statement.blocks
+            if isinstance(statement, First)
+            else [b for _, b in statement.cases]
+            if isinstance(statement, Cases)
+            else []
+        )
+        sizes = [Size(1, len(statement.words))] if isinstance(statement, Launch) else [Size(), *map(_size, inner)]
+        total = Size(*(so_far + max(more) for so_far, *more in zip(total, *sizes, strict=True)))
+    return total
+
+
+def _nodes(statement: Statement) -> list[Node]:
+    if isinstance(statement, Require):
+        return [statement.condition, *filter(None, [statement.shown])]
+    if isinstance(statement, Launch):
+        return [*statement.grid, *statement.words]
+    return (
+        [c for c, _ in statement.cases]
+        if isinstance(statement, Cases)
+        else [statement.end]
+        if isinstance(statement, Reserve)
+        else []
+    )
+
+
+def measured(parameters: list[Parameter], blocks: list[Block]) -> list[Parameter]:
+    """Says of each tensor whether any of the programs reads its sizes or strides."""
+    used: set[Node] = set()
+    for node in (node for block in blocks for statement in statements(block) for node in _nodes(statement)):
+        used.update(list(parts(node, used)))
+    return [each._replace(is_measured=not used.isdisjoint(extents_of(each))) for each in parameters]
+
+
+def limits(block: Block) -> list[str]:
+    """The calls that Python would run and this program refuses, in words."""
+    refusals = (each.binary.refusal if isinstance(each, Launch) else each for each in statements(block))
+    return list(
+        dict.fromkeys(each.why for each in refusals if isinstance(each, Require) and each.is_limit and each.why)
+    )
+
+
+class Lowering:
+    """Collects the records of all the programs that it lowers."""
+
+    def __init__(self) -> None:
+        self.records: list[dict[str, Any]] = []
+        self.images: dict[str, bytes] = {}
+        self._numbers: dict[Binary, int] = {}
+
+    def _record(self, binary: Binary) -> int:
+        if binary not in self._numbers:
+            record = binary.record()
+            descriptors = [each for each in record["parameters"] if each["type"] == "descriptor"]
+            count = len(record["parameters"]) + 2 + sum(4 * each["rank"] + 2 for each in descriptors)
+            if count > MAX_PARAMETERS or len(descriptors) > MAX_DESCRIPTORS:
+                raise ExportError(
+                    f"{record['symbol']} has over {MAX_PARAMETERS} parameters or {MAX_DESCRIPTORS} descriptors."
+                )
+            if record not in self.records:
+                self.records.append(record)
+            self._numbers[binary], self.images[record["binary"]] = self.records.index(record), binary.image
+        return self._numbers[binary]
+
+    def program(self, function: Function, parameters: list[Parameter], block: Block) -> Program:
+        size = _size(block)
+        if size.launches > MAX_LAUNCHES or size.words > MAX_WORDS:
+            raise ExportError(
+                f"{function.name} cannot be exported: one call may make {size.launches} launches with {size.words} "
+                f"arguments, past the limits of {MAX_LAUNCHES} and {MAX_WORDS}. Export it in parts."
+            )
+        inputs = [WORKSPACE, MULTIPROCESSORS, *(node for each in parameters for node in inputs_of(each))]
+        signs: Block = [
+            Require(
+                node_of(functools.reduce(operator.or_, map(Symbol, extents_of(each))) >= 0),
+                f"{each.name} has a negative size or stride",
+            )
+            for each in parameters
+            if each.is_measured
+        ]
+        return self._block(signs + block, {node: number for number, node in enumerate(inputs)})
+
+    def _block(self, block: Block, outer: dict[Node, int]) -> Program:
+        registers, program = dict(outer), Program()
+
+        def register(node: Node) -> int:
+            for part in list(parts(node, registers)):
+                if len(registers) >= MAX_REGISTERS:
+                    raise ExportError(f"One call would take over {MAX_REGISTERS} operations to plan. Prune the store.")
+                operands = [_word(part.value)] if part.is_constant else [registers[each] for each in part.operands]
+                program.append([part.operation, registers.setdefault(part, len(registers)), *operands])
+            return registers[node]
+
+        for statement in block:
+            if isinstance(statement, Launch) and statement.binary.refusal:
+                statement = statement.binary.refusal
+            if isinstance(statement, Require) and statement.condition is not TRUE:
+                shown = None if statement.shown is None else register(statement.shown)
+                program.append(["require", register(statement.condition), statement.why.rstrip("."), shown])
+            elif isinstance(statement, Cases):
+                conditions = [register(condition) for condition, _ in statement.cases]
+                blocks = [self._block(inner, registers) for _, inner in statement.cases]
+                program.append(["cases", *map(list, zip(conditions, blocks, strict=True))])
+            elif isinstance(statement, First):
+                program.append(["first", *(self._block(inner, registers) for inner in statement.blocks)])
+            elif isinstance(statement, Reserve):
+                program.append(["reserve", register(statement.end)])
+            elif isinstance(statement, Launch):
+                grid, words = list(map(register, statement.grid)), list(map(register, statement.words))
+                program.append(["launch", self._record(statement.binary), grid, words])
+            if is_refusal(statement):
+                break
+        return program
+
+
+def _word(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)

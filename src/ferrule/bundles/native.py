@@ -1,0 +1,145 @@
+"""A manifest as the structures of cpp/include/ferrule/plan.hpp, with its programs as code for the interpreter."""
+
+import ctypes
+import json
+from collections.abc import Iterable
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
+from typing import Any
+
+from ferrule.bundles.parameters import RUNTIME_INPUTS, Parameter
+from ferrule.bundles.tracing.expressions import OPERATIONS
+
+ABI = 1
+# In the order of `ferrule_type` in runtime.h, and of `Opcode` in interpreter.cpp.
+_TYPES = [
+    "pointer",
+    "u1",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+    "fp16",
+    "bf16",
+    "fp32",
+    "fp64",
+    "descriptor",
+]
+_OPCODES = [*OPERATIONS, "constant", "require", "cases", "first", "reserve", "launch"]
+_FORM = ("rank", "may_round", "mapped", "mends", "swizzle", "element_size", "element_type")
+_MAX_BOX = 5
+_SCRATCH = tuple(f"{use}_scratch_{fact}" for use in ("global", "profile") for fact in ("size", "align"))
+_LAUNCH = ("warps", "shared", "cluster", "cooperative", "pdl", *_SCRATCH)
+
+
+def _structure(**fields: Any) -> Any:
+    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+def _numbers(*names: str) -> dict[str, Any]:
+    return dict.fromkeys(names, c_int64)
+
+
+Record = _structure(
+    binary=c_char_p,
+    image=c_char_p,
+    **_numbers("size", "crc32", "capability"),
+    symbol=c_char_p,
+    config=c_char_p,
+    **_numbers(*_LAUNCH),
+    parameters=POINTER(c_int32),
+    parameter_count=c_int64,
+)
+_Program = _structure(
+    compiled=c_void_p, code=POINTER(c_int64), texts=POINTER(c_char_p), **_numbers("inputs", "registers")
+)
+_Signature = _structure(name=c_char_p, type=c_char_p, **_numbers("is_tensor", "rank", "is_measured"))
+_Function = _structure(name=c_char_p, programs=POINTER(_Program), parameters=POINTER(_Signature), count=c_int64)
+_Target = _structure(capability=c_int64, model=c_char_p)
+_Bundle = _structure(
+    abi=c_int64,
+    name=c_char_p,
+    targets=POINTER(_Target),
+    target_count=c_int64,
+    records=POINTER(Record),
+    record_count=c_int64,
+    functions=POINTER(_Function),
+    loaded=c_void_p,
+)
+
+
+def _array(kind: Any, items: Iterable[Any]) -> Any:
+    listed = list(items)
+    return (kind * len(listed))(*listed)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def form_fields(parameter: dict[str, Any]) -> list[int]:
+    """Those of a `ferrule_parameter`."""
+    box = parameter.get("box", [])
+    return [
+        _TYPES.index(parameter["type"]),
+        *(int(parameter.get(name, 0)) for name in _FORM),
+        *box,
+        *[0] * (_MAX_BOX - len(box)),
+    ]
+
+
+def _record(record: dict[str, Any], image: bytes) -> Any:
+    forms = _array(c_int32, (field for parameter in record["parameters"] for field in form_fields(parameter)))
+    numbers = {name: record[name] for name in ("size", "crc32", "capability", *_LAUNCH)}
+    texts = {
+        "binary": _bytes(record["binary"]),
+        "symbol": _bytes(record["symbol"]),
+        "config": json.dumps(record["config"]).encode(),
+    }
+    return Record(image=image, parameters=forms, parameter_count=len(record["parameters"]), **numbers, **texts)
+
+
+def _program(program: list[Any], input_count: int) -> Any:
+    texts: dict[str, int] = {}
+    registers = [input_count - 1]
+
+    def encode(block: list[Any]) -> list[int]:
+        code: list[int] = []
+        for kind, *fields in block:
+            code.append(_OPCODES.index(kind))
+            if kind == "require":
+                code += [fields[0], texts.setdefault(fields[1], len(texts)), -1 if fields[2] is None else fields[2]]
+            elif kind == "cases":
+                code += [len(fields), *(word for condition, inner in fields for word in (condition, *encode(inner)))]
+            elif kind == "first":
+                code += [len(fields), *(word for inner in fields for word in encode(inner))]
+            elif kind == "launch":
+                code += [fields[0], *fields[1], len(fields[2]), *fields[2]]
+            else:
+                code += fields
+                registers.append(fields[0])
+        return [len(code), *code]
+
+    code = _array(c_int64, encode(program))
+    return _Program(None, code, _array(c_char_p, map(_bytes, texts)), input_count, max(registers) + 1)
+
+
+def _function(function: dict[str, Any]) -> Any:
+    parameters = [Parameter(**each) for each in function["parameters"]]
+    input_count = RUNTIME_INPUTS + sum(each.input_count for each in parameters)
+    programs = _array(_Program, (_program(program, input_count) for program in function["programs"]))
+    signatures = _array(
+        _Signature, (_Signature(_bytes(each.name), _bytes(each.type), *each[2:]) for each in parameters)
+    )
+    return _Function(_bytes(function["name"]), programs, signatures, len(parameters))
+
+
+def bundle_of(name: str, contents: dict[str, Any], images: dict[str, bytes]) -> Any:
+    """A `ferrule::Bundle`, which keeps alive all that it points to."""
+    targets = _array(_Target, (_Target(int(t["architecture"][3:]), _bytes(t["model"])) for t in contents["targets"]))
+    records = _array(Record, (_record(record, images[record["binary"]]) for record in contents["records"]))
+    functions = _array(_Function, map(_function, contents["functions"]))
+    return _Bundle(ABI, _bytes(name), targets, len(targets), records, len(records), functions, None)

@@ -1,0 +1,175 @@
+"""A bundle's C++: its headers, its programs as functions, its CMake package, and a copy of the runtime."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ferrule.bundles.native import ABI, form_fields
+from ferrule.bundles.parameters import ELEMENTS, NUMBERS, RUNTIME_INPUTS, Parameter
+from ferrule.bundles.tracing.expressions import OPERATIONS
+from ferrule.errors import ExportError
+
+RUNTIME = Path(__file__).parent / "cpp"
+_ONLY_FOR_LAZY_HOSTS = ("lazy.hpp", "lazy.cpp", "FerruleConfig.cmake")
+_LONGEST_INLINE = 100
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
+    co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
+    double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
+    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast 
+    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw 
+    true try typedef typeid typename union unsigned using virtual void volatile wchar_t while xor xor_eq
+"""
+_RESERVED = {*_KEYWORDS.split(), "NULL", "assert", "errno", "ferrule", "linux", "main", "preload", "std", "unix"}
+_RESERVED |= {*NUMBERS.values(), *ELEMENTS.values()}
+
+
+def is_usable(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z_]\w{0,199}", name, re.ASCII)) and name not in _RESERVED
+
+
+def check_name(name: object, what: str, advice: str) -> None:
+    if not is_usable(name):
+        raise ExportError(f"{name!r} cannot name {what} in C++: it is reserved, or no ASCII identifier. {advice}")
+
+
+def _quoted(text: str) -> str:
+    """A string literal, which is also safe inside either kind of comment."""
+    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode(errors="replace"))
+    return '"' + re.sub(r"(?<=/)\*|\*(?=/)", r"\\052", "".join(plain)) + '"'
+
+
+def _identifiers(parameters: list[Parameter]) -> list[str]:
+    """Each ends in an underscore, since the program may have a macro such as N."""
+    names: list[str] = []
+    for parameter in parameters:
+        name = re.sub(r"[^A-Za-z0-9]+", "_", parameter.name).strip("_")
+        name = name if name[:1].isalpha() else f"argument{name}"
+        while f"{name}_" in names:
+            name += "2"
+        names.append(f"{name}_")
+    return names
+
+
+def _literal(word: int) -> str:
+    return "INT64_MIN" if word == -(2**63) else str(word)
+
+
+def _read(statement: list[Any]) -> tuple[list[int], list[Any]]:
+    """The registers that a statement reads itself, and the statements of its blocks."""
+    kind, *fields = statement
+    if kind in ("cases", "first"):
+        cases = fields if kind == "cases" else [(None, block) for block in fields]
+        return [condition for condition, _ in cases], [inner for _, block in cases for inner in block]
+    special = {"constant": [], "require": fields[::2], "reserve": fields}
+    return [*fields[1], *fields[2]] if kind == "launch" else special.get(kind, fields[1:]), []
+
+
+def _inner_reads(statements: list[Any]) -> set[int]:
+    return {each for own, inner in map(_read, statements) for each in (*own, *_inner_reads(inner))}
+
+
+def _read_once(program: list[Any]) -> set[int]:
+    """Those of a block's registers that need no name. An earlier inner block may have had the same numbers."""
+    reads, inner = Counter(each for statement in program for each in _read(statement)[0]), set[int]()
+    found = set()
+    for statement in reversed(program):
+        inner |= _inner_reads(_read(statement)[1])
+        found |= {statement[1]} - inner if statement[0] in OPERATIONS and reads[statement[1]] == 1 else set()
+    return found
+
+
+def _statements(program: list[Any], outer: dict[int, str], depth: int) -> Iterator[str]:
+    names, indent, unnamed = dict(outer), "  " * depth, _read_once(program)
+    for kind, *fields in program:
+        if kind == "constant":
+            names[fields[0]] = _literal(fields[1])
+        elif kind == "require":
+            condition, why, shown = fields
+            refusal = f"return plan.refuse({_quoted(why)}{'' if shown is None else f', {names[shown]}'});"
+            yield indent + (refusal if names[condition] == "0" else f"if (!{names[condition]}) {refusal}")
+        elif kind == "cases":
+            for place, (condition, block) in enumerate(fields):
+                test = "" if names[condition] == "1" and place else f"if ({names[condition]}) "
+                yield f"{indent}{'} else ' * bool(place)}{test}{{"
+                yield from _statements(block, names, depth + 1)
+            yield indent + "}"
+        elif kind == "first":
+            for place, block in enumerate(fields):
+                yield f"{indent}{'}) && ' if place else 'if ('}!plan.attempt([&] {{"
+                yield from _statements(block, names, depth + 1)
+                yield f"{indent}  return true;"
+            yield indent + "})) return false;"
+        elif kind == "reserve":
+            yield f"{indent}plan.reserve({names[fields[0]]});"
+        elif kind == "launch":
+            grid, words = (", ".join(map(names.__getitem__, each)) for each in fields[1:])
+            given = f"std::initializer_list<Word>{{{words}}}"
+            yield f"{indent}if (!plan.launch({fields[0]}, {grid}, {given})) return false;"
+        else:
+            text = names[fields[0]] = f"plan.{kind}({', '.join(map(names.__getitem__, fields[1:]))})"
+            if fields[0] not in unnamed or len(text) > _LONGEST_INLINE:
+                names[fields[0]] = f"v{fields[0]}"
+                yield f"{indent}const Word v{fields[0]} = {text};"
+
+
+def _function(described: dict[str, Any]) -> dict[str, Any]:
+    parameters = [Parameter(**each) for each in described["parameters"]]
+    in_c, in_cpp, passed, words, inputs = [], [], [], [], ["workspace", "multiprocessors"]
+    for each, name in zip(parameters, identifiers := _identifiers(parameters), strict=True):
+        extents = [f"{field}[{axis}]" for field in ("shape", "strides") for axis in range(each.rank)]
+        inputs += [name, *(f"{name}{extent.replace('[', '_').rstrip(']')}" for extent in extents)]
+        if each.is_measured:
+            in_c.append(f"ferrule_tensor {name}")
+            in_cpp.append(f"const ::ferrule::Tensor<{ELEMENTS[each.type]}, {each.rank}>& {name}")
+            words += [f"Word({name}.data)", *(f"{name}.{extent}" for extent in extents)]
+        else:
+            in_c.append(f"{'const void*' if each.is_tensor else NUMBERS[each.type]} {name}")
+            in_cpp.append(f"const {ELEMENTS[each.type]}* {name}" if each.is_tensor else in_c[-1])
+            words += [f"word_of({name})" if each.type == "float" else f"Word({name})", *["0"] * len(extents)]
+        passed.append(f"{name}.view()" if each.is_measured else name)
+    return {
+        **described,
+        "in_c": in_c,
+        "in_cpp": in_cpp,
+        "passed": passed,
+        "inputs": inputs,
+        "words": ["0"] * RUNTIME_INPUTS + words,
+        "measured": [(each, name) for each, name in zip(parameters, identifiers, strict=True) if each.is_measured],
+        "bodies": ["\n".join(_statements(program, dict(enumerate(inputs)), 1)) for program in described["programs"]],
+    }
+
+
+def files_of(name: str, contents: dict[str, Any]) -> dict[str, bytes]:
+    """By their paths in the bundle."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"quoted": _quoted, "json": json.dumps, "form_fields": form_fields}
+    binaries = list(dict.fromkeys(record["binary"] for record in contents["records"]))
+    values = {
+        **contents,
+        "name": name,
+        "abi": ABI,
+        "binaries": binaries,
+        "functions": list(map(_function, contents["functions"])),
+    }
+    places = {
+        "interface.h": f"include/{name}/{name}.h",
+        "interface.hpp": f"include/{name}/{name}.hpp",
+        "programs.cpp": "src/programs.cpp",
+        "package.cmake": f"{name}Config.cmake",
+    }
+    files = {place: environment.get_template(f"{kind}.jinja").render(values).encode() for kind, place in places.items()}
+    runtime = (path for path in sorted(RUNTIME.rglob("*")) if path.suffix in (".h", ".hpp", ".cpp", ".cmake"))
+    return files | {
+        str(path.relative_to(RUNTIME)): path.read_bytes() for path in runtime if path.name not in _ONLY_FOR_LAZY_HOSTS
+    }

@@ -1,0 +1,235 @@
+"""A jit function's launch on symbols: the binaries to choose from, and when each may run.
+
+Triton's own binder says what a binary assumes. It is shown stand-ins for the arguments, first like an example's, then
+with less and less to specialize on, and whatever it assumes of a stand-in becomes a condition on the real argument.
+"""
+
+import copy
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ferrule.bundles.tracing.expressions import Node, Values, constant, evaluate
+from ferrule.bundles.tracing.paths import Inexpressible, current
+from ferrule.bundles.tracing.statements import Launch
+from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, require
+from ferrule.errors import GridError
+from ferrule.launch.arguments import is_descriptor, leaves
+from ferrule.launch.launcher import make_request
+from ferrule.launch.signature import bind
+from ferrule.triton_api import JITFunction, sources
+
+if TYPE_CHECKING:
+    from ferrule.bundles.tracing.binaries import Binary
+    from ferrule.bundles.tracing.tracer import Tracer
+
+_ALIGNMENT = 16
+_SOME_ADDRESS = 1 << 12
+
+
+class Unsigned(NamedTuple):
+    """An integer that may be past 2**63, and so can only be passed on. Its node has its bits."""
+
+    node: Node
+
+
+class _Likeness(enum.Enum):
+    """What a stand-in has in common with the example, besides its width."""
+
+    WHOLE = enum.auto()
+    ONES_AND_ADDRESSES = enum.auto()
+    NONE = enum.auto()
+
+
+@dataclass(frozen=True)
+class _Pointer:
+    address: int
+    dtype: Any
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class _Variant(NamedTuple):
+    assumptions: tuple[Node, ...]  # those of specialization
+    limits: tuple[tuple[Node, str, Node | None], ...]  # those of the parameters' types, with a reason and a value
+    words: tuple[Node, ...]
+    wide: int
+    binary: "Binary"
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies it within nested tuples."""
+    if not isinstance(value, tuple) or isinstance(value, Unsigned):
+        return function(value)
+    items = [mapped(function, item) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+
+
+def pinned(name: str, value: Any) -> Any:
+    def pin(leaf: Any) -> Any:
+        if isinstance(leaf, sources.constexpr):
+            return sources.constexpr(pinned(name, leaf.value))
+        if isinstance(leaf, Unsigned):
+            return current().pin(leaf.node, name) % 2**64
+        return current().pin(leaf.node, name) if is_symbol(leaf) else leaf
+
+    return mapped(pin, value)
+
+
+def with_constants(
+    fn: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Whatever the compiler sees the value of is given one."""
+    at_run_time = {p.name for p in fn.params if not p.is_constexpr}
+
+    def settle(name: str, leaf: Any) -> Any:
+        if is_descriptor(leaf):
+            leaf = copy.copy(leaf)  # also for a config's hook, which changes it
+            leaf.block_shape = list(pinned(f"the block of {name}", tuple(leaf.block_shape)))
+        return pinned(name, leaf) if name not in at_run_time or isinstance(leaf, sources.constexpr) else leaf
+
+    names = [*fn.arg_names, *[fn.arg_names[-1] if fn.arg_names else ""] * len(args)]
+    args = tuple(mapped(functools.partial(settle, name), value) for name, value in zip(names, args, strict=False))
+    return args, {name: mapped(functools.partial(settle, name), value) for name, value in kwargs.items()}
+
+
+def _address(name: str, pointer: Any) -> Symbol:
+    address: Symbol = pointer.data_ptr()
+    if not is_symbol(address):
+        raise Inexpressible(f"{name} is a tensor from elsewhere. Pass it to the function as an argument")
+    return address
+
+
+def _stand_in(name: str, is_annotated: bool, example: Values, likeness: _Likeness, leaf: Any) -> Any:
+    if is_descriptor(leaf):
+        leaf = copy.copy(leaf)
+        leaf.base = _Pointer(_SOME_ADDRESS, leaf.base.dtype)
+        return leaf
+    if isinstance(leaf, Unsigned):
+        node, width = leaf.node, 2**63
+    elif hasattr(leaf, "data_ptr"):
+        aligned = not (evaluate(_address(name, leaf).node, example) or 0) % _ALIGNMENT
+        return _Pointer(_SOME_ADDRESS + (0 if aligned and likeness is not _Likeness.NONE else 8), leaf.dtype)
+    elif not is_symbol(leaf):
+        return leaf
+    elif leaf.node.kind is not int:
+        return leaf.node.kind(1)
+    elif (known := current().known(leaf.node)) is not None:
+        return known
+    else:
+        node, width = leaf.node, 0
+    value = evaluate(node, example)
+    if not width and not is_annotated and value is not None and not -(2**31) <= value < 2**31:
+        width = 2**32
+    if value == 1 and not width and likeness is not _Likeness.NONE:
+        return 1
+    return width + (_ALIGNMENT if value is not None and not value % _ALIGNMENT and likeness is _Likeness.WHOLE else 3)
+
+
+def _typed(name: str, value: Any, kind: Any, hint: Any) -> Iterator[tuple[str, Any, str, Any]]:
+    """Triton keeps a tuple's types and its hints in two parallel tuples."""
+    if isinstance(kind, tuple):
+        for index, parts in enumerate(zip(value, kind, hint, strict=True)):
+            yield from _typed(f"{name}[{index}]", *parts)
+    else:
+        yield name, value, kind, hint
+
+
+def _descriptor(name: str, descriptor: Any) -> tuple[list[tuple[Any, str, Any]], list[Any]]:
+    """Its limits and its words."""
+    address, size = _address(name, descriptor.base), descriptor.base.dtype.itemsize
+    *outer, last = descriptor.strides
+    owner = f"the descriptor {name}"
+    limits = [(address % _ALIGNMENT == 0, f"{owner} needs an address that is a multiple of 16", None)]
+    limits += [((n > 0) & (n < 2**31), f"{owner} needs sizes from 1 to 2**31 - 1", n) for n in descriptor.shape]
+    limits += [(n * size % _ALIGNMENT == 0, f"{owner} needs strides that are multiples of 16 bytes", n) for n in outer]
+    limits += [(last == 1, f"{owner} needs a last stride of 1", last)]
+    flags = descriptor.padding == "nan", getattr(descriptor, "round_f32_to_tf32", False)
+    return limits, [address, *descriptor.shape, *descriptor.strides, *flags]
+
+
+def _variant(
+    tracer: "Tracer", fn: JITFunction, arguments: dict[str, Any], options: dict[str, Any], like: Any
+) -> _Variant:
+    shown = {
+        p.name: mapped(functools.partial(_stand_in, p.name, bool(p.annotation_type), *like), arguments[p.name])
+        for p in fn.params
+    }
+    request = make_request(fn, (), {**shown, **options}, tracer.target)
+    assumptions, limits, words, wide = list[Any](), list[tuple[Any, str, Any]](), list[Node](), 0
+    for parameter, specialization in zip(fn.params, request.specialization, strict=True):
+        for name, value, kind, hint in _typed(parameter.name, arguments[parameter.name], *specialization):
+            if kind == "constexpr":
+                assumptions += [value == 1] if is_symbol(value) else []
+            elif is_descriptor(value):
+                more, fields = _descriptor(name, value)
+                limits, words = limits + more, words + list(map(node_of, fields))
+            else:
+                if isinstance(value, Unsigned):
+                    value = Symbol(value.node)
+                    limits += [] if parameter.annotation_type else [(value < 0, f"{name} must be 2**63 or more", None)]
+                value = _address(name, value) if hasattr(value, "data_ptr") else 0 if value is None else value
+                if kind in ("i8", "i16", "i32"):
+                    bound, advice = 1 << int(kind[1:]) - 1, "" if parameter.annotation_type else ", as in the examples"
+                    limits += [
+                        ((-bound <= value) & (value < bound), f"{name} must fit in {kind[1:]} bits{advice}", value)
+                    ]
+                if not is_symbol(value) and kind == "u64":
+                    value -= 2**64 * (value >= 2**63)
+                assumptions += [value % _ALIGNMENT == 0] if hint == "D" else []
+                words.append(real(node_of(value)) if kind.startswith(("fp", "bf")) else node_of(value))
+                wide += kind == "i64"
+    constants = {p.name: arguments[p.name] for p in fn.params if p.is_constexpr}
+    binary = tracer.binary(request, {**constants, **options})
+    reasons = (
+        (node_of(holds), f"{fn.__name__}: {why}", node_of(n) if is_symbol(n) else None) for holds, why, n in limits
+    )
+    return _Variant(tuple(map(node_of, assumptions)), tuple(reasons), tuple(words), wide, binary)
+
+
+def _grid(name: str, grid: Any, arguments: dict[str, Any]) -> tuple[Node, ...]:
+    sizes = grid(dict(arguments)) if callable(grid) else grid
+    if (
+        not isinstance(sizes, tuple | list)
+        or not 0 < len(sizes) <= 3
+        or not all(hasattr(n, "__index__") for n in sizes)
+    ):
+        raise GridError(f"{name}: the grid must be a tuple of one to three integers, such as (8,), not {sizes!r}.")
+    nodes = tuple(map(node_of, sizes))
+    if any(node.kind is float for node in nodes):
+        raise GridError(f"{name}: the grid {sizes!r} has a float, where it needs integers.")
+    return *nodes, *[constant(1)] * (3 - len(nodes))
+
+
+def launch_function(
+    tracer: "Tracer", fn: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    args, kwargs = with_constants(fn, args, kwargs)
+    arguments, path = bind(fn, args, kwargs), current()
+    for name, value in (leaf for item in arguments.items() for leaf in leaves(*item)):
+        if is_descriptor(value) and len({*map(len, (value.shape, value.strides, value.block_shape))}) > 1:
+            raise ValueError(f"the descriptor {name} has a shape, strides and a block of different lengths")
+    options = {name: value for name, value in kwargs.items() if name not in arguments}
+    with path.unguided():
+        sizes = _grid(fn.__name__, grid, arguments)
+    if path.is_replaying:
+        return
+    examples = [path.guide] if path.guide is not None else path.examples() or path.exploration.examples
+    likenesses = [_Likeness.WHOLE] if path.guide is not None else list(_Likeness)
+    found = (_variant(tracer, fn, arguments, options, (each, like)) for like in likenesses for each in examples)
+    variants = [each for each in dict.fromkeys(found) if all(map(path.is_possible, each.assumptions))]
+
+    def launch(variant: _Variant) -> None:
+        for assumption in variant.assumptions:
+            current().require(assumption)
+        for limit in variant.limits:
+            current().require(*limit)
+        current().record(Launch(variant.binary, sizes, variant.words))
+        tracer.want(variant.binary)
+
+    require(bool(variants))
+    variants.sort(key=lambda variant: (variant.wide, -len(variant.assumptions)))
+    path.first_of([path.branch(functools.partial(launch, variant)) for variant in variants])

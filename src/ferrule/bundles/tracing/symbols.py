@@ -1,0 +1,195 @@
+"""A number that stands for every value of an expression. Arithmetic builds on it, and a test of it is a branch."""
+
+import functools
+import numbers
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ferrule.bundles.tracing import paths
+from ferrule.bundles.tracing.expressions import INT64, Node, apply, constant, negation
+from ferrule.bundles.tracing.paths import Inexpressible, current
+
+_ADVICE = "Use Python's operators on it, or assert its value first"
+
+
+def node_of(value: Any) -> Node:
+    if type(value) is Symbol:
+        return value.node
+    if isinstance(value, numbers.Integral) and int(value) not in INT64:
+        raise Inexpressible(f"{value} does not fit in 64 bits")
+    return constant(
+        value if isinstance(value, bool) else int(value) if isinstance(value, numbers.Integral) else float(value)
+    )
+
+
+def value_of(node: Node) -> Any:
+    return node.value if node.is_constant else Symbol(node)
+
+
+def real(node: Node) -> Node:
+    return node if node.kind is float else apply("to_real", node)
+
+
+def _operator(on_integers: Callable[..., Node] | str | None, on_reals: Callable[..., Node] | str | None) -> Any:
+    def operate(left: Any, right: Any) -> Any:
+        if not all(isinstance(each, numbers.Real) for each in (left, right)):
+            return NotImplemented
+        nodes = [node_of(left), node_of(right)]
+        is_real = on_integers is None or any(each.kind is float for each in nodes)
+        if not (how := on_reals if is_real else on_integers):
+            raise Inexpressible("of the operators, floats have only +, -, *, /, ** and comparisons")
+        nodes = list(map(real, nodes)) if is_real else nodes
+        return value_of(apply(how, *nodes) if isinstance(how, str) else how(*nodes))
+
+    return operate
+
+
+def _both_ways(operate: Any) -> tuple[Any, Any]:
+    return operate, lambda right, left: operate(left, right)
+
+
+def _integer_power(base: Node, exponent: Node) -> Node:
+    if base.is_constant and base.value == 2:
+        return apply("shift_left", constant(1), exponent)
+    if not exponent.is_constant or not 0 <= exponent.value < 64:
+        return apply("real_power", real(base), real(exponent))
+    return functools.reduce(functools.partial(apply, "multiply"), [base] * exponent.value, constant(1))
+
+
+_equal = _operator(lambda a, b: apply("equal", *((b, a) if a.is_constant else (a, b))), "real_equal")
+_unequal = _operator(lambda a, b: negation(apply("equal", a, b)), lambda a, b: negation(apply("real_equal", a, b)))
+_at_most = _operator(
+    lambda a, b: negation(apply("less", b, a)),
+    lambda a, b: apply("bit_or", apply("real_less", a, b), apply("real_equal", a, b)),
+)
+
+
+class Symbol:
+    __array_ufunc__ = None  # NumPy's numbers then leave their operators to these
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._hashed: Any = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`, or code that checks for an int would take another branch than in Python."""
+        return self.node.kind
+
+    __add__, __radd__ = _both_ways(_operator("add", "real_add"))
+    __sub__, __rsub__ = _both_ways(_operator("subtract", "real_subtract"))
+    __mul__, __rmul__ = _both_ways(_operator("multiply", "real_multiply"))
+    __truediv__, __rtruediv__ = _both_ways(_operator(None, "real_divide"))
+    __floordiv__, __rfloordiv__ = _both_ways(_operator("divide", None))
+    __mod__, __rmod__ = _both_ways(_operator("modulo", None))
+    __pow__, __rpow__ = _both_ways(_operator(_integer_power, "real_power"))
+    __and__, __rand__ = _both_ways(_operator("bit_and", None))
+    __or__, __ror__ = _both_ways(_operator("bit_or", None))
+    __xor__, __rxor__ = _both_ways(_operator("bit_xor", None))
+    __lshift__, __rlshift__ = _both_ways(_operator("shift_left", None))
+    __rshift__, __rrshift__ = _both_ways(_operator("shift_right", None))
+    __lt__, __gt__ = _both_ways(_operator("less", "real_less"))
+    __le__, __ge__ = _both_ways(_at_most)
+    __ne__ = _unequal
+
+    def __eq__(self, other: object) -> Any:
+        # As a key of the program's own cache, it outlives the tracing.
+        return self._hashed == other if self._hashed is not None and not paths.active() else _equal(self, other)
+
+    def __hash__(self) -> int:
+        self._hashed = self._concrete("used as a key")
+        return hash(self._hashed)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __abs__(self) -> Any:
+        return Symbol(apply("real_abs", self.node)) if self.node.kind is float else select(self < 0, -self, self)
+
+    def __floor__(self) -> Any:
+        return Symbol(apply("floor", self.node)) if self.node.kind is float else self
+
+    def __ceil__(self) -> Any:
+        return -(-self).__floor__()
+
+    def bit_length(self) -> Any:
+        return Symbol(apply("bit_length", self.node))
+
+    def __bool__(self) -> bool:
+        return current().holds(self.node if self.node.kind is bool else node_of(self != 0))
+
+    def _is_listed(self) -> bool:
+        path = current()
+        return path.known(self.node) is not None or path.listed(self.node) is not None
+
+    def _concrete(self, use: str) -> Any:
+        if not self._is_listed():
+            raise Inexpressible(f"{self} is {use}, which needs its value. {_ADVICE}")
+        return current().pin(self.node, str(self))
+
+    def __int__(self) -> int:
+        return int(self._concrete("given to int()"))
+
+    def __float__(self) -> float:
+        return float(self._concrete("given to float() or to a function of `math`"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._concrete("rounded"), digits) if self.node.kind is float or digits else self
+
+    def __index__(self) -> int:
+        """Torch asks for this before it hands `torch.empty` to the tracer, which then withdraws the complaint."""
+        if self.node.kind is float:
+            raise TypeError(f"{self} is a float, where an integer is needed")
+        if self._is_listed():
+            return int(self)
+        frame = sys._getframe(1)
+        complaint = Inexpressible(f"{self} is used as a count or an index, which needs its value. {_ADVICE}", frame)
+        current().conversions.append((frame, frame.f_lasti, complaint))
+        return 1
+
+    def __repr__(self) -> str:
+        return self.node.text()
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
+    def __copy__(self) -> "Symbol":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Symbol":
+        return self
+
+
+def is_symbol(value: Any) -> bool:
+    return type(value) is Symbol
+
+
+def select(condition: Any, yes: Any, no: Any) -> Any:
+    """Like the next three, without a branch."""
+    return value_of(apply("select", *map(node_of, (condition, yes, no))))
+
+
+def every(conditions: Iterable[Any]) -> Any:
+    return functools.reduce(lambda a, b: a & b, conditions, True)
+
+
+def some(conditions: Iterable[Any]) -> Any:
+    return functools.reduce(lambda a, b: a | b, conditions, False)
+
+
+def never(condition: Any) -> Any:
+    return value_of(negation(node_of(condition)))
+
+
+def require(condition: Any, why: str = "", shown: Any = None) -> None:
+    current().require(node_of(condition), why, shown.node if is_symbol(shown) else None)

@@ -1,0 +1,115 @@
+"""A recorded workload's kernels as examples. Each becomes a C++ function with the kernel's own parameters."""
+
+import json
+import re
+from typing import Any
+
+from ferrule.bundles import sources
+from ferrule.bundles.examples import Source, kernel_source
+from ferrule.bundles.functions import signature_of
+from ferrule.bundles.tracing.tuners import Identity
+from ferrule.errors import ExportError, FerruleError, suggest, summarize
+from ferrule.fleet import formulas
+from ferrule.fleet.replay import Programs, Replay
+from ferrule.fleet.workload import OPAQUE, File, Workload
+from ferrule.kernel.decorators import autotune, heuristics
+from ferrule.launch.signature import bind
+from ferrule.tune import buckets
+from ferrule.tune.keys import Keys
+from ferrule.tune.neighbours import is_log
+
+_NO_FORMULAS = "its grid function, heuristics or pruning read values that the workload does not have"
+
+
+def _keys(replay: Replay) -> Keys:
+    """A custom strategy is not recorded. Its buckets are compared with the values themselves."""
+    named = json.loads(replay.tuning.buckets)
+    found = {
+        key: buckets.find_bucket("log" if is_log(name) else name if name == "align32" else None, "")
+        for key, name in named.items()
+    }
+    return Keys(list(json.loads(replay.tuning.key)), {key: bucket for key, bucket in found.items() if bucket})
+
+
+class _Rebuilder:
+    def __init__(self) -> None:
+        self._tuners: dict[str, Any] = {}
+        self._formulas: dict[str, formulas.Formulas] = {}
+
+    def source(self, replay: Replay) -> Source:
+        variant = replay.variant
+        shared = json.dumps([variant.program, variant.formulas, variant.tuning and variant.tuning.buckets])
+        if variant.formulas and shared not in self._formulas:
+            self._formulas[shared] = formulas.decode(variant.formulas)
+        found = self._formulas.get(shared)
+        if variant.tuning is None:
+            args, kwargs = replay.lowered(None)
+            return kernel_source(replay.fn, args, kwargs, self._grid(found, replay, args, kwargs, variant.grid))
+        call, configs = replay.call(None)
+        if any(config.pre_hook is None and "pre_hook" in json.loads(name) for name, config in configs.items()):
+            raise ExportError(f"its configs' hooks were not recorded: {variant.obstacle}")
+        if found is None:
+            call.tuner._ferrule_identity = Identity(variant.code, replay.tuning.home, configs, _keys(replay))
+            return kernel_source(call.tuner, call.args, call.kwargs, call.grid, _NO_FORMULAS)
+        if shared not in self._tuners:
+            inner = replay.fn
+            for rules in reversed(found.rules):
+                inner = heuristics(rules)(inner)
+            pruning = found.prune and {"early_config_prune": found.prune}
+            self._tuners[shared] = autotune(list(configs.values()), [], prune_configs_by=pruning)(inner)
+            self._tuners[shared]._ferrule_identity = Identity(variant.code, replay.tuning.home, {}, _keys(replay))
+        tuner = self._tuners[shared]
+        known = tuner._ferrule_identity.configs
+        known.update({name: config for name, config in configs.items() if name not in known})
+        tuner.configs = list(known.values())
+        grid = self._grid(found, replay, call.args, call.kwargs, replay.tuning.configs[0].grid)
+        return kernel_source(tuner, call.args, call.kwargs, grid)
+
+    @staticmethod
+    def _grid(found: formulas.Formulas | None, replay: Replay, args: Any, kwargs: Any, sizes: list[int]) -> Any:
+        if found is None or found.grid is None:
+            return tuple(sizes)
+        return formulas.rebound(found.grid, found.bindings, bind(replay.fn, args, kwargs, partial=True))
+
+
+def _usable(kernel: str) -> str:
+    return kernel if sources.is_usable(kernel) else "kernel_" + re.sub(r"\W", "_", kernel, flags=re.ASCII)[:100]
+
+
+def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
+    """A kernel's variants with other dtypes or constants get the names kernel_2, kernel_3 and so on."""
+    workload = Workload.read(file)
+    kernels = {variant.kernel for variant in workload.variants.values()} | workload.omitted.keys()
+    for name in only or ():
+        if name not in kernels:
+            raise ExportError(f"{file} has no kernel named {name!r}. {suggest(name, kernels)}")
+    for kernel, why in workload.omitted.items():
+        if not only or kernel in only:
+            raise ExportError(
+                f"{kernel} cannot be exported: it was not recorded, because {why}. Name the others to export."
+            )
+    programs, rebuilder = Programs(workload.programs), _Rebuilder()
+    named: dict[str, list[Source]] = {}
+    kinds: dict[str, object] = {}
+    for variant in workload.variants.values():
+        if variant.obstacle == OPAQUE or (
+            only and variant.kernel not in only
+        ):  # what an opaque tuner launched is there too
+            continue
+        try:
+            source = rebuilder.source(programs.replay(variant))
+            kind = variant.kernel, variant.program, signature_of(source)
+        except Exception as error:
+            why = (
+                str(error)
+                if isinstance(error, FerruleError)
+                else f"it cannot be rebuilt from {file}: {summarize(error)}"
+            )
+            raise ExportError(f"{variant.kernel} cannot be exported: {why.rstrip('.')}.") from error
+        name, number = _usable(variant.kernel), 1
+        while kinds.setdefault(name, kind) != kind:
+            name = f"{_usable(variant.kernel)}_{(number := number + 1)}"
+        named.setdefault(name, []).append(source)
+    if not named:
+        raise ExportError(f"{file} has no launches, so there is nothing to export.")
+    return named
