@@ -163,3 +163,13 @@ def test_a_binarys_listings_are_read_only_when_asked_for(standin, monkeypatch, l
     for name in ("kernel", "hash", "metadata", "metadata_group", "packed_metadata"):
         assert getattr(binary, name) == getattr(stock, name)
     assert ".target" in binary.asm["ptx"] and "Function" in binary.asm["sass"]
+
+
+@pytest.mark.versions
+def test_looking_for_a_binary_writes_nothing(standin, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder := tmp_path / "binaries"))
+    x = standin.tensor(64)
+    request = Request(triton.jit(double.fn), (x, x, 33), {"BLOCK": 16}, 0)
+    assert not request.on_disk() and not list(folder.iterdir())
+    Compilation(request).future.result()
+    assert request.on_disk()

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from triton.runtime.cache import get_cache_manager
+from triton.runtime.cache import _base32, get_cache_manager
 
 from ferrule import log
 from ferrule.locks import Lock
@@ -107,8 +107,16 @@ def _index_name(name: str) -> str:
     return f"{name[:150]}.json"
 
 
+def _has_no_folder(key: str) -> bool:
+    """Asking Triton would make the folder, and on a busy disk that can stall a call for 50 ms."""
+    plain = knobs.cache.manager_class is None and not _standing_in
+    return plain and not os.path.exists(os.path.join(knobs.cache.dir, _base32(key)))
+
+
 def has_binary(key: str, name: str) -> bool:
     """Whether the cache holds this compile. A damaged entry is removed, with a warning."""
+    if _has_no_folder(key):
+        return False
     manager = get_cache_manager(key)
     index, folder = _index_name(name), getattr(manager, "cache_dir", None)
     _borrow(folder)
