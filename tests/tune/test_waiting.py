@@ -4,13 +4,14 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
+import torch
 import triton
 
 import ferrule
 from ferrule.compiler import compilation, pool
 from ferrule.store.current import current_store
 from ferrule.triton_api import loading
-from ferrule.tune import startup, timers, trials
+from ferrule.tune import compare, startup, timers, trials
 from ferrule.tune.search import Search
 
 from .rig import Rig, blocks, double
@@ -144,6 +145,13 @@ def test_only_a_wait_for_the_compiler_is_used_to_load_the_comparison(standin, mo
     loaded.clear()
     rig(x, x, 32)
     assert len(rig.timed) == 4 and not loaded
+
+
+def test_only_the_usual_comparison_is_loaded(monkeypatch):
+    close, answers = compare._close_throughout, []
+    monkeypatch.setattr(compare, "_close_throughout", lambda *given: answers.append(close(*given)) or answers[-1])
+    compare.load_kernels.__wrapped__(torch.device("cpu"))
+    assert answers == [True]
 
 
 def test_looking_for_a_winner_makes_no_store():

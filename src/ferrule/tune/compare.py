@@ -150,8 +150,8 @@ def relate(first: torch.Tensor, second: torch.Tensor, yardstick: Yardstick, prog
 @functools.cache
 def load_kernels(device: torch.device) -> None:
     """CUDA loads each of torch's kernels on first use. Those of the usual comparison take 0.2 s."""
-    first, second = (torch.full((8,), value, dtype=torch.float32, device=device) for value in (1.0, 1.0001))
-    relate(first, second, Yardstick(first, None, TOLERANCES["float32"]), (1, 1))
+    before, first, second = (torch.full((8,), value, dtype=torch.float32, device=device) for value in (0, 1, 1.0001))
+    relate(first, second, Yardstick(before, None, TOLERANCES["float32"]), (1, 1))
 
 
 def widest_tolerance(roundings: Iterable[str], output: torch.dtype) -> float:
