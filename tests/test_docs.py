@@ -104,6 +104,7 @@ def test_every_setting_has_its_row():
         ("The tuning database", "store.schema"),
         ("`ferrule results`", "store.exchange"),
         ("`ferrule workload`", "fleet.workload"),
+        ("`ferrule bundle`", "bundles.manifest"),
         ("`ferrule profile`", "cli.profile"),
     ],
 )

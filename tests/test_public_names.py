@@ -15,6 +15,8 @@ RETURNED = {
     "ferrule.dispatch(...)": "backends.dispatcher:Dispatcher",
     "ferrule.enable(...)": "routing.switch:Routing",
     "ferrule.enable(...).summary()[name]": "routing.summary:Counts",
+    "ferrule.export(...)": "bundles.exporting:Exported",
+    "ferrule.load_bundle(...)": "bundles.loading:Bundle",
     "ferrule.patch()": "kernel.patching:Patch",
     "ferrule.pointwise(...)": "generate.pointwise:Pointwise",
     "ferrule.reduction(...)": "generate.rows.operators:Reduction",

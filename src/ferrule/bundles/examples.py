@@ -5,10 +5,13 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from ferrule.bundles.tracing.launches import mapped
 from ferrule.errors import ExportError, FerruleError
 from ferrule.fleet import formulas
 from ferrule.generate import operands
+from ferrule.generate.buffers import StridedBuffer
 from ferrule.generate.operator import Operator
 from ferrule.launch.launcher import known_options
 from ferrule.launch.layers import base_function
@@ -33,12 +36,20 @@ def _unwrapped(value: Any) -> Any:
     return mapped(lambda leaf: leaf.value if isinstance(leaf, sources.constexpr) else leaf, value)
 
 
+def _as_pointer(value: Any) -> Any:
+    """A kernel sees only where a buffer starts."""
+    if not isinstance(value, StridedBuffer):
+        return value
+    return torch.empty(16, dtype=value.dtype, device="meta")[value.data_ptr() % 16 // value.element_size()]
+
+
 def kernel_source(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, table: str = "") -> Source:
     """A grid that is not a function becomes three more parameters."""
     fn = base_function(kernel)
     check_keywords(fn, kwargs, known_options(None))
     passed = {*fn.arg_names[: len(args)], *kwargs}
     declared = {name: value for name, value in bind(fn, args, kwargs, partial=True).items() if name in passed}
+    declared = {name: mapped(_as_pointer, value) for name, value in declared.items()}
     options = {name: value for name, value in kwargs.items() if name not in declared}
     sizes = {} if callable(grid) else dict(zip(_GRID, [*(grid or ()), 1, 1, 1], strict=False))
     if clash := sizes.keys() & declared.keys():
@@ -72,7 +83,7 @@ def _function_source(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         given = signature.bind(*args, **kwargs).arguments
 
         def call(arguments: dict[str, Any]) -> Any:
-            bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(signature, arguments)
             return function(*bound.args, **bound.kwargs)
 
     return Source(lambda arguments: call({k: _unwrapped(v) for k, v in arguments.items()}), given, id(function))

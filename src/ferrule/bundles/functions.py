@@ -12,11 +12,12 @@ from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.tracing import paths
 from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, WORKSPACE, Node, Values, evaluate, parts
 from ferrule.bundles.tracing.inputs import Inputs, inputs_of, symbolic
+from ferrule.bundles.tracing.interception import intercepting
 from ferrule.bundles.tracing.paths import Exploration, Inexpressible, Path
 from ferrule.bundles.tracing.statements import Block, First, refusal_of
 from ferrule.bundles.tracing.symbols import Symbol, every, node_of, require
 from ferrule.bundles.tracing.tensors import Allocating, SymbolicTensor, lies_as
-from ferrule.bundles.tracing.tracer import Tracer, taking_over
+from ferrule.bundles.tracing.tracer import Tracer
 from ferrule.errors import ExportError
 from ferrule.triton_api import sources
 from ferrule.triton_api.code import describe
@@ -201,7 +202,7 @@ def _completed(inputs: Inputs, tracer: Tracer) -> Values:
 
 
 def _explore(run: Any, exploration: Exploration, assumed: list[Node], guide: Values | None) -> Block:
-    with taking_over(), Allocating():
+    with intercepting(), Allocating():
         return paths.explore(run, exploration, assumed, guide)
 
 

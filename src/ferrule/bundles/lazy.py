@@ -94,6 +94,7 @@ def start(module: str, device: int, abi: int) -> list[str]:
                 str(name): _Kernel(str(name), given) for name, given in examples.by_name(imported.exports).items()
             }
             _modules[module] = kernels
+            patch()  # so that Triton's own kernels are tuned into the store too
             start_thread("compile-ahead", lambda: _compile_ahead(list(kernels.values()), device), daemon=False)
         return list(_modules[module])
 
@@ -162,7 +163,7 @@ def _values(function: Function, arguments: list[_Argument], device: int) -> list
 def _run(function: Function, values: list[Any], tracer: Tracer, device: int) -> None:
     """As any call from Python, which tunes what it has to."""
     sources.set_allocator(lambda size, alignment, stream: foreign.allocate(size, device))
-    with patch(), torch.no_grad():
+    with torch.no_grad():
         function.run(values, tracer)
 
 

@@ -19,6 +19,7 @@ from ferrule.errors import ArgumentError, DeviceError, ExportError, LaunchError,
 from ferrule.store.formats import FormatError
 
 _Allocate = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_size_t, c_void_p)
+_LAUNCH = 0  # of `ferrule::Mode`
 # By `ferrule_status`.
 _ERRORS = {1: DeviceError, 2: DeviceError, 3: FormatError, 4: ArgumentError}
 _RANGES = {"int": range(-(2**63), 2**63), "uint": range(2**64)}
@@ -37,8 +38,7 @@ class _Queue(ctypes.Structure):
     )
 
 
-@_Allocate
-def _allocate(user: int, size: int, alignment: int, stream: int) -> int:
+def _allocate_from_torch(user: int, size: int, alignment: int, stream: int) -> int:
     """Torch's memory is aligned enough, and may be freed as soon as the launches are queued."""
     device, held = ctypes.cast(user, ctypes.py_object).value
     try:
@@ -49,6 +49,9 @@ def _allocate(user: int, size: int, alignment: int, stream: int) -> int:
     return int(held[-1].data_ptr())
 
 
+_allocate = _Allocate(_allocate_from_torch)
+
+
 @functools.cache
 def _runtime() -> ctypes.CDLL:
     found = importlib.util.find_spec("ferrule.bundles._runtime")
@@ -57,7 +60,7 @@ def _runtime() -> ctypes.CDLL:
             "ferrule was installed without a C++ compiler, so it cannot load bundles. Install it with one."
         )
     library = ctypes.CDLL(found.origin)
-    library.ferrule_run.argtypes = [c_void_p, c_int, c_void_p, c_void_p, c_bool]
+    library.ferrule_run.argtypes = [c_void_p, c_int, c_void_p, c_void_p, c_int]
     library.ferrule_preload.argtypes = [c_void_p, c_void_p]
     library.ferrule_last_error.restype = ctypes.c_char_p
     return library
@@ -128,7 +131,7 @@ class Function:
             array.array("q", words),
         )
         _check(
-            _runtime().ferrule_run(self._address, self._number, ctypes.byref(queue), inputs.buffer_info()[0], False),
+            _runtime().ferrule_run(self._address, self._number, ctypes.byref(queue), inputs.buffer_info()[0], _LAUNCH),
             held,
         )
 

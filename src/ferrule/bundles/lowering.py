@@ -3,10 +3,11 @@
 import functools
 import operator
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 from ferrule.bundles.functions import Function, extents_of
 from ferrule.bundles.parameters import Parameter
+from ferrule.bundles.programs import Program, size_of
 from ferrule.bundles.tracing.binaries import Binary
 from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, TRUE, WORKSPACE, Node, parts
 from ferrule.bundles.tracing.inputs import inputs_of
@@ -24,30 +25,8 @@ from ferrule.bundles.tracing.statements import (
 from ferrule.bundles.tracing.symbols import Symbol, node_of
 from ferrule.errors import ExportError
 
-# The runtime keeps a call on the stack: see plan.hpp and launching.cpp.
-MAX_LAUNCHES, MAX_WORDS, MAX_PARAMETERS, MAX_DESCRIPTORS, MAX_REGISTERS = 64, 4096, 1024, 32, 1 << 14
-Program = list[list[Any]]
-
-
-class Size(NamedTuple):
-    launches: int = 0
-    words: int = 0
-
-
-def _size(block: Block) -> Size:
-    """At most, for one call."""
-    total = Size()
-    for statement in block:
-        inner = (
-            statement.blocks
-            if isinstance(statement, First)
-            else [b for _, b in statement.cases]
-            if isinstance(statement, Cases)
-            else []
-        )
-        sizes = [Size(1, len(statement.words))] if isinstance(statement, Launch) else [Size(), *map(_size, inner)]
-        total = Size(*(so_far + max(more) for so_far, *more in zip(total, *sizes, strict=True)))
-    return total
+# The runtime keeps a call on the stack.
+MAX_LAUNCHES, MAX_WORDS, MAX_REGISTERS = 256, 8192, 16384
 
 
 def _nodes(statement: Statement) -> list[Node]:
@@ -91,24 +70,12 @@ class Lowering:
     def _record(self, binary: Binary) -> int:
         if binary not in self._numbers:
             record = binary.record()
-            descriptors = [each for each in record["parameters"] if each["type"] == "descriptor"]
-            count = len(record["parameters"]) + 2 + sum(4 * each["rank"] + 2 for each in descriptors)
-            if count > MAX_PARAMETERS or len(descriptors) > MAX_DESCRIPTORS:
-                raise ExportError(
-                    f"{record['symbol']} has over {MAX_PARAMETERS} parameters or {MAX_DESCRIPTORS} descriptors."
-                )
             if record not in self.records:
                 self.records.append(record)
             self._numbers[binary], self.images[record["binary"]] = self.records.index(record), binary.image
         return self._numbers[binary]
 
     def program(self, function: Function, parameters: list[Parameter], block: Block) -> Program:
-        size = _size(block)
-        if size.launches > MAX_LAUNCHES or size.words > MAX_WORDS:
-            raise ExportError(
-                f"{function.name} cannot be exported: one call may make {size.launches} launches with {size.words} "
-                f"arguments, past the limits of {MAX_LAUNCHES} and {MAX_WORDS}. Export it in parts."
-            )
         inputs = [WORKSPACE, MULTIPROCESSORS, *(node for each in parameters for node in inputs_of(each))]
         signs: Block = [
             Require(
@@ -118,7 +85,14 @@ class Lowering:
             for each in parameters
             if each.is_measured
         ]
-        return self._block(signs + block, {node: number for number, node in enumerate(inputs)})
+        program = self._block(signs + block, {node: number for number, node in enumerate(inputs)})
+        size = size_of(program)
+        if size.launches > MAX_LAUNCHES or size.words > MAX_WORDS:
+            raise ExportError(
+                f"{function.name} cannot be exported: one call may make {size.launches} launches with {size.words} "
+                f"arguments, past the limits of {MAX_LAUNCHES} and {MAX_WORDS}. Export it in parts."
+            )
+        return program
 
     def _block(self, block: Block, outer: dict[Node, int]) -> Program:
         registers, program = dict(outer), Program()

@@ -11,7 +11,6 @@ from typing import Any
 
 from ferrule.store import formats
 from ferrule.store.formats import FormatError
-from ferrule.store.records import to_json
 
 KIND, VERSION = "ferrule bundle", 1
 NAME = "manifest.json"
@@ -20,7 +19,8 @@ MAX_BYTES = 256 << 20
 
 def _checksum(manifest: dict[str, Any]) -> str:
     """Of its meaning, so that line ends and spacing may change."""
-    return hashlib.sha256(to_json({k: v for k, v in manifest.items() if k != "checksum"}).encode()).hexdigest()
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def _header(folder: Path) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """A manifest as the structures of cpp/include/ferrule/plan.hpp, with its programs as code for the interpreter."""
 
 import ctypes
+import functools
 import json
 from collections.abc import Iterable
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
 from ferrule.bundles.parameters import RUNTIME_INPUTS, Parameter
+from ferrule.bundles.programs import Program, blocks_of, operands_of, size_of
 from ferrule.bundles.tracing.expressions import OPERATIONS
 
 ABI = 1
@@ -28,7 +30,7 @@ _TYPES = [
     "fp64",
     "descriptor",
 ]
-_OPCODES = [*OPERATIONS, "constant", "require", "cases", "first", "reserve", "launch"]
+_OPCODES = [*OPERATIONS, "require", "cases", "first", "reserve", "launch"]
 _FORM = ("rank", "may_round", "mapped", "mends", "swizzle", "element_size", "element_type")
 _MAX_BOX = 5
 _SCRATCH = tuple(f"{use}_scratch_{fact}" for use in ("global", "profile") for fact in ("size", "align"))
@@ -53,10 +55,14 @@ Record = _structure(
     parameters=POINTER(c_int32),
     parameter_count=c_int64,
 )
-_Program = _structure(
-    compiled=c_void_p, code=POINTER(c_int64), texts=POINTER(c_char_p), **_numbers("inputs", "registers")
+_Code = _structure(
+    words=POINTER(c_int64),
+    texts=POINTER(c_char_p),
+    constants=POINTER(c_int64),
+    **_numbers("constant_count", "inputs", "registers"),
 )
-_Signature = _structure(name=c_char_p, type=c_char_p, **_numbers("is_tensor", "rank", "is_measured"))
+_Program = _structure(compiled=c_void_p, **_numbers("launches", "words"), code=POINTER(_Code))
+_Signature = _structure(name=c_char_p, type=c_char_p, **_numbers("type_code", "is_tensor", "rank", "is_measured"))
 _Function = _structure(name=c_char_p, programs=POINTER(_Program), parameters=POINTER(_Signature), count=c_int64)
 _Target = _structure(capability=c_int64, model=c_char_p)
 _Bundle = _structure(
@@ -102,38 +108,54 @@ def _record(record: dict[str, Any], image: bytes) -> Any:
     return Record(image=image, parameters=forms, parameter_count=len(record["parameters"]), **numbers, **texts)
 
 
-def _program(program: list[Any], input_count: int) -> Any:
-    texts: dict[str, int] = {}
-    registers = [input_count - 1]
+def _program(program: Program, input_count: int) -> Any:
+    """Constants get registers of their own, counting down from -1, which are filled all at once."""
+    texts, constants, registers = dict[str, int](), dict[int, int](), [input_count - 1]
 
-    def encode(block: list[Any]) -> list[int]:
-        code: list[int] = []
-        for kind, *fields in block:
+    def encode(block: Program, outer: dict[int, int]) -> list[int]:
+        code, places = list[int](), dict(outer)
+        for statement in block:
+            kind, *fields = statement
+            operands = [places.get(each, each) for each in operands_of(statement)]
+            blocks = [encode(inner, places) for inner in blocks_of(statement)]
+            if kind == "constant":
+                places[fields[0]] = constants.setdefault(fields[1], -1 - len(constants))
+                continue
             code.append(_OPCODES.index(kind))
             if kind == "require":
-                code += [fields[0], texts.setdefault(fields[1], len(texts)), -1 if fields[2] is None else fields[2]]
+                code += [operands[0], texts.setdefault(fields[1], len(texts)), len(operands) - 1, operands[-1]]
             elif kind == "cases":
-                code += [len(fields), *(word for condition, inner in fields for word in (condition, *encode(inner)))]
+                code += [
+                    len(blocks),
+                    *(word for pair in zip(operands, blocks, strict=True) for word in (pair[0], *pair[1])),
+                ]
             elif kind == "first":
-                code += [len(fields), *(word for inner in fields for word in encode(inner))]
+                code += [len(blocks), *(word for inner in blocks for word in inner)]
             elif kind == "launch":
-                code += [fields[0], *fields[1], len(fields[2]), *fields[2]]
+                code += [fields[0], len(fields[2]), *operands]
+            elif kind == "reserve":
+                code += operands
             else:
-                code += fields
+                code += [fields[0], *operands]
                 registers.append(fields[0])
         return [len(code), *code]
 
-    code = _array(c_int64, encode(program))
-    return _Program(None, code, _array(c_char_p, map(_bytes, texts)), input_count, max(registers) + 1)
+    words = _array(c_int64, encode(program, {}))
+    pool = _array(c_int64, reversed(constants))
+    code = _Code(words, _array(c_char_p, map(_bytes, texts)), pool, len(pool), input_count, max(registers) + 1)
+    return _Program(None, *size_of(program), ctypes.pointer(code))
+
+
+def _signature(parameter: Parameter) -> Any:
+    code = functools.reduce(lambda code, letter: (code * 131 + letter) % 2**32, parameter.type.encode(), 0)  # `code_of`
+    return _Signature(_bytes(parameter.name), _bytes(parameter.type), code, *parameter[2:])
 
 
 def _function(function: dict[str, Any]) -> Any:
     parameters = [Parameter(**each) for each in function["parameters"]]
     input_count = RUNTIME_INPUTS + sum(each.input_count for each in parameters)
     programs = _array(_Program, (_program(program, input_count) for program in function["programs"]))
-    signatures = _array(
-        _Signature, (_Signature(_bytes(each.name), _bytes(each.type), *each[2:]) for each in parameters)
-    )
+    signatures = _array(_Signature, map(_signature, parameters))
     return _Function(_bytes(function["name"]), programs, signatures, len(parameters))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ferrule.bundles.native import ABI, form_fields
 from ferrule.bundles.parameters import ELEMENTS, NUMBERS, RUNTIME_INPUTS, Parameter
+from ferrule.bundles.programs import Program, blocks_of, operands_of, size_of
 from ferrule.bundles.tracing.expressions import OPERATIONS
 from ferrule.errors import ExportError
 
@@ -19,8 +20,8 @@ _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
     co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
     double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
-    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast 
-    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw 
+    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw
     true try typedef typeid typename union unsigned using virtual void volatile wchar_t while xor xor_eq
 """
 _RESERVED = {*_KEYWORDS.split(), "NULL", "assert", "errno", "ferrule", "linux", "main", "preload", "std", "unix"}
@@ -58,26 +59,20 @@ def _literal(word: int) -> str:
     return "INT64_MIN" if word == -(2**63) else str(word)
 
 
-def _read(statement: list[Any]) -> tuple[list[int], list[Any]]:
-    """The registers that a statement reads itself, and the statements of its blocks."""
-    kind, *fields = statement
-    if kind in ("cases", "first"):
-        cases = fields if kind == "cases" else [(None, block) for block in fields]
-        return [condition for condition, _ in cases], [inner for _, block in cases for inner in block]
-    special = {"constant": [], "require": fields[::2], "reserve": fields}
-    return [*fields[1], *fields[2]] if kind == "launch" else special.get(kind, fields[1:]), []
+def _inner_reads(statement: list[Any]) -> set[int]:
+    inner = (each for block in blocks_of(statement) for each in block)
+    return {register for each in inner for register in (*operands_of(each), *_inner_reads(each))}
 
 
-def _inner_reads(statements: list[Any]) -> set[int]:
-    return {each for own, inner in map(_read, statements) for each in (*own, *_inner_reads(inner))}
-
-
-def _read_once(program: list[Any]) -> set[int]:
+def _read_once(program: Program) -> set[int]:
     """Those of a block's registers that need no name. An earlier inner block may have had the same numbers."""
-    reads, inner = Counter(each for statement in program for each in _read(statement)[0]), set[int]()
-    found = set()
+    reads, inner, found = (
+        Counter(each for statement in program for each in operands_of(statement)),
+        set[int](),
+        set[int](),
+    )
     for statement in reversed(program):
-        inner |= _inner_reads(_read(statement)[1])
+        inner |= _inner_reads(statement)
         found |= {statement[1]} - inner if statement[0] in OPERATIONS and reads[statement[1]] == 1 else set()
     return found
 
@@ -92,7 +87,7 @@ def _statements(program: list[Any], outer: dict[int, str], depth: int) -> Iterat
             refusal = f"return plan.refuse({_quoted(why)}{'' if shown is None else f', {names[shown]}'});"
             yield indent + (refusal if names[condition] == "0" else f"if (!{names[condition]}) {refusal}")
         elif kind == "cases":
-            for place, (condition, block) in enumerate(fields):
+            for place, (condition, block) in enumerate(fields if fields[-1][1] else fields[:-1]):
                 test = "" if names[condition] == "1" and place else f"if ({names[condition]}) "
                 yield f"{indent}{'} else ' * bool(place)}{test}{{"
                 yield from _statements(block, names, depth + 1)
@@ -106,9 +101,8 @@ def _statements(program: list[Any], outer: dict[int, str], depth: int) -> Iterat
         elif kind == "reserve":
             yield f"{indent}plan.reserve({names[fields[0]]});"
         elif kind == "launch":
-            grid, words = (", ".join(map(names.__getitem__, each)) for each in fields[1:])
-            given = f"std::initializer_list<Word>{{{words}}}"
-            yield f"{indent}if (!plan.launch({fields[0]}, {grid}, {given})) return false;"
+            operands = ", ".join(map(names.__getitem__, [*fields[1], *fields[2]]))
+            yield f"{indent}plan.launch_with({fields[0]}, {operands});"
         else:
             text = names[fields[0]] = f"plan.{kind}({', '.join(map(names.__getitem__, fields[1:]))})"
             if fields[0] not in unnamed or len(text) > _LONGEST_INLINE:
@@ -139,6 +133,7 @@ def _function(described: dict[str, Any]) -> dict[str, Any]:
         "inputs": inputs,
         "words": ["0"] * RUNTIME_INPUTS + words,
         "measured": [(each, name) for each, name in zip(parameters, identifiers, strict=True) if each.is_measured],
+        "sizes": list(map(size_of, described["programs"])),
         "bodies": ["\n".join(_statements(program, dict(enumerate(inputs)), 1)) for program in described["programs"]],
     }
 

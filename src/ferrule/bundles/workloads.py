@@ -14,6 +14,7 @@ from ferrule.fleet.replay import Programs, Replay
 from ferrule.fleet.workload import OPAQUE, File, Workload
 from ferrule.kernel.decorators import autotune, heuristics
 from ferrule.launch.signature import bind
+from ferrule.triton_api import JITFunction
 from ferrule.tune import buckets
 from ferrule.tune.keys import Keys
 from ferrule.tune.neighbours import is_log
@@ -33,18 +34,20 @@ def _keys(replay: Replay) -> Keys:
 
 class _Rebuilder:
     def __init__(self) -> None:
+        self._functions: dict[tuple[str, str], JITFunction] = {}
         self._tuners: dict[str, Any] = {}
         self._formulas: dict[str, formulas.Formulas] = {}
 
     def source(self, replay: Replay) -> Source:
         variant = replay.variant
-        shared = json.dumps([variant.program, variant.formulas, variant.tuning and variant.tuning.buckets])
+        fn = self._functions.setdefault((variant.kernel, variant.code), replay.fn)
+        shared = json.dumps([variant.kernel, variant.code, variant.formulas, variant.tuning and variant.tuning.buckets])
         if variant.formulas and shared not in self._formulas:
             self._formulas[shared] = formulas.decode(variant.formulas)
         found = self._formulas.get(shared)
         if variant.tuning is None:
             args, kwargs = replay.lowered(None)
-            return kernel_source(replay.fn, args, kwargs, self._grid(found, replay, args, kwargs, variant.grid))
+            return kernel_source(fn, args, kwargs, self._grid(found, replay, args, kwargs, variant.grid))
         call, configs = replay.call(None)
         if any(config.pre_hook is None and "pre_hook" in json.loads(name) for name, config in configs.items()):
             raise ExportError(f"its configs' hooks were not recorded: {variant.obstacle}")
@@ -52,7 +55,7 @@ class _Rebuilder:
             call.tuner._ferrule_identity = Identity(variant.code, replay.tuning.home, configs, _keys(replay))
             return kernel_source(call.tuner, call.args, call.kwargs, call.grid, _NO_FORMULAS)
         if shared not in self._tuners:
-            inner = replay.fn
+            inner = fn
             for rules in reversed(found.rules):
                 inner = heuristics(rules)(inner)
             pruning = found.prune and {"early_config_prune": found.prune}
@@ -92,19 +95,15 @@ def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
     named: dict[str, list[Source]] = {}
     kinds: dict[str, object] = {}
     for variant in workload.variants.values():
-        if variant.obstacle == OPAQUE or (
-            only and variant.kernel not in only
-        ):  # what an opaque tuner launched is there too
+        # What an opaque tuner launched is a variant too.
+        if variant.obstacle == OPAQUE or (only and variant.kernel not in only):
             continue
         try:
             source = rebuilder.source(programs.replay(variant))
-            kind = variant.kernel, variant.program, signature_of(source)
+            kind = variant.kernel, variant.code, signature_of(source)
         except Exception as error:
-            why = (
-                str(error)
-                if isinstance(error, FerruleError)
-                else f"it cannot be rebuilt from {file}: {summarize(error)}"
-            )
+            why = f"it cannot be rebuilt from {file}: {summarize(error)}"
+            why = str(error) if isinstance(error, FerruleError) else why
             raise ExportError(f"{variant.kernel} cannot be exported: {why.rstrip('.')}.") from error
         name, number = _usable(variant.kernel), 1
         while kinds.setdefault(name, kind) != kind:

@@ -34,9 +34,9 @@ def broadcast(one: Ints, other: Ints) -> Ints | None:
 
 
 def expanded_strides(view: View, shape: Ints) -> Ints:
-    if view.shape == shape:
-        return view.strides
     extra = len(shape) - len(view.shape)
+    if not extra and view.shape == shape:
+        return view.strides
     kept = zip(view.shape, view.strides, shape[extra:], strict=True)
     return (0,) * extra + tuple(stride if size == full else 0 for size, stride, full in kept)
 

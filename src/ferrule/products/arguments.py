@@ -9,7 +9,7 @@ from ferrule.generate.dtypes import FP8, STORABLE, short_name
 from ferrule.generate.inspection import scalar_function
 from ferrule.generate.layout import Ints, broadcast
 from ferrule.generate.schema import make_schema
-from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_count, check_dtype, check_tensor
+from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_dtype, check_tensor, whole_number
 from ferrule.triton_api.guards import MISSING
 
 MAX_OPERANDS = 8
@@ -153,7 +153,7 @@ def _check_epilogue(epilogue: Any, operands: list[Any], result: Result, device: 
 
 def check(epilogue: Any, options: Options, inputs: dict[str, Any], out: Any) -> Result:
     if options.split_k is not None:
-        check_count(_OWNER, "split_k", options.split_k, 1)
+        whole_number(_OWNER, "split_k", options.split_k, 1)
     _check_factors(inputs, options)
     result = _result(inputs, options, out)
     _check_scales_and_bias(inputs, result)

@@ -166,7 +166,7 @@ def describe(
         constants,
         packing,
         grouped,
-        options.split_k,
+        options.split_k and int(options.split_k),
         allows_tf32,
         invariant,
     )

@@ -46,11 +46,6 @@ def positive(owner: str, name: str, value: Any) -> float:
     return float(value)
 
 
-def check_count(owner: str, name: str, value: Any, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise ArgumentError(f"{owner}: {name} must be a whole number of at least {least}, not {value!r}.")
-
-
 def check_tensor(
     owner: str,
     name: str,

@@ -56,7 +56,14 @@ OPERATIONS = {
     "real_less": Operation(operator.lt, "({} < {})", bool),
 }
 # An operand that leaves the other as it is, on the right and on the left.
-_NEUTRAL = {"add": (0, 0), "subtract": (0, None), "multiply": (1, 1), "divide": (1, None), "shift_left": (0, None)}
+_NEUTRAL = {
+    "add": (0, 0),
+    "subtract": (0, None),
+    "multiply": (1, 1),
+    "divide": (1, None),
+    "shift_left": (0, None),
+    "bit_or": (0, 0),
+}
 
 
 class Node:
@@ -122,8 +129,15 @@ def apply(operation: str, *operands: Node) -> Node:
         return operands[1] if first.is_constant and first.value else last
     elif operation in ("equal", "less") and first is last:
         return constant(operation == "equal")
-    elif operation in _NEUTRAL or (operation in ("bit_and", "bit_or") and kind is bool):
-        neutral = _NEUTRAL.get(operation, (operation == "bit_and",) * 2)
+    elif operation in ("divide", "modulo") and last.is_constant and last.value > 1 and last.value.bit_count() == 1:
+        masks = operation == "modulo"  # both round down, as Python's division does
+        return (
+            apply("bit_and", first, constant(last.value - 1))
+            if masks
+            else apply("shift_right", first, constant(last.value.bit_length() - 1))
+        )
+    elif operation in _NEUTRAL or (operation == "bit_and" and kind is bool):
+        neutral = _NEUTRAL.get(operation, (True, True))
         for fixed, other, value in ((last, first, neutral[0]), (first, last, neutral[1])):
             if fixed.is_constant and fixed.value == value and other.kind is kind:
                 return other

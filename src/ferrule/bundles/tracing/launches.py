@@ -7,14 +7,15 @@ with less and less to specialize on, and whatever it assumes of a stand-in becom
 import copy
 import enum
 import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ferrule.bundles.tracing.expressions import Node, Values, constant, evaluate
+from ferrule.bundles.tracing.expressions import FALSE, Node, Values, constant, evaluate
 from ferrule.bundles.tracing.paths import Inexpressible, current
 from ferrule.bundles.tracing.statements import Launch
-from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, require
+from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, require, value_of
 from ferrule.errors import GridError
 from ferrule.launch.arguments import is_descriptor, leaves
 from ferrule.launch.launcher import make_request
@@ -52,12 +53,27 @@ class _Pointer:
         return self.address
 
 
+class _Limit(NamedTuple):
+    holds: Node
+    why: str
+    value: Node | None
+
+
 class _Variant(NamedTuple):
-    assumptions: tuple[Node, ...]  # those of specialization
-    limits: tuple[tuple[Node, str, Node | None], ...]  # those of the parameters' types, with a reason and a value
+    ones: tuple[Node, ...]  # this and the next are what it is specialized on
+    multiples: tuple[Node, ...]
+    ranges: tuple[_Limit, ...]  # those of the 32-bit integers
+    limits: tuple[_Limit, ...]  # those of the other parameters' types
     words: tuple[Node, ...]
     wide: int
     binary: "Binary"
+
+    @property
+    def assumptions(self) -> list[Node]:
+        return [
+            *(node_of(value_of(n) == 1) for n in self.ones),
+            *(node_of(value_of(n) % _ALIGNMENT == 0) for n in self.multiples),
+        ]
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -159,11 +175,12 @@ def _variant(
         for p in fn.params
     }
     request = make_request(fn, (), {**shown, **options}, tracer.target)
-    assumptions, limits, words, wide = list[Any](), list[tuple[Any, str, Any]](), list[Node](), 0
+    ones, multiples, words, wide = list[Node](), list[Node](), list[Node](), 0
+    limits, ranges = list[tuple[Any, str, Any]](), list[tuple[Any, str, Any]]()
     for parameter, specialization in zip(fn.params, request.specialization, strict=True):
         for name, value, kind, hint in _typed(parameter.name, arguments[parameter.name], *specialization):
             if kind == "constexpr":
-                assumptions += [value == 1] if is_symbol(value) else []
+                ones += [value.node] if is_symbol(value) else []
             elif is_descriptor(value):
                 more, fields = _descriptor(name, value)
                 limits, words = limits + more, words + list(map(node_of, fields))
@@ -174,20 +191,47 @@ def _variant(
                 value = _address(name, value) if hasattr(value, "data_ptr") else 0 if value is None else value
                 if kind in ("i8", "i16", "i32"):
                     bound, advice = 1 << int(kind[1:]) - 1, "" if parameter.annotation_type else ", as in the examples"
-                    limits += [
-                        ((-bound <= value) & (value < bound), f"{name} must fit in {kind[1:]} bits{advice}", value)
-                    ]
+                    limit = (-bound <= value) & (value < bound), f"{name} must fit in {kind[1:]} bits{advice}", value
+                    (ranges if kind == "i32" else limits).append(limit)
                 if not is_symbol(value) and kind == "u64":
                     value -= 2**64 * (value >= 2**63)
-                assumptions += [value % _ALIGNMENT == 0] if hint == "D" else []
+                multiples += [node_of(value)] if hint == "D" else []
                 words.append(real(node_of(value)) if kind.startswith(("fp", "bf")) else node_of(value))
                 wide += kind == "i64"
     constants = {p.name: arguments[p.name] for p in fn.params if p.is_constexpr}
     binary = tracer.binary(request, {**constants, **options})
-    reasons = (
-        (node_of(holds), f"{fn.__name__}: {why}", node_of(n) if is_symbol(n) else None) for holds, why, n in limits
-    )
-    return _Variant(tuple(map(node_of, assumptions)), tuple(reasons), tuple(words), wide, binary)
+
+    def explained(found: list[tuple[Any, str, Any]]) -> tuple[_Limit, ...]:
+        return tuple(
+            _Limit(node_of(ok), f"{fn.__name__}: {why}", n.node if is_symbol(n) else None) for ok, why, n in found
+        )
+
+    return _Variant(tuple(ones), tuple(multiples), explained(ranges), explained(limits), tuple(words), wide, binary)
+
+
+def _all_bits(nodes: Iterable[Node]) -> Any:
+    """One test of these then serves for all."""
+    return functools.reduce(operator.or_, map(value_of, dict.fromkeys(nodes)), 0)
+
+
+def _launch(tracer: "Tracer", variant: _Variant, grid: tuple[Node, ...]) -> None:
+    def check_ranges() -> None:
+        if (
+            any(limit.holds is FALSE for limit in variant.ranges)
+            or _all_bits(filter(None, (limit.value for limit in variant.ranges))) >> 31
+        ):
+            for limit in variant.ranges:
+                current().require(*limit)
+
+    for node in variant.ones:
+        require(value_of(node) == 1)
+    require(_all_bits(variant.multiples) % _ALIGNMENT == 0)
+    for limit in variant.limits:
+        current().require(*limit)
+    with current().unguided():
+        current().aside(check_ranges)
+    current().record(Launch(variant.binary, grid, variant.words))
+    tracer.want(variant.binary)
 
 
 def _grid(name: str, grid: Any, arguments: dict[str, Any]) -> tuple[Node, ...]:
@@ -215,21 +259,10 @@ def launch_function(
     options = {name: value for name, value in kwargs.items() if name not in arguments}
     with path.unguided():
         sizes = _grid(fn.__name__, grid, arguments)
-    if path.is_replaying:
-        return
     examples = [path.guide] if path.guide is not None else path.examples() or path.exploration.examples
     likenesses = [_Likeness.WHOLE] if path.guide is not None else list(_Likeness)
     found = (_variant(tracer, fn, arguments, options, (each, like)) for like in likenesses for each in examples)
     variants = [each for each in dict.fromkeys(found) if all(map(path.is_possible, each.assumptions))]
-
-    def launch(variant: _Variant) -> None:
-        for assumption in variant.assumptions:
-            current().require(assumption)
-        for limit in variant.limits:
-            current().require(*limit)
-        current().record(Launch(variant.binary, sizes, variant.words))
-        tracer.want(variant.binary)
-
     require(bool(variants))
     variants.sort(key=lambda variant: (variant.wide, -len(variant.assumptions)))
-    path.first_of([path.branch(functools.partial(launch, variant)) for variant in variants])
+    path.first_of([path.branch(functools.partial(_launch, tracer, variant, sizes)) for variant in variants])

@@ -1,5 +1,6 @@
 """What generated operators and products check of their tensors, as conditions and without a branch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,27 +36,36 @@ def spread_strides(view: View, rank: int) -> Numbers:
     return *[0] * (rank - len(view.shape)), *own
 
 
-def require_apart(owner: str, written: dict[str, Any], read: dict[str, Any], *, in_place: Sequence[str]) -> None:
+def _require_no_overlap(out: Any, x: Any, may_coincide: bool, why: str) -> None:
     """Views with gaps may interleave, which takes a search to find out. As in PyTorch, those pass."""
+    a, b = out.data_ptr(), x.data_ptr()
+    if (a < b + x.nbytes) & (b < a + out.nbytes):
+        meets = ((a == b) | (out.is_contiguous() & x.is_contiguous())) & (x.numel() > 0)
+        if may_coincide and x.itemsize == out.itemsize:
+            strides = spread_strides(View(x.shape, x.stride()), out.ndim)
+            meets &= never((a == b) & lies_as(out.shape, out.stride(), strides[len(strides) - out.ndim :]))
+        require(never(meets), why)
+
+
+def require_apart(owner: str, written: dict[str, Any], read: dict[str, Any], *, in_place: Sequence[str]) -> None:
+    """What is written has elements."""
+    others, path = dict(read), current()
     for name, out in written.items():
         repeats = some((size > 1) & (stride == 0) for size, stride in zip(out.shape, out.stride(), strict=True))
         require(never(repeats), f"{owner}: more than one element of {name!r} refers to a single memory location")
-        for other, x in (read := {**read, name: None}).items():
-            if x is not None:
-                a, b = out.data_ptr(), x.data_ptr()
-                meets = (a == b) | (out.is_contiguous() & x.is_contiguous() & (a < b + x.nbytes) & (b < a + out.nbytes))
-                if other in in_place and x.itemsize == out.itemsize:
-                    strides = spread_strides(View(x.shape, x.stride()), out.ndim)
-                    meets &= never((a == b) & lies_as(out.shape, out.stride(), strides[len(strides) - out.ndim :]))
-                require(never(meets & (x.numel() > 0)), f"{owner}: {name!r} overlaps {other!r}")
-        read[name] = out
+        for other, x in others.items():
+            path.aside(
+                functools.partial(
+                    _require_no_overlap, out, x, other in in_place, f"{owner}: {name!r} overlaps {other!r}"
+                )
+            )
+        others[name] = out
 
 
 def like_examples_or_else(planned: Callable[[], None], *general: Callable[[], None]) -> None:
     """Calls for which the planner decides as it does for an example get its plan. The rest get a general one."""
     path = current()
-    if not path.is_replaying:
-        guides = [path.guide] if path.guide is not None else path.examples()
-        blocks = [path.branch(planned, guide=guide) for guide in guides]
-        blocks += [path.branch(work) for work in (general if path.guide is None else ())]
-        path.first_of([block for place, block in enumerate(blocks) if block not in blocks[:place]])
+    guides = [path.guide] if path.guide is not None else path.examples()
+    blocks = [path.branch(planned, guide) for guide in guides]
+    blocks += [path.branch(work) for work in general if path.guide is None]
+    path.first_of([block for place, block in enumerate(blocks) if block not in blocks[:place]])

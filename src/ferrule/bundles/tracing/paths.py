@@ -13,7 +13,7 @@ from ferrule.bundles.tracing import expressions
 from ferrule.bundles.tracing.expressions import FALSE, TRUE, Node, Values, apply, constant, evaluate, negation
 from ferrule.bundles.tracing.sampling import Sampler
 from ferrule.bundles.tracing.statements import Block, Cases, First, Require, Result, Statement, is_refusal
-from ferrule.errors import ExportError, summarize
+from ferrule.errors import ExportError, FerruleError
 
 if TYPE_CHECKING:
     from ferrule.bundles.tracing.tracer import Tracer
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MAX_PATHS = 4096
 MAX_DEPTH = 100
 _MOST_LISTED = 8
+_LONGEST_REASON = 600
 # A power of two is compiled in up to this many times the largest that an example has.
 _HEADROOM = 8
 _OWN_PACKAGES = ("ferrule", "triton", "torch")
@@ -288,7 +289,9 @@ def _raised(error: Exception) -> str:
     while trace and not str(error):
         place = f" at {os.path.basename(trace.tb_frame.f_code.co_filename)}, line {trace.tb_lineno}"
         trace = trace.tb_next
-    return summarize(error) + place
+    lines = str(error).strip().splitlines() or [""]
+    kind = "" if isinstance(error, FerruleError) else type(error).__name__ + ": " * bool(lines[0])
+    return kind + lines[0][:_LONGEST_REASON] + place
 
 
 def _joined(decision: _Decision, blocks: list[Block]) -> Block:

@@ -56,8 +56,8 @@ class SymbolicTensor(torch.Tensor):
     as_in_python: Any = True
 
     @staticmethod
-    def __new__(cls, address: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Any:  # type: ignore[no-untyped-def]
-        self: Any = torch.Tensor._make_wrapper_subclass(cls, (), device="meta")
+    def __new__(cls, address: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Any:
+        self: Any = torch.Tensor._make_wrapper_subclass(cls, (), device=torch.device("meta"))
         self._address, self._shape, self._strides, self._dtype = address, Shape(shape), tuple(strides), dtype
         return self
 
@@ -139,7 +139,7 @@ class SymbolicTensor(torch.Tensor):
             raise ValueError(f"{order} is no order of {self.ndim} axes")
         return self._viewed([self._shape[axis] for axis in order], [self._strides[axis] for axis in order])
 
-    def transpose(self, dim0: int, dim1: int) -> Any:  # type: ignore[override]
+    def transpose(self, dim0: int, dim1: int) -> Any:
         order = list(range(self.ndim))
         order[dim0], order[dim1] = order[dim1], order[dim0]
         return self.permute(order)
@@ -147,7 +147,7 @@ class SymbolicTensor(torch.Tensor):
     def t(self) -> Any:
         return self.T
 
-    def view(self, *shape: Any) -> Any:  # type: ignore[override]
+    def view(self, *shape: Any) -> Any:
         if len(shape) == 1 and isinstance(shape[0], torch.dtype):
             if shape[0].itemsize != self.itemsize:
                 raise Inexpressible(f"it views {self._dtype} as {shape[0]}, which has another size")
@@ -162,7 +162,7 @@ class SymbolicTensor(torch.Tensor):
 
     reshape = view  # type: ignore[assignment]
 
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:  # type: ignore[override]
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         start, end = (range(max(self.ndim, 1))[each] for each in (start_dim, end_dim))
         return self.view(*self._shape[:start], math.prod(self._shape[start : end + 1]), *self._shape[end + 1 :])
 
@@ -190,10 +190,10 @@ class SymbolicTensor(torch.Tensor):
             offset += start * stride
         return self._viewed([size for size, _ in kept], [stride for _, stride in kept], offset)
 
-    def new_empty(self, *size: Any, **options: Any) -> Any:  # type: ignore[override]
+    def new_empty(self, *size: Any, **options: Any) -> Any:
         return _empty(*size, **{**options, "dtype": options.get("dtype") or self._dtype})
 
-    def new_zeros(self, *size: Any, **options: Any) -> Any:  # type: ignore[override]
+    def new_zeros(self, *size: Any, **options: Any) -> Any:
         return self.new_empty(*size, **options).zero_()
 
     def zero_(self) -> Any:

@@ -1,9 +1,8 @@
-"""Traces functions for one kind of device, and takes over the launches that they make meanwhile."""
+"""Tracing for one kind of device: it is handed a function's launches, and collects the binaries."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ferrule.bundles.tracing import paths
@@ -18,19 +17,20 @@ from ferrule.bundles.tracing.tuners import launch_tuned
 from ferrule.errors import ExportError
 from ferrule.generate.calls import Calls
 from ferrule.hardware import properties
-from ferrule.kernel import decorators
 from ferrule.launch import layers
 from ferrule.launch.arguments import pointers
-from ferrule.locks import Lock
 from ferrule.products.calls import CALLS
 from ferrule.store.records import Family
-from ferrule.triton_api import STOCK_TUNER_RUN, Autotuner, GPUTarget, Heuristics, JITFunction, KernelInterface
+from ferrule.triton_api import STOCK_TUNER_RUN, GPUTarget, JITFunction
 from ferrule.triton_api.binaries import Request
 from ferrule.tune.call import apply_heuristics
 from ferrule.tune.candidates import plain
 from ferrule.tune.neighbours import Neighbours
 
 MAX_BINARIES = 2048
+_LAID_OUT_OTHERWISE = (
+    "a kernel is given an operator's result that would not be row-major. Allocate it, and pass it as out="
+)
 
 
 class Tracer:
@@ -73,9 +73,9 @@ class Tracer:
 
     def launch(self, layer: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
         path = paths.current()
-        for _, x in pointers({"args": args, "kwargs": (*kwargs.values(),)}) if not path.depth else ():
-            why = "a kernel is given an operator's result that would not be row-major. Allocate it, and pass it as out="
-            path.require(node_of(getattr(x, "as_in_python", True)), why)
+        if not path.depth:  # the launch is the function's own, and not an operator's
+            for _, x in pointers({"args": args, "kwargs": (*kwargs.values(),)}):
+                path.require(node_of(getattr(x, "as_in_python", True)), _LAID_OUT_OTHERWISE)
         path.aside(functools.partial(self.lower, layer, grid, args, kwargs))
 
     def lower(self, layer: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -99,48 +99,3 @@ class Tracer:
         raise Inexpressible(
             "it calls something other than `kernel[grid](...)`, an elementwise operator or `ferrule.matmul`"
         )
-
-    def look_up(self, which: Any) -> properties.Properties | None:
-        """Any GPU that the function asks about is the one that it is traced for."""
-        return self.here if which is None or str(which).startswith("cuda") or isinstance(which, int) else None
-
-
-def _launcher(tracer: Tracer, layer: Any, grid: Any) -> Any:
-    return functools.partial(tracer.launch, layer, grid)
-
-
-_KERNEL_CLASSES = (
-    KernelInterface,
-    JITFunction,
-    Heuristics,
-    Autotuner,
-    decorators.JITFunction,
-    decorators.Heuristics,
-    decorators.Autotuner,
-)
-_TAKEN_OVER = [
-    *((cls, "__getitem__", _launcher) for cls in _KERNEL_CLASSES),
-    (layers.Table, "miss", Tracer.call),
-    (properties, "_look_up", Tracer.look_up),
-]
-_lock = Lock()
-
-
-def _only_when_tracing(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    def either(*args: Any) -> Any:
-        path = paths.active()
-        found = replacement(path.exploration.tracer, *args) if path else None
-        return original(*args) if found is None else found
-
-    return either
-
-
-@contextlib.contextmanager
-def taking_over() -> Iterator[None]:
-    """Other threads' launches go on as before. A hook in the launcher itself would slow every warm call."""
-    with _lock, contextlib.ExitStack() as undo:
-        for owner, name, replacement in _TAKEN_OVER:
-            if original := vars(owner).get(name):
-                setattr(owner, name, either := _only_when_tracing(replacement, original))
-                undo.callback(lambda o=owner, n=name, a=either, b=original: vars(o).get(n) is a and setattr(o, n, b))
-        yield

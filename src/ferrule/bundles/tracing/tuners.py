@@ -1,26 +1,25 @@
-"""A tuner's choice on symbols. As in frozen mode, a call takes the stored winner whose key is nearest to its own."""
+"""A tuned kernel's launch on symbols: pruning, the winners to choose from, and a config for when there are none."""
 
 import copy
 import functools
-import json
-import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ferrule.bundles.tracing.expressions import TRUE, Node, apply, evaluate
+from ferrule.bundles.tracing import winners
+from ferrule.bundles.tracing.expressions import FALSE, TRUE, Values, evaluate
 from ferrule.bundles.tracing.launches import Unsigned, mapped, pinned, with_constants
 from ferrule.bundles.tracing.paths import current
-from ferrule.bundles.tracing.statements import Block, Cases, Launch, statements
-from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, select
+from ferrule.bundles.tracing.statements import Block, Cases, Launch, Require, statements
+from ferrule.bundles.tracing.symbols import is_symbol, node_of, value_of
+from ferrule.errors import TuningError
 from ferrule.launch import layers
 from ferrule.launch.arguments import is_descriptor
-from ferrule.store.records import Family, Problem
+from ferrule.store.records import Family
 from ferrule.store.shipped import home_of
 from ferrule.triton_api import Autotuner, Config
 from ferrule.triton_api.binaries import compiler_build
-from ferrule.tune import buckets, neighbours
 from ferrule.tune.call import Call
 from ferrule.tune.candidates import name_configs
 from ferrule.tune.chooser import is_deterministic
@@ -76,145 +75,86 @@ def _known(tracer: "Tracer", blank: Call, identity: Identity) -> Neighbours:
     return by_bench if by_bench.winners and not by_events.winners else by_events
 
 
-def _rounded_up(value: Any) -> Any:
-    size = abs(value)
-    return select(size == 0, 0, select(value < 0, -1, 1) * (1 << (size - 1).bit_length()))
-
-
-_ON_SYMBOLS: dict[Callable[[Any], Any], Callable[[Any], Any]] = {
-    buckets.log: _rounded_up,
-    buckets.align32: lambda value: -(-value // 32) * 32,
-}
-
-
-def _bucketed(strategy: Callable[[Any], Any], value: Any) -> Any:
-    if strategy not in _ON_SYMBOLS:
-        return strategy(value)
-    return mapped(
-        lambda n: (
-            _ON_SYMBOLS[strategy](n) if is_symbol(n) and n.node.kind is int else n if is_symbol(n) else strategy(n)
-        ),
-        value,
-    )
-
-
-def _gap(ours: Any, theirs: Any) -> Any:
-    if isinstance(ours, tuple) and isinstance(theirs, tuple | list) and len(ours) == len(theirs):
-        return sum(map(_gap, ours, theirs))
-    if not is_symbol(ours):
-        return 0.0 if ours == theirs else neighbours.gap(ours, theirs)
-    if not buckets.is_finite_number(theirs):
-        return neighbours.FAR
-    apart = abs(Symbol(apply("real_asinh", real(ours.node))) - math.asinh(theirs)) * (1 / math.log(2))
-    return select(ours == theirs, 0.0, apart)
-
-
 def _has_symbols(value: Any) -> bool:
     return any(map(_has_symbols, value)) if isinstance(value, tuple) else is_symbol(value)
 
 
-def _nearest(
-    known: Neighbours, problem: Problem, key: dict[str, Any], allowed: dict[str, Config]
-) -> tuple[list[str], Node, Node]:
-    """The winners to choose from, the index of the nearest one, and how far its key is."""
-    rows = []
-    for other, winner in known.nearest(problem):
-        if winner.config in allowed and winner.config not in known.fatal:
-            fixed = (pair for name, pair in neighbours.differences(problem, other).items() if name not in key)
-            rows.append((sum(neighbours.gap(*pair) for pair in fixed), other, winner.config))
-    rows = [row for row in rows if row[0] < min(row[0] for row in rows) + neighbours.FAR]
-    rows.sort(key=lambda row: ((row[1].constants, row[1].subset) != (problem.constants, ""), row[1].key))
-    names, index, least = list(dict.fromkeys(row[2] for row in rows)), 0, math.inf
-    for distance, other, config in rows:
-        theirs, rounding = json.loads(other.key), json.loads(other.buckets)
-        for name, value in key.items():
-            value = _bucketed(buckets.log, value) if neighbours.is_log(rounding.get(name)) else value
-            distance += _gap(value, theirs.get(name))
-        if config in known.suspects:  # it was wrong for some key, so it serves only its own
-            distance = select(distance == 0, 0.0, math.inf)
-        index, least = (
-            select(distance < least, names.index(config), index),
-            select(distance < least, distance * 1.0, least),
-        )
-    return names, node_of(select(least < math.inf, index, -1) if known.suspects else index), node_of(least)
+def _key(call: Call, keys: Keys) -> dict[str, Any]:
+    """Those of its values that a call from C++ can change, in their buckets."""
+
+    def bucket(name: str) -> Any:
+        value = mapped(lambda each: pinned(name, each) if isinstance(each, bool) else each, call.arguments[name])
+        return winners.bucketed(keys.buckets[name].apply, value) if name in keys.buckets else value
+
+    return {name: bucket(name) for name in keys.names if _has_symbols(call.arguments.get(name))}
+
+
+def _shown(key: dict[str, Any], example: Values) -> str:
+    return " ".join(f"{name}={mapped(lambda n: evaluate(node_of(n), example), value)}" for name, value in key.items())
 
 
 def _allowed(call: Call, named: dict[str, Config]) -> dict[str, Config]:
-    """A performance model only narrows a search."""
-    if not call.is_pruned:
+    """Triton does not prune a lone config, but a workload has only those that its calls were left with."""
+    if not call.is_pruned or (len(named) == 1 and not hasattr(call.tuner, "_ferrule_identity")):
         return named
     tuner = copy.copy(call.tuner)
-    tuner.perf_model = None
-    configs, names = (
-        Call(tuner, call.args, call.kwargs, call.grid).allowed(),
-        {id(c): name for name, c in named.items()},
-    )
+    tuner.perf_model = None  # it only narrows a search
+    configs = Call(tuner, call.args, call.kwargs, call.grid).allowed()
+    if not configs:
+        raise TuningError(f"{call.name}: pruning leaves no config")
+    names = {id(config): name for name, config in named.items()}
     return {names[id(c)]: c for c in configs} if all(id(c) in names for c in configs) else name_configs(configs)
 
 
-def launch_tuned(tracer: "Tracer", tuner: Autotuner, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    fn = layers.base_function(tuner)
-    call = Call(tuner, *with_constants(fn, args, kwargs), grid)
-    identity = _identity(call)
-    allowed = _allowed(call, identity.configs) if len(identity.configs) > 1 else identity.configs
-    if not allowed:
-        raise ValueError(f"{call.name}: pruning leaves no config")
-
-    def launch(config: Config) -> None:
-        own = Call(tuner, *with_constants(fn, call.args, call.kwargs), grid)
-        own.check_conflicts(config)
-        if config.pre_hook:
-            config.pre_hook(own.seen_by_hooks(config))
-        tracer.lower(tuner.fn, grid, own.args, {**own.kwargs, **config.all_kwargs()})
-
-    if len(allowed) == 1:
-        return launch(*allowed.values())
-    key = {name: call.arguments[name] for name in identity.keys.names if _has_symbols(call.arguments.get(name))}
-    key = {
-        name: mapped(lambda n, name=name: pinned(name, n) if isinstance(n, bool) else n, v) for name, v in key.items()
-    }  # type: ignore[misc]
-    strategies = identity.keys.buckets
-    key = {name: _bucketed(strategies[name].apply, v) if name in strategies else v for name, v in key.items()}
-    path = current()
-    if path.is_replaying:
-        return None
-    blank = Call(tuner, mapped(_blank, call.args), {n: mapped(_blank, v) for n, v in call.kwargs.items()}, None, True)
-    known = _known(tracer, blank, identity)
-    names, index, distance = _nearest(
-        known, identity.keys.problem(blank, known.family), key, {} if is_deterministic() else allowed
-    )
-    tracer.has_winners |= bool(names)
-    for example in () if is_deterministic() else path.examples():
-        if evaluate(distance, example) != 0:
-            shown = " ".join(f"{n}={mapped(lambda x, e=example: evaluate(node_of(x), e), v)}" for n, v in key.items())  # type: ignore[misc]
-            tracer.untuned[f"{call.name} [{shown}] on {tracer.model}"] = None
-            if tracer.is_ahead and _options(tuner).policy.run is race:
-                for config in allowed.values():
-                    path.branch(functools.partial(launch, config), guide=example)
-
-    def with_config(name: str) -> Block:
-        return path.branch(functools.partial(launch, allowed[name]))
-
-    blocks = [with_config(name) for name in names]
-    cases = [(node_of(Symbol(index) == place), block) for place, block in enumerate(blocks)]
-    # A winner may be unable to run a call far from its key. The last resort is one that was never wrong.
-    trusted = [block for name, block in zip(names, blocks, strict=True) if name not in known.suspects]
-    last = trusted[0] if trusted else _first_that_fits(tracer, map(with_config, known.least_suspect(allowed)))
-    if len(names) == len(trusted) <= 1:
-        return path.first_of(blocks or [last])
-    return path.first_of([[Cases([*cases, (TRUE, path.branch(lambda: current().require(node_of(False))))])], last])
+def _launch(tracer: "Tracer", call: Call, config: Config) -> None:
+    own = Call(call.tuner, *with_constants(call.fn, call.args, call.kwargs), call.grid)  # its own descriptors
+    own.check_conflicts(config)
+    if config.pre_hook:
+        config.pre_hook(own.seen_by_hooks(config))
+    tracer.lower(call.tuner.fn, call.grid, own.args, {**own.kwargs, **config.all_kwargs()})
 
 
-def _first_that_fits(tracer: "Tracer", blocks: Any) -> Block:
-    first: Block | None = None
+def _first_that_fits(tracer: "Tracer", call: Call, blocks: Iterable[Block]) -> Block:
+    failed = []
     for block in blocks:
-        first = block if first is None else first
-        binaries = [each.binary for each in statements(block) if isinstance(each, Launch)]
-        for binary in () if tracer.is_ahead else binaries[:1]:
+        binary = next((each.binary for each in statements(block) if isinstance(each, Launch)), None)
+        if binary and not tracer.is_ahead:
             binary.finish()
-        if binaries and not binaries[0].refusal:
-            found: Block = block
-            return found
-    if first is None:
-        raise ValueError("every config has ended a process")
-    return first
+        if binary and not binary.refusal:
+            return block
+        failed.append(block)
+    if not failed:
+        raise TuningError(f"{call.name}: every config has ended a process")
+    return failed[0]
+
+
+def launch_tuned(tracer: "Tracer", tuner: Autotuner, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    call, path = Call(tuner, *with_constants(layers.base_function(tuner), args, kwargs), grid), current()
+    identity = _identity(call)
+    allowed = _allowed(call, identity.configs)
+    if len(allowed) == 1:
+        return _launch(tracer, call, *allowed.values())
+
+    def with_config(name: str, guide: Values | None = None) -> Block:
+        return path.branch(functools.partial(_launch, tracer, call, allowed[name]), guide)
+
+    if is_deterministic():
+        return path.first_of([_first_that_fits(tracer, call, map(with_config, allowed))])
+    key, blank_keywords = _key(call, identity.keys), {name: mapped(_blank, each) for name, each in call.kwargs.items()}
+    blank = Call(tuner, mapped(_blank, call.args), blank_keywords, None, warmup=True)
+    known = _known(tracer, blank, identity)
+    nearest = winners.nearest(known, identity.keys.problem(blank, known.family), key, allowed)
+    tracer.has_winners |= bool(nearest.configs)
+    for example in (each for each in path.examples() if evaluate(nearest.distance, each) != 0):
+        tracer.untuned[f"{call.name} [{_shown(key, example)}] on {tracer.model}"] = None
+        for name in allowed if tracer.is_ahead and _options(tuner).policy.run is race else ():
+            with_config(name, example)  # for its binary, which the search will want
+
+    blocks = {name: with_config(name) for name in nearest.configs}
+    # A winner may be unable to run a call far from its key. The last resort is a config that was never wrong.
+    trusted = [block for name, block in blocks.items() if name not in known.suspects]
+    last = trusted[0] if trusted else _first_that_fits(tracer, call, map(with_config, known.least_suspect(allowed)))
+    if len(blocks) == len(trusted) <= 1:
+        return path.first_of([last])
+    cases = [(node_of(value_of(nearest.place) == place), block) for place, block in enumerate(blocks.values())]
+    return path.first_of([[Cases([*cases, (TRUE, [Require(FALSE)])])], last])

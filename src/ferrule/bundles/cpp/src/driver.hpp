@@ -38,9 +38,10 @@ struct Driver {
   FERRULE_DRIVER(FERRULE_DECLARE)
 #undef FERRULE_DECLARE
   int version = 0;
-  std::string trouble;  // empty if it can be used
+  bool is_usable = false;
+  std::string trouble;  // why not
 
-  Driver() {
+  __attribute__((cold, noinline)) Driver() {
     void* library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) {
       trouble = std::string("there is no CUDA driver (") + dlerror() + "). Install NVIDIA's, or run on a GPU machine";
@@ -55,7 +56,7 @@ struct Driver {
     else if (int code = cuInit(0))
       trouble = std::string("the CUDA driver cannot start: ") + message(code);
     else
-      cuDriverGetVersion(&version);
+      is_usable = !cuDriverGetVersion(&version);
   }
 
   const char* message(int code) const {

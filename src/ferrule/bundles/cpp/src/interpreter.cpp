@@ -11,12 +11,11 @@ enum Opcode {
 #define FERRULE_NAME(name, count) do_##name,  // the result, then the operands
   FERRULE_OPERATIONS(FERRULE_NAME)
 #undef FERRULE_NAME
-  do_constant,  // the result, the value
-  do_require,   // the condition, the text, what to show or -1
+  do_require,   // the condition, the text, whether to show a value, that value
   do_cases,     // how many, then each one's condition and block
   do_first,     // how many, then the blocks
   do_reserve,   // the end
-  do_launch,    // the record, the grid, how many words, the words
+  do_launch,    // the record, how many words, the grid, the words
 };
 
 struct Machine {
@@ -38,13 +37,9 @@ struct Machine {
     at += 1 + count;                                       \
     break;
         FERRULE_OPERATIONS(FERRULE_CASE)
-        case do_constant:
-          registers[at[0]] = at[1];
-          at += 2;
-          break;
         case do_require:
-          if (!operand(0)) return at[2] < 0 ? plan.refuse(texts[at[1]]) : plan.refuse(texts[at[1]], operand(2));
-          at += 3;
+          if (!operand(0)) return at[2] ? plan.refuse(texts[at[1]], operand(3)) : plan.refuse(texts[at[1]]);
+          at += 4;
           break;
         case do_cases: {
           const Word* chosen = nullptr;
@@ -64,9 +59,8 @@ struct Machine {
           at++;
           break;
         case do_launch: {
-          const int count = int(at[4]);
-          Word* room = plan.launch(at[0], operand(1), operand(2), operand(3), count);
-          if (!room) return false;
+          const int count = int(at[1]);
+          Word* room = plan.launch(at[0], operand(2), operand(3), operand(4), count);
           for (int word = 0; word < count; word++) room[word] = operand(5 + word);
           at += 5 + count;
           break;
@@ -81,10 +75,11 @@ struct Machine {
 
 }  // namespace
 
-bool interpret(const Program& program, Plan& plan, const Word* inputs) {
-  Word* registers = static_cast<Word*>(alloca(sizeof(Word) * program.register_count));
-  std::copy(inputs, inputs + program.input_count, registers);
-  return Machine{plan, registers, program.texts}.run(program.code);
+bool interpret(const Code& code, Plan& plan, const Word* inputs) {
+  Word* constants = static_cast<Word*>(alloca(sizeof(Word) * (code.constant_count + code.register_count)));
+  Word* registers = std::copy_n(code.constants, code.constant_count, constants);
+  std::copy_n(inputs, code.input_count, registers);
+  return Machine{plan, registers, code.texts}.run(code.words);
 }
 
 }  // namespace ferrule

@@ -1,20 +1,22 @@
 #include "launching.hpp"
 
-#include "driver.hpp"
+#include <alloca.h>
+
+#include <memory>
 
 namespace ferrule {
 namespace {
 
 enum { cooperative = 2, cluster_size = 4, cluster_policy = 5, pdl = 6, spread = 1 };
 enum { tf32 = 11, promote_128_bytes = 2, last_flawed_driver = 13010, small_tensor_bytes = 128 << 10, flawed_bit = 21 };
-constexpr int most_axes = 5, most_parameters = 1024, most_maps = 32;  // as in lowering.py
+constexpr int most_axes = 5;
 
-struct alignas(128) TensorMap {
+struct alignas(64) TensorMap {
   uint64_t words[16];
 };
 
 // Rounds once, from the double, as Python does.
-uint16_t half_of(double real) {
+FERRULE_RARE uint16_t half_of(double real) {
   const uint16_t sign = std::signbit(real) ? 0x8000 : 0;
   const double size = std::fabs(real);
   if (!(size < 65520)) return sign | (std::isnan(real) ? 0x7e00 : 0x7c00);
@@ -51,43 +53,59 @@ int encode(const ferrule_parameter& form, const Word* words, TensorMap& map) {
   return code;
 }
 
+// Encoding takes as long as the rest of a call's own work, and weights and static buffers come again and again.
+int encode_or_recall(const ferrule_parameter& form, const Word* words, TensorMap& map) {
+  struct Known {
+    TensorMap map;
+    ferrule_parameter form;
+    Word words[3 + 2 * most_axes];
+  };
+  constexpr int slot_bits = 9;
+  thread_local const std::unique_ptr<Known[]> slots(new Known[1 << slot_bits]());
+  const size_t bytes = sizeof(Word) * (3 + 2 * form.rank);
+  const uint64_t mixed = (uint64_t(words[0]) + uint64_t(words[1]) + reinterpret_cast<uintptr_t>(&form)) * 0x9e3779b97f4a7c15;
+  Known& known = slots[mixed >> (64 - slot_bits)];
+  if (!std::memcmp(&known.form, &form, sizeof form) && !std::memcmp(known.words, words, bytes)) return map = known.map, 0;
+  if (int code = encode(form, words, map)) return code;
+  known.map = map;
+  known.form = form;
+  std::memcpy(known.words, words, bytes);
+  return 0;
+}
+
 }  // namespace
 
 // The host is little-endian, so a word serves as a parameter of any smaller width.
-ferrule_status launch(const ferrule_record& record, void* function, const Plan::Launch& planned, void* stream,
-                      void* scratch[2]) {
-  const Driver& cuda = driver();
-  const void* addresses[most_parameters];
-  const void** next = addresses;
-  Word floats[most_parameters];
-  TensorMap maps[most_maps], *map = maps;
-  const Word* word = planned.words;
+ferrule_status launch(const Driver& cuda, const ferrule_record& record, Plan::Launch& planned, void* stream) {
+  void **parameters = static_cast<void**>(alloca(sizeof(void*) * (2 * planned.word_count + 2))), **next = parameters;
+  Word* word = planned.words;
   for (int index = 0; index < record.parameter_count; index++) {
     const ferrule_parameter& parameter = record.parameters[index];
     if (parameter.type != FERRULE_DESCRIPTOR) {
-      const bool narrows = parameter.type >= FERRULE_FP16 && parameter.type <= FERRULE_FP32;
-      *next++ = narrows ? &(floats[index] = narrowed(parameter.type, *word)) : word;
-      word++;
+      if (parameter.type >= FERRULE_FP16 && parameter.type <= FERRULE_FP32) *word = narrowed(parameter.type, *word);
+      *next++ = word++;
       continue;
     }
     const int extents = 2 * parameter.rank;
     if (!parameter.mapped) {  // a GPU without TMA takes its fields as they are
       for (int field = 0; field < 2 + extents + parameter.may_round; field++) *next++ = word + field;
-    } else if (int code = encode(parameter, word, *map)) {
-      return fail(FERRULE_DRIVER_ERROR, "%s: the driver refused the descriptor that is parameter %d: %s.",
-                  record.symbol, index, cuda.message(code));
     } else {
-      *next++ = map++;
+      void* room = alloca(sizeof(TensorMap) + alignof(TensorMap));
+      size_t size = sizeof(TensorMap) + alignof(TensorMap);
+      TensorMap* map = new (*next++ = std::align(alignof(TensorMap), sizeof(TensorMap), room, size)) TensorMap;
+      if (int code = encode_or_recall(parameter, word, *map))
+        return fail(FERRULE_DRIVER_ERROR, "%s: the driver refused the descriptor that is parameter %d: %s.",
+                    record.symbol, index, cuda.message(code));
     }
     for (int field = 1; field <= extents; field++) *next++ = word + field;
     word += 3 + extents;
   }
-  *next++ = &scratch[0];
-  *next++ = &scratch[1];
+  *next++ = &planned.scratch[0];
+  *next++ = &planned.scratch[1];
 
   const unsigned x = unsigned(planned.grid[0] * record.cluster), y = unsigned(planned.grid[1]), z = unsigned(planned.grid[2]);
   const unsigned threads = unsigned(32 * record.warps), shared = unsigned(record.shared);
-  void** parameters = const_cast<void**>(addresses);
+  void* const function = planned.function;
   int code;
   if (!record.pdl && !record.cooperative && record.cluster == 1) {
     code = cuda.cuLaunchKernel(function, x, y, z, threads, 1, 1, shared, stream, parameters, nullptr);

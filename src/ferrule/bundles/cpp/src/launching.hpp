@@ -1,12 +1,12 @@
 // One launch, with the parameter bytes that Triton's launcher would pass.
 #pragma once
 
+#include "driver.hpp"
 #include "ferrule/plan.hpp"
 
 namespace ferrule {
 
-// `scratch` has the global and the profile scratch. The context is current.
-ferrule_status launch(const ferrule_record& record, void* function, const Plan::Launch& planned, void* stream,
-                      void* scratch[2]);
+// The context is current. It changes the planned words.
+ferrule_status launch(const Driver& cuda, const ferrule_record& record, Plan::Launch& planned, void* stream);
 
 }  // namespace ferrule

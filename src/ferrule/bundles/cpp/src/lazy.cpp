@@ -71,44 +71,53 @@ PyObject* described(const Argument& argument) {
   return Py_BuildValue("iLsy#y#", int(argument.kind), word, argument.element, text(view.shape), bytes, text(view.strides), bytes);
 }
 
-bool is(const char* a, const char* b) { return !std::strcmp(a, b); }
-
 // Returns the end of what it wrote, or null if the argument does not suit the parameter.
 Word* put(const Signature& parameter, const Argument& argument, Word* next) {
   const ferrule_tensor& view = argument.view;
   if (parameter.is_tensor) {
-    if (argument.kind != Argument::tensor || !is(argument.element, parameter.type)) return nullptr;
+    if (argument.kind != Argument::tensor || argument.element_code != parameter.type_code) return nullptr;
     if (parameter.is_measured && view.rank != parameter.rank) return nullptr;
     *next++ = reinterpret_cast<Word>(view.data);
-    if (!parameter.is_measured) return std::fill_n(next, 2 * parameter.rank, 0);
-    return std::copy_n(view.strides, view.rank, std::copy_n(view.shape, view.rank, next));
+    for (int axis = 0; parameter.is_measured && axis < view.rank; axis++)
+      next[axis] = view.shape[axis], next[view.rank + axis] = view.strides[axis];
+    return next + 2 * parameter.rank;
   }
   const bool is_integer = argument.kind == Argument::integer;
-  *next = is_integer && is(parameter.type, "float") ? word_of(double(argument.word)) : argument.word;
-  const bool suits = is(parameter.type, "int")     ? is_integer
-                     : is(parameter.type, "float") ? is_integer || argument.kind == Argument::real
-                     : is(parameter.type, "bool")  ? argument.kind == Argument::boolean
-                                                   : argument.kind == Argument::large_integer || (is_integer && *next >= 0);
-  return suits ? next + 1 : nullptr;
+  *next = argument.word;
+  switch (parameter.type_code) {
+    case code_of("int"):
+      return is_integer ? next + 1 : nullptr;
+    case code_of("uint"):
+      return argument.kind == Argument::large_integer || (is_integer && *next >= 0) ? next + 1 : nullptr;
+    case code_of("float"):
+      if (is_integer) *next = word_of(double(argument.word));
+      return is_integer || argument.kind == Argument::real ? next + 1 : nullptr;
+    default:
+      return argument.kind == Argument::boolean ? next + 1 : nullptr;
+  }
 }
 
-ferrule_status run(Bundle& bundle, const Queue& queue, const Argument* arguments, size_t count, bool dry) {
+ferrule_status run(Bundle& bundle, const Queue& queue, const Argument* arguments, size_t count, Mode mode) {
   const Function& function = *bundle.functions;
   if (Word(count) != function.parameter_count)
     return fail(FERRULE_BAD_ARGUMENTS, "%s takes %d arguments, not %zu.", function.name, int(function.parameter_count), count);
-  Word *inputs = static_cast<Word*>(alloca(sizeof(Word) * function.programs->input_count)), *next = inputs + 2;
+  Word *inputs = static_cast<Word*>(alloca(sizeof(Word) * function.programs->code->input_count)), *next = inputs + 2;
   for (size_t at = 0; at < count; at++) {
     const Signature& wanted = function.parameters[at];
     if ((next = put(wanted, arguments[at], next))) continue;
     if (!wanted.is_tensor) return fail(FERRULE_BAD_ARGUMENTS, "%s: %s must be a number of the type %s.", function.name, wanted.name, wanted.type);
     return fail(FERRULE_BAD_ARGUMENTS, "%s: %s must be a %s tensor with %d dimension(s).", function.name, wanted.name, wanted.type, int(wanted.rank));
   }
-  return ferrule_run(&bundle, 0, &queue, inputs, dry);
+  return ferrule_run(&bundle, 0, &queue, inputs, mode);
 }
 
 }  // namespace
 
 const Record* Kernel::call(const Queue& queue, const Argument* arguments, size_t count) {
+  if (Bundle* latest = latest_.load(std::memory_order_acquire)) {
+    const ferrule_status status = run(*latest, queue, arguments, count, Mode::where_it_has_run);
+    if (status != FERRULE_NO_TARGET) return checked(status);
+  }
   int device;
   checked(locate(&queue, device));
   if (device >= most_devices) throw Error(FERRULE_BAD_ARGUMENTS, name_ + ": a lazy host can use up to 64 GPUs.");
@@ -126,8 +135,9 @@ const Record* Kernel::call(const Queue& queue, const Argument* arguments, size_t
     unsigned long long address;
     if (!PyArg_ParseTuple(answer.get(), "Kp", &address, &has_run)) python.own(nullptr);
     ready_[device].store(bundle = reinterpret_cast<Bundle*>(address), std::memory_order_release);
+    latest_.store(bundle, std::memory_order_release);
   }
-  return checked(run(*bundle, queue, arguments, count, has_run));
+  return checked(run(*bundle, queue, arguments, count, has_run ? Mode::rehearse : Mode::launch));
 }
 
 void Module::start(const Queue& queue) {

@@ -34,12 +34,6 @@ uint32_t crc32_of(const unsigned char* bytes, int64_t size) {
   return ~crc;
 }
 
-Loaded* search(Bundle& bundle, unsigned long long context) {
-  Loaded* each = __atomic_load_n(&bundle.loaded, __ATOMIC_ACQUIRE);
-  while (each && each->context != context) each = each->next;
-  return each;
-}
-
 // The target that was tuned for this model, or else the first of its architecture. A newer one is not compatible.
 ferrule_status describe(const Bundle& bundle, Loaded& loaded) {
   const Driver& cuda = driver();
@@ -69,9 +63,8 @@ ferrule_status describe(const Bundle& bundle, Loaded& loaded) {
 
 }  // namespace
 
-Context::Context(const ferrule_queue& queue) {
-  const Driver& cuda = driver();
-  if (!cuda.trouble.empty()) {
+void Context::enter(const ferrule_queue& queue) {
+  if (!cuda.is_usable) {
     status = fail(FERRULE_NO_DRIVER, "Cannot launch: %s.", cuda.trouble.c_str());
     return;
   }
@@ -88,13 +81,12 @@ Context::Context(const ferrule_queue& queue) {
   if (code) status = fail(FERRULE_DRIVER_ERROR, "Cannot open cuda:%d: %s.", device, cuda.message(code));
 }
 
-ferrule_status find_loaded(Bundle& bundle, const Context& context, Loaded*& found) {
-  if (context.status || (found = search(bundle, context.id))) return context.status;
+ferrule_status add_loaded(Bundle& bundle, const Context& context, Loaded*& found) {
   if (bundle.abi != FERRULE_ABI)
     return fail(FERRULE_DAMAGED, "A bundle is for version %lld of the runtime, and this program has version %d. Export "
                 "all of its bundles with one release of ferrule.", static_cast<long long>(bundle.abi), FERRULE_ABI);
   std::lock_guard<std::mutex> lock(loading);
-  if ((found = search(bundle, context.id))) return FERRULE_OK;
+  if ((found = find_loaded(bundle, context))) return FERRULE_OK;
   auto fresh = std::make_unique<Loaded>();
   if (ferrule_status status = describe(bundle, *fresh)) return status;
   fresh->next = bundle.loaded;
@@ -106,7 +98,6 @@ ferrule_status find_loaded(Bundle& bundle, const Context& context, Loaded*& foun
 
 // Modules are never unloaded, since a captured graph may hold their functions.
 ferrule_status load(const Bundle& bundle, Loaded& loaded, Word index, void*& function) {
-  if ((function = loaded.functions[index].load(std::memory_order_acquire))) return FERRULE_OK;
   std::lock_guard<std::mutex> lock(loading);
   if ((function = loaded.functions[index].load())) return FERRULE_OK;
   const ferrule_record& record = bundle.records[index];

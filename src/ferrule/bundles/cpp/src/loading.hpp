@@ -12,16 +12,21 @@ namespace ferrule {
 // Makes the queue's device current for as long as it lives. A context that the caller made for that device is kept.
 class Context {
  public:
-  explicit Context(const ferrule_queue& queue);
+  explicit Context(const ferrule_queue& queue) {
+    if (!cuda.is_usable || queue.has_device || cuda.cuCtxGetId(nullptr, &id)) enter(queue);
+  }
   ~Context() {
-    if (switched_) driver().cuCtxSetCurrent(before_);
+    if (switched_) cuda.cuCtxSetCurrent(before_);
   }
   Context(const Context&) = delete;
 
+  const Driver& cuda = driver();
   ferrule_status status = FERRULE_OK;
   unsigned long long id = 0;  // unlike its address, never used again
 
  private:
+  void enter(const ferrule_queue& queue);
+
   void* before_ = nullptr;
   bool switched_ = false;
 };
@@ -33,7 +38,14 @@ struct Loaded {
   std::unique_ptr<std::atomic<void*>[]> functions;  // of each record
 };
 
-ferrule_status find_loaded(Bundle& bundle, const Context& context, Loaded*& found);
-ferrule_status load(const Bundle& bundle, Loaded& loaded, Word record, void*& function);
+inline Loaded* find_loaded(Bundle& bundle, const Context& context) {
+  Loaded* each = __atomic_load_n(&bundle.loaded, __ATOMIC_ACQUIRE);
+  while (each && each->context != context.id) each = each->next;
+  return each;
+}
+
+// These do nothing if another thread has been first.
+FERRULE_RARE ferrule_status add_loaded(Bundle& bundle, const Context& context, Loaded*& found);
+FERRULE_RARE ferrule_status load(const Bundle& bundle, Loaded& loaded, Word record, void*& function);
 
 }  // namespace ferrule

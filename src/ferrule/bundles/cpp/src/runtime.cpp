@@ -1,4 +1,6 @@
 // A call: plan it, load its binaries, allocate its scratch, and only then launch.
+#include <alloca.h>
+
 #include <cstdarg>
 #include <cstdio>
 
@@ -18,12 +20,13 @@ thread_local const ferrule_record* last_record;
 
 class Scratch {
  public:
-  Scratch(const ferrule_queue& queue, const char* function) : queue_(queue), function_(function) {}
+  Scratch(const ferrule_queue& queue, const char* function, void** room)
+      : queue_(queue), function_(function), taken_(room) {}
   ~Scratch() {
     while (queue_.release && count_) queue_.release(queue_.user, taken_[--count_], queue_.stream);
   }
 
-  ferrule_status take(Word bytes, Word alignment, void*& memory) {
+  __attribute__((noinline)) ferrule_status take(Word bytes, Word alignment, void*& memory) {
     memory = nullptr;
     if (!bytes) return FERRULE_OK;
     if (queue_.allocate && (memory = queue_.allocate(queue_.user, bytes, alignment, queue_.stream))) taken_[count_++] = memory;
@@ -36,34 +39,46 @@ class Scratch {
  private:
   const ferrule_queue& queue_;
   const char* function_;
-  void* taken_[2 * Plan::most_launches + 1];
+  void** taken_;
   int count_ = 0;
 };
 
-ferrule_status make_plan(const char* name, const Program& program, const Word* inputs, Plan& plan) {
-  plan.used = {};
-  if (plan.attempt([&] { return program.compiled ? program.compiled(plan, inputs) : interpret(program, plan, inputs); }))
-    return FERRULE_OK;
+FERRULE_RARE ferrule_status refusal(const char* name, const Plan& plan) {
   const char* why = *plan.why ? plan.why : "no variant was exported for such arguments";
   if (!plan.is_shown) return fail(FERRULE_BAD_ARGUMENTS, "%s cannot run this call: %s.", name, why);
-  return fail(FERRULE_BAD_ARGUMENTS, "%s cannot run this call: %s (it is %lld).", name, why, static_cast<long long>(plan.shown));
+  const long long shown = plan.shown;
+  return fail(FERRULE_BAD_ARGUMENTS, "%s cannot run this call: %s (it is %lld).", name, why, shown);
+}
+
+FERRULE_INLINE ferrule_status make_plan(const char* name, const Program& program, const Word* inputs, Plan& plan) {
+  plan.used = {};
+  auto run = [&] { return program.compiled ? program.compiled(plan, inputs) : interpret(*program.code, plan, inputs); };
+  return plan.attempt(run) ? FERRULE_OK : refusal(name, plan);
 }
 
 // As in Triton, a grid with no programs launches nothing.
 bool is_empty(const Word grid[3]) { return grid[0] <= 0 || grid[1] <= 0 || grid[2] <= 0; }
 
-ferrule_status check_grid(const ferrule_record& record, const Word grid[3]) {
-  const Word limits[3] = {record.cluster > 1 ? INT32_MAX / record.cluster : INT32_MAX, 65535, 65535};
-  for (int axis = 0; axis < 3; axis++)
-    if (grid[axis] > limits[axis])
-      return fail(FERRULE_BAD_ARGUMENTS, "%s: grid[%d] is %lld, past the device's limit of %lld.", record.symbol, axis,
-                  static_cast<long long>(grid[axis]), static_cast<long long>(limits[axis]));
-  return FERRULE_OK;
+bool fits(const ferrule_record& record, const Word grid[3]) {
+  return grid[0] <= INT32_MAX && grid[0] * record.cluster <= INT32_MAX && (grid[1] | grid[2]) <= 65535;
 }
 
-Word scratch_bytes(const ferrule_record& record, const Word grid[3], Word each) {
-  Word bytes;
-  return !__builtin_mul_overflow(grid[0] * record.cluster * grid[1] * grid[2], each, &bytes) ? bytes : INT64_MAX;
+FERRULE_RARE ferrule_status too_large(const ferrule_record& record, const Word grid[3]) {
+  const int axis = grid[1] > 65535 ? 1 : grid[2] > 65535 ? 2 : 0;
+  const long long size = grid[axis], limit = axis ? 65535 : INT32_MAX / record.cluster;
+  return fail(FERRULE_BAD_ARGUMENTS, "%s: grid[%d] is %lld, past the device's limit of %lld.", record.symbol, axis, size, limit);
+}
+
+ferrule_status take_scratch(Scratch& scratch, const ferrule_record& record, Plan::Launch& planned) {
+  const Word sizes[] = {record.global_scratch_size, record.profile_scratch_size};
+  const Word alignments[] = {record.global_scratch_align, record.profile_scratch_align};
+  const Word blocks = planned.grid[0] * record.cluster * planned.grid[1] * planned.grid[2];
+  for (int use = 0; use < 2; use++) {
+    Word bytes;
+    if (__builtin_mul_overflow(blocks, sizes[use], &bytes)) bytes = INT64_MAX;
+    if (ferrule_status status = scratch.take(bytes, alignments[use], planned.scratch[use])) return status;
+  }
+  return FERRULE_OK;
 }
 
 }  // namespace
@@ -94,49 +109,53 @@ ferrule_status locate(const ferrule_queue* given, int& device, bool* capturing) 
 
 using namespace ferrule;
 
-#define TRY(step) \
-  if (ferrule_status status = (step)) return status
+#define TRY(step)                                      \
+  do {                                                 \
+    if (ferrule_status status = (step)) return status; \
+  } while (false)
 
 const char* ferrule_last_error(void) { return last_error; }
 const ferrule_record* ferrule_last_record(void) { return last_record; }
 
-ferrule_status ferrule_run(Bundle* bundle, int index, const ferrule_queue* given, int64_t* inputs, bool dry) {
+#define ON_THE_STACK(type, count) static_cast<type*>(alloca(sizeof(type) * (count)))
+
+ferrule_status ferrule_run(Bundle* bundle, int index, const ferrule_queue* given, int64_t* inputs, Mode mode) {
   const ferrule_queue& queue = given ? *given : default_queue;
   const Context context(queue);
-  Loaded* loaded;
-  TRY(find_loaded(*bundle, context, loaded));
+  TRY(context.status);
+  Loaded* loaded = find_loaded(*bundle, context);
+  if (!loaded) TRY(mode == Mode::where_it_has_run ? FERRULE_NO_TARGET : add_loaded(*bundle, context, loaded));
   const Function& function = bundle->functions[index];
   const Program& program = function.programs[loaded->target];
+  const bool is_real = mode != Mode::rehearse;
 
-  Plan plan;
-  Scratch scratch(queue, function.name);
+  Plan::Launch* const launches = ON_THE_STACK(Plan::Launch, program.most_launches);
+  Word* const words = ON_THE_STACK(Word, program.most_words);
+  void** const taken = ON_THE_STACK(void*, 2 * program.most_launches + 1);
+  Plan plan(launches, words);
+  Scratch scratch(queue, function.name, taken);
   inputs[0] = unplaced;
   inputs[1] = loaded->multiprocessors;
   TRY(make_plan(function.name, program, inputs, plan));
-  if (plan.used.workspace && !dry) {
+  if (plan.used.workspace && is_real) {
     void* workspace;
     TRY(scratch.take(plan.used.workspace, workspace_alignment, workspace));
     inputs[0] = reinterpret_cast<Word>(workspace);
     TRY(make_plan(function.name, program, inputs, plan));
   }
 
-  struct { void *function, *scratch[2]; } ready[Plan::most_launches];
+  Plan::Launch* const end = launches + plan.used.launches;
   const ferrule_record* last = nullptr;
-  for (int at = 0; at < plan.used.launches; at++) {
-    const Plan::Launch& each = plan.launches[at];
-    if (is_empty(each.grid)) continue;
-    const ferrule_record& record = *(last = &bundle->records[each.record]);
-    TRY(check_grid(record, each.grid));
-    TRY(load(*bundle, *loaded, each.record, ready[at].function));
-    if (dry) continue;
-    TRY(scratch.take(scratch_bytes(record, each.grid, record.global_scratch_size), record.global_scratch_align, ready[at].scratch[0]));
-    TRY(scratch.take(scratch_bytes(record, each.grid, record.profile_scratch_size), record.profile_scratch_align, ready[at].scratch[1]));
+  for (Plan::Launch* each = launches; each < end; each++) {
+    if (is_empty(each->grid)) continue;
+    const ferrule_record& record = *(last = &bundle->records[each->record]);
+    if (!fits(record, each->grid)) return too_large(record, each->grid);
+    each->function = loaded->functions[each->record].load(std::memory_order_acquire);
+    if (!each->function) TRY(load(*bundle, *loaded, each->record, each->function));
+    if ((record.global_scratch_size | record.profile_scratch_size) && is_real) TRY(take_scratch(scratch, record, *each));
   }
-  for (int at = 0; at < plan.used.launches && !dry; at++) {
-    const Plan::Launch& each = plan.launches[at];
-    if (is_empty(each.grid)) continue;
-    TRY(launch(bundle->records[each.record], ready[at].function, each, queue.stream, ready[at].scratch));
-  }
+  for (Plan::Launch* each = launches; each < end && is_real; each++)
+    if (each->function) TRY(launch(context.cuda, bundle->records[each->record], *each, queue.stream));
   last_record = last;
   return FERRULE_OK;
 }
@@ -144,7 +163,8 @@ ferrule_status ferrule_run(Bundle* bundle, int index, const ferrule_queue* given
 ferrule_status ferrule_preload(Bundle* bundle, const ferrule_queue* queue) {
   const Context context(queue ? *queue : default_queue);
   Loaded* loaded;
-  TRY(find_loaded(*bundle, context, loaded));
+  TRY(context.status);
+  TRY(add_loaded(*bundle, context, loaded));
   for (Word record = 0; record < bundle->record_count; record++) {
     void* function;
     if (bundle->records[record].capability != bundle->targets[loaded->target].capability) continue;

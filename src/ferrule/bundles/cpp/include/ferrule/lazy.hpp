@@ -30,15 +30,21 @@ FERRULE_ELEMENT(float8_e4m3fnuz, float8_e4m3fnuz) FERRULE_ELEMENT(float8_e5m2, f
 FERRULE_ELEMENT(float8_e5m2fnuz, float8_e5m2fnuz) FERRULE_ELEMENT(float8_e8m0fnu, float8_e8m0fnu)
 #undef FERRULE_ELEMENT
 
+// Quicker to compare than the name.
+constexpr uint32_t code_of(const char* name, uint32_t so_far = 0) {
+  return *name ? code_of(name + 1, so_far * 131 + uint32_t(*name)) : so_far;
+}
+
 // A tensor or a number. It refers to the tensor's sizes, so it must not outlive the tensor.
 struct Argument {
   enum Kind { tensor, boolean, integer, large_integer, real };
 
   template <class Element, int Rank>
-  Argument(const Tensor<Element, Rank>& given) : Argument(given.view(), element_name<Element>) {
-    static_assert(element_name<Element> != nullptr, "not an element type");
+  Argument(const Tensor<Element, Rank>& given) : kind(tensor), view(given.view()), element(element_name<Element>) {
+    element_code = std::integral_constant<uint32_t, code_of(element_name<Element>)>::value;
   }
-  Argument(const ferrule_tensor& given, const char* element) : kind(tensor), view(given), element(element) {}
+  Argument(const ferrule_tensor& given, const char* element)
+      : kind(tensor), element_code(code_of(element)), view(given), element(element) {}
 
   template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>
   Argument(Number number) {
@@ -53,6 +59,7 @@ struct Argument {
   }
 
   Kind kind;
+  uint32_t element_code = 0;
   int64_t word = 0;
   ferrule_tensor view = {};
   const char* element = "";
@@ -74,7 +81,7 @@ class Kernel {
 
   static constexpr int most_devices = 64;
   const std::string module_, name_;
-  std::atomic<Bundle*> ready_[most_devices] = {};
+  std::atomic<Bundle*> ready_[most_devices] = {}, latest_ = {};
 };
 
 // A Python module whose `exports` has examples, as `ferrule.export` takes them.

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <initializer_list>
 
 #include "runtime.h"
 
@@ -14,6 +13,10 @@
   X(shift_left, 2) X(shift_right, 2) X(bit_length, 1) X(reciprocal, 1) X(equal, 2) X(less, 2) X(select, 3)             \
   X(to_real, 1) X(floor, 1) X(real_add, 2) X(real_subtract, 2) X(real_multiply, 2) X(real_divide, 2)                   \
   X(real_power, 2) X(real_abs, 1) X(real_asinh, 1) X(real_equal, 2) X(real_less, 2)
+
+// A call runs between two of the driver's, which leave little of it in the caches. So its code should be short.
+#define FERRULE_INLINE inline __attribute__((always_inline))
+#define FERRULE_RARE __attribute__((cold))
 
 namespace ferrule {
 
@@ -33,83 +36,84 @@ inline Word word_of(double real) {
 struct Arithmetic {
   bool faulty = false;
 
-  Word fault() { return faulty = true, 0; }
-  Word add(Word a, Word b) { return __builtin_add_overflow(a, b, &a) ? fault() : a; }
-  Word subtract(Word a, Word b) { return __builtin_sub_overflow(a, b, &a) ? fault() : a; }
-  Word multiply(Word a, Word b) { return __builtin_mul_overflow(a, b, &a) ? fault() : a; }
-  Word divide(Word a, Word b) { return !b ? fault() : b == -1 ? subtract(0, a) : a / b - (a % b && (a ^ b) < 0); }
-  Word modulo(Word a, Word b) { return !b ? fault() : b == -1 ? 0 : a % b + (a % b && (a ^ b) < 0 ? b : 0); }
-  Word bit_and(Word a, Word b) { return a & b; }
-  Word bit_or(Word a, Word b) { return a | b; }
-  Word bit_xor(Word a, Word b) { return a ^ b; }
-  Word shift_left(Word a, Word b) {
+  FERRULE_RARE Word fault() { return faulty = true, 0; }
+  FERRULE_INLINE Word add(Word a, Word b) { return __builtin_add_overflow(a, b, &a) ? fault() : a; }
+  FERRULE_INLINE Word subtract(Word a, Word b) { return __builtin_sub_overflow(a, b, &a) ? fault() : a; }
+  FERRULE_INLINE Word multiply(Word a, Word b) { return __builtin_mul_overflow(a, b, &a) ? fault() : a; }
+  FERRULE_INLINE Word divide(Word a, Word b) { return !b ? fault() : b == -1 ? subtract(0, a) : a / b - (a % b && (a ^ b) < 0); }
+  FERRULE_INLINE Word modulo(Word a, Word b) { return !b ? fault() : b == -1 ? 0 : a % b + (a % b && (a ^ b) < 0 ? b : 0); }
+  FERRULE_INLINE Word bit_and(Word a, Word b) { return a & b; }
+  FERRULE_INLINE Word bit_or(Word a, Word b) { return a | b; }
+  FERRULE_INLINE Word bit_xor(Word a, Word b) { return a ^ b; }
+  FERRULE_INLINE Word shift_left(Word a, Word b) {
     if (b < 0 || b > 63) return b < 0 || a ? fault() : 0;
     Word shifted = Word(uint64_t(a) << b);
     return shifted >> b == a ? shifted : fault();
   }
-  Word shift_right(Word a, Word b) { return b < 0 ? fault() : a >> std::min<Word>(b, 63); }
-  Word bit_length(Word a) { return a ? 64 - __builtin_clzll(a < 0 ? -uint64_t(a) : uint64_t(a)) : 0; }
-  Word reciprocal(Word size) {
+  FERRULE_INLINE Word shift_right(Word a, Word b) { return b < 0 ? fault() : a >> std::min<Word>(b, 63); }
+  FERRULE_INLINE Word bit_length(Word a) { return a ? 64 - __builtin_clzll(a < 0 ? -uint64_t(a) : uint64_t(a)) : 0; }
+  FERRULE_INLINE Word reciprocal(Word size) {
     __extension__ typedef unsigned __int128 Wide;
     return size < 1 ? fault() : Word((((Wide(1) << bit_length(size - 1)) - size) << 64) / size + 1);
   }
-  Word equal(Word a, Word b) { return a == b; }
-  Word less(Word a, Word b) { return a < b; }
-  Word select(Word condition, Word yes, Word no) { return condition ? yes : no; }
-  Word to_real(Word a) { return word_of(double(a)); }
-  Word floor(Word a) { return real_of(a) >= -0x1p63 && real_of(a) < 0x1p63 ? Word(std::floor(real_of(a))) : fault(); }
-  Word real_add(Word a, Word b) { return word_of(real_of(a) + real_of(b)); }
-  Word real_subtract(Word a, Word b) { return word_of(real_of(a) - real_of(b)); }
-  Word real_multiply(Word a, Word b) {
+  FERRULE_INLINE Word equal(Word a, Word b) { return a == b; }
+  FERRULE_INLINE Word less(Word a, Word b) { return a < b; }
+  FERRULE_INLINE Word select(Word condition, Word yes, Word no) { return condition ? yes : no; }
+  FERRULE_INLINE Word to_real(Word a) { return word_of(double(a)); }
+  FERRULE_INLINE Word floor(Word a) { return real_of(a) >= -0x1p63 && real_of(a) < 0x1p63 ? Word(std::floor(real_of(a))) : fault(); }
+  FERRULE_INLINE Word real_add(Word a, Word b) { return word_of(real_of(a) + real_of(b)); }
+  FERRULE_INLINE Word real_subtract(Word a, Word b) { return word_of(real_of(a) - real_of(b)); }
+  FERRULE_INLINE Word real_multiply(Word a, Word b) {
     volatile double product = real_of(a) * real_of(b);  // or the compiler may fuse it with a sum
     return word_of(product);
   }
-  Word real_divide(Word a, Word b) { return real_of(b) == 0 ? fault() : word_of(real_of(a) / real_of(b)); }
-  Word real_power(Word a, Word b) {
+  FERRULE_INLINE Word real_divide(Word a, Word b) { return real_of(b) == 0 ? fault() : word_of(real_of(a) / real_of(b)); }
+  FERRULE_INLINE Word real_power(Word a, Word b) {
     double power = std::pow(real_of(a), real_of(b));
     return !std::isfinite(power) && std::isfinite(real_of(a)) && std::isfinite(real_of(b)) ? fault() : word_of(power);
   }
-  Word real_abs(Word a) { return word_of(std::fabs(real_of(a))); }
-  Word real_asinh(Word a) { return word_of(std::asinh(real_of(a))); }
-  Word real_equal(Word a, Word b) { return real_of(a) == real_of(b); }
-  Word real_less(Word a, Word b) { return real_of(a) < real_of(b); }
+  FERRULE_INLINE Word real_abs(Word a) { return word_of(std::fabs(real_of(a))); }
+  FERRULE_INLINE Word real_asinh(Word a) { return word_of(std::asinh(real_of(a))); }
+  FERRULE_INLINE Word real_equal(Word a, Word b) { return real_of(a) == real_of(b); }
+  FERRULE_INLINE Word real_less(Word a, Word b) { return real_of(a) < real_of(b); }
 };
 
 // The launches of one call. All are settled before the first is made, so a call that is refused has no effect.
 struct Plan : Arithmetic {
-  static constexpr int most_launches = 64, most_words = 4096;  // as in lowering.py
   struct Launch {
     Word record, grid[3];
-    const Word* words;  // one for each parameter; a descriptor has an address, sizes, strides and two flags
+    Word* words;  // one for each parameter; a descriptor has an address, sizes, strides and two flags
+    Word word_count;
+    void *function, *scratch[2];  // for the runtime to fill in
   };
   struct Progress {
     int launches = 0, words = 0;
     Word workspace = 0;
   };
 
-  Plan() {}  // leaves the arrays as they are
+  // With as much room as its program says.
+  Plan(Launch* launches, Word* words) : launches(launches), words(words) {}
 
-  bool refuse(const char* reason) { return why = reason, is_shown = false, false; }
-  bool refuse(const char* reason, Word value) { return why = reason, shown = value, is_shown = true, false; }
+  FERRULE_RARE bool refuse(const char* reason) { return why = reason, is_shown = false, false; }
+  FERRULE_RARE bool refuse(const char* reason, Word value) { return why = reason, shown = value, is_shown = true, false; }
   void reserve(Word end) { used.workspace = std::max(used.workspace, end); }
 
-  // Room for the words, or null.
-  Word* launch(Word record, Word x, Word y, Word z, int count) {
-    if (faulty || used.launches == most_launches || count > most_words - used.words)
-      return refuse("it makes too many launches"), nullptr;
+  // Returns where its words go.
+  FERRULE_INLINE Word* launch(Word record, Word x, Word y, Word z, int count) {
     Word* room = words + used.words;
-    launches[used.launches++] = {record, {x, y, z}, room};
+    launches[used.launches++] = {record, {x, y, z}, room, count, nullptr, {}};
     return used.words += count, room;
   }
 
-  bool launch(Word record, Word x, Word y, Word z, std::initializer_list<Word> given) {
-    Word* room = launch(record, x, y, z, int(given.size()));
-    return room && (std::copy(given.begin(), given.end(), room), true);
+  template <class... Words>
+  FERRULE_INLINE void launch_with(Word record, Word x, Word y, Word z, Words... given) {
+    [[maybe_unused]] Word* room = launch(record, x, y, z, sizeof...(given));
+    ((*room++ = given), ...);
   }
 
   // One alternative among several. If it refuses, it leaves only its reason behind.
   template <class Alternative>
-  bool attempt(Alternative&& alternative) {
+  FERRULE_INLINE bool attempt(Alternative&& alternative) {
     Progress before = used;
     if (faulty) return false;
     if (alternative() && !faulty) return true;
@@ -122,22 +126,29 @@ struct Plan : Arithmetic {
   const char* why = "";
   Word shown = 0;
   bool is_shown = false;
-  Launch launches[most_launches];
-  Word words[most_words];
+  Launch* launches;
+  Word* words;
+};
+
+// A program for the interpreter. Its constants come just before the registers, of which the inputs are the first.
+struct Code {
+  const Word* words;
+  const char* const* texts;
+  const Word* constants;
+  int64_t constant_count, input_count, register_count;
 };
 
 // From a call's inputs to its plan: generated C++, or else code for the interpreter.
 struct Program {
   bool (*compiled)(Plan& plan, const Word* inputs);
-  const Word* code;
-  const char* const* texts;
-  int64_t input_count, register_count;
+  int64_t most_launches, most_words;
+  const Code* code;
 };
 
 // A function's parameter, for callers that pass arguments by position and are checked at run time.
 struct Signature {
   const char *name, *type;  // an element's, as PyTorch names it, or "int", "uint", "float" or "bool"
-  int64_t is_tensor, rank, is_measured;
+  int64_t type_code, is_tensor, rank, is_measured;
 };
 
 struct Function {
@@ -150,6 +161,12 @@ struct Function {
 struct Target {
   int64_t capability;
   const char* model;
+};
+
+enum class Mode {
+  launch,
+  rehearse,         // only finds the records
+  where_it_has_run  // gives FERRULE_NO_TARGET, and no message, in a context that is new to the bundle
 };
 
 struct Loaded;
@@ -166,10 +183,10 @@ struct Bundle {
   Loaded* loaded;  // a list with one item for each context, which only grows
 };
 
-bool interpret(const Program& program, Plan& plan, const Word* inputs);
+bool interpret(const Code& code, Plan& plan, const Word* inputs);
 
 // Leaves the message for ferrule_last_error.
-ferrule_status fail(ferrule_status status, const char* format, ...) __attribute__((format(printf, 2, 3)));
+FERRULE_RARE ferrule_status fail(ferrule_status status, const char* format, ...) __attribute__((format(printf, 2, 3)));
 
 ferrule_status wrong_rank(const char* function, const char* parameter, int wanted, int given);
 
@@ -179,7 +196,8 @@ ferrule_status locate(const ferrule_queue* queue, int& device, bool* capturing =
 }  // namespace ferrule
 
 extern "C" {
-// The runtime fills in the first two inputs. A `dry` run only finds the records.
-ferrule_status ferrule_run(ferrule::Bundle* bundle, int function, const ferrule_queue* queue, int64_t* inputs, bool dry);
+// The runtime fills in the first two inputs.
+ferrule_status ferrule_run(ferrule::Bundle* bundle, int function, const ferrule_queue* queue, int64_t* inputs,
+                           ferrule::Mode mode);
 ferrule_status ferrule_preload(ferrule::Bundle* bundle, const ferrule_queue* queue);
 }

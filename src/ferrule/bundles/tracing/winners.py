@@ -1,0 +1,80 @@
+"""Which stored winner a call takes, as an expression of its key. As in frozen mode, it is that of the nearest key."""
+
+import functools
+import json
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from ferrule.bundles.tracing.expressions import Node, apply
+from ferrule.bundles.tracing.launches import mapped
+from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, select
+from ferrule.store.records import Problem
+from ferrule.tune import buckets, neighbours
+from ferrule.tune.buckets import Strategy
+from ferrule.tune.neighbours import Neighbours
+
+
+class Nearest(NamedTuple):
+    configs: list[str]
+    place: Node  # among those, or -1
+    distance: Node
+
+
+def _log(value: Any) -> Any:
+    size = abs(value)
+    return select(size == 0, 0, select(value < 0, -1, 1) * (1 << (size - 1).bit_length()))
+
+
+_ON_INTEGERS: dict[Strategy, Strategy] = {buckets.log: _log, buckets.align32: lambda value: -(-value // 32) * 32}
+
+
+def _built_in(strategy: Strategy, value: Any) -> Any:
+    if not is_symbol(value):
+        return strategy(value)
+    return _ON_INTEGERS[strategy](value) if value.node.kind is int else value
+
+
+def bucketed(strategy: Strategy, value: Any) -> Any:
+    return mapped(functools.partial(_built_in, strategy), value) if strategy in _ON_INTEGERS else strategy(value)
+
+
+def _gap(ours: Any, theirs: Any) -> Any:
+    if isinstance(ours, tuple) and isinstance(theirs, tuple | list) and len(ours) == len(theirs):
+        return sum(map(_gap, ours, theirs))
+    if not is_symbol(ours):
+        return 0.0 if ours == theirs else neighbours.gap(ours, theirs)
+    if not buckets.is_finite_number(theirs):
+        return neighbours.FAR
+    apart = abs(Symbol(apply("real_asinh", real(ours.node))) - math.asinh(theirs)) * (1 / math.log(2))
+    return select(ours == theirs, 0.0, apart)
+
+
+def _candidates(
+    known: Neighbours, problem: Problem, varying: Collection[str], allowed: Collection[str]
+) -> list[tuple[float, Problem, str]]:
+    """Each with the part of its distance that no call changes, in the order in which ties are settled."""
+    rows = []
+    for other, winner in known.nearest(problem):
+        if winner.config in allowed and winner.config not in known.fatal:
+            fixed = (pair for name, pair in neighbours.differences(problem, other).items() if name not in varying)
+            rows.append((math.fsum(neighbours.gap(*pair) for pair in fixed), other, winner.config))
+    least = min((distance for distance, _, _ in rows), default=0.0)
+    near = (row for row in rows if row[0] < least + neighbours.FAR)
+    return sorted(near, key=lambda row: ((row[1].constants, row[1].subset) != (problem.constants, ""), row[1].key))
+
+
+def nearest(known: Neighbours, problem: Problem, key: dict[str, Any], allowed: Collection[str]) -> Nearest:
+    """`key` has the values that are symbols, and `problem` the rest."""
+    rows = _candidates(known, problem, key, allowed)
+    configs, place, least = list(dict.fromkeys(config for _, _, config in rows)), -1, math.inf
+    for distance, other, config in rows:
+        theirs, rounding = json.loads(other.key), json.loads(other.buckets)
+        for name, value in key.items():
+            ours = bucketed(buckets.log, value) if neighbours.is_log(rounding.get(name)) else value
+            distance += _gap(ours, theirs.get(name))
+        if config in known.suspects:  # it was wrong for some key, so it serves only its own
+            distance = select(distance == 0, 0.0, math.inf)
+        place = select(distance < least, configs.index(config), place)
+        least = select(distance < least, distance, least)
+    return Nearest(configs, node_of(place), node_of(least))
