@@ -32,6 +32,9 @@ SMALL = {
     "decode, split": Case("decode", (1024,)),
     "prefill": Case("prefill", (64,)),
     "MLA": Case("MLA", (64,) * 4, heads=(16, 1)),
+    # Sizes that played no part in making the calls quick.
+    "decode, split, 28/4 heads": Case("decode", (777, 3), heads=(28, 4)),
+    "MLA, 32 heads": Case("MLA", (23, 50, 7), heads=(32, 1)),
 }
 FIRST = {"decode": "decode 16 x 4096", "prefill": "prefill 8 x 1024", "MLA": "MLA 64 x 4096, 16 heads"}
 TOLERANCE = 0.01

@@ -31,6 +31,15 @@ def row_sum(x, out, M, N, BM: tl.constexpr, BN: tl.constexpr):
     tl.store(out + rows, tl.sum(partial, 1), rows < M)
 
 
+def column_sum(x, out, M, N, BM: tl.constexpr, BN: tl.constexpr):
+    columns = tl.program_id(0) * BN + tl.arange(0, BN)
+    partial = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, M, BM):
+        rows = start + tl.arange(0, BM)[:, None]
+        partial += tl.load(x + rows * N + columns[None, :], (rows < M) & (columns[None, :] < N), 0.0).to(tl.float32)
+    tl.store(out + columns, tl.sum(partial, 0), columns < N)
+
+
 def causal_attention(q, k, v, out, L, scale, D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
     first = tl.program_id(0) * BM
     queries = (first + tl.arange(0, BM))[:, None]
@@ -105,6 +114,12 @@ def _reduction_problem(m: int) -> Problem:
     return Problem((x, out, m, n), lambda meta: (_blocks(m, meta["BM"]),), out, lambda: x.sum(1, dtype=torch.float32))
 
 
+def _columns_problem(m: int) -> Problem:
+    n = 14336
+    x, out = _random(m, n), torch.full((n,), torch.nan, device="cuda")
+    return Problem((x, out, m, n), lambda meta: (_blocks(n, meta["BN"]),), out, lambda: x.sum(0, dtype=torch.float32))
+
+
 def _attention_problem(length: int) -> Problem:
     heads, width = 32, 64
     q, k, v = (_random(1, heads, length, width) for _ in range(3))
@@ -161,5 +176,13 @@ WORKLOADS = {
         ["L"],
         _attention_problem,
         (4096, 1024),
+    ),
+    # A kernel and sizes that played no part in making the tuner quick.
+    "columns": Workload(
+        column_sum,
+        {"BM": [32, 64, 128], "BN": [32, 64, 128], "num_warps": [4, 8]},
+        ["M", "N"],
+        _columns_problem,
+        (3000, 777),
     ),
 }
