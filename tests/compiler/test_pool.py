@@ -110,6 +110,16 @@ def test_a_kernel_compiles_even_if_no_worker_can_start(tmp_path, monkeypatch, wa
     assert ["no worker could be started" in warning for warning in warnings_logged()] == [True]
 
 
+def test_forking_ahead_keeps_the_reason_why_no_worker_can_start(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.executable", str(tmp_path / "no-python"))
+    monkeypatch.setattr(pool, "start_thread", lambda name, mind: True)
+    workers = pool.Pool()
+    workers.start(expected=2)
+    workers._mind()  # to its end, which comes once nothing is left to wait for
+    kind, why = workers.submit(()).result()
+    assert kind == "unfit" and "no-python" in why
+
+
 def test_cores_memory_and_ranks_cap_the_workers(monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 16)
     for gibibytes, ranks, wanted, expected in [

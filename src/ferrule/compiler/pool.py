@@ -89,10 +89,10 @@ class Pool:
                 self._limit = worker_limit()
             if self._sockets or self._broken:
                 return
-            self._expected = expected
             self._sockets = list(socket_pair())
             self._sockets[1].setblocking(False)
             self._start_server()
+            self._expected = 0 if self._broken else expected
             if not start_thread("compile-pool", self._mind):
                 self._broken = "no thread could be started to mind the workers"
                 self._stop()
