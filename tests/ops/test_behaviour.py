@@ -42,6 +42,13 @@ def test_python_signatures_are_pytorchs():
             assert [(p.name, p.default) for p in ours if p.name != "out"] == [(p.name, p.default) for p in theirs]
 
 
+def test_in_place_signatures_name_the_keywords_that_work():
+    assert list(inspect.signature(ops.add_).parameters) == ["input", "other", "alpha"]
+    same(ops.add_(torch.ones(3), other=torch.ones(3), alpha=2), torch.full((3,), 3.0))
+    assert list(inspect.signature(ops.mul_).parameters) == ["input", "other"]
+    same(ops.mul_(torch.ones(3), other=2), torch.full((3,), 2.0))
+
+
 def _operands(entry):
     return next(filter(samples.is_plain, samples.calls(entry, samples.dtypes(entry, "cpu")[0])), None)
 

@@ -43,21 +43,7 @@ class StridedBuffer:
         self.shape = torch.Size(base.shape if shape is None else _integers("shape", shape))
         self._strides = base.stride() if strides is None else _integers("strides", strides)
         [self.offset] = _integers("offset", [offset])
-        self.check_bounds()
-
-    def check_bounds(self) -> None:
-        """Operators repeat this on each call, because a storage can shrink."""
-        if len(self.shape) != len(self._strides) or min(self.shape, default=0) < 0:
-            raise OperandError(f"{self!r} needs one stride for each size, and no negative size.")
-        if not self.numel():
-            return
-        size, start = self.dtype.itemsize, self._first_byte()
-        first, end = span_of(start, self.shape, self._strides, size)
-        available = self.untyped_storage().nbytes()
-        if first < 0 or end > available:
-            raise OperandError(f"{self!r} reaches bytes {first} to {end} of a storage that has {available}.")
-        if self.data_ptr() % size:
-            raise OperandError(f"{self!r} starts at byte {start} of its storage, which is no multiple of {size}.")
+        check_bounds(self)
 
     def _first_byte(self) -> int:
         return int(self.base.storage_offset()) * self.base.element_size() + self.offset * self.dtype.itemsize
@@ -97,3 +83,18 @@ class StridedBuffer:
     def __repr__(self) -> str:
         layout = f"shape={tuple(self.shape)}, strides={self._strides}, dtype={self.dtype}, offset={self.offset}"
         return f"StridedBuffer({layout})"
+
+
+def check_bounds(buffer: StridedBuffer) -> None:
+    """Operators repeat this on each call, because a storage can shrink."""
+    if len(buffer.shape) != len(buffer._strides) or min(buffer.shape, default=0) < 0:
+        raise OperandError(f"{buffer!r} needs one stride for each size, and no negative size.")
+    if not buffer.numel():
+        return
+    size, start = buffer.dtype.itemsize, buffer._first_byte()
+    first, end = span_of(start, buffer.shape, buffer._strides, size)
+    available = buffer.untyped_storage().nbytes()
+    if first < 0 or end > available:
+        raise OperandError(f"{buffer!r} reaches bytes {first} to {end} of a storage that has {available}.")
+    if buffer.data_ptr() % size:
+        raise OperandError(f"{buffer!r} starts at byte {start} of its storage, which is no multiple of {size}.")

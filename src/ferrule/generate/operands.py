@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ferrule.errors import ArgumentError, OperandError, suggest
-from ferrule.generate.buffers import StridedBuffer
+from ferrule.generate.buffers import StridedBuffer, check_bounds
 from ferrule.generate.dtypes import STORABLE
 from ferrule.generate.layout import View
 from ferrule.generate.schema import Input, Schema
@@ -118,7 +118,7 @@ def _number(operator: str, declared: Input, value: Any) -> Number:
 
 def _strided(operator: str, name: str, value: torch.Tensor | StridedBuffer) -> Strided:
     if isinstance(value, StridedBuffer):
-        value.check_bounds()
+        check_bounds(value)
         tensor = value.base
     else:
         tensor = value
@@ -166,7 +166,7 @@ def fingerprint(value: Any) -> tuple[tuple[Any, ...], int, int] | None:
         return ((str(type(value)),), 0, 0) if isinstance(value, np.generic) and value.dtype != np.uint64 else None
     if is_intercepted(value.base):
         return None
-    value.check_bounds()
+    check_bounds(value)
     base, start, size = value.base, value.data_ptr(), value.element_size()
     flags = base.requires_grad, base.is_neg(), base.is_inference(), value.dtype == base.dtype
     first, end = span_of(start, value.shape, value.stride(), size) if value.numel() else (start, start)

@@ -33,7 +33,7 @@ def traced_lists(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 class Operator:
     """Takes the scalar function's inputs, and outputs as `out0=`, `out1=`, ... or `out=`."""
 
-    kind = "pointwise"
+    _kind = "pointwise"
 
     def __init__(self, calls: BaseCalls) -> None:
         self._calls, self._handle, self._rank = calls, calls.handle, calls.rank
@@ -46,7 +46,7 @@ class Operator:
         return self._calls(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"<{self.kind} operator {self._calls.schema.name}>"
+        return f"<{self._kind} operator {self._calls.schema.name}>"
 
     def __deepcopy__(self, memo: object) -> "Operator":
         return self  # as for a function, so that a module that holds one can be copied

@@ -17,6 +17,9 @@ def in_place(name: str, function: Function) -> Function:
         return function(input, *args, out=input, **kwargs)
 
     update.__name__ = update.__qualname__ = name
+    first, *others = inspect.signature(function).parameters.values()
+    first = first.replace(name="input", kind=first.POSITIONAL_ONLY)
+    vars(update)["__signature__"] = inspect.Signature([first, *(each for each in others if each.name != "out")])
     declare(update, direct_calls(function)._replace(in_place=True))
     return update
 

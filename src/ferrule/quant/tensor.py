@@ -102,7 +102,7 @@ class FP4Tensor:
     def _check_scales(self) -> None:
         tile_rows = chosen(_OWNER, "layout", self.layout, TILE_ROWS)
         object.__setattr__(self, "start_row", whole_number(_OWNER, "start_row", self.start_row, 0))
-        rows, width = math.prod(self.data.shape[:-1]), self.scale_width
+        rows, width = math.prod(self.data.shape[:-1]), self._scale_width
         count, last = self.scales.numel(), self.scales.shape[-1:]
         found = f"{_OWNER}: 'scales' has the shape {tuple(self.scales.shape)}"
         if (self.scales.ndim > 1 and last != (width,)) or count % max(width * tile_rows, 1):
@@ -118,7 +118,7 @@ class FP4Tensor:
         return "nvfp4" if self.scales.dtype == torch.float8_e4m3fn else "mxfp4"
 
     @property
-    def scale_width(self) -> int:
+    def _scale_width(self) -> int:
         """The scales in a row, with their padding."""
         return padded_shape(0, cdiv(self.original_shape[-1], BLOCKS[self.scales.dtype]), TILE_ROWS[self.layout])[1]
 
@@ -153,7 +153,7 @@ class FP4Tensor:
         out, launch = self.data.new_empty(self.original_shape, dtype=dtype), fill
         if is_traced(_OWNER, self.data):
             from ferrule.quant.tracing import fill_values as launch
-        layout = self.start_row, self.scale_width, BLOCKS[self.scales.dtype], TILE_ROWS[self.layout]
+        layout = self.start_row, self._scale_width, BLOCKS[self.scales.dtype], TILE_ROWS[self.layout]
         launch(out, self.data, self.scales.view(torch.uint8), *split_global_scale(self.global_scale), *layout)
         return out.mT if self.transposed else out
 

@@ -70,14 +70,14 @@ class _OverRows(Operator):
 class Reduction(_OverRows):
     """Takes the inputs, then `dim=None`, `keepdim=False` and `dtype=None`, and outputs as any `Operator` does."""
 
-    kind = "reduction"
+    _kind = "reduction"
 
 
 @native.call_natively
 class Scan(_OverRows):
     """Takes the inputs, then `dim`, `reverse=False` and `dtype=None`, and outputs as any `Operator` does."""
 
-    kind = "scan"
+    _kind = "scan"
 
 
 def _calls(stages: Stages, backward: Any) -> RowCalls:
