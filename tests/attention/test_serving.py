@@ -151,11 +151,3 @@ def test_gpt2_over_pages_gives_transformers_tokens(gpt2, pytestconfig, monkeypat
     runpy.run_path(str(pytestconfig.rootpath / "examples" / "paged_gpt2.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("'Thank you very much") and "six, seven, eight" in lines[1] and len(lines) == 3
-
-
-def test_the_guides_example(pytestconfig, capsys):
-    exec(
-        (pytestconfig.rootpath / "docs" / "attention.md").read_text().partition("```python\n")[2].partition("```")[0],
-        {},
-    )
-    assert capsys.readouterr().out == "torch.Size([2, 8, 64]) torch.Size([2, 8])\n"

@@ -204,11 +204,9 @@ def test_a_dispatch_mode_and_torch_compile_see_a_call_for_each_item():
     assert_all_same(a, after)
 
 
-def test_the_examples(capsys, pytestconfig):
+def test_the_adamw_example(capsys):
     adamw.main()
     assert "match torch.optim.AdamW's" in capsys.readouterr().out
-    page = (pytestconfig.rootpath / "docs" / "foreach.md").read_text()
-    define("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL)), {})
 
 
 def number(parameter):

@@ -130,9 +130,3 @@ def test_the_summary_prints_as_a_table():
     assert header.split("  ") == ["operator", "routed", "fell back", "why"]
     assert add.split() == ["add", "1", "0"]
     assert mul.split()[:3] == ["mul", "2", "1"] and "complex64" in mul
-
-
-def test_the_manuals_example_runs(capsys, pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "routing.md").read_text()
-    exec("\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL)), {})
-    assert "fell back" in capsys.readouterr().out

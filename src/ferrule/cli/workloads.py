@@ -1,7 +1,6 @@
 """`ferrule warm` and `ferrule tune`."""
 
 import contextlib
-import json
 import time
 from collections import Counter
 from pathlib import Path
@@ -72,18 +71,12 @@ def warm(
     raise typer.Exit(int(failed))
 
 
-def _label(config: str) -> str:
-    with contextlib.suppress(ValueError, AttributeError):
-        return " ".join(
-            f"{name}={value}" for name, value in json.loads(config).items() if (name, value) != ("num_ctas", 1)
-        )
-    return config
-
-
 def _describe(outcome: "Outcome") -> str:
+    from ferrule.store.labels import config_label
+
     heading = f"{outcome.status}: {outcome.kernel} [{outcome.key}] on {outcome.device}"
-    fatal = [f"  never run again: {_label(config)}: {why}" for config, why in outcome.fatal.items()]
-    return "\n".join([f"{heading}: {outcome.reason or _label(outcome.winner)}", *fatal])
+    fatal = [f"  never run again: {config_label(config)}: {why}" for config, why in outcome.fatal.items()]
+    return "\n".join([f"{heading}: {outcome.reason or config_label(outcome.winner)}", *fatal])
 
 
 def _check_store() -> None:

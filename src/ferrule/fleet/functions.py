@@ -3,12 +3,12 @@
 import __future__
 
 import ast
-import dis
 import linecache
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from ferrule.backends.surroundings import mentions
 from ferrule.triton_api.code import digest_of
 
 
@@ -45,11 +45,8 @@ def source_of(function: FunctionType) -> str:
     return ast.unparse(found)
 
 
-def global_names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from global_names(constant)
+def global_names(code: CodeType) -> list[str]:
+    return sorted(mentions(code).globals)
 
 
 def make_function(source: str, line: int, cells: Sequence[str], scope: dict[str, Any]) -> FunctionType:

@@ -9,13 +9,13 @@ import torch
 from ferrule.generate.dtypes import short_name
 from ferrule.hardware.devices import Device
 from ferrule.launch.spans import reach
+from ferrule.tune.compare import INTEGER_OF_SIZE
 from ferrule.tune.snapshots import whole_storage
 
 MAX_CONTENT_BYTES = 256 << 10
 _ALIGNMENT = 16
 # A prime, so that no stride meets the same values again.
 _PATTERN_LENGTH = 65521
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _length(shape: Any, strides: Any, dtype: torch.dtype) -> int:
@@ -41,10 +41,10 @@ class Layouts:
             return None
         if id(tensor) in self._read and _is_integer(tensor.dtype) and length <= MAX_CONTENT_BYTES:
             return whole_storage(tensor)[start : start + length]
-        if id(tensor) in self._written and size in _BITS:
+        if id(tensor) in self._written and size in INTEGER_OF_SIZE:
             # Configs may rely on what the caller filled an output with: one stores a sum where another adds to zeros.
             data = whole_storage(tensor)[start : start + length]
-            least, most = data.view(_BITS[size]).aminmax()
+            least, most = data.view(INTEGER_OF_SIZE[size]).aminmax()
             return data[:size] if least == most else None
         return None
 

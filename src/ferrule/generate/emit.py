@@ -58,7 +58,7 @@ def tile_names(form: Form) -> tuple[str, ...]:
 
 
 @functools.cache
-def _template(name: str = "pointwise") -> "jinja2.Template":
+def _template(name: str) -> "jinja2.Template":
     import jinja2
 
     text = (Path(__file__).parent / f"{name}.py.jinja").read_text()

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ferrule import math as fm
 from ferrule.errors import OperandError
+from ferrule.generate.rows.axes import axis_of
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import FLOATS, NUMBERS, same_dtype
-from ferrule.ops.numbers import axis_of, check_fits, rounded, widened
+from ferrule.ops.numbers import check_fits, rounded, widened
 from ferrule.ops.shortcuts import logistic, normal_cdf
 
 group = Group("Activations", "torch.nn.functional")

@@ -11,10 +11,11 @@ from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.generate.buffers import StridedBuffer
 from ferrule.generate.dtypes import STORABLE
+from ferrule.generate.rows.axes import axis_of
 from ferrule.ops.direct import passes_to
 from ferrule.ops.groups import Group
 from ferrule.ops.kernels import Function, as_new
-from ferrule.ops.numbers import axis_of, check_fits
+from ferrule.ops.numbers import check_fits
 from ferrule.ops.table import Entry, register
 
 group = Group("Copies and selections")

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ferrule import math as fm
-from ferrule.errors import ArgumentError, DimensionError, OperandError
+from ferrule.errors import OperandError
 from ferrule.ops.kernels import FLOATS, INTEGERS
 
 # An unsigned type also takes a negative int, which wraps.
@@ -25,16 +25,6 @@ def check_fits(operator: str, value: Any, like: Any) -> None:
         low = 0 if type(value) is float and like.dtype == torch.uint8 else low
         if not low <= value <= high and (math.isfinite(value) or like.dtype in INTEGERS):
             raise OperandError(f"{operator}: {value} cannot be converted to {like.dtype} without overflow.")
-
-
-def axis_of(operator: str, dim: int, rank: int) -> int:
-    """A 0-dim tensor takes the dimensions of a 1-dim one."""
-    count = max(rank, 1)
-    if not isinstance(dim, int):
-        raise ArgumentError(f"{operator}: a dimension must be an int, not {dim!r}.")
-    if not -count <= dim < count:
-        raise DimensionError(f"{operator}: dimension {dim} is out of the range [{-count}, {count - 1}].")
-    return dim % count
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 _CHUNK = 1 << 22
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Relative to an element's size plus the output's typical size: a few roundings in the narrowest type on the way.
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "float16": 8e-3, "bfloat16": 4e-2, "float8": 0.26}
 
@@ -44,7 +44,7 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(_BITS[tensor.element_size()])
+    return tensor.view(INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:

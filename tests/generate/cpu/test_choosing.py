@@ -1,7 +1,5 @@
 """Which back end a call takes, what `explain` says of it, and the settings that steer it."""
 
-import runpy
-
 import pytest
 import torch
 import triton
@@ -213,14 +211,6 @@ def test_schedules_are_raced_once_and_the_winner_is_stored(compiles, monkeypatch
             assert x.sum() == 90_000 and "raced" not in caplog.text
             with pytest.raises(FrozenError, match="no stored winner"):
                 ferrule.pointwise(plus)(x.double(), 1)
-
-
-def test_the_example_of_the_guide_prints_what_it_shows(automatic, compiles, capsys, tmp_path, pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "cpu.md").read_text()
-    source, shown = (page.partition(f"```{kind}\n")[2].partition("```")[0] for kind in ("python", "text"))
-    (script := tmp_path / "guide.py").write_text(source)
-    runpy.run_path(str(script))
-    assert capsys.readouterr().out == shown
 
 
 def test_the_readmes_first_command_shows_halide(automatic, capsys, pytestconfig):

@@ -31,21 +31,27 @@ class Rows(NamedTuple):
     across: Layout
 
 
+def axis_of(name: str, dim: int, rank: int) -> int:
+    """As in PyTorch, a tensor with no dimensions has 0 and -1."""
+    if type(dim) is not int:
+        if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+            raise ArgumentError(f"{name}: each dim must be a whole number, not {dim!r}.")
+        dim = operator.index(dim)
+    span = max(rank, 1)
+    if not -span <= dim < span:
+        raise DimensionError(
+            f"{name}: Dimension out of range (expected to be in range of [{-span}, {span - 1}], but got {dim})."
+        )
+    return dim % span
+
+
 def wrapped_dims(name: str, dim: Any, rank: int) -> Ints:
-    """As in PyTorch, None and an empty list mean all, and a tensor with no dimensions has 0 and -1."""
-    listed = dim if isinstance(dim, tuple | list) else () if dim is None else (dim,)
+    """None and an empty list mean all."""
     found: list[int] = []
-    for each in listed:
-        if isinstance(each, bool) or not hasattr(each, "__index__"):
-            raise ArgumentError(f"{name}: dim must be a whole number, or a tuple of them, not {dim!r}.")
-        index, span = operator.index(each), max(rank, 1)
-        if not -span <= index < span:
-            raise DimensionError(
-                f"{name}: Dimension out of range (expected to be in range of [{-span}, {span - 1}], but got {index})."
-            )
-        if index % span in found:
-            raise OperandError(f"{name}: dim {index % span} appears multiple times in the list of dims.")
-        found.append(index % span)
+    for each in dim if isinstance(dim, tuple | list) else () if dim is None else (dim,):
+        if (axis := axis_of(name, each, rank)) in found:
+            raise OperandError(f"{name}: dim {axis} appears multiple times in the list of dims.")
+        found.append(axis)
     return tuple(sorted(found) if found and rank else range(rank))
 
 
