@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -86,6 +87,12 @@ int main() {
 #else
   std::thread([&] {
     step("second device", [&] { scalars(queue.on(1), 127); });
+    step("at a thread's end", [&] {
+      std::thread([&] {
+        thread_local const std::shared_ptr<void> last(nullptr, [&](void*) { KERNEL(described)(queue, halves, 3, sums); });
+        KERNEL(described)(queue, halves, 3, sums);
+      }).join();
+    });
     step("no such device", [&] { scalars(queue.on(2), 127); });
     step("from C", [&] {
       int released = 0;

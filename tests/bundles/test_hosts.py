@@ -105,6 +105,7 @@ def test_a_bundle_passes_tritons_bytes_under_the_sanitizers(standin, tmp_path):
     check_warm_calls(found, standin)
     [second], _ = found["second device"]
     assert (second.device, second.parameters) == (1, found["everything"][0][0].parameters)
+    assert found["at a thread's end"] == ([found["everything"][0][2]] * 2, "")
     assert found["no such device"] == ([], "error 6: Cannot open cuda:2: invalid device ordinal.")
     assert found["from C"][1] == "status 0, released 1\nerror 4: described: source must have 2 dimension(s), not 1."
 

@@ -3,6 +3,7 @@
 #include <alloca.h>
 
 #include <memory>
+#include <new>
 
 namespace ferrule {
 namespace {
@@ -53,15 +54,29 @@ int encode(const ferrule_parameter& form, const Word* words, TensorMap& map) {
   return code;
 }
 
+struct Known {
+  TensorMap map;
+  ferrule_parameter form;
+  Word words[3 + 2 * most_axes];
+};
+constexpr int slot_bits = 9;
+
+// These two have no destructors, since a call may come from another destructor while its thread or the program ends.
+thread_local Known* thread_slots;
+thread_local bool is_ending;
+
+FERRULE_RARE Known* new_slots() {
+  if (is_ending) return nullptr;
+  thread_local struct Owner {
+    ~Owner() { delete[] thread_slots, thread_slots = nullptr, is_ending = true; }
+  } owner;
+  return thread_slots = new (std::nothrow) Known[1 << slot_bits]();
+}
+
 // Encoding takes as long as the rest of a call's own work, and weights and static buffers come again and again.
 int encode_or_recall(const ferrule_parameter& form, const Word* words, TensorMap& map) {
-  struct Known {
-    TensorMap map;
-    ferrule_parameter form;
-    Word words[3 + 2 * most_axes];
-  };
-  constexpr int slot_bits = 9;
-  thread_local const std::unique_ptr<Known[]> slots(new Known[1 << slot_bits]());
+  Known* slots = thread_slots;
+  if (!slots && !(slots = new_slots())) return encode(form, words, map);
   const size_t bytes = sizeof(Word) * (3 + 2 * form.rank);
   const uint64_t mixed = (uint64_t(words[0]) + uint64_t(words[1]) + reinterpret_cast<uintptr_t>(&form)) * 0x9e3779b97f4a7c15;
   Known& known = slots[mixed >> (64 - slot_bits)];
