@@ -13,7 +13,7 @@ import triton.language as tl
 import ferrule
 from ferrule.bundles.sources import RUNTIME
 from ferrule.bundles.tracing.expressions import OPERATIONS, apply, evaluate, variable
-from ferrule.bundles.tracing.symbols import Symbol
+from ferrule.bundles.tracing.symbols import node_of, value_of
 from ferrule.errors import ArgumentError
 from ferrule.generate.traversal import divisor
 
@@ -80,7 +80,7 @@ def test_both_evaluators_agree_with_python(standin, bundled):
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 2**31, 2**31 + 1, 10**15, 2**63 - 1])
 def test_the_wide_multiplier_is_the_planners(size, standin, bundled):
     def run(x, n):
-        take[(1,)](x, Symbol(apply("reciprocal", n.node)), 0, 0, 0, 0)
+        take[(1,)](x, value_of(apply("reciprocal", node_of(n))), 0, 0, 0, 0)
 
     bundled(ferrule.Example(run, meta(1), 3)).run(standin.tensor(1), size)
     assert int.from_bytes(standin.take()[0].parameters[1], "little") == divisor(size, 64)[0]

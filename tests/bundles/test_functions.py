@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import math
+import random
 import threading
 
 import pytest
@@ -27,6 +28,11 @@ def copy(x, out, n, stride, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
 
 def by_blocks(given):
     return (triton.cdiv(given["n"], given["BLOCK"]),)
+
+
+@functools.cache
+def architecture():
+    return triton.runtime.driver.active.get_current_target().arch
 
 
 def same_launches(standin, in_python, in_bundle, *arguments):
@@ -137,6 +143,68 @@ def test_branches_views_and_assertions_are_followed(standin, bundled):
     assert not standin.take()
 
 
+def test_bools_are_real_and_sets_can_be_searched(standin, bundled):
+    def run(x, flag):
+        if x.shape[1] not in {16, 64}:
+            raise ValueError("another width")
+        grid = (1 + (flag is True), 1 + (x.is_contiguous() is False))
+        scale[grid](x.to(torch.float32).float().squeeze(0), 32, 1.0, x.shape[1])
+
+    bundle = bundled(ferrule.Example(run, meta(4, 64), False))
+    calls = [(standin.tensor(1, 16), True), (standin.tensor(64, 4).T, False)]
+    assert [same_launches(standin, run, bundle.run, *call)[0].grid for call in calls] == [(2, 1, 1), (1, 2, 1)]
+    with pytest.raises(ArgumentError, match="another width"):
+        bundle.run(standin.tensor(4, 32), False)
+
+
+@pytest.mark.versions
+def test_questions_about_the_gpu_are_answered_for_the_target(standin, bundled, monkeypatch):
+    def run(x):
+        with torch.cuda.device(x.device):
+            count = torch.cuda.get_device_properties("cuda").multi_processor_count
+            scale[(count, torch.cuda.get_device_capability()[0], architecture())](x, 32, 1.0, 64)
+
+    monkeypatch.setenv("STANDIN_SECOND_CAPABILITY", "80")
+    bundle = bundled(ferrule.Example(run, meta(8)), targets=["sm_90", "sm_80"])
+    for device in range(2):
+        bundle.run(standin.tensor(8, device=device))
+    assert [each.grid for each in standin.take()] == [(132, 9, 90), (132, 8, 80)]
+    assert architecture() == 90
+    architecture.cache_clear()
+
+
+def test_work_on_real_tensors_is_refused_and_hooks_are_followed(standin, bundled):
+    counter, hooked = standin.tensor(1), ferrule.jit(kernels.scale.fn)
+    with pytest.raises(ExportError, match="it calls torch's zero_"):
+        bundled({"run": ferrule.Example(lambda x: scale[(len(counter.zero_()),)](x, 32, 1.0, 64), meta(8))})
+
+    def run(x):
+        hooked[(counter.numel(),)](x, 32, 1.0, 64)
+
+    hooked.add_pre_run_hook(lambda x, *args, **kwargs: scale[(5,)](x, 32, 0.0, 64))
+    launches = same_launches(standin, run, bundled(ferrule.Example(run, meta(8))).run, standin.tensor(8))
+    assert [each.grid[0] for each in launches] == [5, 1]
+
+
+def test_one_name_is_one_function(standin, bundled):
+    def launching(programs):
+        return lambda x: scale[(programs,)](x, 32, 1.0, 64)
+
+    def with_grid(grid):
+        return ferrule.Example(scale, meta(8), 32, 1.0, 64, grid=grid)
+
+    with pytest.raises(ExportError, match="The examples of 'run' have different functions"):
+        bundled({"run": [ferrule.Example(launching(programs), meta(8)) for programs in (1, 2)]})
+    with pytest.raises(ExportError, match="The examples of 'scale' have different grid functions"):
+        bundled([with_grid(by_blocks), with_grid(lambda given: (given["n"],))])
+    alike = [with_grid(lambda given: (given["n"],))]
+    alike += [with_grid(lambda given: (given["n"],))]
+    bundle = bundled({"run": [ferrule.Example(launching(3), meta(n)) for n in (8, 9)], "scale": alike})
+    bundle.run(standin.tensor(8))
+    bundle.scale(standin.tensor(8), 7, 1.0, 64)
+    assert [each.grid[0] for each in standin.take()] == [3, 7]
+
+
 def test_a_result_is_a_parameter_laid_out_as_in_python(standin, bundled):
     def run(x):
         out = torch.empty_like(x)
@@ -245,6 +313,11 @@ class Opaque(triton.KernelInterface):
 elsewhere = torch.empty(8)
 
 
+@functools.cache
+def kept_buffer():
+    return torch.empty(8, device="cuda")
+
+
 def looping(x, n):
     while n > 0:
         n -= 1
@@ -262,7 +335,16 @@ def looping(x, n):
         (lambda x, n: scale[lambda given: (int(x.sum()),)](x, n, 1.0, 64), "it calls torch's sum"),
         (lambda x, n: x + 1, "it calls torch's add, and only Triton kernels run without PyTorch"),
         (lambda x, n: scale[(1,)](elsewhere, n, 1.0, 64), "x is a tensor from elsewhere"),
-        (lambda x, n: n, "it returns a int"),
+        (lambda x, n: n, "it returns a value of the type int"),
+        (lambda x, n: scale[(1,)](x, 10**n, 1.0, 64), "n is an exponent"),
+        (lambda x, n: scale[(1 + (type(n) is int),)](x, n, 1.0, 64), "something else on its example's numbers"),
+        (lambda x, n: scale[(1,)](x, {"n5": 1}.get(f"n{n}", 2), 1.0, 64), "something else on its example's numbers"),
+        (lambda x, n: scale[(1,)](x, n, random.random(), 64), "something else on its example's numbers"),
+        (lambda x, n: scale[(1,)](kept_buffer()[1:], n, 1.0, 64), "it keeps a new tensor from one call to the next"),
+        (lambda x, n: torch.arange(4, device=x.device), "it calls torch's arange"),
+        (lambda x, n: x.to(torch.float16), "it converts a torch.float32 tensor to torch.float16"),
+        (lambda x, n: torch.cuda.get_device_name(), "it asks for the GPU's name"),
+        (lambda x, n: kernels.scale.warmup(x, n, 1.0, 64, grid=(1,)), "it uses a kernel's `run` or `warmup`"),
         (lambda x, n: x.new_empty(n)[1:], "it returns part of a new tensor"),
         (lambda x, n: Opaque()[(1,)](x), "scale is wrapped in a Opaque, which has a `run` of its own"),
         (lambda x, n: scale[(n / 2,)](x, n, 1.0, 64), "has a float, where it needs integers"),

@@ -66,6 +66,17 @@ def test_a_grid_that_reads_other_values_is_a_table_for_each_config(standin, bund
         bundle.copy(x, x, 512, 1)
 
 
+def test_each_grid_function_gets_a_name(standin, bundled, recording):
+    x, kernel = standin.tensor(64), ferrule.jit(kernels.scale.fn)
+    with recording() as file:
+        kernel[lambda given: (triton.cdiv(given["n"], 64),)](x, 640, 2.0, 64)
+        kernel[lambda given: (given["n"],)](x, 33, 2.0, 64)
+    bundle = bundled(file)
+    bundle.scale(x, 640, 2.0, 64)
+    bundle.scale_2(x, 33, 2.0, 64)
+    assert [each.grid[0] for each in standin.take()] == [10, 33]
+
+
 def test_each_dtype_gets_a_name_and_a_tuple_grid_is_the_callers(standin, bundled, recording):
     x, half = standin.tensor(64), standin.tensor(16, 64, dtype=torch.float16)
     describe, described = kernels.TensorDescriptor.from_tensor, ferrule.jit(kernels.described.fn)

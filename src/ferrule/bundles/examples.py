@@ -3,11 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.bundles.tracing.launches import mapped
+from ferrule.bundles.tracing.launches import Unsigned, mapped
 from ferrule.errors import ExportError, FerruleError
 from ferrule.fleet import formulas
 from ferrule.generate import operands
@@ -17,6 +18,7 @@ from ferrule.launch.launcher import known_options
 from ferrule.launch.layers import base_function
 from ferrule.launch.signature import bind, check_keywords
 from ferrule.triton_api import KernelInterface, sources
+from ferrule.triton_api.code import describe
 
 _GRID = ("grid_x", "grid_y", "grid_z")
 
@@ -30,10 +32,38 @@ class Source(NamedTuple):
     table: str = ""  # why it holds for its own sizes and integers alone, if it does
     unsigned: frozenset[str] = frozenset()
     options: tuple[str, ...] = ()  # arguments that are compiled in, unless other examples have other values
+    formula: object = None  # equal for grid functions that compute the same
 
 
 def _unwrapped(value: Any) -> Any:
     return mapped(lambda leaf: leaf.value if isinstance(leaf, sources.constexpr) else leaf, value)
+
+
+def _with_real_bools(value: Any) -> Any:
+    """A symbol would fail `flag is True`, so the function runs for each value."""
+    if type(value) in (list, dict):
+        is_list = type(value) is list
+        return list(map(_with_real_bools, value)) if is_list else {k: _with_real_bools(v) for k, v in value.items()}
+    if isinstance(value, tuple) and not isinstance(value, Unsigned):
+        return mapped(_with_real_bools, value)
+    return bool(value) if isinstance(value, bool) else value
+
+
+def _spelling(code: Any) -> object:
+    """What a function's code says, wherever it was written."""
+    if not isinstance(code, CodeType):
+        return code
+    return code.co_code, code.co_names, code.co_freevars, tuple(map(_spelling, code.co_consts))
+
+
+def _meaning(function: Any) -> object:
+    """Equal for callables that are sure to do the same."""
+    if isinstance(function, functools.partial):
+        return _meaning(function.func), describe((function.args, function.keywords))
+    if isinstance(function, FunctionType):
+        held = formulas.closed_over(function), function.__defaults__, function.__kwdefaults__
+        return _spelling(function.__code__), function.__module__, describe(held)
+    return function
 
 
 def _as_pointer(value: Any) -> Any:
@@ -64,9 +94,10 @@ def kernel_source(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gr
         leading = [given.pop(name) for name in fn.arg_names[: len(args)]]
         kernel[shape](*leading, **given)
 
-    identity = id(kernel), object() if table else None if sizes else (grid.__code__, str(bound))
+    formula = None if table or sizes else (_spelling(grid.__code__), str(bound))
+    identity = id(kernel), object() if table else formula
     unsigned = frozenset(p.name for p in fn.params if p.annotation_type == "u64")
-    return Source(run, {**declared, **options, **sizes}, identity, table, unsigned, tuple(options))
+    return Source(run, {**declared, **options, **sizes}, identity, table, unsigned, tuple(options), formula)
 
 
 def _function_source(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Source:
@@ -83,7 +114,7 @@ def _function_source(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         given = signature.bind(*args, **kwargs).arguments
 
         def call(arguments: dict[str, Any]) -> Any:
-            bound = inspect.BoundArguments(signature, arguments)
+            bound = inspect.BoundArguments(signature, _with_real_bools(arguments))
             return function(*bound.args, **bound.kwargs)
 
     return Source(lambda arguments: call({k: _unwrapped(v) for k, v in arguments.items()}), given, id(function))
@@ -98,15 +129,15 @@ class Example:
     """
 
     def __init__(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
-        if type(function).__module__.startswith("ferrule.launch") or getattr(function, "__qualname__", "").startswith(
-            "KernelInterface."
-        ):
+        is_tritons_launcher = getattr(function, "__qualname__", "").startswith("KernelInterface.")
+        if is_tritons_launcher or type(function).__module__.startswith("ferrule.launch"):
             raise ExportError(
                 "Example takes the kernel itself, as in Example(kernel, x, n, grid=grid), not kernel[grid]."
             )
         if not callable(function) and not isinstance(function, KernelInterface):
             raise ExportError(f"Example takes a function, a kernel or an operator first, not {function!r}.")
         named = base_function(function) if isinstance(function, KernelInterface) else function
+        self._function = function
         self._name: str = getattr(named.func if isinstance(named, functools.partial) else named, "__name__", "")
         try:
             if isinstance(function, KernelInterface):
@@ -123,9 +154,20 @@ class Example:
         return f"<example of {self._name}>"
 
 
+def _check_one_function(name: str, examples: list[Example]) -> None:
+    """Or else the first would serve the calls that were meant for another."""
+    first, *others = (each._function for each in examples)
+    grids = {each._source.formula for each in examples} - {None}
+    if len(grids) > 1 or any(each is not first and _meaning(each) != _meaning(first) for each in others):
+        raise ExportError(
+            f"The examples of {name!r} have different {'grid ' * (len(grids) > 1)}functions. Give each a name of its "
+            "own, as in {'first': example, 'second': other}."
+        )
+
+
 def by_name(exports: Any) -> dict[str, list[Source]]:
     """From an example, a list of them, or a mapping of names to either."""
-    named: dict[str, list[Source]] = {}
+    named: dict[str, list[Example]] = {}
     for name, given in exports.items() if isinstance(exports, Mapping) else [(None, exports)]:
         examples = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
         if not examples:
@@ -137,7 +179,9 @@ def by_name(exports: Any) -> dict[str, list[Source]]:
                 raise ExportError(
                     f"An export is a ferrule.Example(function, *arguments), not a {type(example).__name__}."
                 )
-            named.setdefault(example._name if name is None else name, []).append(example._source)
+            named.setdefault(example._name if name is None else name, []).append(example)
     if not named:
         raise ExportError("There are no examples, so there is nothing to export.")
-    return named
+    for name, examples in named.items():
+        _check_one_function(name, examples)
+    return {name: [each._source for each in examples] for name, examples in named.items()}

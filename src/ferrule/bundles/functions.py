@@ -1,7 +1,6 @@
 """One exported function: its parameters from its examples, and its program for a device."""
 
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from ferrule.bundles.examples import Source
 from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.tracing import paths
 from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, WORKSPACE, Node, Values, evaluate, parts
-from ferrule.bundles.tracing.inputs import Inputs, inputs_of, symbolic
+from ferrule.bundles.tracing.inputs import Inputs, concrete, evaluated, inputs_of, symbolic
 from ferrule.bundles.tracing.interception import intercepting
 from ferrule.bundles.tracing.paths import Exploration, Inexpressible, Path
 from ferrule.bundles.tracing.statements import Block, First, refusal_of
@@ -22,7 +21,6 @@ from ferrule.errors import ExportError
 from ferrule.triton_api import sources
 from ferrule.triton_api.code import describe
 
-_USUAL_MULTIPROCESSORS = 132
 _SOME_WORKSPACE = 1 << 60
 
 
@@ -49,7 +47,9 @@ def _tensors_in(result: Any) -> Iterator[Any]:
     elif isinstance(result, torch.Tensor):
         yield result
     elif result is not None and not isinstance(result, sources.constexpr):
-        raise Inexpressible(f"it returns a {result.__class__.__name__}, and only tensors can be handed to C++")
+        raise Inexpressible(
+            f"it returns a value of the type {result.__class__.__name__}, and only tensors can be handed to C++"
+        )
 
 
 def _returned(result: Any, path: Path) -> dict[int, SymbolicTensor]:
@@ -113,7 +113,18 @@ class Function:
             returned.update(_returned(result, paths.current()))
             self._positions = [[*map(id, _tensors_in(result))].index(id(each)) for each in returned.values()]
 
-        _check(_explore(run, Exploration([example], tracer, launches=False), [], example), example)
+        def on_numbers() -> None:
+            source.run(inputs.arguments([concrete(each, example) for each in inputs.parameters]))
+
+        calls = []
+        for work in (run, on_numbers):
+            _check(_explore(work, exploration := Exploration([example], tracer, launches=False), [], example), example)
+            calls.append(evaluated(exploration.calls, example))
+        if calls[0] != calls[1]:
+            raise ExportError(
+                "it launches something else on its example's numbers than on symbols for them. It may draw a random "
+                "number, count its calls, look at `type(n)`, or make a key of a number's text"
+            )
         taken = {parameter.name for parameter in inputs.parameters}
         for number, tensor in enumerate(returned.values()):
             name = "out" + str(number) * (len(returned) > 1)
@@ -193,12 +204,7 @@ def extents_of(parameter: Parameter) -> list[Node]:
 
 
 def _completed(inputs: Inputs, tracer: Tracer) -> Values:
-    count = re.search(r"(\d+) SMs\)$", tracer.model)
-    return {
-        **inputs.values,
-        WORKSPACE: _SOME_WORKSPACE,
-        MULTIPROCESSORS: int(count[1]) if count else _USUAL_MULTIPROCESSORS,
-    }
+    return {**inputs.values, WORKSPACE: _SOME_WORKSPACE, MULTIPROCESSORS: tracer.usual_multiprocessors}
 
 
 def _explore(run: Any, exploration: Exploration, assumed: list[Node], guide: Values | None) -> Block:

@@ -126,14 +126,10 @@ class Function:
             words += (*value.shape, *value.stride()) if parameter.is_measured else [0] * 2 * parameter.rank
         device = torch.cuda.current_device() if device is None else device
         held: list[Any] = []
-        queue, inputs = (
-            _Queue(foreign.current_stream(device), _allocate, None, (device, held), True, device),
-            array.array("q", words),
-        )
-        _check(
-            _runtime().ferrule_run(self._address, self._number, ctypes.byref(queue), inputs.buffer_info()[0], _LAUNCH),
-            held,
-        )
+        queue = _Queue(foreign.current_stream(device), _allocate, None, (device, held), True, device)
+        inputs = array.array("q", words)
+        first_input = inputs.buffer_info()[0]
+        _check(_runtime().ferrule_run(self._address, self._number, ctypes.byref(queue), first_input, _LAUNCH), held)
 
 
 class Bundle:

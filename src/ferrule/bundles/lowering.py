@@ -34,13 +34,9 @@ def _nodes(statement: Statement) -> list[Node]:
         return [statement.condition, *filter(None, [statement.shown])]
     if isinstance(statement, Launch):
         return [*statement.grid, *statement.words]
-    return (
-        [c for c, _ in statement.cases]
-        if isinstance(statement, Cases)
-        else [statement.end]
-        if isinstance(statement, Reserve)
-        else []
-    )
+    if isinstance(statement, Cases):
+        return [condition for condition, _ in statement.cases]
+    return [statement.end] if isinstance(statement, Reserve) else []
 
 
 def measured(parameters: list[Parameter], blocks: list[Block]) -> list[Parameter]:

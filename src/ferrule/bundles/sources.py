@@ -66,11 +66,8 @@ def _inner_reads(statement: list[Any]) -> set[int]:
 
 def _read_once(program: Program) -> set[int]:
     """Those of a block's registers that need no name. An earlier inner block may have had the same numbers."""
-    reads, inner, found = (
-        Counter(each for statement in program for each in operands_of(statement)),
-        set[int](),
-        set[int](),
-    )
+    reads = Counter(each for statement in program for each in operands_of(statement))
+    inner, found = set[int](), set[int]()
     for statement in reversed(program):
         inner |= _inner_reads(statement)
         found |= {statement[1]} - inner if statement[0] in OPERATIONS and reads[statement[1]] == 1 else set()

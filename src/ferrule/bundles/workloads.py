@@ -80,7 +80,7 @@ def _usable(kernel: str) -> str:
 
 
 def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
-    """A kernel's variants with other dtypes or constants get the names kernel_2, kernel_3 and so on."""
+    """A kernel's variants with other dtypes, constants or grid functions get the names kernel_2, kernel_3 and so on."""
     workload = Workload.read(file)
     kernels = {variant.kernel for variant in workload.variants.values()} | workload.omitted.keys()
     for name in only or ():
@@ -94,6 +94,7 @@ def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
     programs, rebuilder = Programs(workload.programs), _Rebuilder()
     named: dict[str, list[Source]] = {}
     kinds: dict[str, object] = {}
+    grids: dict[str, object] = {}
     for variant in workload.variants.values():
         # What an opaque tuner launched is a variant too.
         if variant.obstacle == OPAQUE or (only and variant.kernel not in only):
@@ -106,7 +107,8 @@ def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
             why = str(error) if isinstance(error, FerruleError) else why
             raise ExportError(f"{variant.kernel} cannot be exported: {why.rstrip('.')}.") from error
         name, number = _usable(variant.kernel), 1
-        while kinds.setdefault(name, kind) != kind:
+        formula = source.formula  # a table, which has none, can share a name with any
+        while kinds.setdefault(name, kind) != kind or (formula and grids.setdefault(name, formula) != formula):
             name = f"{_usable(variant.kernel)}_{(number := number + 1)}"
         named.setdefault(name, []).append(source)
     if not named:

@@ -4,6 +4,7 @@ Most close over the caller's variables. One counts as an argument if it is that 
 parameter's name and value. Any other might change with the arguments or not, and there is no telling which.
 """
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -33,27 +34,27 @@ def _defaults(function: FunctionType) -> dict[str, Any]:
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
+def closed_over(function: FunctionType) -> dict[str, Any]:
+    """Without the variables that have no value yet."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
+
+
 def _captured(function: FunctionType) -> dict[str, Any]:
-    used = {
-        name: function.__globals__[name] for name in global_names(function.__code__) if name in function.__globals__
-    }
-    return used | dict(inspect.getclosurevars(function).nonlocals) | _defaults(function)
+    scope = function.__globals__
+    used = {name: scope[name] for name in global_names(function.__code__) if name in scope}
+    return used | closed_over(function) | _defaults(function)
 
 
 def _is_fixed(value: Any, within: tuple[Any, ...]) -> bool:
     """Whether it is code that reads nothing from outside."""
-    home = (
-        value.__name__
-        if isinstance(value, ModuleType)
-        else getattr(value, "__module__", None)
-        if callable(value)
-        else None
-    )
-    if (
-        str(home).partition(".")[0] in _LIBRARIES
-        and not getattr(value, "__closure__", None)
-        and not inspect.ismethod(value)
-    ):
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in _LIBRARIES
+    in_library = callable(value) and str(getattr(value, "__module__", None)).partition(".")[0] in _LIBRARIES
+    if in_library and not getattr(value, "__closure__", None) and not inspect.ismethod(value):
         return not hasattr(value, "func")  # a partial holds values
     if not isinstance(value, FunctionType):
         return value is None or isinstance(value, torch.dtype)

@@ -3,17 +3,19 @@
 import copy
 import numbers
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
 from ferrule.bundles.parameters import ELEMENTS, MAX_RANK, Parameter
-from ferrule.bundles.tracing.expressions import INT64, Node, Values, variable
+from ferrule.bundles.tracing.expressions import INT64, Node, Values, evaluate, variable
 from ferrule.bundles.tracing.launches import Unsigned
-from ferrule.bundles.tracing.symbols import Symbol, every, require
+from ferrule.bundles.tracing.symbols import Symbol, every, is_symbol, require
 from ferrule.bundles.tracing.tensors import SymbolicTensor, lies_as, row_major
 from ferrule.errors import ExportError
+from ferrule.fleet.formulas import closed_over
 from ferrule.generate.dtypes import short_name
 from ferrule.launch.arguments import is_descriptor
 from ferrule.quant.tensor import FP4Tensor
@@ -39,6 +41,30 @@ def symbolic(parameter: Parameter) -> Any:
     if parameter.is_tensor:
         return SymbolicTensor(first, rest[: parameter.rank], rest[parameter.rank :], getattr(torch, parameter.type))
     return Unsigned(nodes[0].node) if parameter.type == "uint" else first
+
+
+def concrete(parameter: Parameter, example: Values) -> Any:
+    """With the example's numbers. A tensor's address stays a symbol."""
+    nodes = inputs_of(parameter)
+    first, *rest = (example[node] for node in nodes)
+    if parameter.is_tensor:
+        shape, strides = rest[: parameter.rank], rest[parameter.rank :]
+        return SymbolicTensor(Symbol(nodes[0]), shape, strides, getattr(torch, parameter.type))
+    return symbolic(parameter) if parameter.type == "uint" else first
+
+
+def evaluated(value: Any, example: Values) -> Any:
+    """The numbers and strings in it, as they are for the example, in a form that can be compared."""
+    if isinstance(value, SymbolicTensor):
+        value = value._address, value.shape, value.stride(), str(value.dtype)
+    elif is_descriptor(value):
+        value = value.base, value.shape, value.strides, value.block_shape
+    elif isinstance(value, FunctionType):  # a grid
+        value = [each for each in closed_over(value).values() if isinstance(each, numbers.Real)]
+    if isinstance(value, tuple | list | dict):
+        return [evaluated(each, example) for each in (value.items() if isinstance(value, dict) else value)]
+    value = evaluate(value.node, example) if is_symbol(value) else value
+    return value if isinstance(value, numbers.Real | str) and value == value else None
 
 
 def _changed(model: Any, **fields: Any) -> Any:
@@ -134,12 +160,9 @@ class Inputs:
             keys = list(value) if isinstance(value, dict) else range(len(value))
             self.constants[name] = describe((kind.__name__, list(keys)))
             builds = [self._split(f"{name}[{key!r}]", value[key], depth + 1) for key in keys]
-            make = (
-                getattr(kind, "_make", kind)
-                if not issubclass(kind, dict)
-                else lambda items: kind(zip(keys, items, strict=True))
-            )
-            return lambda given: make([build(given) for build in builds])
+            if isinstance(value, dict):
+                return lambda given: kind(zip(keys, [build(given) for build in builds], strict=True))
+            return lambda given: getattr(kind, "_make", kind)([build(given) for build in builds])
         if is_descriptor(value):
             return self._descriptor(name, value)
         if isinstance(value, FP4Tensor):

@@ -1,29 +1,73 @@
-"""Hands a tracing thread's launches to its tracer. Other threads' go on as before.
+"""Hands a tracing thread's launches and questions to its tracer. Other threads' go on as before.
 
 Methods are replaced for the while, since Triton's own kernels have no hook, and one would slow ferrule's warm calls.
 """
 
 import contextlib
 import functools
+import itertools
+import sys
+import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
+import torch
+
 from ferrule import triton_api
-from ferrule.bundles.tracing import paths
+from ferrule.bundles.tracing import paths, queries
+from ferrule.bundles.tracing.tensors import DEVICE
 from ferrule.bundles.tracing.tracer import Tracer
 from ferrule.hardware import properties
 from ferrule.kernel import decorators
 from ferrule.launch import layers
 from ferrule.locks import Lock
+from ferrule.triton_api import driver
+
+_GO_BETWEENS = ("contextlib", "functools", "torch", "triton")
+_lock = Lock()
+_tracing: list[object] = []
+_undoing = contextlib.ExitStack()
 
 
 def _with_grid(tracer: Tracer, layer: Any, grid: Any) -> Any:
     return functools.partial(tracer.launch, layer, grid)
 
 
-def _device(tracer: Tracer, which: Any) -> properties.Properties | None:
+def _traced_frames() -> list[FrameType]:
+    """Those of the function that is being traced and of what it has called, innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return list(itertools.takewhile(lambda frame: frame.f_code is not paths.Path.explore.__code__, frames))
+
+
+def _keep_from_caches() -> None:
+    """Helpers such as `is_hopper()` are often cached, and the answer holds for this target alone."""
+    for frame in _traced_frames():
+        clear = getattr(frame.f_globals.get(frame.f_code.co_name), "cache_clear", None)
+        if clear and paths.package_of(frame) != "ferrule":
+            _undoing.callback(clear)
+
+
+def _device(tracer: Tracer, which: Any) -> Any:
     """Any GPU that the function asks about is the one that it is traced for."""
-    return tracer.here if which is None or isinstance(which, int) or str(which).startswith("cuda") else None
+    if not (which is None or isinstance(which, int) or str(which).startswith("cuda")):
+        return NotImplemented
+    _keep_from_caches()
+    return tracer.here
+
+
+def _for_the_function(answer: Callable[..., Any]) -> Callable[..., Any]:
+    """ferrule itself means this machine, and so does a module that is being imported."""
+
+    def replacement(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+        asker = paths.frame_outside(_GO_BETWEENS, sys._getframe(2))
+        is_import = any(frame.f_code.co_name == "<module>" for frame in _traced_frames())
+        if asker is None or paths.package_of(asker) == "ferrule" or is_import:
+            return NotImplemented
+        _keep_from_caches()
+        return answer(tracer, *args, **kwargs)
+
+    return replacement
 
 
 # Triton's three have a `__getitem__` of their own only under `ferrule.patch()`.
@@ -34,25 +78,28 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     *((cls, "__getitem__", _with_grid) for cls in (triton_api.KernelInterface, *_KERNELS)),
     (layers.Table, "miss", Tracer.call),
     (properties, "_look_up", _device),
+    (type(vars(driver)["_config"]), "active", _for_the_function(queries.triton_driver)),
+    (torch.cuda, "get_device_properties", _for_the_function(queries.torch_properties)),
+    (torch.cuda, "current_device", _for_the_function(lambda tracer: DEVICE.index)),
+    (torch.cuda, "is_available", _for_the_function(lambda tracer: True)),
+    *((torch.cuda.device, name, _for_the_function(lambda *_: None)) for name in ("__enter__", "__exit__")),
 ]
-_lock = Lock()
-_tracing: list[object] = []
-_undoing = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Where the replacement gives None, the original answers."""
+    """Where the replacement gives NotImplemented, the original answers."""
     original = vars(owner)[name]
+    ordinary = getattr(original, "fget", original)
 
-    def either(*args: Any) -> Any:
+    def either(*args: Any, **kwargs: Any) -> Any:
         path = paths.active()
-        found = replacement(path.exploration.tracer, *args) if path else None
-        return original(*args) if found is None else found
+        found = replacement(path.exploration.tracer, *args, **kwargs) if path else NotImplemented
+        return ordinary(*args, **kwargs) if found is NotImplemented else found
 
-    setattr(owner, name, either)
+    setattr(owner, name, installed := property(either) if isinstance(original, property) else either)
     yield
-    if vars(owner).get(name) is either:  # or else a patch was undone meanwhile
+    if vars(owner).get(name) is installed:  # or else a patch was undone meanwhile
         setattr(owner, name, original)
 
 

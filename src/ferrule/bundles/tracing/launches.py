@@ -20,7 +20,7 @@ from ferrule.errors import GridError
 from ferrule.launch.arguments import is_descriptor, leaves
 from ferrule.launch.launcher import make_request
 from ferrule.launch.signature import bind
-from ferrule.triton_api import JITFunction, sources
+from ferrule.triton_api import JITFunction, driver, sources
 
 if TYPE_CHECKING:
     from ferrule.bundles.tracing.binaries import Binary
@@ -216,10 +216,8 @@ def _all_bits(nodes: Iterable[Node]) -> Any:
 
 def _launch(tracer: "Tracer", variant: _Variant, grid: tuple[Node, ...]) -> None:
     def check_ranges() -> None:
-        if (
-            any(limit.holds is FALSE for limit in variant.ranges)
-            or _all_bits(filter(None, (limit.value for limit in variant.ranges))) >> 31
-        ):
+        values = [limit.value for limit in variant.ranges if limit.value]
+        if any(limit.holds is FALSE for limit in variant.ranges) or _all_bits(values) >> 31:
             for limit in variant.ranges:
                 current().require(*limit)
 
@@ -236,11 +234,8 @@ def _launch(tracer: "Tracer", variant: _Variant, grid: tuple[Node, ...]) -> None
 
 def _grid(name: str, grid: Any, arguments: dict[str, Any]) -> tuple[Node, ...]:
     sizes = grid(dict(arguments)) if callable(grid) else grid
-    if (
-        not isinstance(sizes, tuple | list)
-        or not 0 < len(sizes) <= 3
-        or not all(hasattr(n, "__index__") for n in sizes)
-    ):
+    has_axes = isinstance(sizes, tuple | list) and 0 < len(sizes) <= 3
+    if not has_axes or not all(hasattr(n, "__index__") for n in sizes):
         raise GridError(f"{name}: the grid must be a tuple of one to three integers, such as (8,), not {sizes!r}.")
     nodes = tuple(map(node_of, sizes))
     if any(node.kind is float for node in nodes):
@@ -253,6 +248,8 @@ def launch_function(
 ) -> None:
     args, kwargs = with_constants(fn, args, kwargs)
     arguments, path = bind(fn, args, kwargs), current()
+    for hook in fn.pre_run_hooks:
+        hook(*args, **driver.implicit_options(fn, kwargs))
     for name, value in (leaf for item in arguments.items() for leaf in leaves(*item)):
         if is_descriptor(value) and len({*map(len, (value.shape, value.strides, value.block_shape))}) > 1:
             raise ValueError(f"the descriptor {name} has a shape, strides and a block of different lengths")

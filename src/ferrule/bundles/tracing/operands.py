@@ -40,7 +40,7 @@ def _require_no_overlap(out: Any, x: Any, may_coincide: bool, why: str) -> None:
     """Views with gaps may interleave, which takes a search to find out. As in PyTorch, those pass."""
     a, b = out.data_ptr(), x.data_ptr()
     if (a < b + x.nbytes) & (b < a + out.nbytes):
-        meets = ((a == b) | (out.is_contiguous() & x.is_contiguous())) & (x.numel() > 0)
+        meets = ((a == b) | (out.contiguity() & x.contiguity())) & (x.numel() > 0)
         if may_coincide and x.itemsize == out.itemsize:
             strides = spread_strides(View(x.shape, x.stride()), out.ndim)
             meets &= never((a == b) & lies_as(out.shape, out.stride(), strides[len(strides) - out.ndim :]))

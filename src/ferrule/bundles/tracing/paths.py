@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -29,17 +30,24 @@ _OWN_PACKAGES = ("ferrule", "triton", "torch")
 _thread = threading.local()
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def frame_outside(packages: tuple[str, ...], frame: FrameType | None) -> FrameType | None:
+    """This frame, or the nearest of its callers."""
+    while frame and package_of(frame) in packages:
+        frame = frame.f_back
+    return frame
+
+
 class Inexpressible(BaseException):
     """Python did something that C++ cannot repeat. The traced code's own `except Exception` must not hide that."""
 
     def __init__(self, what: str, frame: FrameType | None = None) -> None:
-        frame = frame or sys._getframe(1)
-        while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
-            frame = frame.f_back
-        code = frame and frame.f_code
-        super().__init__(
-            f"{what} ({os.path.basename(code.co_filename)}, line {frame.f_lineno})" if frame and code else what
-        )
+        if frame := frame_outside(_OWN_PACKAGES, frame or sys._getframe(1)):
+            what += f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
+        super().__init__(what)
 
 
 class _Refused(BaseException):
@@ -64,6 +72,7 @@ class Exploration:
     examples: list[Values]
     tracer: "Tracer"
     launches: bool = True  # without them, it only finds what the function allocates and returns
+    calls: list[Any] = field(default_factory=list)  # and with what it calls kernels and operators
     paths: int = 0
     sampler: Sampler = field(init=False)
 
@@ -80,6 +89,7 @@ class Path:
         self.allocated: list[Any] = []
         self.homes: dict[int, Any] = {}  # the addresses of those among them that the caller supplies
         self.depth = 0
+        self.origin: object = None  # stands for one run of the function, with all that is explored aside from it
         self.conversions: list[tuple[FrameType, int, Inexpressible]] = []  # see `Symbol.__index__`
         self._script: list[_Decision] = []
         self._decisions: list[_Decision] = []
@@ -95,6 +105,10 @@ class Path:
             raise self.conversions[0][2]
         if not self.is_replaying:
             self._between[-1].append(statement)
+
+    def note(self, *call: Any) -> None:
+        if not self.exploration.launches:
+            self.exploration.calls.append(call)
 
     def examples(self) -> list[Values]:
         """Those that come this way."""
@@ -203,6 +217,7 @@ class Path:
         """Explores work that changes nothing for what follows it, so its branches do not multiply with those."""
         start = Path(self.exploration, list(self.conditions), self.guide if guide is None else guide)
         start.workspace_end, start.depth = self.workspace_end, self.depth + len(self._decisions) // 4 + 1
+        start.origin = self.origin
         return start.explore(work)
 
     def aside(self, work: Callable[[], object]) -> None:
@@ -265,6 +280,7 @@ class Path:
         """This path is where every run starts, and is not itself changed."""
         run = Path(self.exploration, list(self.conditions), self.guide)
         run.workspace_end, run.depth, run._script = self.workspace_end, self.depth, script or []
+        run.origin = self.origin or object()
         with run._running():
             work()
         block = run._between.pop()
@@ -285,10 +301,11 @@ def _none_of(conditions: list[Node]) -> Node:
 
 def _raised(error: Exception) -> str:
     """A bare `assert` says nothing, so its place has to."""
-    trace, place = error.__traceback__, ""
-    while trace and not str(error):
-        place = f" at {os.path.basename(trace.tb_frame.f_code.co_filename)}, line {trace.tb_lineno}"
-        trace = trace.tb_next
+    steps = list(traceback.walk_tb(error.__traceback__))
+    if any(package_of(frame) == "triton" and frame.f_code.co_name == "run" for frame, _ in steps):
+        return "it uses a kernel's `run` or `warmup`, or a `kernel[grid]` made earlier. Write `kernel[grid](...)`"
+    frame, line = steps[-1]
+    place = "" if str(error) else f" at {os.path.basename(frame.f_code.co_filename)}, line {line}"
     lines = str(error).strip().splitlines() or [""]
     kind = "" if isinstance(error, FerruleError) else type(error).__name__ + ": " * bool(lines[0])
     return kind + lines[0][:_LONGEST_REASON] + place

@@ -82,7 +82,7 @@ class _Call:
 
     def contiguous(self) -> None:
         count = math.prod(self._results.shape)
-        require(every(each.is_contiguous() & (each.numel() == count) for each in self._tensors if each.ndim))
+        require(every(each.contiguity() & (each.numel() == count) for each in self._tensors if each.ndim))
         require((count > 1) & (count < _MOST_CONTIGUOUS))
         self._run(self._flat(count))
 

@@ -102,7 +102,7 @@ def _result(checked: Result, options: Options, inputs: dict[str, Any]) -> Result
         if isinstance(value, SymbolicTensor) and (name in wholes or name.startswith("operands")):
             require_fit(_OWNER, name, value.shape, wholes.get(name, shape), exact=False)
     if grouped:
-        fits = (inputs["offsets"].shape[0] == batch[0]) & inputs["offsets"].is_contiguous() & (batch[0] > 0)
+        fits = (inputs["offsets"].shape[0] == batch[0]) & inputs["offsets"].contiguity() & (batch[0] > 0)
         require(fits, f"{_OWNER}: 'offsets' must be contiguous, with the end of each of b's groups")
     return checked._replace(shape=shape, batch=batch, M=M, N=N, K=a.shape[-1])
 

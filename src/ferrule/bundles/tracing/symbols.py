@@ -1,9 +1,12 @@
 """A number that stands for every value of an expression. Arithmetic builds on it, and a test of it is a branch."""
 
+import dis
 import functools
+import itertools
 import numbers
 import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from ferrule.bundles.tracing import paths
@@ -52,9 +55,23 @@ def _both_ways(operate: Any) -> tuple[Any, Any]:
 def _integer_power(base: Node, exponent: Node) -> Node:
     if base.is_constant and base.value == 2:
         return apply("shift_left", constant(1), exponent)
-    if not exponent.is_constant or not 0 <= exponent.value < 64:
-        return apply("real_power", real(base), real(exponent))
-    return functools.reduce(functools.partial(apply, "multiply"), [base] * exponent.value, constant(1))
+    count = exponent.value if exponent.is_constant else Symbol(exponent)._concrete("an exponent")
+    if count < 0:
+        return apply("real_power", real(base), real(constant(count)))
+    if count >= 64:
+        raise Inexpressible(f"a power of {count} does not fit in 64 bits")
+    return functools.reduce(functools.partial(apply, "multiply"), [base] * count, constant(1))
+
+
+def _set_searched(frame: FrameType) -> Any:
+    """The set, if the frame is at `n in {16, 32}` or `n in SIZES`. Python hashes `n` there, and compares it later."""
+    for before, step in itertools.pairwise(dis.get_instructions(frame.f_code)):
+        if step.offset == frame.f_lasti and step.opname == "CONTAINS_OP" and not step.is_jump_target:
+            scopes = {"LOAD_GLOBAL": frame.f_globals, "LOAD_FAST": frame.f_locals, "LOAD_DEREF": frame.f_locals}
+            found = scopes[before.opname].get(before.argval) if before.opname in scopes else before.argval
+            if isinstance(found, set | frozenset | dict) and all(type(each) is int for each in found):
+                return found
+    return None
 
 
 _equal = _operator(lambda a, b: apply("equal", *((b, a) if a.is_constant else (a, b))), "real_equal")
@@ -98,6 +115,8 @@ class Symbol:
         return self._hashed == other if self._hashed is not None and not paths.active() else _equal(self, other)
 
     def __hash__(self) -> int:
+        if (members := _set_searched(sys._getframe(1))) is not None:
+            return hash(next((each for each in sorted(members) if self == each), None))
         self._hashed = self._concrete("used as a key")
         return hash(self._hashed)
 

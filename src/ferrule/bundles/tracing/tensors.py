@@ -3,19 +3,20 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ferrule.bundles.tracing.expressions import WORKSPACE
-from ferrule.bundles.tracing.paths import Inexpressible, current
+from ferrule.bundles.tracing.paths import Inexpressible, current, frame_outside, package_of
 from ferrule.bundles.tracing.statements import Reserve
 from ferrule.bundles.tracing.symbols import Symbol, every, is_symbol, never, node_of, require, select, some, value_of
 
 Numbers = tuple[Any, ...]
 WORKSPACE_ALIGNMENT = 256
-_DEVICE = torch.device("cuda", 0)
+DEVICE = torch.device("cuda", 0)
 
 
 class Shape(tuple[Any, ...]):
@@ -54,6 +55,7 @@ class SymbolicTensor(torch.Tensor):
     _dtype: torch.dtype
     # The condition under which Python would have given it these strides. An operator's result is always row-major here.
     as_in_python: Any = True
+    origin: object = None  # the run that allocated it
 
     @staticmethod
     def __new__(cls, address: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype) -> Any:
@@ -77,7 +79,7 @@ class SymbolicTensor(torch.Tensor):
     data: Any = property(lambda self: self)
     T: Any = property(lambda self: self.permute(*reversed(range(self.ndim))))
     mT: Any = property(lambda self: self.transpose(-1, -2))
-    device: Any = _DEVICE
+    device: Any = DEVICE
     layout: Any = torch.strided
     is_cuda: Any = True
     is_cpu = is_meta = is_nested = requires_grad = False
@@ -92,6 +94,8 @@ class SymbolicTensor(torch.Tensor):
         return int(self._shape[0])
 
     def data_ptr(self) -> Any:
+        if self.origin and self.origin is not current().origin:
+            raise Inexpressible("it keeps a new tensor from one call to the next. Pass it as an argument")
         return self._address
 
     def size(self, dim: int | None = None) -> Any:
@@ -115,22 +119,36 @@ class SymbolicTensor(torch.Tensor):
     def is_neg(self) -> bool:
         return False
 
-    def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
+    def contiguity(self, memory_format: Any = torch.contiguous_format) -> Any:
+        """As a condition, without a branch."""
         if memory_format is not torch.contiguous_format:
             raise Inexpressible(f"it asks for {memory_format}")
         return lies_as(self._shape, self._strides, row_major(self._shape))
 
+    def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
+        return bool(self.contiguity(memory_format))
+
     def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
         name = str(self._address).removesuffix(".data_ptr()")
-        require(self.is_contiguous(memory_format), f"{name} must be contiguous")
+        require(self.contiguity(memory_format), f"{name} must be contiguous")
         return self
 
     def detach(self) -> Any:
         return self
 
+    def to(self, *args: Any, **options: Any) -> Any:
+        """Only where there is nothing to do."""
+        for each in (*args, *(value for name, value in options.items() if name != "non_blocking")):
+            if each is not self._dtype and not _is_gpu(each):
+                raise Inexpressible(f"it converts a {self._dtype} tensor to {each}, which takes PyTorch")
+        return self
+
+    def float(self) -> Any:
+        return self.to(torch.float32)
+
     def _viewed(self, shape: Sequence[Any], strides: Sequence[Any], offset: Any = 0, dtype: Any = None) -> Any:
         view = SymbolicTensor(self._address + offset * self.itemsize, shape, strides, dtype or self._dtype)
-        view.as_in_python = self.as_in_python
+        view.as_in_python, view.origin = self.as_in_python, self.origin
         return view
 
     def permute(self, *dims: Any) -> Any:
@@ -161,6 +179,16 @@ class SymbolicTensor(torch.Tensor):
         return self.contiguous()._viewed(sizes, row_major(sizes))
 
     reshape = view  # type: ignore[assignment]
+
+    def view_as(self, other: Any) -> Any:
+        return self.view(other.shape)
+
+    reshape_as = view_as
+
+    def squeeze(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        axes = range(self.ndim)
+        dropped = [axis for axis in (axes if dim is None else [axes[dim]]) if self._shape[axis] == 1]
+        return self[tuple(0 if axis in dropped else slice(None) for axis in axes)]
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         start, end = (range(max(self.ndim, 1))[each] for each in (start_dim, end_dim))
@@ -222,15 +250,19 @@ def allocate(shape: Sequence[Any], dtype: torch.dtype, strides: Sequence[Any] | 
         address, path.workspace_end = Symbol(WORKSPACE) + start, node_of(start + blocks * WORKSPACE_ALIGNMENT)
         path.record(Reserve(path.workspace_end))
     tensor: SymbolicTensor = SymbolicTensor(address, shape, row_major(shape) if strides is None else strides, dtype)
+    tensor.origin = path.origin
     path.allocated.append(tensor)
     return tensor
+
+
+def _is_gpu(device: Any) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and torch.device(device).type == "cuda")
 
 
 def _check_options(options: dict[str, Any]) -> None:
     plain = {"layout": torch.strided, "memory_format": torch.contiguous_format}
     for name, value in options.items():
-        on_gpu = name == "device" and torch.device(value or _DEVICE).type == "cuda"
-        if not on_gpu and value not in (None, False, plain.get(name)):
+        if not (name == "device" and _is_gpu(value)) and value not in (None, False, plain.get(name)):
             raise Inexpressible(f"it allocates a tensor with {name}={value}")
 
 
@@ -260,21 +292,42 @@ def _empty_like(
     return made
 
 
+def _full(size: Any, fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    inferred = torch.bool if isinstance(fill_value, bool) else torch.int64 if isinstance(fill_value, int) else None
+    return _empty(size, dtype=dtype or inferred, **options).fill_(fill_value)
+
+
 _FACTORIES: dict[Any, Callable[..., Any]] = {
     torch.empty: _empty,
     torch.empty_like: _empty_like,
     torch.zeros: lambda *args, **kwargs: _empty(*args, **kwargs).zero_(),
     torch.zeros_like: lambda *args, **kwargs: _empty_like(*args, **kwargs).zero_(),
+    torch.ones: lambda *args, **kwargs: _empty(*args, **kwargs).fill_(1),
+    torch.ones_like: lambda *args, **kwargs: _empty_like(*args, **kwargs).fill_(1),
+    torch.full: _full,
+    torch.full_like: lambda input, fill_value, **kwargs: _empty_like(input, **kwargs).fill_(fill_value),
 }
+_MEASURES = {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
+
+
+def _check_harmless(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
+    """Work on a real GPU would be done once, at the export, and be missing from the bundle."""
+    asker = frame_outside(("torch",), caller)
+    if asker is None or package_of(asker) in ("ferrule", "triton") or function.__name__ in _MEASURES:
+        return
+    on_gpu = (isinstance(each, torch.Tensor) and each.is_cuda for each in (*args, *kwargs.values()))
+    if _is_gpu(kwargs.get("device")) or any(on_gpu):
+        raise _unsupported(function)
 
 
 class Allocating(TorchFunctionMode):
     """Turns torch's allocations on the GPU into symbolic tensors."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function not in _FACTORIES or not (types or torch.device(kwargs.get("device") or "cpu").type == "cuda"):
+        kwargs, caller = kwargs or {}, sys._getframe(1)
+        if function not in _FACTORIES or not (types or _is_gpu(kwargs.get("device"))):
+            _check_harmless(function, args, kwargs, caller)
             return function(*args, **kwargs)
-        path, caller = current(), sys._getframe(1)
+        path = current()
         path.conversions = [each for each in path.conversions if each[:2] != (caller, caller.f_lasti)]
         return _FACTORIES[function](*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ from ferrule.tune.candidates import plain
 from ferrule.tune.neighbours import Neighbours
 
 MAX_BINARIES = 2048
+_SOME_MULTIPROCESSORS = 132
 _LAID_OUT_OTHERWISE = (
     "a kernel is given an operator's result that would not be row-major. Allocate it, and pass it as out="
 )
@@ -39,6 +41,8 @@ class Tracer:
     def __init__(self, target: GPUTarget, model: str, *, is_live: bool = False, is_ahead: bool = False) -> None:
         self.target, self.model, self.is_live, self.is_ahead = target, model, is_live, is_ahead
         self.here = dataclasses.replace(properties.device(target), multiprocessors=Symbol(MULTIPROCESSORS))  # type: ignore[arg-type]
+        count = re.search(r"(\d+) SMs\)$", model)
+        self.usual_multiprocessors = int(count[1]) if count else _SOME_MULTIPROCESSORS
         self.neighbours: Callable[[Family, str], Neighbours] = functools.cache(Neighbours)
         self.untuned: dict[str, None] = {}
         self.has_winners = False
@@ -73,6 +77,7 @@ class Tracer:
 
     def launch(self, layer: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
         path = paths.current()
+        path.note(layers.base_function(layer).__name__, grid, args, kwargs)
         if not path.depth:  # the launch is the function's own, and not an operator's
             for _, x in pointers({"args": args, "kwargs": (*kwargs.values(),)}):
                 path.require(node_of(getattr(x, "as_in_python", True)), _LAID_OUT_OTHERWISE)
@@ -92,6 +97,7 @@ class Tracer:
             raise Inexpressible(f"{name} is wrapped in a {type(layer).__name__}, which has a `run` of its own")
 
     def call(self, table: layers.Table, key: object, *call: Any) -> Any:
+        paths.current().note(*call)
         if table is CALLS:
             return call_product(self, call[0], call[1]["out"])
         if isinstance(table, Calls):
