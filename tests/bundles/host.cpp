@@ -39,7 +39,14 @@ static void step(const char* name, Work&& work) {
   if (char* launches = standin<char*()>("standin_take")()) std::fputs(launches, stdout), std::free(launches);
 }
 
-int main() {
+int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
+#ifdef LAZY
+  if (count == 3) {  // starts a module, and exits once a file exists
+    ferrule::Module(arguments[1]).start();
+    while (access(arguments[2], F_OK)) usleep(1000);
+    return 0;
+  }
+#endif
   char* memory;
   standin<int(char**, size_t)>("cuMemAlloc_v2")(&memory, 1 << 20);
   const float* floats = reinterpret_cast<float*>(memory);
@@ -110,7 +117,7 @@ int main() {
     step("no allocator", [&] { KERNEL(scratching)(stream, matrix, 80, 32); });
     step("threads", [&] {
       std::vector<std::thread> threads;
-      for (int count = 0; count < 4; count++)
+      for (int made = 0; made < 4; made++)
         threads.emplace_back([&] {
           for (int turn = 0; turn < 25; turn++) KERNEL(clustered)(queue, vector, 1024 - turn);
         });

@@ -31,6 +31,22 @@ add_subdirectory("{root}/examples/export" example)
 add_executable(host "{root}/tests/bundles/host.cpp")
 {lines}
 """
+# The host exits while the first is being traced. That has to end first, and the second must not begin.
+EXITS_EARLY = """
+import os
+import ferrule, tests.bundles.lazily
+from ferrule.bundles import lazy
+
+def first():
+    open(os.environ["BEGUN"], "w").close()
+    lazy._ending.wait()
+    print("finished", flush=True)
+
+def second():
+    print("too-late", flush=True)
+
+exports = [ferrule.Example(first), ferrule.Example(second)]
+"""
 
 
 def run(*command, check=True, **variables):
@@ -168,6 +184,10 @@ def test_a_lazy_host_tunes_once_and_then_needs_no_python(standin, tmp_path):
     assert [launch.grid[0] for launch in found["same name"][0]] == [7]
     [unseen], config = found["unseen size"]
     assert unseen.grid[0] == 7 and json.loads(config)["BLOCK"] == 128
+
+    (tmp_path / "early.py").write_text(EXITS_EARLY)
+    early = on_standin(host, "early", tmp_path / "begun", path=[tmp_path], BEGUN=str(tmp_path / "begun"))
+    assert set(early.stdout.split()) == {"finished"}
 
     shim = "import tests.bundles.lazily\nfrom examples.export.kernels import exports\n"
     (tmp_path / "kernels.py").write_text(shim)

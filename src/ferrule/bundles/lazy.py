@@ -4,8 +4,10 @@ import array
 import contextlib
 import contextvars
 import ctypes
+import functools
 import importlib
 import struct
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,6 +67,8 @@ class _Kernel:
 
 _backlog, _lock = _Backlog(), Lock()
 _modules: dict[str, dict[str, _Kernel]] = {}
+_threads: list[threading.Thread | None] = []
+_ending = threading.Event()
 
 
 def _tracer(device: Device, *, is_ahead: bool = False) -> Tracer:
@@ -74,6 +78,8 @@ def _tracer(device: Device, *, is_ahead: bool = False) -> Tracer:
 
 def _compile_ahead(kernels: list[_Kernel], index: int) -> None:
     for kernel in kernels:
+        if _ending.is_set():
+            return
         with contextlib.suppress(Exception), (device := gpu(index)).made_current():  # its first call reports the error
             tracer = _tracer(device, is_ahead=True)
             Function(kernel.name, kernel.sources, tracer).trace(tracer)
@@ -95,8 +101,16 @@ def start(module: str, device: int, abi: int) -> list[str]:
             }
             _modules[module] = kernels
             patch()  # so that Triton's own kernels are tuned into the store too
-            start_thread("compile-ahead", lambda: _compile_ahead(list(kernels.values()), device), daemon=False)
+            ahead = functools.partial(_compile_ahead, list(kernels.values()), device)
+            _threads.append(start_thread("compile-ahead", ahead, daemon=False))
         return list(_modules[module])
+
+
+def stop() -> None:
+    """For a host that exits with Python still running. Triton's and torch's static objects are about to go."""
+    _ending.set()
+    for thread in filter(None, _threads):
+        thread.join()
 
 
 def _tensors(given: dict[int, tuple[int, torch.dtype, list[int], list[int]]], device: int) -> dict[int, torch.Tensor]:

@@ -2,7 +2,9 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <alloca.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <vector>
 
 #include "ferrule/lazy.hpp"
@@ -61,6 +63,17 @@ class Python {
  private:
   PyGILState_STATE state_;
 };
+
+// Registered after a module's imports, so that it runs before their libraries' destructors.
+void stop_at_exit() {
+  static const pid_t owner = getpid();
+  std::atexit([] {
+    try {
+      if (Py_IsInitialized() && getpid() == owner) Python().call("stop", nullptr);
+    } catch (const Error&) {
+    }
+  });
+}
 
 // Its kind, its word, its element type, and its sizes and strides as bytes.
 PyObject* described(const Argument& argument) {
@@ -148,6 +161,7 @@ void Module::start(const Queue& queue) {
   {
     const Python python;
     const Object found = python.call("start", "sii", name_.c_str(), device, FERRULE_ABI);
+    stop_at_exit();
     for (Py_ssize_t at = 0; at < PyList_Size(found.get()); at++) names.push_back(PyUnicode_AsUTF8(PyList_GET_ITEM(found.get(), at)));
   }
   std::lock_guard<std::mutex> lock(lock_);
