@@ -59,7 +59,7 @@ def _compile(bundle: Path) -> ctypes.CDLL:
 def prepare(session: Session, chosen: list[str]) -> Iterator[None]:
     from benchmarks import export_cases
 
-    for _, function, arguments, _ in export_cases.CASES.values():
+    for _, function, arguments in export_cases.CASES.values():
         function(*arguments)  # tunes
     with tempfile.TemporaryDirectory() as folder, torch.cuda.stream(torch.cuda.Stream()):
         start = time.perf_counter()
@@ -90,7 +90,7 @@ def _from_cpp(name: str, way: str, arguments: tuple) -> Burst:
 
 
 def _warm_call(name: str, session: Session) -> None:
-    case, function, arguments, stock = _built.cases[name]
+    case, function, arguments = _built.cases[name]
     returned = function(*arguments)
     passed = arguments if returned is None else (*arguments, returned)
     out = [each for each in passed if isinstance(each, torch.Tensor)][-1]
@@ -103,12 +103,9 @@ def _warm_call(name: str, session: Session) -> None:
             burst(calls)
             if not torch.equal(out, expected):
                 raise AssertionError(f"{way} does not give Python's bits")
-    peers = {"python": function, **({"triton": stock} if stock and session.peers else {})}
-    for peer, call in peers.items():
-        call(*arguments)
-        bursts[peer] = functools.partial(repeat, functools.partial(call, *arguments))
+    bursts["python"] = functools.partial(repeat, functools.partial(function, *arguments))
     times = burst_medians(bursts)
-    session.row(case, "us", times["bundle"], floor=times["floor"], peers={peer: times[peer] for peer in peers})
+    session.row(case, "us", times["bundle"], floor=times["floor"], peers={"python": times["python"]})
     session.row(f"{case}, lazy host", "us", times["lazy"], floor=times["floor"])
     session.row(f"{case}, load_bundle in Python", "us", times["loaded"])
 
