@@ -74,7 +74,8 @@ extern "C" int burst(const char* name, int way, int calls, CUstream stream, cons
     const auto x = read.tensor<float, 1>(), y = read.tensor<float, 1>(), out = read.tensor<float, 1>();
     repeat<kernels::add>(name, way, calls, stream, x, y, out, *read.next);
   } else if (which == "blend") {
-    const auto a = matrix(), b = matrix(), c = matrix(), d = matrix(), e = matrix(), f = matrix(), g = matrix(), out = matrix();
+    const auto a = matrix(), b = matrix(), c = matrix(), d = matrix(), e = matrix(), f = matrix(), g = matrix(),
+               out = matrix();
     const int64_t* n = read.next;
     repeat<kernels::blend>(name, way, calls, stream, a, b, c, d, e, f, g, out, n[0], n[1], n[2], n[3], n[4], n[5], n[6],
                            n[7], n[8], n[9], n[10], 0.5);

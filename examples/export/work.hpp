@@ -35,12 +35,14 @@ inline std::vector<ferrule::float16> halves(int64_t count, uint32_t state) {
 template <class Matmul, class ShiftedSilu, class Softmax>
 void work(int argc, char** argv, Matmul&& matmul, ShiftedSilu&& shifted_silu, Softmax&& softmax) {
   using ferrule::Tensor;
-  const int64_t M = argc > 3 ? atol(argv[1]) : 300, N = argc > 3 ? atol(argv[2]) : 1000, K = argc > 3 ? atol(argv[3]) : 136;
+  const int64_t M = argc > 3 ? atol(argv[1]) : 300, N = argc > 3 ? atol(argv[2]) : 1000,
+                K = argc > 3 ? atol(argv[3]) : 136;
   if (M < 1 || N < 1 || K < 1) throw std::runtime_error("M, N and K must be positive");
   std::vector<float> result(M * N);
   const Tensor<ferrule::float16, 2> a(upload(halves(M * K, 1)), {M, K}), b(upload(halves(K * N, 2)), {K, N});
   const Tensor<float, 1> bias(upload(std::vector<float>(N, 0.25f)), {N});
-  const Tensor<float, 2> product(upload(result), {M, N}), activated(upload(result), {M, N}), out(upload(result), {M, N});
+  const Tensor<float, 2> product(upload(result), {M, N}), activated(upload(result), {M, N}),
+      out(upload(result), {M, N});
 
   void* stream = nullptr;  // a cudaStream_t
   for (int turn = 0; turn < 2; turn++) {

@@ -61,8 +61,9 @@ int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
   const Tensor<ferrule::float16, 2> halves(reinterpret_cast<ferrule::float16*>(memory), {20, 104}, {128, 1});
 
   auto scalars = [&](const ferrule::Queue& on, int64_t i8) {
-    KERNEL(scalars)(on, vector, true, -7, -(int64_t(1) << 40) - 1, UINT64_MAX - 2, 0.125f, 9, 0.1, i8, -30000, -2000000001,
-                    INT64_MIN + 1, false, 255, 65535, 4000000001, uint64_t(1) << 63 | 1, 0.1, 1.00390626, 0.1, 0.1, 3, 2, 1);
+    KERNEL(scalars)(on, vector, true, -7, -(int64_t(1) << 40) - 1, UINT64_MAX - 2, 0.125f, 9, 0.1, i8, -30000,
+                    -2000000001, INT64_MIN + 1, false, 255, 65535, 4000000001, uint64_t(1) << 63 | 1, 0.1, 1.00390626,
+                    0.1, 0.1, 3, 2, 1);
   };
   auto everything = [&] {
     scalars(queue, 127);
@@ -77,7 +78,8 @@ int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
   step("no name", [] { module["scalers"]; });
   step("first call in a capture", [&] { module["scale"](reinterpret_cast<void*>(0xca97), vector, 1000, 2); });
   step("first call with a wrong type", [&] { module["scale"](queue, halves, 1000, 2); });
-  step("first call that is refused", [&] { module["described"](queue, Tensor<ferrule::float16, 2>(halves.data, {4, 5}), 3, sums); });
+  step("first call that is refused",
+       [&] { module["described"](queue, Tensor<ferrule::float16, 2>(halves.data, {4, 5}), 3, sums); });
   step("failed compile", [&] { module["broken"](queue, vector, 1, 1, 1); });
   step("first calls", everything);
   step("tuning", [&] {
@@ -96,7 +98,8 @@ int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
     step("second device", [&] { scalars(queue.on(1), 127); });
     step("at a thread's end", [&] {
       std::thread([&] {
-        thread_local const std::shared_ptr<void> last(nullptr, [&](void*) { KERNEL(described)(queue, halves, 3, sums); });
+        thread_local const std::shared_ptr<void> last(nullptr,
+                                                      [&](void*) { KERNEL(described)(queue, halves, 3, sums); });
         KERNEL(described)(queue, halves, 3, sums);
       }).join();
     });

@@ -374,3 +374,16 @@ def test_other_threads_launch_while_one_traces(standin, bundled):
     bundled(ferrule.Example(run, x)).run(x)
     assert set(grids) == {9} and [each.grid[0] for each in standin.take()] == [1]
     assert type(scale[(1,)]).__module__.startswith("ferrule.launch")
+
+
+def test_each_descriptor_gets_its_own_map_however_many_are_remembered(standin, bundled):
+    """Among 3,000 launches some must have both descriptors in one slot."""
+    described, describe = ferrule.jit(kernels.described.fn), kernels.TensorDescriptor.from_tensor
+    halves, sums, rng = standin.tensor(99, 256, dtype=torch.float16), standin.tensor(4096), random.Random(0)
+    bundle = bundled(kernels.exports[2])
+    for _ in range(3000):
+        source, target = halves[rng.randrange(50) : rng.randrange(51, 99), :104], sums[4 * rng.randrange(900) :][:104]
+        described[(4,)](describe(source, [16, 32], "nan"), 3, describe(target, [32]))
+        bundle.described(source, 3, target)
+    launches = standin.take()
+    assert [each.parameters for each in launches[::2]] == [each.parameters for each in launches[1::2]]

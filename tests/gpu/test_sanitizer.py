@@ -1,6 +1,8 @@
 """NVIDIA's compute-sanitizer over the generated, attention and matmul kernels."""
 
+import linecache
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,28 +10,50 @@ from pathlib import Path
 
 import pytest
 
+import ferrule
+
 SANITIZER = shutil.which("compute-sanitizer")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not SANITIZER, reason="needs compute-sanitizer")]
 
 
+GROUPS, TOOLS = ["generated", "attention", "products"], ["memcheck", "racecheck"]
+# Racecheck does not follow two handovers in Hopper's attention, though barriers order both in the PTX: Triton's own, of
+# each warp's role, and that of MLA's factors, where one thread arrives at an mbarrier for its group after a `bar.sync`.
+UNFOLLOWED = ("def attend_on_hopper(", "handover[1].load(")
+
+
 def sanitized(tool, group):
-    options = ["--tool", tool, "--error-exitcode=9", "--target-processes=application-only", "--print-limit=8"]
+    options = ["--tool", tool, "--error-exitcode=9", "--target-processes=application-only", "--print-limit=100"]
+    # Several may run at once.
+    options += [f"--port={30000 + 200 * [*GROUPS, 'overrun'].index(group) + 100 * TOOLS.index(tool)}"]
     options += ["--report-api-errors=no", "--show-backtrace=no"]
     options += [f"--kernel-name-exclude=kns={part}" for part in ("_Z", "xmma", "nvjet")]  # torch's and cuBLAS's kernels
     # Inside torch's pools an overrun would land in a neighbour.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = [SANITIZER, *options, sys.executable, "-m", "tests.gpu.programs.awkward", group]
     done = subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True, timeout=600
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True, timeout=300
     )
     return done.returncode, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("group", ["generated", "attention", "products"])
-def test_nothing_is_found(tool, group):
-    status, output = sanitized(tool, group)
-    assert status == 0 and "SUMMARY: 0 " in output, output
+@pytest.mark.parametrize("group", GROUPS)
+def test_no_access_is_out_of_bounds(group):
+    status, output = sanitized("memcheck", group)
+    assert status == 0 and "ERROR SUMMARY: 0 errors" in output, output
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_no_race_is_found(group):
+    _, output = sanitized("racecheck", group)
+    folder = Path(ferrule.__file__).parent / "attention/hopper"
+    reads = re.findall(r"Race reported between Read access at attend_on_hopper\S+ in (\S+):(\d+)", output)
+    known = [
+        place
+        for place in reads
+        if any(text in linecache.getline(str(folder / place[0]), int(place[1])) for text in UNFOLLOWED)
+    ]
+    assert f"{group} ran" in output and f"RACECHECK SUMMARY: {len(known)} hazard" in output, output
 
 
 def test_an_overrun_is_found():

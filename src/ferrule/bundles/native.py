@@ -8,7 +8,7 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
 from ferrule.bundles.parameters import RUNTIME_INPUTS, Parameter
-from ferrule.bundles.programs import Program, blocks_of, operands_of, size_of
+from ferrule.bundles.programs import Program, blocks_of, operands_of, read_once, size_of
 from ferrule.bundles.tracing.expressions import OPERATIONS
 
 ABI = 1
@@ -30,7 +30,7 @@ _TYPES = [
     "fp64",
     "descriptor",
 ]
-_OPCODES = [*OPERATIONS, "require", "cases", "first", "reserve", "launch"]
+_OPCODES = [*OPERATIONS, "require_equal", "require_less", "cases", "first", "reserve", "launch"]
 _FORM = ("rank", "may_round", "mapped", "mends", "swizzle", "element_size", "element_type")
 _MAX_BOX = 5
 _SCRATCH = tuple(f"{use}_scratch_{fact}" for use in ("global", "profile") for fact in ("size", "align"))
@@ -108,22 +108,40 @@ def _record(record: dict[str, Any], image: bytes) -> Any:
     return Record(image=image, parameters=forms, parameter_count=len(record["parameters"]), **numbers, **texts)
 
 
+def _with_tests_fused(block: Program, zeros: set[int]) -> Program:
+    """Most of a program is requirements. Each takes over its comparison: [kind, a, b, outcome, why, shown]."""
+    once, zeros = read_once(block), zeros | {each[1] for each in block if each[0] == "constant" and not each[2]}
+    tests = {each[1]: each for each in block if each[0] in ("equal", "less") and each[1] in once}
+    fused, taken = Program(), set[int]()
+    for kind, *fields in block:
+        if kind == "require":
+            test: list[Any] = ["equal", fields[0], None]  # None stands for zero
+            outcome = False
+            while test[0] == "equal" and test[1] in tests and (test[2] is None or test[2] in zeros):
+                taken.add(test[1])
+                test, outcome = [tests[test[1]][0], *tests[test[1]][2:]], not outcome
+            kind, fields = f"require_{test[0]}", [*test[1:], outcome, *fields[1:]]
+        fused.append([kind, *fields])
+    return [each for each in fused if not (each[0] in ("equal", "less") and each[1] in taken)]
+
+
 def _program(program: Program, input_count: int) -> Any:
     """Constants get registers of their own, counting down from -1, which are filled all at once."""
-    texts, constants, registers = dict[str, int](), dict[int, int](), [input_count - 1]
+    texts, constants, registers = dict[str, int](), {0: -1}, [input_count - 1]
 
     def encode(block: Program, outer: dict[int, int]) -> list[int]:
         code, places = list[int](), dict(outer)
-        for statement in block:
+        for statement in _with_tests_fused(block, {each for each in outer if outer[each] == constants[0]}):
             kind, *fields = statement
-            operands = [places.get(each, each) for each in operands_of(statement)]
-            blocks = [encode(inner, places) for inner in blocks_of(statement)]
             if kind == "constant":
                 places[fields[0]] = constants.setdefault(fields[1], -1 - len(constants))
                 continue
             code.append(_OPCODES.index(kind))
-            if kind == "require":
-                code += [operands[0], texts.setdefault(fields[1], len(texts)), len(operands) - 1, operands[-1]]
+            read = [*fields[:2], fields[4]] if kind.startswith("require") else operands_of(statement)
+            operands = [constants[0] if each is None else places.get(each, each) for each in read]
+            blocks = [encode(inner, places) for inner in blocks_of(statement)]
+            if kind.startswith("require"):
+                code += [*operands, fields[2], texts.setdefault(fields[3], len(texts)), fields[4] is not None]
             elif kind == "cases":
                 code += [
                     len(blocks),

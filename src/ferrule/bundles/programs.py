@@ -1,6 +1,9 @@
 """A manifest's program: blocks of statements on numbered registers. docs/bundles.md lists the statements."""
 
+from collections import Counter
 from typing import Any, NamedTuple
+
+from ferrule.bundles.tracing.expressions import OPERATIONS
 
 Program = list[list[Any]]
 
@@ -36,3 +39,18 @@ def operands_of(statement: list[Any]) -> list[int]:
         return [condition for condition, _ in fields]
     special = {"constant": [], "first": [], "require": fields[::2], "reserve": fields}
     return [each for each in special.get(kind, fields[1:]) if each is not None]
+
+
+def _inner_reads(statement: list[Any]) -> set[int]:
+    inner = (each for block in blocks_of(statement) for each in block)
+    return {register for each in inner for register in (*operands_of(each), *_inner_reads(each))}
+
+
+def read_once(program: Program) -> set[int]:
+    """A block's registers that one of its statements reads, and no later inner block. Earlier ones reuse numbers."""
+    reads = Counter(each for statement in program for each in operands_of(statement))
+    inner, found = set[int](), set[int]()
+    for statement in reversed(program):
+        inner |= _inner_reads(statement)
+        found |= {statement[1]} - inner if statement[0] in OPERATIONS and reads[statement[1]] == 1 else set()
+    return found

@@ -2,15 +2,13 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ferrule.bundles.native import ABI, form_fields
 from ferrule.bundles.parameters import ELEMENTS, NUMBERS, RUNTIME_INPUTS, Parameter
-from ferrule.bundles.programs import Program, blocks_of, operands_of, size_of
-from ferrule.bundles.tracing.expressions import OPERATIONS
+from ferrule.bundles.programs import read_once, size_of
 from ferrule.errors import ExportError
 
 RUNTIME = Path(__file__).parent / "cpp"
@@ -59,23 +57,8 @@ def _literal(word: int) -> str:
     return "INT64_MIN" if word == -(2**63) else str(word)
 
 
-def _inner_reads(statement: list[Any]) -> set[int]:
-    inner = (each for block in blocks_of(statement) for each in block)
-    return {register for each in inner for register in (*operands_of(each), *_inner_reads(each))}
-
-
-def _read_once(program: Program) -> set[int]:
-    """Those of a block's registers that need no name. An earlier inner block may have had the same numbers."""
-    reads = Counter(each for statement in program for each in operands_of(statement))
-    inner, found = set[int](), set[int]()
-    for statement in reversed(program):
-        inner |= _inner_reads(statement)
-        found |= {statement[1]} - inner if statement[0] in OPERATIONS and reads[statement[1]] == 1 else set()
-    return found
-
-
 def _statements(program: list[Any], outer: dict[int, str], depth: int) -> Iterator[str]:
-    names, indent, unnamed = dict(outer), "  " * depth, _read_once(program)
+    names, indent, unnamed = dict(outer), "  " * depth, read_once(program)
     for kind, *fields in program:
         if kind == "constant":
             names[fields[0]] = _literal(fields[1])

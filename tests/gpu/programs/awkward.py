@@ -66,3 +66,4 @@ with ferrule.settings(mode="deterministic"):
     globals()[sys.argv[1]]()
 if DEVICE == "cuda":
     torch.cuda.synchronize()
+print(sys.argv[1], "ran")

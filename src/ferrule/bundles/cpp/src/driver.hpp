@@ -30,7 +30,8 @@ struct LaunchConfig {
   X(cuFuncGetAttribute, int*, int, void*) X(cuFuncSetAttribute, void*, int, int) X(cuFuncSetCacheConfig, void*, int)   \
   X(cuTensorMapEncodeTiled, void*, int, unsigned, uint64_t, const uint64_t*, const uint64_t*, const uint32_t*,         \
     const uint32_t*, int, int, int, int)                                                                               \
-  X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**) \
+  X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,       \
+    void**)                                                                                                            \
   X(cuLaunchKernelEx, const LaunchConfig*, void*, void**, void**)
 
 struct Driver {

@@ -11,7 +11,8 @@ enum Opcode {
 #define FERRULE_NAME(name, count) do_##name,  // the result, then the operands
   FERRULE_OPERATIONS(FERRULE_NAME)
 #undef FERRULE_NAME
-  do_require,   // the condition, the text, whether to show a value, that value
+  do_require_equal,  // two operands, a value to show, the outcome that passes, the text, whether to show the value
+  do_require_less,   // likewise
   do_cases,     // how many, then each one's condition and block
   do_first,     // how many, then the blocks
   do_reserve,   // the end
@@ -22,6 +23,10 @@ struct Machine {
   Plan& plan;
   Word* registers;
   const char* const* texts;
+
+  bool refuse(const Word* at) {
+    return at[5] ? plan.refuse(texts[at[4]], registers[at[2]]) : plan.refuse(texts[at[4]]);
+  }
 
   bool run(const Word* block) {
     const Word *at = block + 1, *end = at + *block;
@@ -37,9 +42,13 @@ struct Machine {
     at += 1 + count;                                       \
     break;
         FERRULE_OPERATIONS(FERRULE_CASE)
-        case do_require:
-          if (!operand(0)) return at[2] ? plan.refuse(texts[at[1]], operand(3)) : plan.refuse(texts[at[1]]);
-          at += 4;
+        case do_require_equal:
+          if ((operand(0) == operand(1)) != at[3]) return refuse(at);
+          at += 6;
+          break;
+        case do_require_less:
+          if ((operand(0) < operand(1)) != at[3]) return refuse(at);
+          at += 6;
           break;
         case do_cases: {
           const Word* chosen = nullptr;

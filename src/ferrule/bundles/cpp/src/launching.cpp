@@ -34,7 +34,7 @@ Word narrowed(int type, Word word) {
 }
 
 // The driver counts axes from the innermost, and strides in bytes.
-int encode(const ferrule_parameter& form, const Word* words, TensorMap& map) {
+__attribute__((noinline)) int encode(const ferrule_parameter& form, const Word* words, TensorMap& map) {
   static const uint32_t every_element[most_axes] = {1, 1, 1, 1, 1};
   const Word *sizes = words + 1, *steps = sizes + form.rank, *flags = steps + form.rank;
   uint64_t shape[most_axes], strides[most_axes + 1] = {};
@@ -46,46 +46,61 @@ int encode(const ferrule_parameter& form, const Word* words, TensorMap& map) {
     last_byte += uint32_t((shape[axis] - 1) * strides[axis]);
   }
   const Driver& cuda = driver();
-  const int code = cuda.cuTensorMapEncodeTiled(&map, flags[1] ? tf32 : form.element_type, form.rank, words[0], shape,
-                                               strides + 1, box, every_element, 0, form.swizzle, promote_128_bytes,
-                                               int(flags[0]));
+  const int code =
+      cuda.cuTensorMapEncodeTiled(&map, flags[1] ? tf32 : form.element_type, form.rank, words[0], shape, strides + 1,
+                                  box, every_element, 0, form.swizzle, promote_128_bytes, int(flags[0]));
   if (!code && form.mends && cuda.version <= last_flawed_driver && int32_t(last_byte + 1) < small_tensor_bytes)
     map.words[1] &= ~(uint64_t(1) << flawed_bit);
   return code;
 }
 
-struct Known {
-  TensorMap map;
-  ferrule_parameter form;
-  Word words[3 + 2 * most_axes];
+// Encoding takes as long as the rest of a call's own work, and weights and static buffers come again and again.
+struct Maps {
+  struct Slot {
+    TensorMap map;
+    ferrule_parameter form;
+    Word words[3 + 2 * most_axes];
+    uint64_t launch;  // the last to use it
+  };
+  static constexpr int slot_bits = 9;
+
+  // Null if the driver refuses, or if another descriptor of this launch has the slot.
+  FERRULE_INLINE TensorMap* find(const ferrule_parameter& form, const Word* words) {
+    const uint64_t mixed = uint64_t(words[0]) + uint64_t(words[1]) + reinterpret_cast<uintptr_t>(&form);
+    Slot& slot = slots[mixed * 0x9e3779b97f4a7c15 >> (64 - slot_bits)];
+    if (__builtin_memcmp(&slot.form, &form, sizeof form) != 0) return replace(slot, form, words);
+    Word differs = 0;
+#pragma GCC unroll 16
+    for (int at = 0; at < 3 + 2 * most_axes; at++) {
+      if (at % 2 && at == 3 + 2 * form.rank) break;  // the count is odd, which spares every other test
+      differs |= slot.words[at] ^ words[at];
+    }
+    return differs ? replace(slot, form, words) : (slot.launch = launch, &slot.map);
+  }
+
+  __attribute__((noinline)) TensorMap* replace(Slot& slot, const ferrule_parameter& form, const Word* words) {
+    if (slot.launch == launch) return nullptr;
+    const bool is_encoded = !encode(form, words, slot.map);
+    slot.form = is_encoded ? form : ferrule_parameter{};
+    std::copy_n(words, 3 + 2 * form.rank, slot.words);
+    slot.launch = launch;
+    return is_encoded ? &slot.map : nullptr;
+  }
+
+  Slot slots[1 << slot_bits];
+  uint64_t launch;
 };
-constexpr int slot_bits = 9;
 
 // These two have no destructors, since a call may come from another destructor while its thread or the program ends.
-thread_local Known* thread_slots;
+thread_local Maps* thread_maps;
 thread_local bool is_ending;
 
-FERRULE_RARE Known* new_slots() {
+FERRULE_RARE Maps* new_maps() {
   if (is_ending) return nullptr;
   thread_local struct Owner {
-    ~Owner() { delete[] thread_slots, thread_slots = nullptr, is_ending = true; }
+    ~Owner() { delete thread_maps, thread_maps = nullptr, is_ending = true; }
   } owner;
-  return thread_slots = new (std::nothrow) Known[1 << slot_bits]();
-}
-
-// Encoding takes as long as the rest of a call's own work, and weights and static buffers come again and again.
-int encode_or_recall(const ferrule_parameter& form, const Word* words, TensorMap& map) {
-  Known* slots = thread_slots;
-  if (!slots && !(slots = new_slots())) return encode(form, words, map);
-  const size_t bytes = sizeof(Word) * (3 + 2 * form.rank);
-  const uint64_t mixed = (uint64_t(words[0]) + uint64_t(words[1]) + reinterpret_cast<uintptr_t>(&form)) * 0x9e3779b97f4a7c15;
-  Known& known = slots[mixed >> (64 - slot_bits)];
-  if (!std::memcmp(&known.form, &form, sizeof form) && !std::memcmp(known.words, words, bytes)) return map = known.map, 0;
-  if (int code = encode(form, words, map)) return code;
-  known.map = map;
-  known.form = form;
-  std::memcpy(known.words, words, bytes);
-  return 0;
+  return thread_maps = new (std::nothrow) Maps();
 }
 
 }  // namespace
@@ -94,10 +109,15 @@ int encode_or_recall(const ferrule_parameter& form, const Word* words, TensorMap
 ferrule_status launch(const Driver& cuda, const ferrule_record& record, Plan::Launch& planned, void* stream) {
   void **parameters = static_cast<void**>(alloca(sizeof(void*) * (2 * planned.word_count + 2))), **next = parameters;
   Word* word = planned.words;
-  for (int index = 0; index < record.parameter_count; index++) {
-    const ferrule_parameter& parameter = record.parameters[index];
+  Maps* maps = nullptr;
+  for (const ferrule_parameter *each = record.parameters, *end = each + record.parameter_count; each < end; each++) {
+    const ferrule_parameter& parameter = *each;
+    if (parameter.type < FERRULE_FP16) {
+      *next++ = word++;
+      continue;
+    }
     if (parameter.type != FERRULE_DESCRIPTOR) {
-      if (parameter.type >= FERRULE_FP16 && parameter.type <= FERRULE_FP32) *word = narrowed(parameter.type, *word);
+      if (parameter.type != FERRULE_FP64) *word = narrowed(parameter.type, *word);
       *next++ = word++;
       continue;
     }
@@ -105,20 +125,26 @@ ferrule_status launch(const Driver& cuda, const ferrule_record& record, Plan::La
     if (!parameter.mapped) {  // a GPU without TMA takes its fields as they are
       for (int field = 0; field < 2 + extents + parameter.may_round; field++) *next++ = word + field;
     } else {
-      void* room = alloca(sizeof(TensorMap) + alignof(TensorMap));
-      size_t size = sizeof(TensorMap) + alignof(TensorMap);
-      TensorMap* map = new (*next++ = std::align(alignof(TensorMap), sizeof(TensorMap), room, size)) TensorMap;
-      if (int code = encode_or_recall(parameter, word, *map))
-        return fail(FERRULE_DRIVER_ERROR, "%s: the driver refused the descriptor that is parameter %d: %s.",
-                    record.symbol, index, cuda.message(code));
+      if (!maps && ((maps = thread_maps) || (maps = new_maps()))) maps->launch++;
+      TensorMap* map = maps ? maps->find(parameter, word) : nullptr;
+      if (!map) {
+        size_t size = sizeof(TensorMap) + alignof(TensorMap);
+        void* room = alloca(size);
+        map = new (std::align(alignof(TensorMap), sizeof(TensorMap), room, size)) TensorMap;
+        if (int code = encode(parameter, word, *map))
+          return fail(FERRULE_DRIVER_ERROR, "%s: the driver refused the descriptor that is parameter %d: %s.",
+                      record.symbol, int(each - record.parameters), cuda.message(code));
+      }
+      *next++ = map;
     }
-    for (int field = 1; field <= extents; field++) *next++ = word + field;
-    word += 3 + extents;
+    for (Word* const last = word + extents; word < last; word += 2) *next++ = word + 1, *next++ = word + 2;
+    word += 3;
   }
   *next++ = &planned.scratch[0];
   *next++ = &planned.scratch[1];
 
-  const unsigned x = unsigned(planned.grid[0] * record.cluster), y = unsigned(planned.grid[1]), z = unsigned(planned.grid[2]);
+  const unsigned x = unsigned(planned.grid[0] * record.cluster), y = unsigned(planned.grid[1]),
+                 z = unsigned(planned.grid[2]);
   const unsigned threads = unsigned(32 * record.warps), shared = unsigned(record.shared);
   void* const function = planned.function;
   int code;

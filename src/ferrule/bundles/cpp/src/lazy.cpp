@@ -27,13 +27,14 @@ class Python {
       PyConfig config;
       PyConfig_InitPythonConfig(&config);
       config.install_signal_handlers = 0;  // they are the host's
-#ifdef FERRULE_PYTHON  // the interpreter that has ferrule, which also runs the compile workers
+#ifdef FERRULE_PYTHON                      // the interpreter that has ferrule, which also runs the compile workers
       PyConfig_SetBytesString(&config, &config.program_name, FERRULE_PYTHON);
 #endif
       const PyStatus status = Py_InitializeFromConfig(&config);
       PyConfig_Clear(&config);
       if (PyStatus_Exception(status))
-        throw Error(FERRULE_PYTHON_ERROR, std::string("Python cannot start: ") + (status.err_msg ? status.err_msg : ""));
+        throw Error(FERRULE_PYTHON_ERROR,
+                    std::string("Python cannot start: ") + (status.err_msg ? status.err_msg : ""));
       PyEval_SaveThread();
     });
     if (!Py_IsInitialized()) throw Error(FERRULE_PYTHON_ERROR, "Python has ended, so no kernel can be prepared.");
@@ -57,7 +58,8 @@ class Python {
 
   template <class... Values>
   Object call(const char* function, const char* format, Values... values) const {
-    return own(PyObject_CallMethod(own(PyImport_ImportModule("ferrule.bundles.lazy")).get(), function, format, values...));
+    return own(
+        PyObject_CallMethod(own(PyImport_ImportModule("ferrule.bundles.lazy")).get(), function, format, values...));
   }
 
  private:
@@ -81,7 +83,8 @@ PyObject* described(const Argument& argument) {
   const Py_ssize_t bytes = view.rank * sizeof(Word);
   auto text = [&](const Word* numbers) { return bytes ? reinterpret_cast<const char*>(numbers) : ""; };
   const long long word = argument.kind == Argument::tensor ? reinterpret_cast<Word>(view.data) : argument.word;
-  return Py_BuildValue("iLsy#y#", int(argument.kind), word, argument.element, text(view.shape), bytes, text(view.strides), bytes);
+  return Py_BuildValue("iLsy#y#", int(argument.kind), word, argument.element, text(view.shape), bytes,
+                       text(view.strides), bytes);
 }
 
 // Returns the end of what it wrote, or null if the argument does not suit the parameter.
@@ -113,13 +116,17 @@ Word* put(const Signature& parameter, const Argument& argument, Word* next) {
 ferrule_status run(Bundle& bundle, const Queue& queue, const Argument* arguments, size_t count, Mode mode) {
   const Function& function = *bundle.functions;
   if (Word(count) != function.parameter_count)
-    return fail(FERRULE_BAD_ARGUMENTS, "%s takes %d arguments, not %zu.", function.name, int(function.parameter_count), count);
+    return fail(FERRULE_BAD_ARGUMENTS, "%s takes %d arguments, not %zu.", function.name, int(function.parameter_count),
+                count);
   Word *inputs = static_cast<Word*>(alloca(sizeof(Word) * function.programs->code->input_count)), *next = inputs + 2;
   for (size_t at = 0; at < count; at++) {
     const Signature& wanted = function.parameters[at];
     if ((next = put(wanted, arguments[at], next))) continue;
-    if (!wanted.is_tensor) return fail(FERRULE_BAD_ARGUMENTS, "%s: %s must be a number of the type %s.", function.name, wanted.name, wanted.type);
-    return fail(FERRULE_BAD_ARGUMENTS, "%s: %s must be a %s tensor with %d dimension(s).", function.name, wanted.name, wanted.type, int(wanted.rank));
+    if (!wanted.is_tensor)
+      return fail(FERRULE_BAD_ARGUMENTS, "%s: %s must be a number of the type %s.", function.name, wanted.name,
+                  wanted.type);
+    return fail(FERRULE_BAD_ARGUMENTS, "%s: %s must be a %s tensor with %d dimension(s).", function.name, wanted.name,
+                wanted.type, int(wanted.rank));
   }
   return ferrule_run(&bundle, 0, &queue, inputs, mode);
 }
@@ -139,12 +146,15 @@ const Record* Kernel::call(const Queue& queue, const Argument* arguments, size_t
   if (!bundle) {
     bool capturing;
     checked(locate(&queue, device, &capturing));
-    if (capturing) throw Error(FERRULE_BAD_ARGUMENTS, name_ + ": the first call tunes, so it cannot be captured. Make one before.");
+    if (capturing)
+      throw Error(FERRULE_BAD_ARGUMENTS, name_ + ": the first call tunes, so it cannot be captured. Make one before.");
     const Python python;
     const Object given = python.own(PyList_New(Py_ssize_t(count)));
-    for (size_t at = 0; at < count; at++) PyList_SET_ITEM(given.get(), at, python.own(described(arguments[at])).release());
+    for (size_t at = 0; at < count; at++)
+      PyList_SET_ITEM(given.get(), at, python.own(described(arguments[at])).release());
     const auto stream = static_cast<unsigned long long>(reinterpret_cast<uintptr_t>(queue.stream));
-    const Object answer = python.call("first_call", "ssiKO", module_.c_str(), name_.c_str(), device, stream, given.get());
+    const Object answer =
+        python.call("first_call", "ssiKO", module_.c_str(), name_.c_str(), device, stream, given.get());
     unsigned long long address;
     if (!PyArg_ParseTuple(answer.get(), "Kp", &address, &has_run)) python.own(nullptr);
     ready_[device].store(bundle = reinterpret_cast<Bundle*>(address), std::memory_order_release);
@@ -162,7 +172,8 @@ void Module::start(const Queue& queue) {
     const Python python;
     const Object found = python.call("start", "sii", name_.c_str(), device, FERRULE_ABI);
     stop_at_exit();
-    for (Py_ssize_t at = 0; at < PyList_Size(found.get()); at++) names.push_back(PyUnicode_AsUTF8(PyList_GET_ITEM(found.get(), at)));
+    for (Py_ssize_t at = 0; at < PyList_Size(found.get()); at++)
+      names.push_back(PyUnicode_AsUTF8(PyList_GET_ITEM(found.get(), at)));
   }
   std::lock_guard<std::mutex> lock(lock_);
   for (const std::string& name : names)

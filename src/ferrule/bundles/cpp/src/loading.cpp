@@ -83,8 +83,10 @@ void Context::enter(const ferrule_queue& queue) {
 
 ferrule_status add_loaded(Bundle& bundle, const Context& context, Loaded*& found) {
   if (bundle.abi != FERRULE_ABI)
-    return fail(FERRULE_DAMAGED, "A bundle is for version %lld of the runtime, and this program has version %d. Export "
-                "all of its bundles with one release of ferrule.", static_cast<long long>(bundle.abi), FERRULE_ABI);
+    return fail(FERRULE_DAMAGED,
+                "A bundle is for version %lld of the runtime, and this program has version %d. Export "
+                "all of its bundles with one release of ferrule.",
+                static_cast<long long>(bundle.abi), FERRULE_ABI);
   std::lock_guard<std::mutex> lock(loading);
   if ((found = find_loaded(bundle, context))) return FERRULE_OK;
   auto fresh = std::make_unique<Loaded>();
@@ -111,7 +113,8 @@ ferrule_status load(const Bundle& bundle, Loaded& loaded, Word index, void*& fun
   if (!code && record.shared > plain_shared_limit && !(code = cuda.cuFuncSetCacheConfig(function, prefer_shared)) &&
       !(code = cuda.cuFuncGetAttribute(&fixed, static_shared_size, function)))
     code = cuda.cuFuncSetAttribute(function, dynamic_shared_limit, loaded.shared_limit - fixed);
-  if (!code && record.cluster > largest_portable_cluster) code = cuda.cuFuncSetAttribute(function, large_clusters_allowed, 1);
+  if (!code && record.cluster > largest_portable_cluster)
+    code = cuda.cuFuncSetAttribute(function, large_clusters_allowed, 1);
   if (code)
     return fail(FERRULE_DRIVER_ERROR, "%s: the driver, of CUDA %d.%d, cannot load %s from %s: %s.", bundle.name,
                 cuda.version / 1000, cuda.version % 1000 / 10, record.symbol, record.binary, cuda.message(code));

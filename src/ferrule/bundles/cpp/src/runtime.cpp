@@ -29,9 +29,12 @@ class Scratch {
   __attribute__((noinline)) ferrule_status take(Word bytes, Word alignment, void*& memory) {
     memory = nullptr;
     if (!bytes) return FERRULE_OK;
-    if (queue_.allocate && (memory = queue_.allocate(queue_.user, bytes, alignment, queue_.stream))) taken_[count_++] = memory;
+    if (queue_.allocate && (memory = queue_.allocate(queue_.user, bytes, alignment, queue_.stream)))
+      taken_[count_++] = memory;
     if (memory && reinterpret_cast<uintptr_t>(memory) % std::max<Word>(alignment, 1) == 0) return FERRULE_OK;
-    const char* cause = memory ? "its allocator gave a misaligned address" : queue_.allocate ? "its allocator gave none" : "its queue has no allocator";
+    const char* cause = memory            ? "its allocator gave a misaligned address"
+                        : queue_.allocate ? "its allocator gave none"
+                                          : "its queue has no allocator";
     return fail(FERRULE_NO_SCRATCH, "%s needs %lld bytes of scratch at a multiple of %lld, but %s.", function_,
                 static_cast<long long>(bytes), static_cast<long long>(alignment), cause);
   }
@@ -66,7 +69,8 @@ bool fits(const ferrule_record& record, const Word grid[3]) {
 FERRULE_RARE ferrule_status too_large(const ferrule_record& record, const Word grid[3]) {
   const int axis = grid[1] > 65535 ? 1 : grid[2] > 65535 ? 2 : 0;
   const long long size = grid[axis], limit = axis ? 65535 : INT32_MAX / record.cluster;
-  return fail(FERRULE_BAD_ARGUMENTS, "%s: grid[%d] is %lld, past the device's limit of %lld.", record.symbol, axis, size, limit);
+  return fail(FERRULE_BAD_ARGUMENTS, "%s: grid[%d] is %lld, past the device's limit of %lld.", record.symbol, axis,
+              size, limit);
 }
 
 ferrule_status take_scratch(Scratch& scratch, const ferrule_record& record, Plan::Launch& planned) {
@@ -117,8 +121,6 @@ using namespace ferrule;
 const char* ferrule_last_error(void) { return last_error; }
 const ferrule_record* ferrule_last_record(void) { return last_record; }
 
-#define ON_THE_STACK(type, count) static_cast<type*>(alloca(sizeof(type) * (count)))
-
 ferrule_status ferrule_run(Bundle* bundle, int index, const ferrule_queue* given, int64_t* inputs, Mode mode) {
   const ferrule_queue& queue = given ? *given : default_queue;
   const Context context(queue);
@@ -129,9 +131,11 @@ ferrule_status ferrule_run(Bundle* bundle, int index, const ferrule_queue* given
   const Program& program = function.programs[loaded->target];
   const bool is_real = mode != Mode::rehearse;
 
-  Plan::Launch* const launches = ON_THE_STACK(Plan::Launch, program.most_launches);
-  Word* const words = ON_THE_STACK(Word, program.most_words);
-  void** const taken = ON_THE_STACK(void*, 2 * program.most_launches + 1);
+  const size_t room =
+      (sizeof(Plan::Launch) + 2 * sizeof(void*)) * program.most_launches + sizeof(Word) * (program.most_words + 1);
+  Plan::Launch* const launches = static_cast<Plan::Launch*>(alloca(room));
+  Word* const words = reinterpret_cast<Word*>(launches + program.most_launches);
+  void** const taken = reinterpret_cast<void**>(words + program.most_words);
   Plan plan(launches, words);
   Scratch scratch(queue, function.name, taken);
   inputs[0] = unplaced;
@@ -152,7 +156,8 @@ ferrule_status ferrule_run(Bundle* bundle, int index, const ferrule_queue* given
     if (!fits(record, each->grid)) return too_large(record, each->grid);
     each->function = loaded->functions[each->record].load(std::memory_order_acquire);
     if (!each->function) TRY(load(*bundle, *loaded, each->record, each->function));
-    if ((record.global_scratch_size | record.profile_scratch_size) && is_real) TRY(take_scratch(scratch, record, *each));
+    if ((record.global_scratch_size | record.profile_scratch_size) && is_real)
+      TRY(take_scratch(scratch, record, *each));
   }
   for (Plan::Launch* each = launches; each < end && is_real; each++)
     if (each->function) TRY(launch(context.cuda, bundle->records[each->record], *each, queue.stream));

@@ -40,8 +40,15 @@ struct Arithmetic {
   FERRULE_INLINE Word add(Word a, Word b) { return __builtin_add_overflow(a, b, &a) ? fault() : a; }
   FERRULE_INLINE Word subtract(Word a, Word b) { return __builtin_sub_overflow(a, b, &a) ? fault() : a; }
   FERRULE_INLINE Word multiply(Word a, Word b) { return __builtin_mul_overflow(a, b, &a) ? fault() : a; }
-  FERRULE_INLINE Word divide(Word a, Word b) { return !b ? fault() : b == -1 ? subtract(0, a) : a / b - (a % b && (a ^ b) < 0); }
-  FERRULE_INLINE Word modulo(Word a, Word b) { return !b ? fault() : b == -1 ? 0 : a % b + (a % b && (a ^ b) < 0 ? b : 0); }
+  FERRULE_INLINE Word divide(Word a, Word b) {
+    return b && !(uint64_t(a | b) >> 32) ? uint32_t(a) / uint32_t(b) : divide_any(a, b);
+  }
+  FERRULE_RARE Word divide_any(Word a, Word b) {
+    return !b ? fault() : b == -1 ? subtract(0, a) : a / b - (a % b && (a ^ b) < 0);
+  }
+  FERRULE_INLINE Word modulo(Word a, Word b) {
+    return !b ? fault() : b == -1 ? 0 : a % b + (a % b && (a ^ b) < 0 ? b : 0);
+  }
   FERRULE_INLINE Word bit_and(Word a, Word b) { return a & b; }
   FERRULE_INLINE Word bit_or(Word a, Word b) { return a | b; }
   FERRULE_INLINE Word bit_xor(Word a, Word b) { return a ^ b; }
@@ -60,14 +67,18 @@ struct Arithmetic {
   FERRULE_INLINE Word less(Word a, Word b) { return a < b; }
   FERRULE_INLINE Word select(Word condition, Word yes, Word no) { return condition ? yes : no; }
   FERRULE_INLINE Word to_real(Word a) { return word_of(double(a)); }
-  FERRULE_INLINE Word floor(Word a) { return real_of(a) >= -0x1p63 && real_of(a) < 0x1p63 ? Word(std::floor(real_of(a))) : fault(); }
+  FERRULE_INLINE Word floor(Word a) {
+    return real_of(a) >= -0x1p63 && real_of(a) < 0x1p63 ? Word(std::floor(real_of(a))) : fault();
+  }
   FERRULE_INLINE Word real_add(Word a, Word b) { return word_of(real_of(a) + real_of(b)); }
   FERRULE_INLINE Word real_subtract(Word a, Word b) { return word_of(real_of(a) - real_of(b)); }
   FERRULE_INLINE Word real_multiply(Word a, Word b) {
     volatile double product = real_of(a) * real_of(b);  // or the compiler may fuse it with a sum
     return word_of(product);
   }
-  FERRULE_INLINE Word real_divide(Word a, Word b) { return real_of(b) == 0 ? fault() : word_of(real_of(a) / real_of(b)); }
+  FERRULE_INLINE Word real_divide(Word a, Word b) {
+    return real_of(b) == 0 ? fault() : word_of(real_of(a) / real_of(b));
+  }
   FERRULE_INLINE Word real_power(Word a, Word b) {
     double power = std::pow(real_of(a), real_of(b));
     return !std::isfinite(power) && std::isfinite(real_of(a)) && std::isfinite(real_of(b)) ? fault() : word_of(power);
@@ -95,7 +106,9 @@ struct Plan : Arithmetic {
   Plan(Launch* launches, Word* words) : launches(launches), words(words) {}
 
   FERRULE_RARE bool refuse(const char* reason) { return why = reason, is_shown = false, false; }
-  FERRULE_RARE bool refuse(const char* reason, Word value) { return why = reason, shown = value, is_shown = true, false; }
+  FERRULE_RARE bool refuse(const char* reason, Word value) {
+    return why = reason, shown = value, is_shown = true, false;
+  }
   void reserve(Word end) { used.workspace = std::max(used.workspace, end); }
 
   // Returns where its words go.
