@@ -125,6 +125,9 @@ def test_a_bundle_passes_tritons_bytes_under_the_sanitizers(standin, tmp_path):
     assert found["no such device"] == ([], "error 6: Cannot open cuda:2: invalid device ordinal.")
     assert found["from C"][1] == "status 0, released 1\nerror 4: described: source must have 2 dimension(s), not 1."
 
+    standin.set_version(13010)  # whose flaw newer Tritons mend in small descriptors
+    assert steps(on_standin(host, STANDIN_VERSION="13010").stdout)["everything"] == by_triton(standin)
+
     newer = steps(on_standin(host, STANDIN_SECOND_CAPABILITY="103").stdout)["second device"]
     assert (
         newer == ([], newer[1]) and "has binaries for sm_90, but cuda:1 is a Stand-in GPU (sm_103, 132 SMs)" in newer[1]

@@ -79,7 +79,10 @@ CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) { return memcpy(t
 /* Devices and contexts */
 
 CUresult cuInit(unsigned flags) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int *version) { return *version = standin_version, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) {
+  return *version = standin_version ?: atoi(getenv("STANDIN_VERSION") ?: "13020"), CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetCount(int *count) { return *count = DEVICES, CUDA_SUCCESS; }
 
 CUresult cuGetErrorString(CUresult code, const char **text) {
