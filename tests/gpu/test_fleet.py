@@ -14,7 +14,6 @@ import ferrule
 from ferrule.fleet.profiler import Profiler
 from ferrule.launch import activity
 from tests.fleet.conftest import file, recording  # noqa: F401
-from tests.fleet.kernels import cover, troubled
 from tests.fleet.test_offline import record_armed, statuses, tune
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +23,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 def command(*arguments, **variables):
     done = subprocess.run(
         [sys.executable, "-m", "ferrule", *map(str, arguments)],
-        env={**os.environ, **variables},
+        env={name: value for name, value in {**os.environ, **variables}.items() if value is not None},
         capture_output=True,
         text=True,
         timeout=400,
@@ -50,16 +49,28 @@ def test_a_warmed_frozen_fla_compiles_times_and_loads_nothing(file, tmp_path, ca
         assert (tensor - expected[name]).float().norm() < 0.05 * expected[name].float().norm(), name
 
 
-def test_tune_survives_a_config_that_overruns_and_one_that_never_ends(recording, file, cache_dir):  # noqa: F811
+def test_tune_survives_a_config_that_overruns_and_one_that_never_ends(recording, file, cache_dir, run_python):  # noqa: F811
     troubles = "none", "overruns", "hangs", "none"
     record_armed(recording, file, *troubles, device="cuda")
     code, output = tune(file)  # a shorter deadline might not cover torch's loading of its own kernels
     assert code == 0 and "illegal memory access" in output and "ran for over 10 s" in output
     assert statuses(cache_dir) == {8: "timed", 16: "fatal", 32: "fatal", 64: "timed"}
-    x, out = torch.rand(200, device="cuda"), torch.zeros(200, device="cuda")
-    with ferrule.settings(mode="frozen", on_miss="raise"):
-        troubled(*troubles)[cover](x, out, 200, torch.ones(1, dtype=torch.int32, device="cuda"))
-    assert torch.equal(out, x)
+    server = f"""
+        import torch
+        from tests.fleet.kernels import cover, troubled
+
+        x, out = torch.rand(200, device="cuda"), torch.zeros(200, device="cuda")
+        troubled(*{troubles})[cover](x, out, 200, torch.ones(1, dtype=torch.int32, device="cuda"))
+        assert torch.equal(out, x)
+    """
+    run_python(server, FERRULE_MODE="frozen", FERRULE_ON_MISS="raise")
+
+
+def test_a_warmed_server_that_uses_torch_compile_finds_its_winners_and_its_workers_binaries(file, tmp_path):  # noqa: F811
+    program, clean = PROGRAMS / "beside_torch_compile.py", {"TRITON_PTXAS_PATH": None}
+    command("run", "--record", file, program, "record", FERRULE_MODE="frozen", **clean)
+    assert "1 tuned" in command("tune", file, **clean)
+    command("run", "--warm", file, program, "serve", TRITON_CACHE_DIR=str(tmp_path / "binaries"), **clean)
 
 
 def test_the_profiler_sees_a_copy_near_the_peak_and_leaves_the_host_out(monkeypatch):

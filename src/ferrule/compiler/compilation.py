@@ -11,7 +11,7 @@ from ferrule import log
 from ferrule.compiler.pool import Outcome, shared_pool, worker_environment
 from ferrule.errors import summarize
 from ferrule.locks import Lock, after_fork
-from ferrule.triton_api import CompiledKernel, portable
+from ferrule.triton_api import CompiledKernel, assembler, portable
 from ferrule.triton_api.binaries import Request, installation_hash
 from ferrule.triton_api.disk_cache import prepare_disk_cache
 
@@ -50,7 +50,10 @@ def _send(request: Request) -> Future[Outcome]:
     except Exception as error:
         return _settled("unfit", summarize(error))
     cache = os.path.abspath(prepare_disk_cache())  # the workers stay in the folder where they began
-    future = shared_pool().submit((worker_environment(), list(sys.path), cache, installation_hash(), order))
+    environment = worker_environment()
+    if assembler.came_too_late(request.target):
+        del environment[assembler.VARIABLE]
+    future = shared_pool().submit((environment, list(sys.path), cache, installation_hash(), order))
     _under_way[key] = future
     future.add_done_callback(lambda _: _under_way.pop(key, None))
     return future

@@ -18,7 +18,7 @@ from ferrule.launch.layers import Node, native
 from ferrule.launch.signature import bind, check_keywords
 from ferrule.launch.tensors import stream_function
 from ferrule.settings import Reaction, current
-from ferrule.triton_api import CompiledKernel, GPUTarget, JITFunction, driver, loading
+from ferrule.triton_api import CompiledKernel, GPUTarget, JITFunction, assembler, driver, loading
 from ferrule.triton_api.binaries import Request, option_names, refusal_of
 from ferrule.triton_api.guards import watch_size
 
@@ -188,7 +188,7 @@ class Launcher(Node):
         cause = "; ".join(f"{name!r} is now {facts.get(name, 'unset')}" for name in names)
         cause = cause or "none is loaded, and the disk cache has none for " + ", ".join(map("=".join, facts.items()))
         message = f"{self.name} needs a compile in frozen mode: {cause}. Make this call once before freezing."
-        react(settings.on_compile, ("compile", self.name, tuple(names)), message)
+        react(settings.on_compile, ("compile", self.name, tuple(names)), message + assembler.caveat(request.target))
 
     def checked_grid(self, grid: Any, limits: Grid) -> Grid:
         return checked_grid(self.name, grid, limits)
