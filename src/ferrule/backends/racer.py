@@ -22,7 +22,7 @@ from ferrule.launch import activity, tensors
 from ferrule.launch.launcher import react
 from ferrule.settings import current, generation
 from ferrule.store.records import History, Problem, Winner, to_json
-from ferrule.triton_api import Config, assembler
+from ferrule.triton_api import Config
 from ferrule.tune import racing
 from ferrule.tune.agreement import sole_turn
 from ferrule.tune.bench import OwnCall
@@ -159,8 +159,8 @@ class Racer:
             if covering := question.known.covering(question.problem, question.names):
                 return question.names[covering], FOR_EVER
             missed = f"{name} has no stored winner for {question.problem.key} in frozen mode."
-            advice = f"Run this call once with FERRULE_MODE=tune.{assembler.caveat(question.device.target)}"
-            react(current().on_miss, ("miss", name), f"{missed} {advice}")
+            advice = "Run this call once with FERRULE_MODE=tune."
+            react(current().on_miss, ("miss", name), f"{missed} {advice}", question.device.target)
         elif mode == "background":
             # An implementation's first run may compile for any length of time, which no slice of a call could hold.
             skipped = f"{name}: back ends are not raced in background mode, so {question.stand_in()!r} is used."

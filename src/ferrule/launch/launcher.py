@@ -27,12 +27,14 @@ _ANY_GPU = (GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64))
 _options_on_cpu: set[str] = set()
 
 
-def react(reaction: Reaction, topic: object, message: str) -> None:
+def react(reaction: Reaction, topic: object, message: str, target: GPUTarget | None = None) -> None:
     """Frozen mode's answer to something that was not prepared."""
+    if reaction == "ignore":
+        return
+    message += assembler.caveat(target)
     if reaction == "raise":
         raise FrozenError(message)
-    if reaction == "warn":
-        log.warn_once(topic, message)
+    log.warn_once(topic, message)
 
 
 def known_options(target: GPUTarget | None) -> set[str]:
@@ -188,7 +190,7 @@ class Launcher(Node):
         cause = "; ".join(f"{name!r} is now {facts.get(name, 'unset')}" for name in names)
         cause = cause or "none is loaded, and the disk cache has none for " + ", ".join(map("=".join, facts.items()))
         message = f"{self.name} needs a compile in frozen mode: {cause}. Make this call once before freezing."
-        react(settings.on_compile, ("compile", self.name, tuple(names)), message + assembler.caveat(request.target))
+        react(settings.on_compile, ("compile", self.name, tuple(names)), message, request.target)
 
     def checked_grid(self, grid: Any, limits: Grid) -> Grid:
         return checked_grid(self.name, grid, limits)

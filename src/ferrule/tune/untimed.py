@@ -4,7 +4,7 @@ import dataclasses
 
 from ferrule.launch.launcher import react
 from ferrule.settings import current
-from ferrule.triton_api import Config, assembler
+from ferrule.triton_api import Config
 from ferrule.tune import fitting
 from ferrule.tune.call import Call
 from ferrule.tune.candidates import Candidate
@@ -36,7 +36,8 @@ def frozen_winner(question: Question) -> Config | None:
         current().on_miss,
         ("miss", call.name, tuple(missed or ())),
         f"{call.name} has no stored winner for {question.keys.show(call)} in frozen mode: {cause}. "
-        f"Run this call once with FERRULE_MODE=tune.{assembler.caveat(call.device.target)}",
+        "Run this call once with FERRULE_MODE=tune.",
+        call.device.target,
     )
     return None
 
