@@ -187,16 +187,12 @@ class Function:
 
     def check(self, block: Block, tracer: Tracer) -> None:
         """Every example has to run."""
-        for inputs in self._real:
+        for given, verdict in ((self._real, "cannot run this call"), (self.inputs, "cannot be exported")):
             try:
-                _check(block, _completed(inputs, tracer))
+                for inputs in given:
+                    _check(block, _completed(inputs, tracer))
             except ExportError as error:
-                raise ExportError(f"{self.name} cannot run this call: {error}.") from error.__cause__
-        for inputs in self.inputs:
-            try:
-                _check(block, _completed(inputs, tracer))
-            except ExportError as error:
-                raise ExportError(f"{self.name} cannot be exported: {error}.") from error.__cause__
+                raise ExportError(f"{self.name} {verdict}: {error}.") from error.__cause__
 
 
 def extents_of(parameter: Parameter) -> list[Node]:

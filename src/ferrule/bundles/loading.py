@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import numbers
 import os
-import struct
 from ctypes import CFUNCTYPE, c_bool, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 
 from ferrule.bundles import foreign, manifest, native
 from ferrule.bundles.parameters import RUNTIME_INPUTS, Parameter
+from ferrule.bundles.tracing.expressions import word_of
 from ferrule.errors import ArgumentError, DeviceError, ExportError, LaunchError, suggest
 from ferrule.store.formats import FormatError
 
@@ -96,11 +96,11 @@ class Function:
 
     def _word(self, parameter: Parameter, value: Any) -> int:
         if parameter.type == "float" and isinstance(value, numbers.Real):
-            return int(struct.unpack("q", struct.pack("d", value))[0])
+            return word_of(float(value))
         if parameter.type == "bool" and isinstance(value, bool):
             return value
         if isinstance(value, numbers.Integral) and int(value) in _RANGES.get(parameter.type, ()):
-            return int(value) - 2**64 * (int(value) >= 2**63)
+            return word_of(int(value))
         raise self._refusal(parameter, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:

@@ -2,14 +2,13 @@
 
 import functools
 import operator
-import struct
 from typing import Any
 
 from ferrule.bundles.functions import Function, extents_of
 from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.programs import Program, size_of
 from ferrule.bundles.tracing.binaries import Binary
-from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, TRUE, WORKSPACE, Node, parts
+from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, TRUE, WORKSPACE, Node, parts, word_of
 from ferrule.bundles.tracing.inputs import inputs_of
 from ferrule.bundles.tracing.statements import (
     Block,
@@ -97,7 +96,7 @@ class Lowering:
             for part in list(parts(node, registers)):
                 if len(registers) >= MAX_REGISTERS:
                     raise ExportError(f"One call would take over {MAX_REGISTERS} operations to plan. Prune the store.")
-                operands = [_word(part.value)] if part.is_constant else [registers[each] for each in part.operands]
+                operands = [word_of(part.value)] if part.is_constant else [registers[each] for each in part.operands]
                 program.append([part.operation, registers.setdefault(part, len(registers)), *operands])
             return registers[node]
 
@@ -121,7 +120,3 @@ class Lowering:
             if is_refusal(statement):
                 break
         return program
-
-
-def _word(value: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import struct
 import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
@@ -16,14 +17,20 @@ class Operation(NamedTuple):
     kind: type | None = None  # of the result, where that is not the last operand's
 
 
+def word_of(number: Number) -> int:
+    """Its 64 bits, as the signed integer that the runtime holds."""
+    if isinstance(number, float):
+        return int(struct.unpack("q", struct.pack("d", number))[0])
+    return number - 2**64 * (number >= 2**63)
+
+
 def _shifted_left(number: int, places: int) -> int:
     return number << min(places, 64)
 
 
 def _reciprocal(size: int) -> int:
     """The multiplier of `generate.traversal.divisor` for 64 bits, as a signed word."""
-    multiplier = (((1 << (size - 1).bit_length()) - size) << 64) // (size if size > 0 else 0) + 1
-    return multiplier - 2**64 * (multiplier >= 2**63)
+    return word_of((((1 << (size - 1).bit_length()) - size) << 64) // (size if size > 0 else 0) + 1)
 
 
 # In the order of FERRULE_OPERATIONS. Bundles name them, so none may change its meaning.

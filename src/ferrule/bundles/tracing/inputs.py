@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ferrule.bundles.parameters import ELEMENTS, MAX_RANK, Parameter
-from ferrule.bundles.tracing.expressions import INT64, Node, Values, evaluate, variable
+from ferrule.bundles.tracing.expressions import INT64, Node, Values, evaluate, variable, word_of
 from ferrule.bundles.tracing.launches import Unsigned
 from ferrule.bundles.tracing.symbols import Symbol, every, is_symbol, require
 from ferrule.bundles.tracing.tensors import SymbolicTensor, lies_as, row_major
@@ -119,7 +119,7 @@ class Inputs:
         if not INT64.start <= (value := int(value)) < 2**64:
             raise ExportError(f"{name!r} is {value}, which does not fit in 64 bits")
         kind = "uint" if name in self._unsigned or value not in INT64 else "int"
-        return self._add(Parameter(name, kind), value - 2**64 * (value not in INT64))
+        return self._add(Parameter(name, kind), word_of(value))
 
     def _descriptor(self, name: str, model: Any) -> Build:
         base = model.base

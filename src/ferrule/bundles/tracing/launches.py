@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ferrule.bundles.tracing.expressions import FALSE, Node, Values, constant, evaluate
+from ferrule.bundles.tracing.expressions import FALSE, Node, Values, constant, evaluate, word_of
 from ferrule.bundles.tracing.paths import Inexpressible, current
 from ferrule.bundles.tracing.statements import Launch
 from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, require, value_of
@@ -194,7 +194,7 @@ def _variant(
                     limit = (-bound <= value) & (value < bound), f"{name} must fit in {kind[1:]} bits{advice}", value
                     (ranges if kind == "i32" else limits).append(limit)
                 if not is_symbol(value) and kind == "u64":
-                    value -= 2**64 * (value >= 2**63)
+                    value = word_of(int(value))
                 multiples += [node_of(value)] if hint == "D" else []
                 words.append(real(node_of(value)) if kind.startswith(("fp", "bf")) else node_of(value))
                 wide += kind == "i64"
