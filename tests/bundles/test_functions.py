@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import logging
 import math
 import random
 import threading
@@ -338,7 +339,10 @@ def looping(x, n):
         (lambda x, n: n, "it returns a value of the type int"),
         (lambda x, n: scale[(1,)](x, 10**n, 1.0, 64), "n is an exponent"),
         (lambda x, n: scale[(1 + (type(n) is int),)](x, n, 1.0, 64), "something else on its example's numbers"),
-        (lambda x, n: scale[(1,)](x, {"n5": 1}.get(f"n{n}", 2), 1.0, 64), "something else on its example's numbers"),
+        (lambda x, n: scale[(1,)](x, {"n6": 1}.get(f"n{n}", 2), 1.0, 64), r"n is turned into text.* line \d+\)"),
+        (lambda x, n: scale[(len(str(x.shape)) // 99 + 1,)](x, n, 1.0, 64), r"x.shape\[0\] is turned into text"),
+        (lambda x, n: scale[lambda given: (1 + ("6" in repr(given["n"])),)](x, n, 1.0, 64), "n is turned into text"),
+        (lambda x, n: scale[(1 + ("nan" in f"{x}"),)](x, n, 1.0, 64), "is turned into text"),
         (lambda x, n: scale[(1,)](x, n, random.random(), 64), "something else on its example's numbers"),
         (lambda x, n: scale[(1,)](kept_buffer()[1:], n, 1.0, 64), "it keeps a new tensor from one call to the next"),
         (lambda x, n: torch.arange(4, device=x.device), "it calls torch's arange"),
@@ -358,6 +362,50 @@ def test_what_cannot_be_expressed_is_refused_with_the_reason(function, reason, t
     with pytest.raises(ExportError, match=f"^run cannot be exported: .*{reason}"):
         ferrule.export({"run": ferrule.Example(function, meta(8), 5)}, tmp_path / "bundle", targets="sm_90")
     assert not (tmp_path / "bundle").exists()
+
+
+def test_text_serves_errors_logs_and_numbers_whose_value_is_asserted(standin, bundled, caplog):
+    def run(x, n, width):
+        logging.getLogger("mine").warning("%s of %s", n, x.shape)
+        if width not in (64, 128):
+            raise ValueError(f"{width} is too odd")
+        scale[({"w0064": 3, "w0128": 5}[f"w{width:04}"],)](x, n, 1.0, 64)
+
+    x = standin.tensor(8)
+    bundle = bundled(ferrule.Example(run, x, 5, 64))
+    assert "n of " in caplog.text
+    assert [same_launches(standin, run, bundle.run, x, 7, width)[0].grid[0] for width in (64, 128)] == [3, 5]
+    with pytest.raises(ArgumentError, match="ValueError: width is too odd"):
+        bundle.run(x, 7, 65)
+
+
+def test_a_comparison_is_true_or_false_itself(standin, bundled):
+    def run(x, n, flag):
+        is_even = n % 2 == 0
+        match n > 100:
+            case True:
+                rows = 2
+            case _:
+                rows = 1
+        scale[(1 + (is_even is True), rows, 1 + (flag is True))](x, n, 1.0, 64)
+
+    x = standin.tensor(8)
+    bundle = bundled(ferrule.Example(run, x, 5, False))
+    grids = [
+        same_launches(standin, run, bundle.run, x, *call)[0].grid for call in [(7, True), (6, False), (103, False)]
+    ]
+    assert grids == [(1, 1, 2), (2, 1, 1), (1, 2, 1)]
+
+
+def test_a_kernels_grid_function_sees_real_bools(standin, bundled):
+    def grid(given):
+        return (1 + (given["stride"] is True),)
+
+    x = standin.tensor(8)
+    bundle = bundled(ferrule.Example(copy, x, x, 8, False, 64, grid=grid))
+    bundle.copy(x, x, 8, True, 64)
+    bundle.copy(x, x, 8, False, 64)
+    assert [each.grid[0] for each in standin.take()] == [2, 1]
 
 
 def test_other_threads_launch_while_one_traces(standin, bundled):

@@ -90,6 +90,7 @@ def kernel_source(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gr
 
     def run(arguments: dict[str, Any]) -> None:
         given = {name: arguments[name] for name in declared} | {name: _unwrapped(arguments[name]) for name in options}
+        given |= _with_real_bools({p.name: given[p.name] for p in fn.params if p.name in given and not p.is_constexpr})
         shape = tuple(arguments[name] for name in sizes) or (formulas.rebound(grid, bound, given) if bound else grid)
         leading = [given.pop(name) for name in fn.arg_names[: len(args)]]
         kernel[shape](*leading, **given)

@@ -25,7 +25,7 @@ _MOST_LISTED = 8
 _LONGEST_REASON = 600
 # A power of two is compiled in up to this many times the largest that an example has.
 _HEADROOM = 8
-_OWN_PACKAGES = ("ferrule", "triton", "torch")
+OWN_PACKAGES = ("ferrule", "triton", "torch")
 
 _thread = threading.local()
 
@@ -45,7 +45,7 @@ class Inexpressible(BaseException):
     """Python did something that C++ cannot repeat. The traced code's own `except Exception` must not hide that."""
 
     def __init__(self, what: str, frame: FrameType | None = None) -> None:
-        if frame := frame_outside(_OWN_PACKAGES, frame or sys._getframe(1)):
+        if frame := frame_outside(OWN_PACKAGES, frame or sys._getframe(1)):
             what += f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
         super().__init__(what)
 
@@ -91,6 +91,7 @@ class Path:
         self.depth = 0
         self.origin: object = None  # stands for one run of the function, with all that is explored aside from it
         self.conversions: list[tuple[FrameType, int, Inexpressible]] = []  # see `Symbol.__index__`
+        self.made_text: Inexpressible | None = None  # see `Symbol.__format__`
         self._script: list[_Decision] = []
         self._decisions: list[_Decision] = []
         self._between: list[Block] = [[]]  # before, between and after the decisions that are not scripted
@@ -283,6 +284,8 @@ class Path:
         run.origin = self.origin or object()
         with run._running():
             work()
+            if run.made_text:
+                raise run.made_text
         block = run._between.pop()
         for position in reversed(range(len(run._script), len(run._decisions))):
             decision = run._decisions[position]

@@ -52,6 +52,17 @@ def _both_ways(operate: Any) -> tuple[Any, Any]:
     return operate, lambda right, left: operate(left, right)
 
 
+def _comparison(compare: Any) -> Any:
+    """The user's code gets a real bool, and so a branch, since a symbol would fail `is True`."""
+
+    def operate(left: Any, right: Any) -> Any:
+        outcome = compare(left, right)
+        is_users = paths.active() and paths.package_of(sys._getframe(1)) not in paths.OWN_PACKAGES
+        return bool(outcome) if is_users and is_symbol(outcome) else outcome
+
+    return operate
+
+
 def _integer_power(base: Node, exponent: Node) -> Node:
     if base.is_constant and base.value == 2:
         return apply("shift_left", constant(1), exponent)
@@ -106,10 +117,11 @@ class Symbol:
     __xor__, __rxor__ = _both_ways(_operator("bit_xor", None))
     __lshift__, __rlshift__ = _both_ways(_operator("shift_left", None))
     __rshift__, __rrshift__ = _both_ways(_operator("shift_right", None))
-    __lt__, __gt__ = _both_ways(_operator("less", "real_less"))
-    __le__, __ge__ = _both_ways(_at_most)
-    __ne__ = _unequal
+    __lt__, __gt__ = map(_comparison, _both_ways(_operator("less", "real_less")))
+    __le__, __ge__ = map(_comparison, _both_ways(_at_most))
+    __ne__ = _comparison(_unequal)
 
+    @_comparison
     def __eq__(self, other: object) -> Any:
         # As a key of the program's own cache, it outlives the tracing.
         return self._hashed == other if self._hashed is not None and not paths.active() else _equal(self, other)
@@ -177,10 +189,20 @@ class Symbol:
         return 1
 
     def __repr__(self) -> str:
-        return self.node.text()
+        return format(self)
 
     def __format__(self, specification: str) -> str:
-        return repr(self)
+        """A name in place of the value does for a log or an error's message, but could mislead any other code."""
+        name, frame = self.node.text(), sys._getframe(1)
+        while frame.f_code.co_name in ("__repr__", "__format__") and paths.package_of(frame) == "ferrule":
+            assert frame.f_back
+            frame = frame.f_back
+        if (path := paths.active()) and paths.package_of(frame) not in ("ferrule", "logging"):
+            if (value := path.known(self.node)) is not None:
+                return format(self.node.kind(value), specification)
+            advice = "Assert its value first, or leave the formatting to `logging`"
+            path.made_text = Inexpressible(f"{name} is turned into text, which needs its value. {advice}", frame)
+        return name
 
     def __copy__(self) -> "Symbol":
         return self
