@@ -13,6 +13,7 @@ from triton.language.extra import libdevice
 import ferrule
 from ferrule import math as fm
 from ferrule.generate import emit
+from ferrule.generate.cpu import binaries
 from tests import test_math
 from tests.ops.selection import WHOLE, some
 from tests.test_math import FLOATS, INTEGERS, STANDARD, WIDE_UNSIGNED, Batch, Case, name_of, tl_type
@@ -90,6 +91,30 @@ def test_tritons_own_casts_saturate_and_round_once(dtype):
     pairs = some(itertools.product(STANDARD, repeat=2), 6, dtype)  # which Halide might take for one cast
     texts = [f"x.to({tl_type(first)}).to({tl_type(second)})" for first, second in pairs]
     check_as_interpreted(texts, x[::7], x[::7], [second for _, second in pairs])
+
+
+def test_no_negative_float_reaches_a_conversion_to_integers(monkeypatch):
+    """Halide makes them all unsigned. Here any CPU answers as one with AVX-512 does, with every bit set."""
+    import halide
+
+    def cast(kind, value, cast=halide.cast):
+        if kind.is_float() or not value.type().is_float():
+            return cast(kind, value)
+        return halide.select(value < 0, cast(kind, halide.Expr(-1)), cast(kind, value))
+
+    monkeypatch.setattr(halide, "cast", cast)
+    monkeypatch.setattr(binaries, "_loaded", {})
+    x = torch.tensor([-2.5, -100.0, -0.5, 7.9, -(2.0**31), -math.inf, math.nan], dtype=torch.float64)
+    texts = ["x.to(tl.int32)", "x.to(tl.float32).to(tl.int64)"]
+    narrow, wide = evaluate(texts, x, x, [torch.int32, torch.int64])
+    assert narrow.tolist() == [-2, -100, 0, 7, -(2**31), -(2**31), 0]
+    assert wide.tolist() == [-2, -100, 0, 7, -(2**31), -(2**63), 0]
+
+    chance = torch.Generator().manual_seed(0)
+    x, y = (1 + torch.rand(20_000, dtype=torch.float64, generator=chance) for _ in range(2))
+    x *= 2.0 ** torch.randint(900, x.shape, generator=chance).double()
+    [found] = evaluate(["libdevice.fmod(x, y)"], x, y, [torch.float64])
+    assert found.tolist() == list(map(math.fmod, x.tolist(), y.tolist()))
 
 
 @dtypes_among([torch.float32, torch.float64], 1)

@@ -67,7 +67,6 @@ def from_integer(value: Expr, is_signed: bool, dtype: str) -> Expr:
 
 def truncated(x: Real, bits: int, is_signed: bool) -> Expr:
     """Float to integer as on a GPU: out of range saturates and NaN gives zero. It has no 8-bit conversion."""
-    end, wide = 1 << max(bits, 16) - is_signed, max(bits, 32)  # Halide would take a signed 16-bit cast for unsigned
+    end, wide = 1 << max(bits, 16) - is_signed, max(bits, 32)
     safe = x.like(0).unless(x < end, x.at_least(-end if is_signed else 0))
-    whole = as_unsigned(hl.cast(hl.Int(wide) if is_signed else hl.UInt(wide), safe.expr))
-    return resized(hl.select(x >= end, unsigned(wide, end - 1), whole), bits)
+    return resized(hl.select(x >= end, unsigned(wide, end - 1), safe.whole(wide)), bits)

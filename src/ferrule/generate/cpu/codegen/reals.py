@@ -108,6 +108,11 @@ class Real:
         """The sum changes nothing and costs nothing, but keeps Halide from making one rounding of two."""
         return Real(hl.cast(hl.Float(width), self.expr)) + -0.0
 
+    def whole(self, bits: int) -> Expr:
+        """Towards zero, in two's complement. Halide makes any such cast unsigned, so it gets no negative number."""
+        size = hl.cast(hl.UInt(bits), abs(self).expr)
+        return hl.select(self.is_negative(), unsigned(bits, 0) - size, size)
+
     def polynomial(self, coefficients: Sequence[float]) -> "Real":
         """The highest power comes first. Even and odd powers go apart, which halves the chain of waits."""
         if len(coefficients) < 5:

@@ -8,7 +8,7 @@ from typing import Any
 import halide as hl
 
 from ferrule.generate.cpu.codegen.elementary import exp, log, log1p, sine_of_half_turns, sqrt
-from ferrule.generate.cpu.codegen.reals import Expr, Real, as_signed, as_unsigned, unsigned
+from ferrule.generate.cpu.codegen.reals import Expr, Real, as_signed, unsigned
 
 # erf(x) / x as a quotient of polynomials in x^2, fitted for the least relative error up to where erf rounds to 1.
 _ERF_ABOVE = (2.05008261e-06, 0.000284883945, 0.00376566067, 0.0527488578, 0.190407454, 1.12837915)
@@ -143,7 +143,7 @@ def _product_modulo(a: Expr, b: Expr, modulus: Expr) -> Expr:
     """A float quotient is off by a few at most. Wrapping integers give what it leaves, which a second one corrects."""
     rest, near, divisor = a * b, _as_double(a) * _as_double(b), _as_double(modulus)
     for _ in range(2):
-        rest -= as_unsigned(hl.cast(hl.Int(64), hl.round((near / divisor).expr))) * modulus
+        rest -= (near / divisor).through(hl.round).whole(64) * modulus
         near = _as_double(rest)
     return hl.select(as_signed(rest) < 0, rest + modulus, rest)
 
