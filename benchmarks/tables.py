@@ -134,7 +134,9 @@ def _headline_plot(lines: list[tuple[str, str, str, float]], path: Path) -> None
 
 def _refresh_readme(suites: dict[str, dict], readme: Path, plot: Path) -> None:
     lines = _headlines(suites)
-    rows = [("", "ferrule", "The fastest peer"), ("---",) * 3, *(line[:3] for line in lines)]
+    gpus = [suites[suite]["gpu"].removeprefix("NVIDIA ") for suite, _ in HEADLINES.values()]
+    rows = [("", "ferrule", "The fastest peer", "GPU"), ("---",) * 4]
+    rows += [(*line[:3], gpu) for line, gpu in zip(lines, gpus, strict=True)]
     readme.write_text(_fill(readme.read_text(), "headlines", "\n".join(f"| {' | '.join(row)} |" for row in rows)))
     if importlib.util.find_spec("matplotlib"):
         _headline_plot(lines, plot)
