@@ -16,6 +16,7 @@ from ferrule.store.catalog import opened
 from ferrule.store.database import Database
 from ferrule.store.merging import merge
 from ferrule.store.records import Problem, Timing
+from tests.store import results as made
 from tests.store.results import stored
 from tests.tune.rig import Rig, blocks, smallest
 
@@ -59,6 +60,24 @@ def test_one_query_fetches_a_kernels_entries(machine):
             sqlalchemy.event.listen(engine, "before_cursor_execute", lambda *event, to=statements: to.append(event[2]))
             assert run(*range(1, 13), cost=smallest) == ([64] * 12, 0)
             assert len(statements) == 1
+
+
+def timings_read(plan):
+    rows = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+    return rows * (plan.get("Relation Name") == "ferrule_timings") + sum(map(timings_read, plan.get("Plans", ())))
+
+
+def test_a_batch_reads_only_its_own_timings_before_the_server_has_statistics(url):
+    results = {made.problem(size): made.history(outcomes=dict.fromkeys(range(64, 84), 10.0)) for size in range(500)}
+    wanted = list(results)[:64]
+    with opened(url, create=True) as catalog:
+        merge(catalog, results.items(), replace=False)
+        connection, statements = catalog.connection, []
+        sqlalchemy.event.listen(connection, "before_cursor_execute", lambda *event: statements.append(event[2:4]))
+        assert list(catalog.histories(wanted)) == [(problem, results[problem]) for problem in wanted]
+        [(query, parameters)] = statements
+        [explained] = connection.exec_driver_sql(f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", parameters).scalar()
+    assert timings_read(explained["Plan"]) == 64 * 20
 
 
 def test_an_outage_costs_nothing_that_is_known(machine, postgres, warnings_logged):

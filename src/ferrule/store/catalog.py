@@ -238,6 +238,10 @@ def _connect(where: str | Path, stack: contextlib.ExitStack, *, create: bool) ->
     connection = stack.enter_context(engine.connect())
     if engine.name == "postgresql":
         connection.exec_driver_sql(f"SET lock_timeout = {round(SERVER_LOCK_WAIT_SECONDS * 1000)}")
+        # Every join here is by key. Until it has statistics, the server takes a batch for a large query, and would
+        # read all timings for each, or compile it.
+        for feature in ("enable_hashjoin", "enable_mergejoin", "jit"):
+            connection.exec_driver_sql(f"SET {feature} = off")
     exists = engines.patiently(engine, lambda: engines.version_of(connection))
     connection.commit()
     return Catalog(name, file, connection if exists else None)
