@@ -102,8 +102,8 @@ def _plot(rows: list[dict], path: Path) -> None:
     _save(figure, path)
 
 
-def _headlines(suites: dict[str, dict]) -> list[tuple[str, str, str, float]]:
-    """Each row's title, ferrule's time, the fastest other library with its time, and the ratio."""
+def _headlines(suites: dict[str, dict]) -> list[tuple[str, str, str, str, float]]:
+    """Each row's title, ferrule's time, the fastest other library with its time, the GPU, and the ratio."""
     lines = []
     for title, (suite, case) in HEADLINES.items():
         row = next((row for row in suites[suite]["rows"] if row["case"] == case), None)
@@ -111,14 +111,15 @@ def _headlines(suites: dict[str, dict]) -> list[tuple[str, str, str, float]]:
             raise SystemExit(f"The README shows {case!r} beside a peer, but {suite}.json has no such row.")
         time, peer = min((time, PEER_TITLES[name]) for name, time in row["peers"].items() if name in PEER_TITLES)
         ours, theirs = (f"{_figure(value)} {row['unit']}" for value in (row["ferrule"], time))
-        lines.append((title, ours, f"{peer}: {theirs}", time / row["ferrule"]))
+        gpu = suites[suite]["gpu"].removeprefix("NVIDIA ")
+        lines.append((title, ours, f"{peer}: {theirs}", gpu, time / row["ferrule"]))
     return lines
 
 
-def _headline_plot(lines: list[tuple[str, str, str, float]], path: Path) -> None:
+def _headline_plot(lines: list[tuple[str, str, str, str, float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    titles, _, _, gains = zip(*lines, strict=True)
+    titles, *_, gains = zip(*lines, strict=True)
     figure = Figure(figsize=(8.5, 0.6 + 0.24 * len(lines)), layout="constrained")
     axes = figure.subplots()
     colours = ["tab:blue" if gain >= 1 else "tab:red" for gain in gains]
@@ -134,9 +135,7 @@ def _headline_plot(lines: list[tuple[str, str, str, float]], path: Path) -> None
 
 def _refresh_readme(suites: dict[str, dict], readme: Path, plot: Path) -> None:
     lines = _headlines(suites)
-    gpus = [suites[suite]["gpu"].removeprefix("NVIDIA ") for suite, _ in HEADLINES.values()]
-    rows = [("", "ferrule", "The fastest peer", "GPU"), ("---",) * 4]
-    rows += [(*line[:3], gpu) for line, gpu in zip(lines, gpus, strict=True)]
+    rows = [("", "ferrule", "The fastest peer", "GPU"), ("---",) * 4, *(line[:4] for line in lines)]
     readme.write_text(_fill(readme.read_text(), "headlines", "\n".join(f"| {' | '.join(row)} |" for row in rows)))
     if importlib.util.find_spec("matplotlib"):
         _headline_plot(lines, plot)
