@@ -12,6 +12,8 @@ import triton
 
 import ferrule
 from examples.export import kernels as example
+from ferrule.hardware.devices import default_device
+from ferrule.triton_api import assembler
 from tests.bundles import cases, kernels
 from tests.bundles.compiled import compile_bundle
 
@@ -70,6 +72,8 @@ def in_python(M, N, K):
 def test_the_examples_give_pythons_bits(program, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     monkeypatch.setenv("TARGETS", ferrule.device().architecture)
+    if assembler.came_too_late(default_device().target):  # by an earlier test's torch.compile
+        monkeypatch.delenv(assembler.VARIABLE)
     if program == "app":
         in_python(512, 256, 256)
     built = subprocess.run([BUILD, tmp_path, program], capture_output=True, text=True)
