@@ -1,6 +1,10 @@
 import dataclasses
 import logging
+import os
+import random
 import sys
+import threading
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -23,7 +27,7 @@ def read_environment(monkeypatch):
 
 
 def test_a_change_takes_effect_at_once_and_a_block_undoes_only_its_own():
-    with ferrule.settings(max_spills=64):
+    try:
         change = ferrule.settings(mode="frozen")
         assert ferrule.settings().mode == "frozen"
         with pytest.raises(KeyError), change, ferrule.settings(mode="background") as inner:
@@ -31,6 +35,69 @@ def test_a_change_takes_effect_at_once_and_a_block_undoes_only_its_own():
             assert inner.mode == "background"
             raise KeyError
         assert (ferrule.settings().mode, ferrule.settings().max_spills) == ("tune", 1)
+    finally:
+        ferrule.settings(max_spills=64)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_each_setting_has_the_value_of_the_latest_call_that_has_not_ended(seed):
+    rng, defaults = random.Random(seed), {"max_spills": 64, "max_key_values": 32}
+    calls, blocks, kept = [defaults], [], []
+    try:
+        for value in range(100, 160):
+            changes = dict.fromkeys(rng.sample(list(defaults), rng.randint(1, 2)), value)
+            action = rng.choice(["plain", "plain, with its result kept", "enter", "enter", "exit", "exit", "drop"])
+            if action == "exit" and blocks:
+                block, ended = blocks.pop(rng.randrange(len(blocks)))
+                block.__exit__(None, None, None)
+                calls.remove(ended)
+            elif action == "drop":
+                kept.clear()
+            elif action != "exit":
+                calls.append(changes)
+                kept.append(ferrule.settings(**changes))
+                if action == "enter":
+                    kept[-1].__enter__()
+                    blocks.append((kept.pop(), changes))
+                elif action == "plain":
+                    kept.pop()
+            expected = {name: each for call in calls for name, each in call.items()}
+            assert {name: getattr(ferrule.settings(), name) for name in defaults} == expected
+    finally:
+        ferrule.settings(**defaults)
+
+
+def test_many_plain_calls_within_a_block_leave_nothing_behind():
+    with ferrule.settings(max_spills=1):
+        tracemalloc.start()
+        for _ in range(2000):
+            ferrule.settings(max_spills=64)
+        grown = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/settings.py")])
+        tracemalloc.stop()
+    assert sum(trace.size for trace in grown.traces) < 20_000 and ferrule.settings().max_spills == 64
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+def test_blocks_end_in_a_child_that_is_forked_while_other_threads_change_settings():
+    stop = threading.Event()
+
+    def churn():
+        while not stop.wait(0.0001):
+            with ferrule.settings(verify=False):
+                pass
+
+    threads = [threading.Thread(target=churn) for _ in range(2)]
+    [thread.start() for thread in threads]
+    statuses = []
+    for _ in range(5):
+        with ferrule.settings(mode="frozen"):
+            child, inside = os.fork(), ferrule.settings().mode
+        if not child:
+            os._exit((inside, ferrule.settings().mode) != ("frozen", "tune"))
+        statuses.append(os.waitpid(child, 0)[1])
+    stop.set()
+    [thread.join() for thread in threads]
+    assert statuses == [0] * 5 and ferrule.settings().verify
 
 
 @pytest.mark.parametrize(
@@ -44,6 +111,8 @@ def test_a_change_takes_effect_at_once_and_a_block_undoes_only_its_own():
         ("snapshot_budget", "1.5GiB", 3 << 29),
         ("snapshot_budget", "0", 0),
         ("cache_dir", "~/kernels", Path.home() / "kernels"),
+        ("cache_dir", " ~/my kernels\r\n", Path.home() / "my kernels"),
+        ("cache_dir", "\t/data/c \r", Path("/data/c")),
         ("cache_dir", "here", Path.cwd() / "here"),
         ("db_url", "sqlite://", "sqlite://"),
     ],
@@ -70,7 +139,7 @@ def test_every_setting_takes_its_default_and_refuses_a_list(field):
         *(("compile_workers", value) for value in (0, -1, 1.5, True)),
         *(("compile_deadline", value) for value in (0, float("nan"), float("inf"), True)),
         *(("snapshot_budget", value) for value in (-1, "lots")),
-        *(("cache_dir", value) for value in ("", "a\0b")),
+        *(("cache_dir", value) for value in ("", " ", "a\0b", "~nobody-by-this-name/c")),
         ("verify", 2),
     ],
 )

@@ -16,6 +16,10 @@ class ArgumentError(FerruleError, TypeError, ValueError):
     """A launch has a missing, unknown, repeated or unusable argument."""
 
 
+class ArgumentOverflowError(ArgumentError, OverflowError):
+    """A number is out of range for its parameter. Triton raises OverflowError."""
+
+
 class DeviceError(FerruleError, ValueError):
     """A launch's tensors are on different devices, or on one that cannot run the kernel."""
 

@@ -1,9 +1,12 @@
 """Every setting, its `FERRULE_*` variable and its validation."""
 
 import dataclasses
+import itertools
 import math
 import os
 import re
+import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,10 +64,18 @@ def _size(value: Any) -> int:
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
+def expand_home(path: str) -> str:
+    if (expanded := os.path.expanduser(path)).startswith("~"):  # which would make a folder of that name
+        raise ValueError(f"must be a path, and no home folder is known for {expanded.partition('/')[0]}")
+    return expanded
+
+
 def _path(value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
+    # Text from a file of variables often carries a blank or a CR. A Path is exact.
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value.strip() if isinstance(value, str) else None
+    if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError("must be a path")
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    return Path(os.path.abspath(expand_home(value)))
 
 
 def _url(value: Any) -> str:
@@ -131,6 +142,12 @@ _SOURCES_OF_WINNERS = ("cache_dir", "db_url", "disable_caches", "retune")
 _lock = Lock()
 _state: dict[str, Settings] = {}
 _generation = 0
+# For each setting that has been changed, its values by the number of the call, oldest first. The last is in force.
+_stacks: dict[str, dict[int, Any]] = {}
+_calls = itertools.count(1)
+# Calls whose result has been dropped, so that no block can end them. The collector adds to this, in any thread.
+_dropped: deque[tuple[int, tuple[str, ...]]] = deque()
+os.register_at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__)  # no child gets half a change
 
 
 def _parse(name: str, value: Any, spelling: str) -> Any:
@@ -184,12 +201,27 @@ def guard(seen: Settings) -> tuple[object, object, object]:
     return _state, "current", seen
 
 
+def _forget_hidden_values() -> None:
+    """What lies beneath a lasting change can never be in force again."""
+    while _dropped:
+        call, names = _dropped.popleft()
+        for stack in map(_stacks.__getitem__, names):
+            while call in stack and (oldest := next(iter(stack))) != call:
+                del stack[oldest]
+
+
+def _install_latest() -> None:
+    _forget_hidden_values()
+    _install(dataclasses.replace(current(), **{name: next(reversed(each.values())) for name, each in _stacks.items()}))
+
+
 class SettingsChange:
     """What `settings()` returns: shows every value as an attribute, and undoes the change as a context manager."""
 
-    def __init__(self, values: Settings, replaced: dict[str, Any]) -> None:
-        self._values = values
-        self._replaced = replaced
+    def __init__(self, values: Settings, call: int, names: tuple[str, ...]) -> None:
+        self._values, self._call, self._names = values, call, names
+        if names:
+            weakref.finalize(self, _dropped.append, (call, names))
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FIELDS:
@@ -209,17 +241,25 @@ class SettingsChange:
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
-            _install(dataclasses.replace(current(), **self._replaced))
+            for name in self._names:
+                _stacks[name].pop(self._call, None)
+            if self._names:
+                _install_latest()
 
 
 def settings(**changes: Any) -> SettingsChange:
-    """Change settings for the whole process, at once. In a `with` statement the change ends with the block."""
+    """Change settings for the whole process, at once. In a `with` statement the change ends with the block.
+
+    A block undoes only its own change: each setting has the value of the latest call that has not ended.
+    """
     for name in changes:
         if name not in _FIELDS:
             raise SettingError(f"{name!r} is not a setting of ferrule. {suggest(name, _FIELDS)}")
     parsed = {name: _parse(name, value, f"The setting {name}") for name, value in changes.items()}
     with _lock:
-        old = current()
+        old, call = current(), next(_calls)
+        for name, value in parsed.items():
+            _stacks.setdefault(name, {0: getattr(old, name)})[call] = value
         if parsed:
-            _install(dataclasses.replace(old, **parsed))
-        return SettingsChange(current(), {name: getattr(old, name) for name in parsed})
+            _install_latest()
+        return SettingsChange(current(), call, tuple(parsed))

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 import ferrule
 from ferrule.errors import DeviceError
 from ferrule.hardware.architectures import ARCHITECTURES
-from ferrule.hardware.devices import parse_target
+from ferrule.hardware.runtime import parse_target
 
 NVIDIA = [name + suffix for name, known in ARCHITECTURES.items() for suffix in known.cuda]
 # The newest PTX of each CUDA release. PTX 8.6 came with a release that was never published.

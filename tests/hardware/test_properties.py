@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 import ferrule
 from ferrule.errors import ArgumentError, DeviceError
-from ferrule.hardware import devices
+from ferrule.hardware import runtime
 
 OF_ONE_PRODUCT = ("model", "multiprocessors", "l2_bytes", "memory_bytes", "clock", "peak_bandwidth")
 
@@ -47,21 +47,29 @@ def test_versions_compare_as_numbers():
     assert ferrule.device("sm_100").min_cuda < ferrule.device("sm_100f").min_cuda < (12, 10)
 
 
-def test_an_architecture_outside_the_table_is_credited_with_nothing():
-    found = ferrule.device("sm_130")
-    assert (found.features, found.shared_memory, found.min_cuda) == (frozenset(), None, None)
+@pytest.mark.parametrize(
+    ("target", "features"),
+    [
+        *((newer, "bf16 fp8 pdl tma") for newer in ("sm_107", "sm_130a")),
+        *((newer, "bf16") for newer in ("gfx1201", "gfx1250", "gfx960")),
+        *((older, "") for older in ("sm_70", "gfx906", "gfx1030")),
+    ],
+)
+def test_an_architecture_outside_the_table_has_only_what_carries_forward(target, features):
+    found = ferrule.device(target)
+    assert (found.features, found.shared_memory, found.min_cuda) == (frozenset(features.split()), None, None)
 
 
 def test_every_way_to_name_a_present_device(standin):
     standin.names[1], standin.capabilities[1] = "Other", (12, 0)
     second = ferrule.device(1)
     assert str(second) == "cuda:1 (Other, sm_120)"
-    for which in ("cuda:1", torch.device("cuda", 1), standin.tensor(1, device=1), devices.gpu(1)):
+    for which in ("cuda:1", torch.device("cuda", 1), standin.tensor(1, device=1), runtime.gpu(1)):
         assert ferrule.device(which) is second
     assert ferrule.device() is ferrule.device("cuda") is ferrule.device(0) is not second
     standin.set_device(1)
     assert ferrule.device() is ferrule.device(torch.device("cuda")) is second
-    assert ferrule.device("cpu") is ferrule.device(torch.ones(1)) is ferrule.device(devices.CPU)
+    assert ferrule.device("cpu") is ferrule.device(torch.ones(1)) is ferrule.device(runtime.CPU)
     with pytest.raises(DeviceError, match=r"no cuda:2\. Give an index from 0 to 1"):
         ferrule.device(2)
 
@@ -72,7 +80,7 @@ def test_the_figures_of_an_h100(standin):
     assert (found.multiprocessors, found.shared_memory, found.memory_bytes) == (132, 232448, 80 << 30)
     assert found.peak_bandwidth == pytest.approx(3.35e12, rel=0.01)
     assert found.peak_flops(32, matrix=False) == pytest.approx(67e12, rel=0.01)
-    assert devices.gpu(0).model == "Stand-in GPU (sm_90, 132 SMs)"  # stored winners are filed under it
+    assert runtime.gpu(0).model == "Stand-in GPU (sm_90, 132 SMs)"  # stored winners are filed under it
 
 
 @pytest.mark.parametrize(
@@ -118,7 +126,7 @@ def test_amds_memory_clock_is_not_its_data_rate(standin, monkeypatch, name, warp
 
 def test_a_driver_that_will_not_tell_leaves_gaps(standin, monkeypatch, warnings_logged):
     answer_with(monkeypatch, standin, lambda _: 1 / 0)
-    devices.gpu(0)
+    runtime.gpu(0)
     assert not warnings_logged()  # what a launch needs does not ask
     found = ferrule.device(0)
     assert (found.clock, found.peak_bandwidth, found.peak_flops(16), found.shared_memory) == (None, None, None, 232448)

@@ -9,7 +9,7 @@ from ferrule.store.current import location
 from ferrule.store.database import Database
 from ferrule.store.ordering import place_of
 from ferrule.store.records import STATUSES, Family, History, Problem, Timing, Winner, to_json
-from ferrule.store.results import Selection
+from ferrule.store.tuning_results import ResultFilter
 
 H100, A100 = "NVIDIA H100 80GB HBM3 (sm_90, 132 SMs)", "NVIDIA A100-SXM4-80GB (sm_80, 108 SMs)"
 
@@ -77,7 +77,7 @@ def store(results, where=None, updated=1.7e9):
 
 def stored(where=None):
     with opened(where or location()) as catalog:
-        return dict(catalog.results(Selection()))
+        return dict(catalog.results(ResultFilter()))
 
 
 def exported(results):

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from ferrule.store import exchange, jsonstream
-from ferrule.store.formats import FormatError
+from ferrule.store.json_files import FormatError
 from ferrule.store.records import History, Problem, Timing, to_json
 from tests.store.results import exported, history, problem, random_results
 from tests.store.test_format import FAMILY, PROBLEM, SAMPLES, TIMINGS, WINNER
@@ -18,7 +18,7 @@ SAMPLE = {
     Problem(FAMILY, '{"M":2048,"N":[1.0,null,"\\u00e9"]}', "{}", "{}", '{"spelt": "otherwise"}', "5b5e7"): History(
         None, {}
     ),
-    Problem.of_incidents(FAMILY): History(None, {TIMINGS[-1].config: TIMINGS[-1]}),
+    Problem.of_crashes(FAMILY): History(None, {TIMINGS[-1].config: TIMINGS[-1]}),
 }
 TEXT = exported({problem(1): history(), problem(2): history()})
 

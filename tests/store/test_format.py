@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ferrule.store import schema
+from ferrule.store import tables
 from ferrule.store.database import Database
 from ferrule.store.records import Family, History, Problem, Timing, Winner
 
@@ -38,24 +38,24 @@ def layout(file):
         return [(name, connection.execute(f"PRAGMA {kind}_info({name})").fetchall()) for kind, name in names]
 
 
-@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, tables.VERSION + 1))
 def test_a_sample_opens_whole(tmp_path, version):
     database = Database(load(version, tmp_path / "sample.db"))
     history = database.history(PROBLEM)
     assert history.winner == WINNER and history.timings == {timing.config: timing for timing in TIMINGS}
     assert database.recall(FAMILY).winners == {PROBLEM: WINNER}
-    assert set(database.recall(FAMILY).suspects.values()) == {TIMINGS[1], TIMINGS[-1]}
+    assert set().union(*database.recall(FAMILY).verdicts.values()) == {TIMINGS[1], TIMINGS[-1]}
     assert database.examine() == 1
 
 
 def test_the_tables_have_not_changed_without_a_new_version(tmp_path):
     Database(tmp_path / "new.db")
-    assert layout(tmp_path / "new.db") == layout(load(schema.VERSION, tmp_path / "sample.db"))
+    assert layout(tmp_path / "new.db") == layout(load(tables.VERSION, tmp_path / "sample.db"))
 
 
 def test_an_older_database_gains_the_current_tables(tmp_path):
     Database(older := load(1, tmp_path / "older.db"))
-    assert layout(older) == layout(load(schema.VERSION, tmp_path / "sample.db"))
+    assert layout(older) == layout(load(tables.VERSION, tmp_path / "sample.db"))
 
 
 def test_an_older_database_that_is_read_only_opens_as_it_is(tmp_path):
@@ -65,10 +65,10 @@ def test_an_older_database_that_is_read_only_opens_as_it_is(tmp_path):
 
 
 @pytest.mark.services
-@pytest.mark.parametrize("version", range(1, schema.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, tables.VERSION + 1))
 def test_a_sample_opens_whole_on_postgresql(postgres, version):
     script = (SAMPLES / f"version_{version}.sql").read_text().replace("DOUBLE", "DOUBLE PRECISION")
     postgres.execute(url := postgres.new_database(), script)
     assert Database(url).history(PROBLEM) == History(WINNER, {timing.config: timing for timing in TIMINGS})
-    assert postgres.execute(url, "SELECT version FROM ferrule_version") == [(schema.VERSION,)]
+    assert postgres.execute(url, "SELECT version FROM ferrule_version") == [(tables.VERSION,)]
     assert Database(url).examine() == 1

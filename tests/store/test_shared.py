@@ -14,8 +14,8 @@ import ferrule
 from ferrule.store import current, engines, server, store
 from ferrule.store.catalog import opened
 from ferrule.store.database import Database
-from ferrule.store.merging import merge
 from ferrule.store.records import Problem, Timing
+from ferrule.store.result_merge import merge
 from tests.store import results as made
 from tests.store.results import stored
 from tests.tune.rig import Rig, blocks, smallest
@@ -56,7 +56,7 @@ def test_one_query_fetches_a_kernels_entries(machine):
     for _ in range(2):  # into an empty copy, and into a full one
         with machine("b"):
             current.current_store().open()
-            statements, engine = [], current.current_store().link._database.engine
+            statements, engine = [], current.current_store().client._database.engine
             sqlalchemy.event.listen(engine, "before_cursor_execute", lambda *event, to=statements: to.append(event[2]))
             assert run(*range(1, 13), cost=smallest) == ([64] * 12, 0)
             assert len(statements) == 1
@@ -177,13 +177,15 @@ def test_a_winner_from_an_outage_outlives_an_unfinished_sweep_on_the_server(mach
 
 
 def test_a_config_that_ended_a_process_in_an_outage_stays_fatal(machine, url):
-    incidents = Problem.of_incidents(PROBLEM.family)
+    incidents = Problem.of_crashes(PROBLEM.family)
     Database(url).record(incidents, [Timing('{"A":1}', "interrupted")], None, fresh=False, seen=None)
     with machine("a"), ferrule.settings(db_url=None):
         current.current_store().record(incidents, [Timing('{"A":2}', "fatal")])
     for name in "ab":
         with machine(name):
-            assert list(current.current_store().recall(PROBLEM.family).suspects) == ['{"A":2}']
+            assert [
+                t.config for each in current.current_store().recall(PROBLEM.family).verdicts.values() for t in each
+            ] == ['{"A":2}']
 
 
 def test_a_key_beyond_the_latest_is_not_written_back(machine, url, monkeypatch):

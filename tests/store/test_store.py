@@ -54,7 +54,7 @@ def impatient(monkeypatch):
 def test_a_restart_runs_no_trials_and_a_warm_call_no_sql(file):
     launch(kernel := tuned(bench := Bench()), bench)
     statements = []
-    engine = current.current_store().link._database.engine
+    engine = current.current_store().client._database.engine
     sqlalchemy.event.listen(engine, "before_cursor_execute", lambda *event: statements.append(event[2]))
     launch(kernel, bench)
     assert not bench.timed and not statements
@@ -171,6 +171,24 @@ def test_bad_rows(file, warnings_logged, change, outdated):
     execute(file, f"UPDATE ferrule_{change};" + "UPDATE ferrule_problems SET search = 'old'" * outdated)
     trials(50, 100)
     assert len(warnings_logged()) <= 1
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sqlite:///~/c/a.db",
+        " sqlite:/// ~/c/a.db \r",
+        "sqlite+pysqlite:///~/c/a.db ?timeout=1",
+        "sqlite:///file:~/c/a.db?uri=true",
+    ],
+)
+def test_the_path_in_a_url_is_read_as_a_folders_is(tmp_path, monkeypatch, warnings_logged, url):
+    (home := tmp_path / "my #1 home").joinpath("c").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(home / "c")
+    with ferrule.settings(db_url=url):
+        assert (trials(), trials()) == (3, 0)
+    assert os.listdir() == ["a.db"] and not warnings_logged()
 
 
 @pytest.mark.parametrize("name", ["with space", "a?b#c", "100%41", "é☃", "me:x@y", "'\""])

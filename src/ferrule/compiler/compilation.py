@@ -19,7 +19,7 @@ _under_way: dict[str, Future[Outcome]] = {}
 after_fork(_under_way.clear)
 _lock = Lock()
 _wanted_by: weakref.WeakKeyDictionary[Future[Outcome], int] = weakref.WeakKeyDictionary()
-# Several keys of a kernel wait for the same binaries, and each object that waits brings a full collection nearer.
+# Keys that wait for the same binary share one request: each live object brings a full garbage collection nearer.
 _waiting: weakref.WeakValueDictionary[tuple[object, ...], Request] = weakref.WeakValueDictionary()
 
 

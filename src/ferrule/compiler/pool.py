@@ -1,4 +1,4 @@
-"""The parent side of the workers: a queue, deadlines, and one thread that minds them."""
+"""The parent's side of the compile pool: a queue, deadlines, and one thread that manages the workers."""
 
 import collections
 import contextlib
@@ -28,7 +28,7 @@ Outcome = tuple[str, Any]
 
 
 def worker_limit() -> int:
-    """As many as there are cores and memory for. The ranks of one machine share both."""
+    """The number of workers that the cores and memory allow. The ranks on one machine share both."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     sharing = max(int(ranks), 1) if ranks.isdigit() else 1
     # A program that goes on serving keeps half of its cores.
@@ -42,7 +42,7 @@ def worker_environment() -> dict[str, str]:
 
 
 def library_path() -> list[str]:
-    """Where this process found what a worker imports. The script's own folder could shadow those modules."""
+    """The entries of `sys.path` that a worker needs. The script's folder is left out, as it could shadow modules."""
     files = [importlib.import_module(name).__file__ or "" for name in ("triton", "ferrule", "cloudpickle")]
     folders = {os.path.dirname(os.path.dirname(file)) for file in files}
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
@@ -50,7 +50,7 @@ def library_path() -> list[str]:
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Blocking, even after `socket.setdefaulttimeout`."""
+    """A pair of sockets that block, even after `socket.setdefaulttimeout`."""
     pair = socket.socketpair()
     for end in pair:
         end.setblocking(True)
@@ -66,7 +66,7 @@ class _Job:
 
 @dataclass
 class _Worker:
-    due: float  # when it is ended, unless it has answered
+    due: float  # the time at which it is killed, unless it has answered
     pid: int | None = None
     job: _Job | None = None
 
@@ -80,7 +80,7 @@ class Pool:
         self._expected = 0  # workers to have ready before their jobs come
         self._broken: str | None = None
         self._server: subprocess.Popen[bytes] | None = None
-        self._sockets: list[socket.socket] = []  # both ends of the wake-up line, then the line to the server
+        self._sockets: list[socket.socket] = []  # both ends of the wake-up pair, then the socket to the server
 
     def start(self, expected: int = 0) -> None:
         """Let the server begin importing Triton, and then fork workers for the `expected` number of jobs."""
@@ -113,7 +113,7 @@ class Pool:
         control, theirs = socket_pair()
         self._sockets[2:] = [control]
         command = [sys.executable, "-P", "-m", "ferrule.compiler.worker", str(theirs.fileno()), str(os.getpid())]
-        # One thread, so that forking is safe. Its own session, so that Ctrl-C is the parent's to handle.
+        # One thread, so that forking is safe. A new session, so that only the parent gets Ctrl-C.
         environment = {**worker_environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(library_path())
         try:
@@ -158,7 +158,7 @@ class Pool:
             connection = idle.pop()
             self._workers[connection].job = job
             self._workers[connection].due = time.monotonic() + job.seconds
-            with contextlib.suppress(OSError):  # its death is heard of next
+            with contextlib.suppress(OSError):  # a dead worker is noticed at the next read
                 connection.send(job.message)
         starting = sum(worker.pid is None for worker in self._workers.values())
         wanted, self._expected = max(len(self._queue) - starting, self._expected), 0
@@ -196,7 +196,7 @@ class Pool:
         worker = self._workers.pop(connection)
         if worker.pid is None:
             self._broken = "the worker process did not start"
-        elif not connection.poll():  # else it has died already, and its number may be reused
+        elif not connection.poll():  # otherwise it has died already, and its pid may be reused
             with contextlib.suppress(OSError):
                 os.killpg(worker.pid, signal.SIGKILL)
         connection.close()

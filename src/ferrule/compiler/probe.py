@@ -13,7 +13,7 @@ def _probe():  # type: ignore[no-untyped-def]
 
 def compile_probe(target: GPUTarget) -> None:
     with settings(disable_caches=True):  # so that it is really compiled, and leaves nothing behind
-        compilation = Compilation(Request(JITFunction(_probe), (), {}, target))
+        compilation = Compilation(Request(JITFunction(_probe), (), {"enable_fp_fusion": True}, target))
         outcome, detail = compilation.future.result()
         if outcome == "unfit":
             raise CompileError(detail)

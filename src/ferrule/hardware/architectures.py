@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ferrule.errors import DeviceError
-from ferrule.hardware.tracing import constant_when_traced
+from ferrule.torch_api.constants import constant_when_traced
 
 Version = tuple[int, int]
 
@@ -64,6 +64,9 @@ ARCHITECTURES = {
     "gfx950": Architecture(160, 2048, "bf16 fp4 fp8", {}, {8: 8192, 16: 4096, 32: 256, 64: 128}, _CDNA_VECTOR, 4),
 }
 
+# The first compute capability with each feature whose instructions need no "a" or "f" target, and so carry forward.
+_IN_PLAIN_PTX = {"bf16": 80, "fp8": 89, "pdl": 90, "tma": 90}
+
 
 class Target(NamedTuple):
     architecture: str
@@ -76,7 +79,7 @@ class Target(NamedTuple):
 
 
 def read_target(name: str) -> Target:
-    """An architecture that the table lacks is taken at its word, since Triton may know it."""
+    """Parse a target's name. An architecture that the table lacks is accepted, since Triton may know it."""
     text = str(name).strip().lower()
     if re.fullmatch(r"gfx[0-9a-f]{3,4}", text):
         return Target(text)
@@ -89,6 +92,17 @@ def read_target(name: str) -> Target:
         variants = ", ".join(target.architecture + suffix for suffix in known.cuda)
         raise DeviceError(f"{name!r} is not a target: there is no such variant. Choose from: {variants}.")
     return target
+
+
+def features_of(target: Target) -> frozenset[str]:
+    """An architecture outside the table has the features that all its vendor's later GPUs keep."""
+    if known := ARCHITECTURES.get(target.architecture):
+        return frozenset(known.features.split())
+    if target.number:
+        return frozenset(feature for feature, since in _IN_PLAIN_PTX.items() if target.number >= since)
+    # CDNA, and RDNA from its third generation. AMD's FP8 formats differ between generations.
+    version = int(target.architecture.removeprefix("gfx"), 16)
+    return frozenset(["bf16"] if version == 0x908 or 0x940 <= version < 0x1000 or version >= 0x1100 else [])
 
 
 def _family(number: int) -> int:

@@ -1,4 +1,4 @@
-"""`ferrule.device`: what is known of a device, or of a target that is only named. No launch asks for this."""
+"""`ferrule.device`: the properties of a device, or of a named target. No launch queries them."""
 
 import functools
 import re
@@ -10,9 +10,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ferrule import log
 from ferrule.errors import ArgumentError, DeviceError, summarize
-from ferrule.hardware.architectures import ARCHITECTURES, Target, Version, covers, read_target
-from ferrule.hardware.devices import Device, default_device, gpu, gpu_count, target_name
-from ferrule.hardware.tracing import constant_when_traced
+from ferrule.hardware.architectures import ARCHITECTURES, Target, Version, covers, features_of, read_target
+from ferrule.hardware.runtime import Device, default_device, gpu, gpu_count, target_name
+from ferrule.torch_api.constants import constant_when_traced
 from ferrule.triton_api import GPUTarget, driver
 
 _BITS = (8, 16, 32, 64)
@@ -20,7 +20,7 @@ _BITS = (8, 16, 32, 64)
 
 @dataclass(frozen=True)
 class Properties:
-    """None stands for what is not known. docs/devices.md describes each field."""
+    """A field is None if it is not known. docs/devices.md describes each field."""
 
     name: str
     vendor: str
@@ -68,6 +68,7 @@ def _named(target: Target) -> Properties:
         target.architecture + target.suffix,
         "nvidia" if number else "amd",
         target.architecture,
+        features_of(target),
         capability=divmod(number, 10) if number else None,
         warp_size=target.warp_size,
     )
@@ -76,7 +77,6 @@ def _named(target: Target) -> Properties:
     reserved_kib = 1 if number and number >= 80 else 0  # CUDA keeps this much of each block's share
     return replace(
         named,
-        features=frozenset(known.features.split()),
         min_cuda=known.cuda.get(target.suffix),
         registers_per_thread=255 if number else 512,
         registers_per_multiprocessor=65536 if number else 131072,
@@ -88,7 +88,7 @@ def _named(target: Target) -> Properties:
 
 
 def _ask_triton(active: Any, index: int) -> dict[str, Any]:
-    """Triton has the clocks on every build, which torch does not."""
+    """The device's properties from Triton, which reports the clocks on every build. torch does not."""
     try:
         return dict(active.utils.get_device_properties(index))
     except Exception as error:
@@ -107,7 +107,7 @@ def _present(active: Any, found: Device) -> Properties:
     by_torch, by_triton = found.runtime.get_device_properties(found.index), _ask_triton(active, found.index)
 
     def reported(name: str) -> Any:
-        return getattr(by_torch, name, None) or None  # a driver says 0 for what it does not know
+        return getattr(by_torch, name, None) or None  # a driver reports 0 for an unknown value
 
     known = ARCHITECTURES.get(named.architecture)
     if named.vendor == "nvidia":
@@ -123,7 +123,7 @@ def _present(active: Any, found: Device) -> Properties:
         model=by_torch.name,
         warp_size=found.target.warp_size,
         registers_per_multiprocessor=registers,
-        # The figure that Triton holds a binary against when it loads one.
+        # The limit that Triton checks a binary against when it loads it.
         shared_memory=by_triton.get("max_shared_mem") or named.shared_memory,
         shared_memory_per_multiprocessor=named.shared_memory_per_multiprocessor
         or reported("shared_memory_per_multiprocessor"),

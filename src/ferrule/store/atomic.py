@@ -1,4 +1,4 @@
-"""Writes a file so that it is either whole or as it was."""
+"""Writes a file atomically."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Literal, TextIO
 
-from ferrule.store.formats import FormatError
+from ferrule.store.json_files import FormatError
 
 
 def _open(path: str, mode: Literal["w", "x"]) -> TextIO:
@@ -36,7 +36,7 @@ def _beside(target: str) -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[TextIO]:
-    """A link is followed. A device or a pipe cannot be replaced, and is written to as it is."""
+    """Open a file for atomic replacement. A symlink is followed. A device or a pipe is written to directly."""
     special = not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path))
     try:
         with _open(path, "w") if special else _beside(os.path.realpath(path)) as file:

@@ -1,12 +1,11 @@
-"""A whole database, as the commands read it.
+"""Reads a whole database, for the commands.
 
-Every read is short and is over before its rows are handed on, so a slow reader never keeps a tuning process from
-writing. Each result is read in one piece. Rows that no ferrule could have written are counted and left out.
+Every read is short and ends before its rows are yielded, so a slow reader never blocks a tuning process's writes. Each
+result is read in one query. Rows that no ferrule could have written are counted and skipped.
 """
 
 import contextlib
 import itertools
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,24 +21,24 @@ from ferrule.store import engines
 from ferrule.store.database import TIMING_COLUMNS
 from ferrule.store.ordering import place_of, sorted_on_disk
 from ferrule.store.passwords import explain, without_password
-from ferrule.store.records import STATUSES, Family, History, Problem, Timing, Winner
-from ferrule.store.results import (
+from ferrule.store.records import Family, History, Problem, Timing, Winner
+from ferrule.store.row_decoding import figure_in, stamp_in, timing_in, winner_in
+from ferrule.store.tables import problems, timings
+from ferrule.store.tuning_results import (
+    CRASHES,
     FAMILY_FIELDS,
-    INCIDENTS,
     MAPPING_FIELDS,
-    MAX_SAMPLES,
     Result,
-    Selection,
+    ResultFilter,
     family_named,
     is_text,
     mapping_fault,
 )
-from ferrule.store.schema import problems, timings
 
 SERVER_LOCK_WAIT_SECONDS = 10
+_UNCOMMITTED_KIB = 256 << 10
 _PAGE = 1000
 _BATCH = 64
-_YEAR_9999 = 253_370_764_800
 
 _FAMILY = [problems.c[name] for name in FAMILY_FIELDS]
 IDENTITY = [problems.c.id, *_FAMILY, *(problems.c[name] for name in (*MAPPING_FIELDS, "subset"))]
@@ -64,11 +63,11 @@ class Overview:
 
 @dataclass(frozen=True)
 class Tally:
-    """How much a family has."""
+    """The counts of one family's results."""
 
     family: Family
     results: int
-    keys: int  # the results without the one for incidents
+    keys: int  # the results, without the crash record
     winners: int
     updated: float
 
@@ -79,24 +78,16 @@ def batches(items: Iterable[_T], size: int = _BATCH) -> Iterator[list[_T]]:
         yield batch
 
 
-def _figure(value: Any) -> float | None:
-    return value if type(value) is float and 0 <= value < math.inf else None
-
-
-def _stamp(value: Any) -> float:
-    return min(_figure(value) or 0.0, _YEAR_9999)
-
-
 def problem_in(row: Sequence[Any]) -> Problem | None:
-    """From the IDENTITY columns, unless they are damaged."""
+    """The problem in a row of the IDENTITY columns, or None if the row is damaged."""
     if not all(map(is_text, row)) or any(map(mapping_fault, row[6:10])):
         return None
     problem = Problem(family_named(*row[1:6]), *row[6:])
     return problem if problem.id == row[0] else None
 
 
-def _narrowing(selection: Selection) -> sql.ColumnElement[bool]:
-    """Spares most rows the journey. `Selection.admits` has the last word."""
+def _narrowing(selection: ResultFilter) -> sql.ColumnElement[bool]:
+    """A coarse SQL filter that avoids fetching most rows. `ResultFilter.admits` does the exact test."""
     starts = [re.split(r"[^A-Za-z0-9_]", pattern)[0] for pattern in selection.kernels]
     if not starts or not all(starts):
         return sql.true()
@@ -105,7 +96,7 @@ def _narrowing(selection: Selection) -> sql.ColumnElement[bool]:
 
 class Catalog:
     def __init__(self, name: str, file: str | None, connection: sql.Connection | None) -> None:
-        """`name` is fit to be shown. Without a connection there is no database yet, which reads as an empty one."""
+        """`name` holds no password. Without a connection there is no database yet, which reads as an empty one."""
         self.name, self.file, self.connection = name, file, connection
         self.damaged = 0
         self._writing = False
@@ -113,7 +104,7 @@ class Catalog:
     def read(self, query: sql.Executable) -> Sequence[Any]:
         if (connection := self.connection) is None:
             return []
-        rows = engines.patiently(connection.engine, lambda: connection.execute(query).all())
+        rows = engines.retry_while_locked(connection.engine, lambda: connection.execute(query).all())
         if not self._writing:
             connection.rollback()
         return rows
@@ -126,12 +117,14 @@ class Catalog:
         try:
             with connection.begin():
                 if connection.engine.name == "sqlite":  # its driver would take the lock only at the first write
-                    engines.patiently(connection.engine, lambda: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+                    # Readers are shut out from the first changed page that no longer fits in memory.
+                    connection.exec_driver_sql(f"PRAGMA cache_spill = -{_UNCOMMITTED_KIB}")
+                    engines.retry_while_locked(connection.engine, lambda: connection.exec_driver_sql("BEGIN IMMEDIATE"))
                 yield connection
         finally:
             self._writing = False
 
-    def _scan(self, selection: Selection) -> Iterator[tuple[bytes, list[Any]]]:
+    def _scan(self, selection: ResultFilter) -> Iterator[tuple[bytes, list[Any]]]:
         query = sql.select(*IDENTITY).where(_narrowing(selection)).order_by(problems.c.id).limit(_PAGE)
         if start := selection.id_prefix:
             # SQLite's LIKE cannot use the index, and a range on a server would depend on its collation.
@@ -149,44 +142,38 @@ class Catalog:
             after = problems.c.id > sql.literal(rows[-1].id)
             rows = self.read(query.where(after)) if len(rows) == _PAGE else []
 
-    def problems(self, selection: Selection) -> Iterator[Problem]:
-        """In the order of `place_of`."""
+    def problems(self, selection: ResultFilter) -> Iterator[Problem]:
+        """The matching problems, in the order of `place_of`."""
         for row in sorted_on_disk(self._scan(selection)):
             yield Problem(family_named(*row[1:6]), *row[6:])
 
     def _winner(self, config: Any, search: Any, checked: Any) -> Winner | None:
-        if config and not mapping_fault(config) and is_text(search) and is_text(checked):
-            return Winner(config, search, checked)
-        self.damaged += bool(config)
-        return None
+        winner = winner_in(config, search, checked)
+        self.damaged += bool(config) and not winner
+        return winner
 
     def _timing(self, row: Sequence[Any]) -> Timing | None:
-        config, status, median, low, high, samples, reason = row
-        median, low, high = _figure(median), _figure(low), _figure(high)
-        measured = status != "timed" or None not in (median, low, high)
-        counted = type(samples) is int and 0 <= samples <= MAX_SAMPLES
-        if measured and counted and status in STATUSES and is_text(reason) and not mapping_fault(config):
-            return Timing(config, status, median, low, high, samples, reason)
-        self.damaged += 1
-        return None
+        timing = timing_in(row)
+        self.damaged += not timing
+        return timing
 
     def histories(self, wanted: Iterable[Problem]) -> Iterator[Result]:
-        """Without those that have been deleted meanwhile."""
+        """The results for these problems, except for any that have been deleted meanwhile."""
         query = sql.select(problems.c.id, *_OUTCOME, *TIMING_COLUMNS)
         query = query.outerjoin_from(problems, timings, problems.c.id == timings.c.problem)
         for batch in batches(wanted):
             found: dict[str, History] = {}
             for row in self.read(query.where(problems.c.id.in_([problem.id for problem in batch]))):
                 if (history := found.get(row[0])) is None:
-                    history = found[row[0]] = History(self._winner(*row[1:4]), {}, _stamp(row[4]))
+                    history = found[row[0]] = History(self._winner(*row[1:4]), {}, stamp_in(row[4]))
                 if row[5] is not None and (timing := self._timing(row[5:])):
                     history.timings[timing.config] = timing
             yield from ((problem, found[problem.id]) for problem in batch if problem.id in found)
 
-    def results(self, selection: Selection) -> Iterator[Result]:
+    def results(self, selection: ResultFilter) -> Iterator[Result]:
         return self.histories(self.problems(selection))
 
-    def overviews(self, selection: Selection) -> Iterator[Overview]:
+    def overviews(self, selection: ResultFilter) -> Iterator[Overview]:
         own = timings.c.problem == problems.c.id
         won = sql.select(timings.c.median_us).where(own, timings.c.config == problems.c.winner)
         median = won.where(timings.c.status == "timed").limit(1).scalar_subquery()
@@ -195,14 +182,14 @@ class Catalog:
             rows = {row[0]: row for row in self.read(query.where(problems.c.id.in_([problem.id for problem in batch])))}
             for problem in batch:
                 if row := rows.get(problem.id):
-                    yield Overview(problem, self._winner(*row[1:4]), _stamp(row[4]), _figure(row[5]), row[6])
+                    yield Overview(problem, self._winner(*row[1:4]), stamp_in(row[4]), figure_in(row[5]), row[6])
 
-    def tallies(self, selection: Selection) -> list[Tally]:
-        keys = sql.func.count(sql.case((problems.c.subset != INCIDENTS, 1)))
+    def tallies(self, selection: ResultFilter) -> list[Tally]:
+        keys = sql.func.count(sql.case((problems.c.subset != CRASHES, 1)))
         figures = sql.func.count(), keys, sql.func.count(problems.c.winner), sql.func.max(problems.c.updated)
         rows = self.read(sql.select(*_FAMILY, *figures).where(_narrowing(selection)).group_by(*_FAMILY))
         found = (
-            Tally(Family(*row[:5]), row[5], row[6], row[7], _stamp(row[8]))
+            Tally(Family(*row[:5]), row[5], row[6], row[7], stamp_in(row[8]))
             for row in rows
             if all(map(is_text, row[:5]))
         )
@@ -216,7 +203,7 @@ def _file_behind(url: sql.URL) -> str | None:
 
 
 def _is_missing(file: str) -> bool:
-    """A file that may not be looked at is not missing."""
+    """False for a file that exists or may exist but cannot be accessed."""
     try:
         os.stat(file)
     except FileNotFoundError:
@@ -234,15 +221,15 @@ def _connect(where: str | Path, stack: contextlib.ExitStack, *, create: bool) ->
     engine = engines.create_engine(where)
     stack.callback(engine.dispose)
     if create:
-        engines.patiently(engine, lambda: engines.prepare(engine))
+        engines.retry_while_locked(engine, lambda: engines.prepare(engine))
     connection = stack.enter_context(engine.connect())
     if engine.name == "postgresql":
         connection.exec_driver_sql(f"SET lock_timeout = {round(SERVER_LOCK_WAIT_SECONDS * 1000)}")
-        # Every join here is by key. Until it has statistics, the server takes a batch for a large query, and would
-        # read all timings for each, or compile it.
+        # Every join here is by key. Until it has statistics, the server mistakes a batch for a large query, and would
+        # scan all timings for each batch, or JIT-compile the query.
         for feature in ("enable_hashjoin", "enable_mergejoin", "jit"):
             connection.exec_driver_sql(f"SET {feature} = off")
-    exists = engines.patiently(engine, lambda: engines.version_of(connection))
+    exists = engines.retry_while_locked(engine, lambda: engines.version_of(connection))
     connection.commit()
     return Catalog(name, file, connection if exists else None)
 
@@ -262,7 +249,7 @@ def _refusal(where: str | Path, error: Exception) -> StoreError:
 
 @contextlib.contextmanager
 def opened(where: str | Path, *, create: bool = False) -> Iterator[Catalog]:
-    """Only `create` makes or upgrades a database. Whatever goes wrong with it is a StoreError, without the password."""
+    """Open the database. Only `create` creates or upgrades it. Any failure is a StoreError, without the password."""
     try:
         with contextlib.ExitStack() as stack:
             try:

@@ -4,15 +4,11 @@ from pathlib import Path
 
 from ferrule.locks import after_fork
 from ferrule.settings import current
-from ferrule.store.folder import cache_folder
+from ferrule.store.folder import local_file
 from ferrule.store.shared import SharedStore
-from ferrule.store.store import Link, Store
+from ferrule.store.store import Client, Store
 
 _open: dict[tuple[str | Path | None, Path | None], Store] = {}
-
-
-def local_file() -> Path:
-    return cache_folder() / "tuning.db"
 
 
 def location() -> str | Path:
@@ -29,7 +25,7 @@ def current_store() -> Store:
     store = _open.get((where, copy))
     if store is None:
         _open.clear()
-        store = _open.setdefault((where, copy), SharedStore(str(where), copy) if copy else Store(Link(where)))
+        store = _open.setdefault((where, copy), SharedStore(str(where), copy) if copy else Store(Client(where)))
     return store
 
 

@@ -1,7 +1,6 @@
-"""The SQL that tuning needs. Everything here may raise; `ferrule.store.store` is what keeps that from a launch."""
+"""The SQL that tuning needs. Everything here may raise; `ferrule.store.store` keeps those errors from a launch."""
 
 import dataclasses
-import json
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,40 +9,31 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sql
 
-from ferrule.store import engines, schema
-from ferrule.store.records import STATUSES, SUSPECT, Family, History, Knowledge, Problem, Timing, Winner
-from ferrule.store.schema import leases, problems, timings
+from ferrule.store import engines, tables
+from ferrule.store.lock_timeout import LockTimeout
+from ferrule.store.records import SUSPECT, Family, History, Knowledge, Problem, Timing, Winner
+from ferrule.store.row_decoding import stamp_in, timing_in, winner_in
+from ferrule.store.tables import leases, problems, timings
+from ferrule.store.tuning_results import is_text, mapping_fault
 from ferrule.triton_api.code import digest_of
 
 MAX_NEIGHBOURS = 4096
-# Copies tell the later of two writes by their stamps, so a writer whose clock is behind still adds this much.
+# Local copies order writes by their timestamps, so a writer whose clock is behind still adds this much.
 LEAST_STAMP_STEP = 1e-3
+_LONGEST_LEASE_SECONDS = 86400
 TIMING_COLUMNS = [timings.c[field.name] for field in dataclasses.fields(Timing)]
 _WINNER_COLUMNS = [problems.c.winner, problems.c.search, problems.c.checked]
 _KEY_COLUMNS = [problems.c[field.name] for field in dataclasses.fields(Problem)[1:]]
 _T = TypeVar("_T")
 
 
-def is_sound(timing: Timing) -> bool:
-    if timing.status != "timed":
-        return timing.status in STATUSES
-    return all(isinstance(us, (int, float)) and us >= 0 for us in (timing.median_us, timing.low_us, timing.high_us))
-
-
-def holds_mappings(*texts: Any) -> bool:
-    """Keys are compared as floats, so an int that is too large for one makes a row unusable."""
-    try:
-        return all(isinstance(json.loads(text, parse_int=lambda digits: float(int(digits))), dict) for text in texts)
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        return False
-
-
-def _winner(config: str | None, search: str, checked: str) -> Winner | None:
-    return Winner(config, search, checked) if config else None
+def _problem(family: Family, *columns: Any) -> Problem | None:
+    *mappings, subset = columns
+    return Problem(family, *columns) if is_text(subset) and not any(map(mapping_fault, mappings)) else None
 
 
 def _sound_timings(rows: Iterable[Sequence[Any]]) -> dict[str, Timing]:
-    return {timing.config: timing for timing in (Timing(*row) for row in rows) if is_sound(timing)}
+    return {timing.config: timing for timing in map(timing_in, rows) if timing}
 
 
 def _outcome(winner: Winner | None) -> dict[str, Any]:
@@ -69,21 +59,28 @@ def _next_stamp(now: float) -> sql.ColumnElement[float]:
 
 
 def lease_clock(engine: sql.Engine) -> sql.ColumnElement[float]:
-    """The server's where it has one, since those of its clients differ."""
+    """The current time in SQL: the server's clock if there is a server, since clients' clocks differ."""
     if engine.name == "postgresql":
         return sql.cast(sql.extract("epoch", sql.func.clock_timestamp()), sql.Double)
     return sql.literal(time.time(), sql.Double)
 
 
+def is_live(engine: sql.Engine) -> sql.ColumnElement[bool]:
+    """Whether a lease is unexpired. An expiry too far ahead comes from damage or a wrong clock, and does not count."""
+    now = lease_clock(engine)
+    return sql.and_(leases.c.expires > now, leases.c.expires < now + _LONGEST_LEASE_SECONDS)
+
+
 class Database:
-    def __init__(self, where: str | Path | sql.Engine) -> None:
+    def __init__(self, where: str | Path | sql.Engine, lock_timeout: LockTimeout | None = None) -> None:
+        self._lock_timeout = lock_timeout
         self.engine = where if isinstance(where, sql.Engine) else engines.create_engine(where)
         self._file = engines.file_of(self.engine.url)
         self.run(lambda _: engines.prepare(self.engine))
 
     def run(self, action: Callable[["Database"], _T]) -> _T:
-        """For an action that may be repeated."""
-        return engines.patiently(self.engine, lambda: action(self))
+        """Run an action, and repeat it while SQLite is locked. It must be safe to repeat."""
+        return engines.retry_while_locked(self.engine, lambda: action(self), self._lock_timeout)
 
     def is_gone(self) -> bool:
         """Whether the file has been deleted since, as clearing the cache folder does."""
@@ -94,25 +91,29 @@ class Database:
             return connection.execute(query).all()
 
     def _write(self, action: Callable[[sql.Connection], _T]) -> _T:
+        def transaction() -> _T:
+            with self.engine.begin() as connection:
+                if self.engine.name == "postgresql":  # an import holds its rows until it ends
+                    connection.exec_driver_sql(f"SET LOCAL lock_timeout = {round(engines.LOCK_WAIT_SECONDS * 1000)}")
+                return action(connection)
+
         try:
-            with self.engine.begin() as connection:
-                return action(connection)
+            return transaction()
         except sql.exc.IntegrityError:  # another process added the same row meanwhile
-            with self.engine.begin() as connection:
-                return action(connection)
+            return transaction()
 
     def history(self, problem: Problem) -> History:
         query = sql.select(*_WINNER_COLUMNS, problems.c.updated, *TIMING_COLUMNS).where(problems.c.id == problem.id)
         rows = self._read(query.outerjoin_from(problems, timings, problems.c.id == timings.c.problem))
         if not rows:
             return History(None, {})
-        return History(_winner(*rows[0][:3]), _sound_timings(row[4:] for row in rows), rows[0][3])
+        return History(winner_in(*rows[0][:3]), _sound_timings(row[4:] for row in rows), stamp_in(rows[0][3]))
 
     def histories(self, family: Family, known: Collection[float] | None = None) -> dict[Problem, History]:
-        """A family's latest problems, in one query. Timings come only with `known`, and only where `updated` is not
-        one of those."""
+        """A family's most recent problems, in one query. Timings are read only if `known` is given, and only for
+        problems whose `updated` is not in it."""
         columns = [problems.c.id, *_KEY_COLUMNS, *_WINNER_COLUMNS, problems.c.updated]
-        incidents_first = sql.case((problems.c.id == Problem.of_incidents(family).id, 0), else_=1)
+        incidents_first = sql.case((problems.c.id == Problem.of_crashes(family).id, 0), else_=1)
         latest = sql.select(*columns).where(problems.c.family == family.id)
         query = latest.order_by(incidents_first, problems.c.updated.desc()).limit(MAX_NEIGHBOURS)
         if known is not None:
@@ -124,37 +125,37 @@ class Database:
             groups.setdefault(row.id, []).append(row)
         found = {}
         for rows in groups.values():
-            _, key, buckets, dtypes, constants, subset, winner, search, checked, updated = rows[0][: len(columns)]
-            if holds_mappings(key, buckets, dtypes, constants, winner or "{}"):
+            _, *identity, winner, search, checked, updated = rows[0][: len(columns)]
+            if problem := _problem(family, *identity):
                 measured = {} if known is None else _sound_timings(row[len(columns) :] for row in rows)
-                history = History(_winner(winner, search, checked), measured, updated)
-                found[Problem(family, key, buckets, dtypes, constants, subset)] = history
+                found[problem] = History(winner_in(winner, search, checked), measured, stamp_in(updated))
         return found
 
     def recall(self, family: Family) -> Knowledge:
-        suspects = self._read(
-            sql.select(*TIMING_COLUMNS)
+        rows = self._read(
+            sql.select(*_KEY_COLUMNS, *TIMING_COLUMNS)
             .join_from(problems, timings, problems.c.id == timings.c.problem)
-            .where(problems.c.family == family.id, schema.IS_SUSPECT)
-            .order_by(timings.c.status.desc())  # so that fatal comes last, and wins
+            .where(problems.c.family == family.id, tables.IS_SUSPECT)
         )
-        return Knowledge(
-            {problem: history.winner for problem, history in self.histories(family).items() if history.winner},
-            _sound_timings(suspects),
-            self.history(Problem.of_incidents(family)).timings,
-        )
+        verdicts: dict[Problem, list[Timing]] = {}
+        for row in rows:
+            problem, timing = _problem(family, *row[: len(_KEY_COLUMNS)]), timing_in(row[len(_KEY_COLUMNS) :])
+            if problem and timing:
+                verdicts.setdefault(problem, []).append(timing)
+        histories = self.histories(family).items()
+        return Knowledge({problem: history.winner for problem, history in histories if history.winner}, verdicts)
 
     def devices(self, compiler: str) -> list[str]:
         query = sql.select(problems.c.device).distinct().where(problems.c.compiler == compiler)
-        return sorted(str(device) for (device,) in self._read(query.where(problems.c.winner.is_not(None))))
+        return sorted(name for (name,) in self._read(query.where(problems.c.winner.is_not(None))) if is_text(name))
 
     def record(
         self, problem: Problem, measured: Sequence[Timing], winner: Winner | None, *, fresh: bool, seen: Winner | None
     ) -> Winner | None:
         """Add or replace timings, and the winner if one is given. `fresh` first drops the problem's old rows.
 
-        Returns the winner that stands. That is another's, if one has come since `seen` from the same search, and
-        has not been found wrong.
+        Returns the store's winner. That is another process's, if it has stored one from the same search since `seen`
+        was read, and that winner has not been found wrong.
         """
 
         def is_condemned(connection: sql.Connection, config: str) -> bool:
@@ -167,7 +168,7 @@ class Database:
             # Writing first locks the row until the commit.
             if not connection.execute(problems.update().where(row).values(updated=_next_stamp(now))).rowcount:
                 connection.execute(problems.insert().values(problem_row(problem, None, now)))
-            standing = _winner(*connection.execute(sql.select(*_WINNER_COLUMNS).where(row)).one())
+            standing = winner_in(*connection.execute(sql.select(*_WINNER_COLUMNS).where(row)).one())
             rival = standing if winner and standing and standing != seen and standing.rivals(winner) else None
             kept, old = measured, timings.delete().where(timings.c.problem == problem.id)
             if rival and not is_condemned(connection, rival.config):
@@ -185,7 +186,7 @@ class Database:
         return self._write(write)
 
     def overwrite(self, histories: Mapping[Problem, History]) -> None:
-        """Make these problems exactly what another database has."""
+        """Replace these problems' rows with another database's histories."""
 
         def write(connection: sql.Connection) -> None:
             ids = [{"old": problem.id} for problem in histories]
@@ -209,9 +210,9 @@ class Database:
             connection.execute(timings.delete().where(blamed, timings.c.problem.in_(owners)))
 
     def claim(self, problem: Problem, holder: str, seconds: float, replaces: Callable[[str], bool]) -> bool:
-        """Take the problem's lease if it is free or expired, or if `replaces` its holder. Else this only reads."""
+        """Take the problem's lease if it is free or expired, or if `replaces(holder)`. Otherwise nothing is written."""
         row = leases.c.problem == problem.id
-        found = self._read(sql.select(leases.c.holder, leases.c.expires > lease_clock(self.engine)).where(row))
+        found = self._read(sql.select(leases.c.holder, is_live(self.engine)).where(row))
         if found and found[0][1] and found[0].holder != holder and not replaces(found[0].holder):
             return False
         terms = {"holder": holder, "expires": lease_clock(self.engine) + seconds}
@@ -240,8 +241,8 @@ class Database:
         with self.engine.connect() as connection:
             if self.engine.name == "sqlite" and (state := connection.scalar(sql.text("PRAGMA quick_check"))) != "ok":
                 raise ValueError(f"it is corrupt: {state}")
-            connection.execute(schema.versions.update().values(version=schema.versions.c.version))
+            connection.execute(tables.versions.update().values(version=tables.versions.c.version))
             connection.rollback()
-            for table in schema.metadata.sorted_tables:
+            for table in tables.metadata.sorted_tables:
                 connection.execute(sql.select(table).limit(1)).all()
             return connection.scalar(sql.select(sql.func.count(problems.c.winner))) or 0

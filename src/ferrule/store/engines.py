@@ -5,12 +5,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 import sqlalchemy as sql
 
-from ferrule.store import schema
+from ferrule.settings import expand_home
+from ferrule.store import tables
+from ferrule.store.lock_timeout import LockTimeout
 
 LOCK_WAIT_SECONDS = 2
+# SQLite does not report how long it waited, so a wait with a budget is made in steps of this length.
+WAIT_STEP_SECONDS = 0.25
 _QUEUE_SECONDS = 30
 _CONNECT_SECONDS = 5
 _SCHEMA_LOCK = int.from_bytes(b"ferrule")
@@ -22,7 +27,17 @@ class NewerSchemaError(Exception):
 
 
 def url_of(where: str | Path) -> sql.URL:
-    return sql.make_url(where) if isinstance(where, str) else sql.URL.create("sqlite", database=str(where))
+    """The URL for a setting's value. The path in an SQLite URL is expanded as the setting `cache_dir` is."""
+    if not isinstance(where, str):
+        return sql.URL.create("sqlite", database=str(where))
+    url = sql.make_url(where)
+    if url.get_backend_name() != "sqlite" or not url.database:
+        return url
+    path = url.database.strip()
+    if url.query.get("uri") and path.startswith("file:"):
+        first, slash, rest = path.removeprefix("file:").lstrip().partition("/")
+        return url.set(database=f"file:{quote(expand_home(first)) if first[:1] == '~' else first}{slash}{rest}")
+    return url.set(database=expand_home(path))
 
 
 def file_of(url: sql.URL) -> str | None:
@@ -43,12 +58,15 @@ def _server_engine(url: sql.URL) -> sql.Engine:
         raise ImportError("psycopg cannot be imported: install ferrule with its `postgres` extra") from error
 
 
-def create_engine(where: str | Path) -> sql.Engine:
+def create_engine(where: str | Path, *, in_steps: bool = False) -> sql.Engine:
     """Imports the driver, but does not connect."""
     url = url_of(where)
     if url.get_backend_name() != "sqlite":
         return _server_engine(url)
-    arguments = {"timeout": LOCK_WAIT_SECONDS, "check_same_thread": False}
+    arguments = {
+        "timeout": min(LOCK_WAIT_SECONDS, WAIT_STEP_SECONDS) if in_steps else LOCK_WAIT_SECONDS,
+        "check_same_thread": False,
+    }
     if url.database in (None, "", ":memory:"):
         return sql.create_engine(url, connect_args=arguments, poolclass=sql.StaticPool)
     if file := file_of(url):
@@ -61,48 +79,55 @@ def _last_write(file: str | None) -> int:
     return os.stat(file).st_mtime_ns if file and os.path.exists(file) else 0
 
 
-def patiently(engine: sql.Engine, action: Callable[[], _T]) -> _T:
-    """SQLite keeps no queue, so among many writers one can lose every time. While others get through, it tries on."""
-    file, give_up = file_of(engine.url), time.monotonic() + _QUEUE_SECONDS
+def retry_while_locked(engine: sql.Engine, action: Callable[[], _T], lock_timeout: LockTimeout | None = None) -> _T:
+    """SQLite has no queue for its lock, so a writer can starve. This retries while other writers make progress."""
+    file, lock_timeout = file_of(engine.url), lock_timeout or LockTimeout(_QUEUE_SECONDS)
+    last_write, since = _last_write(file), time.monotonic()
     while True:
-        before = _last_write(file)
+        started = time.monotonic()
         try:
             return action()
         except sql.exc.OperationalError as error:
-            if "locked" not in str(error.orig) or _last_write(file) == before or time.monotonic() > give_up:
+            if "locked" not in str(error.orig):
+                raise
+            time.sleep(0.001)  # SQLite refuses at once where waiting could deadlock
+            now = time.monotonic()
+            if (latest := _last_write(file)) != last_write:
+                last_write, since = latest, now
+            if not lock_timeout.spend(now - started) or now - since >= LOCK_WAIT_SECONDS:
                 raise
 
 
 def version_of(connection: sql.Connection) -> int:
     """0 for a database without ferrule's tables."""
-    if not sql.inspect(connection).has_table(schema.versions.name):
+    if not sql.inspect(connection).has_table(tables.versions.name):
         return 0
-    found: int = connection.scalar(sql.select(sql.func.max(schema.versions.c.version))) or 0
-    if found > schema.VERSION:
-        raise NewerSchemaError(f"its format is version {found}, and this ferrule reads up to {schema.VERSION}")
+    found: int = connection.scalar(sql.select(sql.func.max(tables.versions.c.version))) or 0
+    if found > tables.VERSION:
+        raise NewerSchemaError(f"its format is version {found}, and this ferrule reads up to {tables.VERSION}")
     return found
 
 
 def _upgrade(engine: sql.Engine) -> None:
-    """Each version so far only adds tables and indexes. Processes that start together take turns."""
+    """Upgrade the tables under a lock. Each version so far only adds tables and indexes."""
     with engine.begin() as connection:
         if engine.name == "postgresql":
             connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
         elif engine.name == "sqlite":
             connection.exec_driver_sql("BEGIN IMMEDIATE")
-        if version_of(connection) < schema.VERSION:
-            schema.metadata.create_all(connection)
-            for table in schema.metadata.sorted_tables:
+        if version_of(connection) < tables.VERSION:
+            tables.metadata.create_all(connection)
+            for table in tables.metadata.sorted_tables:
                 for index in table.indexes:
                     index.create(connection, checkfirst=True)
-            connection.execute(schema.versions.delete())
-            connection.execute(schema.versions.insert().values(version=schema.VERSION))
+            connection.execute(tables.versions.delete())
+            connection.execute(tables.versions.insert().values(version=tables.VERSION))
 
 
 def prepare(engine: sql.Engine) -> None:
     with engine.connect() as connection:
         found = version_of(connection)
-    if found < schema.VERSION:
+    if found < tables.VERSION:
         try:
             _upgrade(engine)
         except sql.exc.DBAPIError:

@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
 from ferrule.errors import suggest
-from ferrule.store.formats import FormatError, check_header
+from ferrule.store.json_files import FormatError, check_header
 from ferrule.store.jsonstream import MAX_VALUE_CHARACTERS, JsonStream
 from ferrule.store.labels import key_label
 from ferrule.store.ordering import natural
 from ferrule.store.records import STATUSES, History, Problem, Timing, Winner, to_json
-from ferrule.store.results import (
+from ferrule.store.tuning_results import (
     FAMILY_FIELDS,
     MAPPING_FIELDS,
     MAX_SAMPLES,
@@ -38,7 +38,7 @@ _TIMING_FIELDS = _TIMING_NEEDS | {*_FIGURES, "samples", "reason"}
 
 @functools.lru_cache(maxsize=4096)
 def _embedded(text: str) -> str:
-    """An identity is a digest of the text itself, so one that parsing would respell goes as a string."""
+    """JSON text to embed in the file. Ids are digests of the exact text, so non-canonical text goes as a string."""
     return text if to_json(json.loads(text)) == text else json.dumps(text)
 
 
@@ -81,7 +81,7 @@ def write(file: IO[str], results: Iterable[Result]) -> tuple[int, int]:
 
 
 class _Invalid(Exception):
-    """Its text begins with the path to the value, which each level adds to on the way out."""
+    """The message begins with the path to the bad value, which each enclosing level extends."""
 
 
 def _wrong(name: str, wanted: str, value: Any) -> _Invalid:
@@ -167,7 +167,7 @@ def _result(item: Any, seen: set[str]) -> Result:
 
 
 def _results(stream: JsonStream, faults: list[FormatError] | None) -> Iterator[Result]:
-    """With `faults`, the first is put there instead of being raised."""
+    """If `faults` is a list, the first error is appended to it and not raised."""
     seen: set[str] = set()
     for index in stream.each("[]"):
         line, item = stream.line, stream.value()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ferrule.store.formats import FormatError
+from ferrule.store.json_files import FormatError
 
 MAX_VALUE_CHARACTERS = 16 << 20
 _CHUNK = 1 << 18
@@ -19,7 +19,7 @@ class _RepeatedName(Exception):
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Python would let the last of two win, and a badly resolved merge is how there come to be two."""
+    """Refuses repeated names, which a badly resolved merge leaves behind. Python's parser would keep the last."""
     found = dict(pairs)
     if len(found) < len(pairs):
         raise _RepeatedName(Counter(name for name, _ in pairs).most_common(1)[0][0])

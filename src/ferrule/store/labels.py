@@ -1,4 +1,4 @@
-"""Stored values in the words that the commands and the report share."""
+"""Formats stored values for the commands and the report."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ferrule.store.records import Family, Problem
-from ferrule.store.results import is_incidents
+from ferrule.store.tuning_results import is_crash_record
 
 SHORT_ID = 10
 
@@ -43,8 +43,8 @@ def shape_label(problem: Problem) -> str:
 
 
 def key_label(problem: Problem) -> str:
-    """The key as `ferrule run` shows it, and then whatever else tells it from its neighbours."""
-    if is_incidents(problem):
+    """The key as `ferrule run` shows it, followed by the constants and any subset."""
+    if is_crash_record(problem):
         return "(any key)"
     constants = pairs_label(json.loads(problem.constants))
     parts = shape_label(problem), dtypes_label(problem), constants and f"[{constants}]", problem.subset and "(subset)"
@@ -56,7 +56,7 @@ def family_label(family: Family) -> str:
 
 
 def figure(value: float | None) -> str:
-    """Four digits, or as many as lie before the point."""
+    """Four significant digits, or all the digits before the point."""
     if value is None:
         return "-"
     return f"{value:.0f}" if 1000 <= value < 1e12 else re.sub(r"\.$", "", f"{value:#.4g}")

@@ -1,4 +1,4 @@
-"""The right to tune one problem, which lasts for as long as its holder goes on renewing it."""
+"""Leases: the exclusive right to tune one problem, which lasts while its holder renews it."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ _serial = itertools.count()
 
 @functools.cache
 def _machine() -> str:
-    """Equal for processes that see the same process numbers."""
+    """An id that is equal for processes in the same PID namespace."""
     try:
         return digest_of(Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid"))
     except OSError:
@@ -31,7 +31,7 @@ def _machine() -> str:
 
 
 def has_ended(holder: str) -> bool:
-    """Known only of a process on this machine. For any other, its lease has to expire."""
+    """Whether a holder is known to be dead. A holder on another machine never is: its lease has to expire."""
     machine, process, *_ = [*str(holder).split(), "", ""]
     if machine != _machine() or not process.isdecimal() or len(process) > 8:
         return False
@@ -47,7 +47,7 @@ class _Keeper:
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._held: dict[str, tuple[Store, float]] = {}  # with the time of the last renewal
+        self._held: dict[str, tuple[Store, float]] = {}  # each with the time at which renewals stop
         self._running = False
 
     def add(self, holder: str, store: Store, seconds: float) -> None:
@@ -83,7 +83,7 @@ def _leave_the_parents_leases() -> None:
 
 
 class Lease:
-    """A holder in the `background` goes only as fast as its program's calls come, so any other may take over."""
+    """A `background` holder advances only as its program's calls arrive, so a foreground tuning may take its lease."""
 
     def __init__(self, store: Store, problem: Problem, *, background: bool = False) -> None:
         self._store, self._problem, self._background = store, problem, background
@@ -93,10 +93,10 @@ class Lease:
         return has_ended(holder) or (str(holder).endswith(_BACKGROUND) and not self._background)
 
     def claim(self) -> bool:
-        """Without waiting."""
+        """Try to take the lease, without waiting."""
         claimed = self._store.claim(self._problem, self._holder, LEASE_SECONDS, self._may_replace)
         if claimed:
-            # The calls that a background sweep lives on may stop for good.
+            # The calls that drive a background sweep may stop for good, so its lease is renewed only for a while.
             _keeper.add(self._holder, self._store, current().lease_wait if self._background else math.inf)
         return claimed
 

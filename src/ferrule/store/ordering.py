@@ -27,7 +27,7 @@ def place_of(problem: Problem) -> bytes:
 
 
 def sorted_on_disk(items: Iterable[tuple[bytes, Any]]) -> Iterator[Any]:
-    """JSON values by their places. SQLite's nameless database moves to a temporary file past a few megabytes."""
+    """Sort JSON values by their keys, in a temporary SQLite database that spills to disk past a few megabytes."""
     try:
         with contextlib.closing(sqlite3.connect("")) as spool:
             spool.execute("CREATE TABLE items (place BLOB, item TEXT)")

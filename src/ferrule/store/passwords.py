@@ -1,4 +1,4 @@
-"""Keeps a database's password out of whatever is shown."""
+"""Removes a database's password from messages."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 
 def _secrets(where: str | Path) -> list[str]:
-    """Read loosely, because a password with an unescaped character is the usual reason that a URL fails."""
+    """The passwords in a URL. Parsing is loose, because an unescaped character in a password is the usual error."""
     if isinstance(where, Path):
         return []
     found = re.findall(r"(?i)(?:password|passwd|pwd|token|secret)(?:=|%3D)((?:[^&]|&(?!\w+=))+)", where)
@@ -18,7 +18,7 @@ def _secrets(where: str | Path) -> list[str]:
 def without_password(text: object, where: str | Path) -> str:
     """A driver's message may quote a piece of a password that it took for the host or the port."""
     whole = [form for secret in _secrets(where) for form in (secret, unquote(secret))]
-    # What follows an @ is read as a list of hosts, which may be cut up and quoted in any way.
+    # A driver reads the text after an @ as a list of hosts, which it may split and quote in any way.
     parts = [part for secret in whole for part in re.split(r"\W" if "@" in secret else "[:/?&]", secret)]
     pieces = {*whole, *parts} - {""}
     if not pieces:
@@ -28,7 +28,7 @@ def without_password(text: object, where: str | Path) -> str:
 
 
 def explain(where: str | Path, error: Exception) -> str:
-    """The database and what is wrong with it, fit to be shown."""
+    """The database and its error, as text without the password."""
     cause = getattr(error, "orig", None) or error
     reason = without_password(cause, where).strip().partition("\n")[0] or type(cause).__name__
     return f"{without_password(where, where)}: {reason}"

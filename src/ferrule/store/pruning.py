@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import sqlalchemy as sql
 
 from ferrule.store.catalog import Catalog, Tally, batches
-from ferrule.store.database import lease_clock
-from ferrule.store.engines import patiently
+from ferrule.store.database import is_live
+from ferrule.store.engines import retry_while_locked
 from ferrule.store.labels import SHORT_ID
 from ferrule.store.ordering import place_of
 from ferrule.store.records import Problem
-from ferrule.store.schema import leases, problems, timings
+from ferrule.store.tables import leases, problems, timings
 
 _DAY = 86400
 
@@ -33,12 +33,12 @@ class Rules:
 @dataclass(frozen=True)
 class Verdict:
     tally: Tally
-    delete: bool  # otherwise it is suspected, and kept
+    delete: bool  # False: the family is only suspected, and kept
     reason: str
 
 
 def _release(text: str) -> tuple[int, ...] | None:
-    """3.10 comes after 3.9, and 3.8 is 3.8.0. What follows the numbers, as in 3.8.0+git1a2b, does not count."""
+    """A Triton version as numbers: 3.10 follows 3.9, 3.8 equals 3.8.0, and a suffix such as +git1a2b is ignored."""
     found = re.match(r"triton ([0-9]{1,9}(?:\.[0-9]{1,9})*)", text)
     return tuple(map(int, re.sub(r"(\.0+)+$", "", found[1]).split("."))) if found else None
 
@@ -99,7 +99,7 @@ class _Judge:
 
 def judge(tallies: Sequence[Tally], rules: Rules) -> list[Verdict]:
     """A family that gives no cause for suspicion gets no verdict."""
-    in_order = sorted(tallies, key=lambda tally: place_of(Problem.of_incidents(tally.family)))
+    in_order = sorted(tallies, key=lambda tally: place_of(Problem.of_crashes(tally.family)))
     return list(filter(None, map(_Judge(tallies, rules).verdict, in_order)))
 
 
@@ -111,7 +111,7 @@ class Removed:
 
 
 def _doomed(connection: sql.Connection, doomed: Sequence[Tally], *, lock: bool) -> Iterator[list[str]]:
-    """What has been written since the verdict is in use after all."""
+    """Batches of problem ids to delete. A problem that was written since the verdict is in use, and is spared."""
     for batch in batches(doomed):
         judged = {tally.family.id: tally.updated for tally in batch}
         query = sql.select(problems.c.id, problems.c.family, problems.c.updated).where(problems.c.family.in_(judged))
@@ -131,16 +131,16 @@ def _sweep(connection: sql.Connection, doomed: Sequence[Tally], *, dry_run: bool
         removed.results += remove(problems, problems.c.id.in_(ids))
         removed.timings += remove(timings, timings.c.problem.in_(ids))
     if sql.inspect(connection).has_table(leases.name):  # version 1 has none
-        removed.leases = remove(leases, leases.c.expires <= lease_clock(connection.engine))
+        removed.leases = remove(leases, ~is_live(connection.engine))
     return removed
 
 
 def carry_out(catalog: Catalog, verdicts: Sequence[Verdict], *, dry_run: bool) -> Removed:
-    """All or nothing. A dry run only counts."""
+    """Delete in one transaction. A dry run only counts."""
     doomed = [verdict.tally for verdict in verdicts if verdict.delete]
     if (connection := catalog.connection) is None:
         return Removed()
     if dry_run:
-        return patiently(connection.engine, lambda: _sweep(connection, doomed, dry_run=True))
+        return retry_while_locked(connection.engine, lambda: _sweep(connection, doomed, dry_run=True))
     with catalog.transaction():
         return _sweep(connection, doomed, dry_run=False)

@@ -1,4 +1,4 @@
-"""A link to a database on a server, which may stop answering without ever closing the connection."""
+"""A client for a database server, which may stop answering without ever closing the connection."""
 
 import queue
 import threading
@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ferrule.locks import Lock
-from ferrule.store.store import Link, T
+from ferrule.store.store import Client, T
 
 ANSWER_SECONDS = 10.0
 # A server takes about a hundred connections, and a fleet has more processes than that.
@@ -16,8 +16,8 @@ IDLE_SECONDS = 3.0
 _Errands = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 
 
-class ServerLink(Link):
-    """A thread does the talking, so that the caller can stop waiting. It ends, and disconnects, when idle."""
+class ServerClient(Client):
+    """Queries run on a thread, so that the caller can time out. The thread disconnects and ends when idle."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url, "The local copy is used until it is back.")
@@ -38,7 +38,7 @@ class ServerLink(Link):
             raise TimeoutError(f"no answer within {ANSWER_SECONDS:g} s") from None
         finally:
             if not answer.done():
-                self._errands = None  # that thread is stuck, so the next errand gets another
+                self._errands = None  # the thread is stuck, so the next query starts another
 
     def _serve(self, errands: _Errands) -> None:
         while True:

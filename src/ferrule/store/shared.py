@@ -1,7 +1,7 @@
-"""A store on a server, read through a copy on this machine.
+"""A store on a server, with a local copy as a read-through cache.
 
-The server decides. The copy answers for what it already has, carries on through an outage, and afterwards offers the
-server whatever was tuned meanwhile.
+The server is authoritative. The copy serves the results that it has, takes writes during an outage, and afterwards
+sends the server the results that were tuned meanwhile.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ferrule.store.records import SUSPECT, Family, History, Knowledge, Problem, Timing, Winner
-from ferrule.store.server import ServerLink
-from ferrule.store.store import Link, Store, T
+from ferrule.store.server import ServerClient
+from ferrule.store.store import Client, Store, T
 
 if TYPE_CHECKING:
     from ferrule.store.database import Database
 
 
-class _CopyLink(Link):
+class _CopyClient(Client):
     """A machine that cannot keep the file, as with a read-only home, keeps its copy in memory."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(file, "This process keeps its copy of the shared database in memory.")
-        self._memory = Link("sqlite://")
-        self.families: set[Family] = set()  # those in use
+        self._memory = Client("sqlite://")
+        self.families: set[Family] = set()  # the families that this process uses
         self._moved: set[Family] = set()
 
     def _move(self, family: Family) -> None:
-        """A file that cannot be written may still be read."""
+        """Copy a family's results from the file, which may be readable though not writable, into memory."""
         known: dict[Problem, History] = super().attempt("read", lambda database: database.histories(family, ()), {})
         self._memory.attempt("write", lambda database: database.overwrite(known), None)
 
@@ -42,7 +42,7 @@ class _CopyLink(Link):
 
 
 def _is_ahead(ours: History, theirs: History | None) -> bool:
-    """Whether the copy has what the server lacks: the problem, a winner, or the outcome of a later search."""
+    """Whether the copy has something that the server lacks: the problem, a winner, or the outcome of a later search."""
     if theirs is None or not theirs.updated:
         return True
     if ours.winner and not theirs.winner:
@@ -57,17 +57,17 @@ def _is_ahead(ours: History, theirs: History | None) -> bool:
 
 class SharedStore(Store):
     def __init__(self, url: str, file: Path) -> None:
-        super().__init__(ServerLink(url))
-        self._copy_link = _CopyLink(file)
-        self._copy = Store(self._copy_link)
+        super().__init__(ServerClient(url))
+        self._copy_client = _CopyClient(file)
+        self._copy = Store(self._copy_client)
         self._unsent: dict[Problem, Winner | None] = {}  # with the winner that this process set out to replace
         self._claimed_on_copy: set[str] = set()
 
     def _keep(self, histories: dict[Problem, History]) -> None:
-        self._copy.link.attempt("write", lambda database: database.overwrite(histories), None)
+        self._copy.client.attempt("write", lambda database: database.overwrite(histories), None)
 
     def _fetch(self, problem: Problem) -> History | None:
-        return self.link.attempt("read", lambda database: database.history(problem), None)
+        return self.client.attempt("read", lambda database: database.history(problem), None)
 
     def _offer(self, problem: Problem) -> None:
         ours, unsent, replaced = self._copy.latest(problem), problem in self._unsent, self._unsent.get(problem)
@@ -79,12 +79,12 @@ class SharedStore(Store):
                 return theirs
             news = [t for t in ours.timings.values() if ahead or t.status in SUSPECT or t.config not in theirs.timings]
             winner = ours.winner if ahead else None
-            # The server's verdicts stay, but for one on a config that has since been checked and has won.
+            # The server's verdicts stay, unless the config has since been verified and has won.
             news = [t for t in news if not theirs.condemns(t.config) or (winner and t.config == winner.config)]
             database.record(problem, news, winner, fresh=False, seen=theirs.winner)
             return database.history(problem)
 
-        if theirs := self.link.attempt("write", offer, None):
+        if theirs := self.client.attempt("write", offer, None):
             self._unsent.pop(problem, None)
             self._keep({problem: theirs})
 
@@ -106,16 +106,16 @@ class SharedStore(Store):
             self._offer(problem)
 
     def _synchronize(self, family: Family) -> None:
-        ours: dict[Problem, History] = self._copy.link.attempt("read", lambda db: db.histories(family), {})
+        ours: dict[Problem, History] = self._copy.client.attempt("read", lambda db: db.histories(family), {})
         stamps = {history.updated for history in ours.values() if isinstance(history.updated, float)}
-        if (theirs := self.link.attempt("read", lambda db: db.histories(family, stamps), None)) is not None:
+        if (theirs := self.client.attempt("read", lambda db: db.histories(family, stamps), None)) is not None:
             self._reconcile(ours, theirs)
 
     def recall(self, family: Family) -> Knowledge:
-        self._copy_link.families.add(family)
-        failures = self._copy.link.failures
+        self._copy_client.families.add(family)
+        failures = self._copy.client.failures
         self._synchronize(family)
-        if self._copy.link.failures != failures:  # the copy has moved to memory
+        if self._copy.client.failures != failures:  # the copy has moved to memory
             self._synchronize(family)
         return self._copy.recall(family)
 
@@ -128,7 +128,7 @@ class SharedStore(Store):
         if theirs is None:
             return ours
         if not theirs.winner and not ours.updated:
-            return theirs  # a sweep under way is not worth a copy
+            return theirs  # an unfinished sweep is not worth copying
         self._reconcile({problem: ours} if ours.updated else {}, {problem: theirs} if theirs.updated else {})
         return self._copy.latest(problem) if ours.updated and _is_ahead(ours, theirs) else theirs
 
@@ -151,8 +151,8 @@ class SharedStore(Store):
             database.record(problem, timings, winner, fresh=fresh, seen=seen)
             return database.history(problem)
 
-        if theirs := self.link.attempt("write", record, None):
-            if winner or fresh or problem == Problem.of_incidents(problem.family):
+        if theirs := self.client.attempt("write", record, None):
+            if winner or fresh or problem == Problem.of_crashes(problem.family):
                 self._keep({problem: theirs})
             return theirs.winner
         standing = self._copy.record(problem, timings, winner, fresh=fresh, seen=seen)
@@ -164,7 +164,7 @@ class SharedStore(Store):
         self._copy.pardon(family)
 
     def claim(self, problem: Problem, holder: str, seconds: float, replaces: Callable[[str], bool]) -> bool:
-        claimed = self.link.attempt("write", lambda db: db.claim(problem, holder, seconds, replaces), None)
+        claimed = self.client.attempt("write", lambda db: db.claim(problem, holder, seconds, replaces), None)
         # Without the server, the processes of one machine can still agree.
         if claimed is None and (claimed := self._copy.claim(problem, holder, seconds, replaces)):
             self._claimed_on_copy.add(holder)

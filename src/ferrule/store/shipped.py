@@ -13,7 +13,7 @@ from ferrule import log
 from ferrule.errors import summarize
 from ferrule.locks import Lock
 from ferrule.store import exchange
-from ferrule.store.formats import FormatError
+from ferrule.store.json_files import FormatError, read_at_most
 from ferrule.store.records import Family, History, Problem
 
 FILE_NAME = "ferrule-results.json"
@@ -34,7 +34,7 @@ def _unimported_folders(module: str) -> Iterator[str]:
 
 
 def _folders(module: str) -> Iterator[str]:
-    """The module's own, and then those of the packages around it."""
+    """The module's folder, and then the folders of its enclosing packages."""
     loaded = sys.modules.get(module)
     if loaded is None:
         yield from _unimported_folders(module)
@@ -49,7 +49,7 @@ def _folders(module: str) -> Iterator[str]:
 def _from_archive(path: str) -> bytes | None:
     try:
         return zipimport.zipimporter(os.path.dirname(path)).get_data(path)
-    except (zipimport.ZipImportError, OSError):  # how it says that there is no such archive, or no such member
+    except (zipimport.ZipImportError, OSError):  # there is no such archive, or no such member
         return None
 
 
@@ -62,7 +62,7 @@ def _bytes_of(path: str) -> bytes | None:
     except NotADirectoryError:
         return _from_archive(path)
     with open(path, "rb") as file:
-        return file.read(MAX_BYTES + 1)
+        return bytes(read_at_most(file, MAX_BYTES + 1))
 
 
 def _parse(path: str) -> _Contents:
@@ -100,12 +100,12 @@ def _files_of(module: str) -> list[_Contents]:
 
 
 def home_of(fn: Any) -> str:
-    """The module whose package may ship a kernel's results. A generated kernel's is that of its scalar function."""
+    """The module whose package may ship a kernel's results. For a generated kernel, its scalar function's module."""
     return str(getattr(fn, "_ferrule_home", fn.__module__))
 
 
 def shipped_with(module: str, family: Family) -> dict[Problem, History]:
-    """Where several files have a problem, the one nearest to the module comes first."""
+    """The shipped results for a family. Where several files have a problem, the file nearest to the module wins."""
     found: dict[Problem, History] = {}
     for contents in _files_of(module):
         for problem, history in contents.get(family, {}).items():

@@ -1,4 +1,4 @@
-"""The store as a launch sees it: it answers with nothing rather than fail."""
+"""The store as a launch uses it: after any database error it returns empty results, and never raises."""
 
 import os
 import time
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ferrule import log
 from ferrule.locks import Lock
+from ferrule.store.lock_timeout import CALL_SECONDS, LockTimeout
 from ferrule.store.passwords import explain
 from ferrule.store.records import Family, History, Knowledge, Problem, Timing, Winner
 from ferrule.triton_api.disk_cache import is_writable
@@ -24,11 +25,12 @@ _in_sqlite = Lock()
 os.register_at_fork(before=_in_sqlite.__enter__, after_in_parent=_in_sqlite.__exit__)
 
 
-class Link:
-    """One database. After a failure, reading or writing pauses, so that a dead one is not waited for each time."""
+class Client:
+    """Accesses one database. After a failure it backs off, so that calls do not each wait for a dead database."""
 
     def __init__(self, where: str | Path | None, consequence: str = "Results are kept in memory only.") -> None:
         self.where, self.failures = where, 0
+        self.lock_timeout = LockTimeout(CALL_SECONDS)
         self._consequence = consequence
         self._lock = Lock()
         self._database: Database | None = None
@@ -43,8 +45,8 @@ class Link:
         if self._database is None or self._database.is_gone():
             from ferrule.store import database, engines  # importing SQLAlchemy takes 0.2 s
 
-            engine = engines.create_engine(where)
-            self._database = self._run(lambda: database.Database(engine))
+            engine = engines.create_engine(where, in_steps=True)
+            self._database = self._run(lambda: database.Database(engine, self.lock_timeout))
         return self._database
 
     def attempt(self, access: str, action: Callable[["Database"], T], otherwise: T) -> T:
@@ -76,24 +78,24 @@ class Link:
         )
 
     def leave_connections(self) -> None:
-        """In a forked child: the open connections are the parent's."""
-        if self._database and self._database.engine.name != "sqlite":  # which has one only as a database in memory
+        """In a forked child: drop the pooled connections without closing them, since the parent still uses them."""
+        if self._database and self._database.engine.name != "sqlite":  # SQLite keeps one only for an in-memory database
             self._database.engine.dispose(close=False)
 
 
 class Store:
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, client: Client) -> None:
+        self.client = client
         self._lost_a_write = False
 
     def is_new(self) -> bool:
-        """Whether it is known to hold nothing, without opening it."""
-        where = self.link.where
+        """Whether the store is known to be empty, without opening it."""
+        where = self.client.where
         try:
             if isinstance(where, Path):
                 where.stat()
         except OSError as error:
-            return isinstance(error, FileNotFoundError)  # any other is for opening it to report
+            return isinstance(error, FileNotFoundError)  # opening the store reports any other error
         return where is None
 
     def has_stored_all(self) -> bool:
@@ -101,20 +103,21 @@ class Store:
         return not self._lost_a_write
 
     def open(self) -> None:
-        self.link.attempt("read", lambda database: None, None)
+        self.client.attempt("read", lambda database: None, None)
 
     def recall(self, family: Family) -> Knowledge:
-        return self.link.attempt("read", lambda database: database.recall(family), Knowledge())
+        return self.client.attempt("read", lambda database: database.recall(family), Knowledge())
 
     def devices(self, compiler: str) -> list[str]:
-        """The models that have winners from this compiler."""
-        return self.link.attempt("read", lambda database: database.devices(compiler), [])
+        """The GPU models that have winners from this compiler."""
+        return self.client.attempt("read", lambda database: database.devices(compiler), [])
 
     def latest(self, problem: Problem) -> History:
-        return self.link.attempt("read", lambda database: database.history(problem), History(None, {}))
+        self.client.lock_timeout.turn_to(problem)
+        return self.client.attempt("read", lambda database: database.history(problem), History(None, {}))
 
     def history(self, problem: Problem) -> History:
-        """As `latest`, but a winner that this machine knows of will do."""
+        """As `latest`, but a winner in the local copy is returned without asking the server."""
         return self.latest(problem)
 
     def record(
@@ -126,25 +129,26 @@ class Store:
         fresh: bool = False,
         seen: Winner | None = None,
     ) -> Winner | None:
-        """Returns the winner that stands: another process's, if it finished the same search since `seen` was read."""
-        done: list[Winner | None] = self.link.attempt(
+        """Returns the store's winner: another process's, if it finished the same search since `seen` was read."""
+        done: list[Winner | None] = self.client.attempt(
             "write", lambda db: [db.record(problem, timings, winner, fresh=fresh, seen=seen)], []
         )
         self._lost_a_write |= not done
         return done[0] if done else winner
 
     def pardon(self, family: Family) -> None:
-        self.link.attempt("write", lambda database: database.pardon(family), None)
+        self.client.attempt("write", lambda database: database.pardon(family), None)
 
     def claim(self, problem: Problem, holder: str, seconds: float, replaces: Callable[[str], bool]) -> bool:
-        """False only while another is known to hold the lease."""
-        return self.link.attempt("write", lambda database: database.claim(problem, holder, seconds, replaces), True)
+        """Take the lease. False only while another process is known to hold it."""
+        self.client.lock_timeout.turn_to(problem)
+        return self.client.attempt("write", lambda database: database.claim(problem, holder, seconds, replaces), True)
 
     def renew(self, holders: Collection[str], seconds: float) -> None:
-        self.link.attempt("write", lambda database: database.renew(holders, seconds), None)
+        self.client.attempt("write", lambda database: database.renew(holders, seconds), None)
 
     def release(self, problem: Problem, holder: str) -> None:
-        self.link.attempt("write", lambda database: database.release(problem, holder), None)
+        self.client.attempt("write", lambda database: database.release(problem, holder), None)
 
     def leave_connections(self) -> None:
-        self.link.leave_connections()
+        self.client.leave_connections()

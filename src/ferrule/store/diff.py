@@ -1,4 +1,4 @@
-"""What differs between two sets of results, without holding either."""
+"""Compares two streams of results, without holding either in memory."""
 
 import heapq
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 
 from ferrule.store.ordering import place_of, sorted_on_disk
 from ferrule.store.records import History, Problem, Timing, Winner
-from ferrule.store.results import FAMILY_FIELDS, MAPPING_FIELDS, Result, family_named
+from ferrule.store.tuning_results import FAMILY_FIELDS, MAPPING_FIELDS, Result, family_named
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def _packed(problem: Problem, history: History) -> list[Any]:
 
 
 def in_order(results: Iterable[Result]) -> Iterator[Result]:
-    """A file that was edited or merged may have any order."""
+    """Sort results by `place_of`. A file that was edited or merged may have any order."""
     for family, identity, winner, timings in sorted_on_disk((place_of(p), _packed(p, h)) for p, h in results):
         history = History(winner and Winner(**winner), {row[0]: Timing(*row) for row in timings})
         yield Problem(family_named(*family), *identity), history

@@ -25,12 +25,12 @@ class Device:
 
     @property
     def grid_limits(self) -> tuple[int, int, int]:
-        """The interpreter takes NVIDIA's, so that a test on the CPU finds a grid that is too large."""
+        """The interpreter uses NVIDIA's limits, so that a test on the CPU finds a grid that is too large."""
         return (2**31 - 1,) * 3 if self.target and self.target.backend != "cuda" else _NVIDIA_GRID_LIMITS
 
     @property
     def runtime(self) -> Any:
-        """`torch.cuda`, or its like for this GPU."""
+        """`torch.cuda`, or its equivalent for this GPU."""
         return driver.active().get_device_interface()
 
     def made_current(self) -> contextlib.AbstractContextManager[None]:
@@ -40,14 +40,25 @@ class Device:
         return self.target is not None and bool(self.runtime.is_current_stream_capturing())
 
     def synchronize(self) -> None:
+        """Waits for the current stream. Waiting for the device would invalidate another thread's graph capture."""
         if self.target:
-            self.runtime.synchronize()
+            event = self.runtime.Event()
+            event.record()
+            event.synchronize()
+
+    def beside_captures(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, this thread may allocate and wait without invalidating a graph that another thread is capturing."""
+        return driver.relaxed_capture() if self.target and self.target.backend == "cuda" else contextlib.nullcontext()
 
     def free_bytes(self, enough: int) -> int:
-        """What torch could still allocate. Its own idle blocks are slow to count, so only short of `enough`."""
+        """The bytes that torch could still allocate. Its cached blocks are slow to count, so they are added only if the
+        free memory is below `enough`."""
         runtime, index = self.runtime, self.index
-        free = int(runtime.mem_get_info(index)[0])
-        return free if free >= enough else free + int(runtime.memory_reserved(index) - runtime.memory_allocated(index))
+        free, total = runtime.mem_get_info(index)
+        if free < enough:
+            free += runtime.memory_reserved(index) - runtime.memory_allocated(index)
+        fraction = getattr(runtime, "get_per_process_memory_fraction", lambda index: 1.0)(index)
+        return int(free if fraction >= 1 else max(min(free, fraction * total - runtime.memory_allocated(index)), 0))
 
 
 CPU = Device(-1, "cpu (interpreter)", None)

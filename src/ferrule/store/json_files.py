@@ -1,14 +1,24 @@
-"""What ferrule's JSON files have in common: each names its format and version, and a bad one is refused by name."""
+"""Helpers for ferrule's JSON files. Each file names its format and version, and errors name the file."""
 
 import json
 import os
-from typing import Any
+from typing import IO, Any
 
 from ferrule.errors import FerruleError
+
+_CHUNK = 1 << 18
 
 
 class FormatError(FerruleError, ValueError):
     """A file cannot be read or written, or is damaged, too large, of another kind or of a newer version."""
+
+
+def read_at_most(file: IO[bytes], limit: int) -> bytearray:
+    """`file.read(limit)` would allocate the limit, however short the file is."""
+    data = bytearray()
+    while chunk := file.read(min(_CHUNK, limit - len(data))):
+        data += chunk
+    return data
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
@@ -16,7 +26,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
     try:
         with open(path, "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
-            data = b"" if too_large else file.read(max_bytes + 1)
+            data = bytearray() if too_large else read_at_most(file, max_bytes + 1)
     except (OSError, ValueError) as error:
         raise FormatError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
     if too_large or len(data) > max_bytes:

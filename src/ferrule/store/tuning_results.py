@@ -1,4 +1,4 @@
-"""A result, which is a problem with its history: what makes one sound, and how some are picked out."""
+"""Validates, ranks and filters results. A result is a problem with its history."""
 
 import fnmatch
 import functools
@@ -15,7 +15,7 @@ Result = tuple[Problem, History]
 
 FAMILY_FIELDS = ("kernel", "code", "device", "compiler", "timer")
 MAPPING_FIELDS = ("key", "buckets", "dtypes", "constants")
-INCIDENTS = Problem.of_incidents(Family("", "", "", "", "")).subset
+CRASHES = Problem.of_crashes(Family("", "", "", "", "")).subset
 MAX_NESTING = 64
 MAX_SAMPLES = 2**31 - 1
 
@@ -44,7 +44,7 @@ def _value_fault(value: Any, depth: int) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def mapping_fault(text: Any) -> str | None:
-    """What keeps this from being the JSON text of a key or a config."""
+    """Why this is not the JSON text of a key or a config, or None if it is."""
     try:
         value = json.loads(text) if is_text(text) else None
     except (ValueError, RecursionError):
@@ -52,8 +52,8 @@ def mapping_fault(text: Any) -> str | None:
     return _value_fault(value, 1) if isinstance(value, dict) else "must be an object"
 
 
-def is_incidents(problem: Problem) -> bool:
-    return problem.subset == INCIDENTS
+def is_crash_record(problem: Problem) -> bool:
+    return problem.subset == CRASHES
 
 
 def winning_time(history: History) -> float | None:
@@ -62,7 +62,7 @@ def winning_time(history: History) -> float | None:
 
 
 def ranked(history: History) -> list[Timing]:
-    """Fastest first, and then those without a usable time."""
+    """The timings, fastest first, followed by the configs without a usable time."""
 
     def place(timing: Timing) -> tuple[int, float, bool, str]:
         lost = not history.winner or timing.config != history.winner.config
@@ -72,7 +72,7 @@ def ranked(history: History) -> list[Timing]:
 
 
 def without_losers(results: Iterable[Result]) -> Iterator[Result]:
-    """What a process needs in order not to tune: the winners, and the configs to stay away from."""
+    """The results trimmed to the minimum that avoids tuning: winners, rejections and crashes."""
     for problem, history in results:
         winner = history.winner.config if history.winner else None
         kept = {config: t for config, t in history.timings.items() if config == winner or t.status in SUSPECT}
@@ -81,9 +81,9 @@ def without_losers(results: Iterable[Result]) -> Iterator[Result]:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ResultFilter:
     kernels: Sequence[str] = ()  # names or shell patterns
-    device: str = ""  # part of its name, in either case
+    device: str = ""  # a substring of the device's name, case-insensitive
     id_prefix: str = ""
 
     def admits(self, family: Family) -> bool:
@@ -91,6 +91,6 @@ class Selection:
         return (named or not self.kernels) and self.device.casefold() in family.device.casefold()
 
     def __str__(self) -> str:
-        """The end of a sentence about results."""
+        """The filter as a phrase to append to a sentence about results."""
         kernels = f" for the kernel {' or '.join(map(repr, self.kernels))}" if self.kernels else ""
         return kernels + (f" on a device with {self.device!r} in its name" if self.device else "")

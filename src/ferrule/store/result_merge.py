@@ -10,8 +10,8 @@ import sqlalchemy as sql
 from ferrule.store.catalog import IDENTITY, Catalog, batches, problem_in
 from ferrule.store.database import LEAST_STAMP_STEP, problem_row, timing_row
 from ferrule.store.records import History, Problem
-from ferrule.store.results import Result
-from ferrule.store.schema import problems, timings
+from ferrule.store.tables import problems, timings
+from ferrule.store.tuning_results import Result
 
 _NOTHING = History(None, {})
 
@@ -47,17 +47,17 @@ class _Merge:
         self.outcome = Outcome()
 
     def _stamp(self, old: float) -> float:
-        """Machines' copies tell what has changed by the set of stamps that they have seen, so none is used twice."""
+        """A new, unique timestamp. Local copies detect changes by the set of timestamps that they have seen."""
         self._last_stamp = max(time.time(), math.nextafter(self._last_stamp, math.inf))
         return self._last_stamp if self._last_stamp > old else old + LEAST_STAMP_STEP
 
     def _lock(self, wanted: Sequence[Problem]) -> dict[str, bool]:
-        """The ids that have a row, and whether it is sound."""
+        """Lock the problems' rows. Returns the ids that have a row, each with whether the row is undamaged."""
         query = sql.select(*IDENTITY).where(problems.c.id.in_([problem.id for problem in wanted]))
         return {row.id: bool(problem_in(row)) for row in self._connection.execute(query.with_for_update())}
 
     def _reserve(self, wanted: Sequence[Problem]) -> dict[str, bool]:
-        """As `_lock`, and the rest get an empty row. No other process can write any of them until the commit."""
+        """As `_lock`, but missing problems get an empty row. No other process can write them until the commit."""
         present = self._lock(wanted)
         if missing := [problem for problem in wanted if problem.id not in present]:
             insert: sql.Insert = problems.insert()
