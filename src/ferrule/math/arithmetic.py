@@ -6,7 +6,7 @@ from triton.language.extra import libdevice
 
 from ferrule.math.casts import cast
 from ferrule.math.floats import signbit, with_sign
-from ferrule.math.operands import float_type, operand, result_type, unsigned
+from ferrule.math.promotion import float_type, operand, result_type, unsigned
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def _truncated_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     elif a.dtype.is_fp64():
         return libdevice.fmod(a, b)
     else:
-        # libdevice flushes subnormal numbers. A tiny divisor is scaled up, and then so is what that one leaves.
+        # libdevice flushes subnormals. So a tiny divisor is scaled up, and then so is the first remainder.
         tiny = tl.abs(b) < 2.0**-100
         divisor = tl.where(tiny, b * 2.0**48, b)
         rest = tl.where(tl.abs(a) < tl.abs(divisor), a, libdevice.fmod(a, divisor))

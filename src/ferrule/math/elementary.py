@@ -8,19 +8,19 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ferrule.math.casts import cast
-from ferrule.math.operands import as_float, float_type, operand
+from ferrule.math.promotion import as_float, float_type, operand
 
 
 @triton.jit
 def lift(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """x, times 2^32 where it is a subnormal fp32 number or zero, and where that is."""
+    """(x, tiny), with x scaled by 2^32 where it is tiny: a subnormal fp32 number or zero."""
     tiny = tl.abs(x) < 2.0**-126 if x.dtype.is_fp32() else False
     return tl.where(tiny, x * 2.0**32, x), tiny
 
 
 @triton.jit
 def _through_origin(x: tl.tensor, value: tl.tensor, SLOPE: tl.constexpr = 1.0) -> tl.tensor:
-    """The value of a function that is SLOPE * x near zero."""
+    """`value`, or SLOPE * x near zero, where libdevice would flush a subnormal result."""
     return tl.where(tl.abs(x) < 2.0**-100, x * SLOPE, value) if x.dtype.is_fp32() else value
 
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ferrule.math.casts import cast, is_literal, literal
-from ferrule.math.operands import as_float, float_type, operand, result_type, unsigned
+from ferrule.math.promotion import as_float, float_type, operand, result_type, unsigned
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def signbit(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def with_sign(x: tl.tensor, negative: tl.tensor) -> tl.tensor:
-    """Triton's `-x` may be `0 - x`, which never gives a negative zero."""
+    """|x| with the given sign. Triton's `-x` may be `0 - x`, which never gives a negative zero."""
     sign = negative.to(unsigned(x.dtype)) << (x.dtype.primitive_bitwidth - 1)
     return (tl.abs(x).to(unsigned(x.dtype), bitcast=True) | sign).to(x.dtype, bitcast=True)
 

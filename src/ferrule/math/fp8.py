@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.constexpr_function
 def _property(name: str, wanted: str) -> int:
-    """`largest` is the code of the largest finite value. The code after it is what an overflow gives."""
+    """A property of an fp8 format. `largest` is the largest finite value's code; an overflow gives the next code."""
     formats = {
         "float8_e4m3fn": {"fraction": 3, "bias": 7, "largest": 0x7E, "nan": 0x7F, "saturates": True},
         "float8_e5m2": {"fraction": 2, "bias": 15, "largest": 0x7B, "nan": 0x7F, "saturates": False},

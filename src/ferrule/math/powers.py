@@ -10,7 +10,7 @@ from ferrule.math.arithmetic import div
 from ferrule.math.casts import cast, is_literal
 from ferrule.math.elementary import exp2, lift, log2
 from ferrule.math.floats import with_sign
-from ferrule.math.operands import as_float, float_type, operand, result_type
+from ferrule.math.promotion import as_float, float_type, operand, result_type
 
 
 @triton.jit

@@ -25,7 +25,7 @@ def _version(path: str) -> str | None:
 
 
 def _names_torchs(target: GPUTarget | None) -> bool | None:
-    """Whether this process names its binaries after torch's assembler. None unless that one has been set."""
+    """Whether this process's cache keys use the version of torch's ptxas. None unless that ptxas has been set."""
     path = os.environ.get(VARIABLE)
     if target is None or not path or not PurePath(path).match("torch/bin/ptxas") or not (version := _version(path)):
         return None
@@ -33,12 +33,12 @@ def _names_torchs(target: GPUTarget | None) -> bool | None:
 
 
 def came_too_late(target: GPUTarget | None) -> bool:
-    """Whether a child has to do without the variable, if this process is to find what it compiles."""
+    """Whether a child process must run without the variable, for this process to find the child's binaries."""
     return _names_torchs(target) is False
 
 
 def caveat(target: GPUTarget | None) -> str:
-    """A sentence to add where something prepared by another process was not found."""
+    """A sentence for errors about a binary or a winner that another process prepared and this one cannot find."""
     if not _names_torchs(target):
         return ""
     return (

@@ -3,37 +3,51 @@
 import functools
 import hashlib
 from collections import namedtuple
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import ASTSource, make_backend
 from triton.compiler import compile as compile_source
+from triton.language import constexpr
 from triton.runtime import _async_compile, cache
 from triton.runtime.cache import get_cache_key, triton_key
 from triton.runtime.jit import compute_cache_key, create_function_from_signature, mangle_type
 
+from ferrule.errors import ArgumentError, ArgumentOverflowError
 from ferrule.settings import current
 from ferrule.triton_api import VERSION, CompiledKernel, GPUTarget, JITFunction, knobs
+from ferrule.triton_api.binary_loader import keep_loaded
 from ferrule.triton_api.code import code_of, describe, digest_of
 from ferrule.triton_api.disk_cache import has_binary, open_without_listings, prepare_disk_cache
 from ferrule.triton_api.driver import implicit_options
 from ferrule.triton_api.guards import Guard, watch
+from ferrule.triton_api.references import as_jit_callable
 
 _NameHint = namedtuple("_NameHint", ["constants", "signature"])
-# Loaded for a workload's copies of kernels, by device and disk key, for the program's own kernels to take over.
+# Binaries loaded for a workload's copies of kernels, by device and disk key. The program's kernels take them over.
 _warmed: dict[tuple[int, str], CompiledKernel] = {}
 
 
+def _unhashed_code(constants: Iterable[Any], nested: bool = False) -> Iterator[str]:
+    """Hashes for the code of passed jit functions that Triton misses. Inside a tuple it hashes only their names."""
+    for value in constants:
+        if isinstance(value, tuple | constexpr):
+            yield from _unhashed_code(value if isinstance(value, tuple) else [value.value], nested=True)
+        elif function := as_jit_callable(value):
+            yield from filter(None, (code_of(function).salt, nested and function.cache_key))
+
+
 def make_source(salt: str, fn: JITFunction, *specialization: Any) -> Any:
-    """Triton's compile input, whose hash also covers `salt`."""
+    """Triton's compile input, whose hash also covers `salt` and the code of functions that are passed."""
     source_class = ASTSource
     if fn.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource
 
         source_class = GluonASTSource
     source = source_class(fn, *specialization)
-    if salt:
-        source.hash = functools.partial(digest_of, source.hash(), salt)
+    if salts := [*filter(None, [salt]), *_unhashed_code(source.constants.values())]:
+        source.hash = functools.partial(digest_of, source.hash(), *salts)
     return source
 
 
@@ -42,7 +56,8 @@ def compiler_build(target: GPUTarget | None) -> str:
     if target is None:
         return f"triton {VERSION} interpreter"
     variables = sorted(get_cache_invalidating_env_vars().items())
-    options = make_backend(target).parse_options({})
+    # Triton 3.9 warns when this option takes its default, and nothing is compiled here.
+    options = make_backend(target).parse_options({"enable_fp_fusion": knobs.language.default_fp_fusion})
     defaults = [getattr(options, name, None) for name in ("enable_fp_fusion", "ptx_options", "arch")]
     return f"triton {VERSION} {digest_of(triton_key(), make_backend(target).hash(), variables, defaults)[:16]}"
 
@@ -53,41 +68,52 @@ def option_names(target: GPUTarget) -> set[str]:
     return set(vars(make_backend(target).parse_options({"enable_fp_fusion": True})))
 
 
-def _unmet_annotation(value: Any, declared: str) -> str | None:
-    """What a parameter of this type takes, unless `value` is such a thing."""
+def _unmet_annotation(value: Any, declared: str) -> tuple[type[ArgumentError], str] | None:
+    """The error class and a description of the accepted values, or None if `value` suits the annotation."""
     if declared.startswith("*"):
         fits = value is None or hasattr(value, "data_ptr") or (isinstance(value, int) and value >= 0)
-        return None if fits else "a tensor, an address or None"
+        error = ArgumentOverflowError if isinstance(value, int) else ArgumentError
+        return None if fits else (error, "a tensor, an address or None")
     is_float = declared.startswith(("fp", "bf"))
     try:
         number = value.__float__() if is_float else value.__index__()
+    except OverflowError:
+        return ArgumentOverflowError, "within the range of a float"
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        return "a number" if is_float else "an int"
+        return ArgumentError, "a number" if is_float else "an int"
     if declared in ("i8", "i16", "i32", "i64"):  # from 3.7 Triton's launcher would silently wrap the value
         limit = 2 ** (int(declared[1:]) - 1)
-        return None if -limit <= number < limit else f"an int from {-limit} to {limit - 1}"
+        return None if -limit <= number < limit else (ArgumentOverflowError, f"an int from {-limit} to {limit - 1}")
     return None
 
 
-def refusal_of(value: Any, parameter: Any) -> str | None:
-    """Why Triton cannot take this value for this parameter, if it cannot."""
-    if (declared := parameter.annotation_type) and (wanted := _unmet_annotation(value, declared)):
-        shown = repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"
-        return f"is annotated as {declared}, so it must be {wanted}, not {shown}."
+def _shown(value: Any) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print the longest
+        return f"an int of {value.bit_length()} bits"
+    return repr(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"
+
+
+def refusal_of(value: Any, parameter: Any) -> tuple[type[ArgumentError], str] | None:
+    """The class of error and the reason, if Triton cannot take this value for this parameter."""
+    if (declared := parameter.annotation_type) and (unmet := _unmet_annotation(value, declared)):
+        error, wanted = unmet
+        return error, f"is annotated as {declared}, so it must be {wanted}, not {_shown(value)}."
     try:
         if parameter.is_constexpr:
             hash(value)
-        elif not parameter.annotation_type.startswith(("fp", "bf", "u1")):
+        elif declared != "u1" and not declared.startswith(("fp", "bf")):
             mangle_type(value)
     except OverflowError:
-        return f"is {value}, which does not fit in 64 bits."
+        return ArgumentOverflowError, f"is {_shown(value)}, which does not fit in 64 bits."
     except KeyError:
-        return f"has the dtype {getattr(value, 'dtype', None)}, which Triton lacks. Pass a view with another dtype."
+        dtype = getattr(value, "dtype", None)
+        return ArgumentError, f"has the dtype {dtype}, which Triton lacks. Pass a view with another dtype."
     except TypeError:
         kind = type(value).__name__
         if parameter.is_constexpr:
-            return f"is a tl.constexpr and so must be hashable, which a {kind} is not."
-        return f"has the type {kind}. Pass a tensor, int, float, bool, None or tuple, or annotate it as tl.constexpr."
+            return ArgumentError, f"is a tl.constexpr and so must be hashable, which a {kind} is not."
+        advice = "Pass a tensor, int, float, bool, None or tuple, or annotate it as tl.constexpr."
+        return ArgumentError, f"has the type {kind}. {advice}"
     return None
 
 
@@ -117,7 +143,7 @@ def specialization_of(fn: JITFunction, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 class Request:
-    """One binary that is wanted. It keeps no tensor alive.
+    """A request for one binary. It keeps no tensor alive.
 
     `where` is the index of the current device, or a target that need not be present. A `general` binary assumes
     nothing about the values of integer arguments.
@@ -147,6 +173,7 @@ class Request:
         marks = [knobs.runtime.add_stages_inspection_hook] if knobs.runtime.add_stages_inspection_hook else []
         # Triton's key can omit a namedtuple's fields, and that a parameter passed by keyword also sets an option.
         marks += _field_names(self.specialization)
+        marks += _unhashed_code(bound.values())
         marks += sorted(option_names(self.target) & kwargs.keys() - options.keys())
         # A fresh memo, because Triton's own compares by equality and so takes 1, 1.0 and True for one value.
         self.key: str = compute_cache_key({}, self.specialization + marks, options)
@@ -171,7 +198,7 @@ class Request:
         return self._binary is not None or self.key in self._binaries
 
     def guards(self) -> list[Guard]:
-        """Hold until the code is edited or the user empties Triton's caches."""
+        """Guards that hold until the code is edited or the user empties Triton's caches."""
         return [*self.code.guards, watch(self.fn.device_caches, self.where), watch(self._binaries, self.key)]
 
     @functools.cached_property
@@ -197,7 +224,7 @@ class Request:
         )
 
     def _is_observed(self) -> bool:
-        """Whether the binary has to come by Triton's own path even from the disk cache."""
+        """Whether hooks require Triton's own compile path, even for a binary in the disk cache."""
         return bool(self.must_compile_here() or knobs.runtime.jit_post_compile_hook or knobs.compilation.listener)
 
     def order(self) -> tuple[Any, ...]:
@@ -228,6 +255,7 @@ class Request:
                 self._binary = compile_source(source, target=self.target, options=dict(vars(self._parsed)))
         if not warmup and hasattr(self._binary, "result"):  # still under way in a triton.AsyncCompileMode
             self._binary = self._binary.result()
+        keep_loaded(self._binary)  # a program may load and launch it by itself
         return self._binary
 
 
@@ -251,12 +279,12 @@ def compile_order(
 
 
 def installation_hash() -> str:
-    """Reads all of Triton, which takes half a second the first time."""
+    """Triton's hash of its own files, which takes half a second the first time."""
     return str(triton_key())
 
 
 def adopt_installation_hash(parents_hash: str) -> None:
-    """In a worker, which then need not read all of Triton again."""
+    """Gives a worker its parent's hash, so that it need not read all of Triton again."""
     if parents_hash.startswith(VERSION):  # else Triton was upgraded under the parent
         cache.triton_key = lambda: parents_hash
 

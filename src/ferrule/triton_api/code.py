@@ -21,7 +21,7 @@ from ferrule.errors import ArgumentError
 from ferrule.locks import Lock
 from ferrule.triton_api import JITCallable
 from ferrule.triton_api.guards import Guard, all_hold, watch
-from ferrule.triton_api.references import Reference, as_jit_callable, belongs_to_triton, references
+from ferrule.triton_api.references import Reference, as_jit_callable, belongs_to_triton, inlined_scope, references
 
 MAX_NESTING = 32
 _MAX_WRAPPING = 6  # a function may capture itself
@@ -49,12 +49,12 @@ def _is_constant(value: Any) -> bool:
 
 
 def _constants(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """Leaves out what is mutable, which may be a log or a cache and so differ between runs."""
+    """The immutable values. A mutable one may be a log or a cache, and so differ between runs."""
     return [(name, value) for name, value in values.items() if _is_constant(value)]
 
 
 def _captured(fn: FunctionType, depth: int) -> list[tuple[str, Any]]:
-    """What tells apart the functions that one factory makes."""
+    """The closure values and defaults that tell apart the functions of one factory."""
     cells = {name: watch(cell)[2] for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)}
     defaults = {str(position): value for position, value in enumerate(fn.__defaults__ or ())}
     captured = {**cells, **defaults, **(fn.__kwdefaults__ or {})}
@@ -63,7 +63,7 @@ def _captured(fn: FunctionType, depth: int) -> list[tuple[str, Any]]:
 
 
 def _class_constants(value: Any) -> list[tuple[str, Any]]:
-    """What a kernel could read from a user's class or enum. Triton's hash has none of it."""
+    """The constants that a kernel could read from a user's class or enum. Triton's hash covers none of them."""
     if not isinstance(value, type) or belongs_to_triton(value):
         return []
     if issubclass(value, enum.Enum):
@@ -73,7 +73,7 @@ def _class_constants(value: Any) -> list[tuple[str, Any]]:
 
 
 class _Reader:
-    """Describes values in words that are the same in every process, and notes what the description rests on."""
+    """Describes values as text that is the same in every process, and collects guards on everything that it read."""
 
     def __init__(self) -> None:
         self.functions: dict[int, tuple[JITCallable, str]] = {}
@@ -84,12 +84,15 @@ class _Reader:
         if belongs_to_triton(fn):
             return f"{fn.__module__}.{fn.__qualname__}"
         if id(fn) not in self.functions:
-            self.functions[id(fn)] = fn, fn.__name__  # what a recursive call sees
+            self.functions[id(fn)] = fn, fn.__name__  # a placeholder, for recursive calls
             self.guards.append(watch(vars(fn), "_src"))
             options = [(p.do_not_specialize, p.do_not_specialize_on_alignment) for p in getattr(fn, "params", ())]
             flags = [bool(getattr(fn, name, False)) for name in ("noinline", "debug")]
             defaults = [self.value(p.default) for p in fn.signature.parameters.values() if p.default is not p.empty]
-            used = sorted(self._reference(reference) for reference in references(fn))
+            found = references(fn)
+            if any(reference.is_inlined for reference in found):  # every compile and launch reads the code first
+                fn.get_capture_scope = functools.partial(inlined_scope, fn)
+            used = sorted(map(self._reference, found))
             self.functions[id(fn)] = fn, digest_of(ast.unparse(fn.parse()), options, flags, defaults, used)
         return self.functions[id(fn)][1]
 
@@ -165,7 +168,7 @@ def _rehash(functions: list[JITCallable]) -> None:
     before = [fn.hash for fn in functions]
     for fn in functions:
         with fn._hash_lock:
-            # Triton adds what a callee is known to use to its caller's hash. A worker starts out knowing nothing.
+            # Triton adds a callee's known globals to its caller's hash. A worker starts with none known.
             fn.hash, fn.used_global_vals = None, {}
     for fn, old in zip(functions, before, strict=True):
         try:

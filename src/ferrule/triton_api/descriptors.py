@@ -1,4 +1,4 @@
-"""How Triton's NVIDIA launcher passes host-side descriptors, in the terms of the native one."""
+"""How Triton's NVIDIA launcher passes host-side descriptors, translated for the native launcher."""
 
 import struct
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def forms(parameter_types: Sequence[str], metadata: Any) -> dict[int, dict[str, 
 
 
 def encodings(parameter_types: Sequence[str], metadata: Any) -> bytes:
-    """An `Encoding` of launch/csrc/native.h for each."""
+    """An `Encoding` of launch/csrc/native.h for each descriptor."""
     records = []
     for index, (position, form) in enumerate(forms(parameter_types, metadata).items()):
         box = form.pop("box", [])

@@ -23,7 +23,7 @@ _BINARIES = (".cubin", ".hsaco")
 _lock = Lock()
 _writable: dict[str, bool] = {}
 _borrowed: set[str] = set()
-# While a private folder stands in: that folder, and the user's own override of the knob.
+# While a private folder replaces the cache: that folder, and the user's override of the knob.
 _standing_in: tuple[str, str | None] | None = None
 
 
@@ -93,7 +93,7 @@ def _is_whole_elf(path: str) -> bool:
 
 
 def _borrow(entry: str | None) -> None:
-    """A folder that cannot be written, as in an image, may still have the binary. Once, in case that is damaged."""
+    """Copies an entry from a read-only cache, as in an image. Only once, in case the original is damaged."""
     with _lock:
         if entry and _standing_in and not current().disable_caches and entry not in _borrowed:
             _borrowed.add(entry)
@@ -149,7 +149,7 @@ class _Listings(collections.UserDict[str, Any]):
 
 
 def open_without_listings(key: str, source: Any) -> CompiledKernel:
-    """For a compile that the cache holds. Triton would read the text of every stage now, which can be megabytes."""
+    """Opens a cached binary lazily. Triton would read the text of every stage now, which can be megabytes."""
     files = get_cache_manager(key).get_group(_index_name(source.name))
     needed = {name: path for name, path in files.items() if name.endswith((".json", *_BINARIES))}
     binary = CompiledKernel(source, needed, key)

@@ -1,5 +1,9 @@
 """Triton's active driver, and the state of Triton that a native launch depends on."""
 
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from triton.backends import backends
@@ -12,6 +16,7 @@ from ferrule.triton_api.guards import Guard, watch, watch_size
 _LAUNCH_HOOKS = ("launch_enter_hook", "launch_exit_hook")
 # Triton adds these to each launch's options, in the versions that have them.
 _COMPILATION_KNOBS = ("instrumentation_mode", "fpsan_homomorphic_casts")
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def active() -> Any:
@@ -23,8 +28,25 @@ def active() -> Any:
     return _config.active
 
 
+@functools.cache
+def _exchange_capture_mode() -> Any:
+    return getattr(ctypes.CDLL("libcuda.so.1"), "cuThreadExchangeStreamCaptureMode", lambda mode: 0)
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """While any thread captures a graph in the default mode, CUDA forbids other threads to allocate or to wait, and
+    fails the capture if they do. A thread in the relaxed mode is exempt."""
+    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+    _exchange_capture_mode()(mode)
+    try:
+        yield
+    finally:
+        _exchange_capture_mode()(mode)
+
+
 def observer(fn: JITFunction) -> str | None:
-    """What is watching launches and so needs Triton's own launcher, if anything."""
+    """The hook or instrumentation that watches launches and so needs Triton's launcher, or None."""
     if any(getattr(hook, "calls", hook) for hook in (getattr(knobs.runtime, name) for name in _LAUNCH_HOOKS)):
         return "launch hooks"
     if fn.pre_run_hooks:
@@ -37,7 +59,7 @@ def observer(fn: JITFunction) -> str | None:
 
 
 def launch_guards(fn: JITFunction) -> list[Guard]:
-    """Hold while `observer` finds nothing and Triton would add the same options to a launch."""
+    """Guards that hold while `observer` finds nothing and Triton would add the same options to a launch."""
     guards = [watch(vars(_config), "_active")]
     for overrides in (vars(knobs.runtime), vars(knobs.compilation)):
         # One guard on the size covers every knob that still has its class's default.

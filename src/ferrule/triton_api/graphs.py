@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Node(NamedTuple):
-    """`operation` is "input", "constant", "extern", or the name of one of Triton's IR builder's, without `create_`."""
+    """`operation` is "input", "constant", "extern", or a method of Triton's IR builder without its `create_`."""
 
     operation: str
     dtype: str  # as in "i1", "i64", "bf16" or "fp32": an integer has no sign, and each operation says how to read it
@@ -20,7 +20,7 @@ class Graph(NamedTuple):
         return {str(node.detail) for node in self.nodes if node.operation == "input"}
 
     def depth(self) -> int:
-        """The longest chain of operations that each need the one before."""
+        """The length of the longest dependency chain."""
         depths: list[int] = []
         for node in self.nodes:
             depths.append(max((depths[at] + 1 for at in node.operands), default=0))
@@ -31,7 +31,7 @@ class Graph(NamedTuple):
 
 
 class UntranslatableError(Exception):
-    """A valid function does something that a graph, or the code made from one, cannot. The message names it."""
+    """A valid function does something that a graph or its lowering cannot express. The message names it."""
 
 
 def bits_of(dtype: str) -> int:

@@ -21,7 +21,7 @@ def _look(holder: Any, key: Any) -> Any:
 
 
 def watch(holder: Any, key: Any = None) -> Guard:
-    """A guard on what `holder[key]`, or a cell, holds now."""
+    """A guard on the current value of `holder[key]`, or of a cell."""
     return holder, key, holder.get(key, MISSING) if isinstance(holder, dict) else _look(holder, key)
 
 

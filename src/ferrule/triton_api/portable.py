@@ -25,7 +25,7 @@ from ferrule.triton_api.references import belongs_to_triton, captures
 _LEFT_BEHIND = frozenset(
     {
         *("fn", "__globals__", "hash", "_hash_lock", "used_global_vals", "device_caches", "run"),
-        *("ASTSource", "CompiledKernel", "compile", "launch_metadata", "pre_run_hooks", "_repr"),
+        *("ASTSource", "CompiledKernel", "compile", "launch_metadata", "pre_run_hooks", "_repr", "get_capture_scope"),
     }
 )
 

@@ -1,4 +1,4 @@
-"""Finds what a jit function's source takes from outside: globals, closure cells and modules' attributes."""
+"""Finds the names that a jit function's source reads from outside: globals, closure cells and module attributes."""
 
 import ast
 import functools
@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ferrule.triton_api import JITCallable, JITFunction
 from ferrule.triton_api.guards import MISSING, Guard, watch
+from ferrule.triton_api.inlining import inline_form, inlined, inlined_deeply
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,11 @@ class Reference:
 
     @property
     def value(self) -> Any:
-        return self.steps[-1][2]
+        return inlined(self.steps[-1][2])
+
+    @property
+    def is_inlined(self) -> bool:
+        return inline_form(self.steps[-1][2]) is not None
 
     @property
     def from_closure(self) -> bool:
@@ -53,8 +58,21 @@ def is_language_member(value: Any) -> bool:
     return str(getattr(getattr(value, "fn", value), "__module__", "")).startswith("triton.language")
 
 
+def is_extension(member: Any) -> bool:
+    """Whether a member of the language is a vendor's addition, which may do anything with a pointer."""
+    module = str(getattr(member, "fn", member).__module__)
+    return module.startswith("triton.language.extra") and not module.endswith("libdevice")
+
+
 def is_tensor_method(name: str) -> bool:
     return hasattr(tl.tensor, name) or hasattr(tl.tensor_descriptor, name) or hasattr(tl.dtype, name)
+
+
+def aggregate_class(value: Any) -> type | None:
+    """The class of an aggregate, from itself or from an instance."""
+    value = value.value if isinstance(value, tl.constexpr) else value
+    cls = value if isinstance(value, type) else type(value)
+    return cls if getattr(cls, "__triton_aggregate__", False) else None
 
 
 def is_pointer_type(value: Any) -> bool:
@@ -81,7 +99,7 @@ def dotted_path(node: ast.expr) -> tuple[str, ...] | None:
 
 
 class _FreePaths(ast.NodeVisitor):
-    """Goes in the order of evaluation, because Triton lets a function read a global and then shadow it."""
+    """Visits in the order of evaluation, because Triton lets a function read a global and then shadow it."""
 
     def __init__(self) -> None:
         self.paths: dict[tuple[str, ...], None] = {}
@@ -139,12 +157,19 @@ def references(fn: JITCallable) -> list[Reference]:
     return list(found.values())
 
 
+def inlined_scope(fn: JITCallable) -> dict[str, Any]:
+    """The names that the compiler's front end may look up, with jit functions in place of operators."""
+    scope: dict[str, Any] = type(fn).get_capture_scope(fn)
+    roots = {reference.path[0] for reference in references(fn) if reference.is_inlined}
+    return scope | {name: inlined_deeply(scope[name]) for name in roots}
+
+
 def captures(
     fn: JITCallable, excerpt: Callable[[ModuleType], Any]
 ) -> tuple[dict[str, Any], dict[str, Any], list[tuple[Any, str, Any]]]:
-    """What a copy of the function needs: globals, closure cells, and (module, name, value) for modules' attributes.
+    """The globals, closure cells and (module, name, value) attributes that a copy of the function needs.
 
-    A user's module of which only attributes are used is replaced by what `excerpt` gives for it.
+    A user's module of which only attributes are used is replaced by `excerpt(module)`.
     """
     names: dict[str, Any] = {}
     cells: dict[str, Any] = {}
@@ -152,7 +177,7 @@ def captures(
     found = references(fn)
     used_whole = {id(reference.value) for reference in found}
     for reference in found:
-        real = [value for _, _, value in reference.steps]
+        real = [inlined(value) for _, _, value in reference.steps]
         values = [excerpt(value) if is_users_module(value) and id(value) not in used_whole else value for value in real]
         (cells if reference.from_closure else names)[reference.path[0]] = values[0]
         steps = zip(real, values, reference.path[1:], values[1:], strict=False)

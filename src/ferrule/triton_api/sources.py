@@ -1,4 +1,4 @@
-"""What it takes, beyond its Python function, to make a jit function again so that it hashes as the original does."""
+"""Saves and rebuilds a jit function's source and options, so that the copy hashes as the original does."""
 
 import inspect
 from types import FunctionType
@@ -16,7 +16,7 @@ constexpr, dtype, set_allocator = tl.constexpr, tl.dtype, triton.set_allocator
 
 
 def jit_facts(fn: JITCallable) -> dict[str, Any]:
-    """Plain data."""
+    """The function's kind, source and options, as plain data."""
     if not isinstance(fn, JITFunction):
         return {"kind": "constexpr", "src": fn.src, "options": {}}
     options = {
@@ -29,7 +29,7 @@ def jit_facts(fn: JITCallable) -> dict[str, Any]:
 
 
 def written_source(fn: JITCallable) -> tuple[str, int]:
-    """With its decorators, and the line that it starts on. Both are part of Triton's hash."""
+    """The source with its decorators, and the line that it starts on. Both are part of Triton's hash."""
     return "".join(fn.raw_src), fn.starting_line_number
 
 

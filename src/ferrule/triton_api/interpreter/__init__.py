@@ -1,7 +1,7 @@
 """Runs a Triton kernel on CPU tensors.
 
-The compiler's front end walks the kernel's source once per program, against a builder that computes with numpy. Nothing
-in Triton or in the kernel's module is modified, so other threads may compile or interpret meanwhile.
+The compiler's front end visits the kernel's source once per program, against a builder that computes with numpy.
+Nothing in Triton or in the kernel's module is modified, so other threads may compile or interpret meanwhile.
 """
 
 import itertools
@@ -12,10 +12,10 @@ import triton.language as tl
 from triton import knobs
 from triton.runtime.jit import JITFunction
 
-from ferrule.triton_api.interpreter.arguments import convert
 from ferrule.triton_api.interpreter.builder import Builder
 from ferrule.triton_api.interpreter.faults import Fault, Unsupported, explain
 from ferrule.triton_api.interpreter.frame import Frame, Scopes
+from ferrule.triton_api.interpreter.kernel_values import convert
 from ferrule.triton_api.interpreter.semantic import Semantic
 
 __all__ = ["interpret"]

@@ -1,4 +1,4 @@
-"""Constants, casts, element-wise operations and matrix products, under the names that Triton's front end calls."""
+"""Constants, casts, elementwise operations and dots, under the names that Triton's front end calls."""
 
 import math
 from collections.abc import Callable

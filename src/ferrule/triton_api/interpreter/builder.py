@@ -1,4 +1,4 @@
-"""Stands where the compiler's IR builder would, and computes each operation instead of recording it.
+"""Replaces the compiler's IR builder, and computes each operation instead of recording it.
 
 Triton's numpy builder supplies types, reshaping, block pointers and descriptors. Whatever depends on a number format or
 on signedness is replaced.

@@ -1,4 +1,4 @@
-"""Why an interpreted launch stops, and how that is put to the user."""
+"""The errors that stop an interpreted launch, and their messages."""
 
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 
@@ -23,7 +23,7 @@ class Divergent(BaseException):
 
 
 def explain(kernel: str, error: Exception) -> LaunchError:
-    """The error for the user. Its first note, if any, is the innermost statement of their code."""
+    """The error for the user. The first note on `error`, if any, is the innermost statement of the user's code."""
     place = next(iter(getattr(error, "__notes__", ())), "")
     cause: BaseException = error
     while isinstance(cause, CompilationError) and cause.__cause__ is not None:

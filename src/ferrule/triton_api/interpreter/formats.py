@@ -98,7 +98,7 @@ def from_floats(data: Array, dtype: tl.dtype, toward_zero: bool = False) -> Tens
 
 
 def truncate(data: Array, dtype: tl.dtype, is_signed: bool) -> TensorHandle:
-    """Float to integer as on the GPU: out of range saturates and NaN gives zero. It has no 8-bit conversion."""
+    """Float to integer as on a GPU: saturating, with NaN as zero. A GPU has no 8-bit conversion, so those wrap."""
     wide = np.dtype(f"{'i' if is_signed else 'u'}{max(2, storage(dtype).itemsize)}")
     limits = np.iinfo(wide)
     exact = np.nan_to_num(data.astype(np.float64))

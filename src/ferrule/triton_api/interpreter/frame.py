@@ -17,8 +17,8 @@ from triton.language.core import _unwrap_if_constexpr, base_value, is_builtin
 from triton.runtime.jit import JITFunction
 
 from ferrule.triton_api.interpreter import formats, syntax
-from ferrule.triton_api.interpreter.arguments import as_tuple
 from ferrule.triton_api.interpreter.faults import Divergent, Fault
+from ferrule.triton_api.interpreter.kernel_values import as_tuple
 from ferrule.triton_api.interpreter.semantic import Semantic
 
 _RETURNS_CONSTANTS = hasattr(CodeGenerator, "handle_returns")

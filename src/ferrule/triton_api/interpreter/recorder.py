@@ -1,4 +1,4 @@
-"""Stands where the compiler's IR builder would, and notes what is done to one element. Constants are folded."""
+"""Replaces the compiler's IR builder, and records the operations on one element. Constants are folded."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ _RESHAPES = ("create_broadcast", "create_expand_dims", "create_reshape", "create
 
 
 class Symbol:
-    """A value that only a run can tell. A block is one too: its elements all go through the same operations."""
+    """A run-time value. A block is one symbol too, since its elements all go through the same operations."""
 
     def __init__(self, operation: str, dtype: tl.dtype, operands: Sequence[Any] = (), detail: int | str = "") -> None:
         self.operation, self.dtype, self.operands, self.detail = operation, dtype.scalar, operands, detail
@@ -41,7 +41,7 @@ def type_name(dtype: tl.dtype) -> str:
 
 
 def graph_of(outputs: Mapping[str, Handle]) -> Graph:
-    """Only what the outputs need, and each computation once."""
+    """The graph of the outputs, with dead code and common subexpressions eliminated."""
     numbers: dict[Node, int] = {}
     seen: dict[int, int] = {}
     pending = list(outputs.values())

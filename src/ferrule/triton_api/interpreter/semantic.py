@@ -14,7 +14,7 @@ from ferrule.triton_api.interpreter.faults import Divergent
 Handles = Sequence[TensorHandle]
 ScalarFunction = Callable[[Handles], Handles]
 
-# Triton's own combine functions, and what stands in for each on floats and on integers.
+# Triton's own combine functions, and the ufuncs that replace each on floats and on integers.
 _UFUNCS: dict[str, tuple[np.ufunc, np.ufunc]] = {
     "_sum_combine": (np.add, np.add),
     "_prod_combine": (np.multiply, np.multiply),
@@ -25,7 +25,7 @@ _UFUNCS: dict[str, tuple[np.ufunc, np.ufunc]] = {
 
 
 class _Region:
-    """Plays the operation, its region and its block, to hand a combine function its operands."""
+    """Mocks an IR operation, its region and its block, to pass a combine function its operands."""
 
     def __init__(self, operands: Handles) -> None:
         self.arg = operands.__getitem__

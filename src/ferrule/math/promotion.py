@@ -56,7 +56,7 @@ def result_type(x: Any, y: Any = None, z: Any = None) -> tl.dtype:
 
 @triton.constexpr_function
 def float_type(x: Any, y: Any = None) -> tl.dtype:
-    """The result of a function that turns integers into floats."""
+    """The result dtype of a function that turns integers into floats."""
     if any(_type_of(each).is_floating() for each in (x, y) if each is not None):
         return result_type(x, y)
     return tl.float32

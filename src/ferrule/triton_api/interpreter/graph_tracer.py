@@ -12,9 +12,9 @@ from triton.runtime.jit import JITFunction
 
 from ferrule.triton_api.graphs import Graph, UntranslatableError
 from ferrule.triton_api.interpreter import formats, syntax
-from ferrule.triton_api.interpreter.arguments import _constant
 from ferrule.triton_api.interpreter.faults import Unsupported, explain
 from ferrule.triton_api.interpreter.frame import Frame, Scopes, _as_value
+from ferrule.triton_api.interpreter.kernel_values import _constant
 from ferrule.triton_api.interpreter.recorder import Recorder, Symbol, graph_of
 from ferrule.triton_api.interpreter.semantic import Semantic
 
@@ -42,7 +42,7 @@ class _Semantic(Semantic):
 
 
 class _Frame(Frame):
-    """Takes both sides of a branch that only a run can decide, and selects. Scalar functions have no side effects."""
+    """Traces both sides of a run-time branch, and selects. That is safe, as scalar functions have no side effects."""
 
     def visit_compound_statement(self, statements: Sequence[ast.stmt]) -> None:
         for at, statement in enumerate(statements):
@@ -114,7 +114,7 @@ class Tracer:
         return self._shaped(formats.constant(number, dtype), dtype, shape)
 
     def pointer(self, name: str, dtype: tl.dtype) -> tl.tensor:
-        """What is loaded through it is the input of this name, and what is stored the output."""
+        """A pointer whose loads become the graph's input of this name, and whose stores become its output."""
         kind = tl.pointer_type(dtype)
         return tl.tensor(Symbol("pointer", kind, (), name), kind)
 
@@ -128,14 +128,14 @@ class Tracer:
         return _Frame(fn, {}, self._semantic, self._scopes).call_JitFunction(fn, arguments, {})
 
     def graph(self, values: Mapping[str, tl.tensor]) -> Graph:
-        """Its outputs are these, and all that has been stored since the last graph."""
+        """A graph whose outputs are `values` and everything stored since the last graph."""
         stores, self._recorder.stores = self._recorder.stores, {}
         return graph_of(stores | {name: value.handle for name, value in values.items()})
 
 
 @contextlib.contextmanager
 def tracing(name: str) -> Iterator[Tracer]:
-    """A mistake in a function is the LaunchError that the interpreter would raise."""
+    """Yields a tracer. A mistake in a traced function raises the LaunchError that the interpreter would."""
     try:
         with np.errstate(all="ignore"):
             yield Tracer()

@@ -38,9 +38,22 @@ class _LazyLauncher:
         return getattr(self._real(), name)
 
 
+class _ResidentKernel(CompiledKernel):
+    def __del__(self) -> None:
+        pass
+
+
+def keep_loaded(binary: object) -> None:
+    """From Triton 3.8 a binary unloads its module when it is collected. That invalidates a capture under way, and any
+    graph that replays the kernel, so ferrule's stay loaded as they do on earlier versions."""
+    if type(binary) is CompiledKernel and hasattr(CompiledKernel, "__del__"):
+        binary.__class__ = _ResidentKernel
+
+
 def load(binary: CompiledKernel, device: int) -> None:
     """Raises OutOfResources if the binary does not fit the device."""
     metadata = binary.metadata
+    keep_loaded(binary)
     with _lock:
         if binary.module is None:
             # Triton makes a class for each binary: fifty objects, which bring a full garbage collection nearer.
@@ -77,7 +90,7 @@ def _passed(binary: CompiledKernel) -> list[str]:
 
 
 def beyond_native(binary: CompiledKernel) -> str | None:
-    """What this binary needs that only Triton's launcher has, if anything."""
+    """The feature of this binary that only Triton's launcher supports, or None."""
     metadata = binary.metadata
     if metadata.target.backend != "cuda":
         return f"{metadata.target.backend} device"
@@ -91,7 +104,7 @@ def beyond_native(binary: CompiledKernel) -> str | None:
 
 
 def launch_record(binary: CompiledKernel) -> dict[str, Any]:
-    """The loaded binary in the terms of a native entry."""
+    """The loaded binary's fields for a fast-path entry."""
     metadata, passed = binary.metadata, _passed(binary)
     return {
         "function": binary.function,
@@ -137,7 +150,7 @@ def portable_record(binary: CompiledKernel) -> dict[str, Any]:
 
 
 def build_launcher(binary: CompiledKernel) -> None:
-    """Pay now for what `launch_with_triton` would otherwise do on first use."""
+    """Builds the launcher now, which `launch_with_triton` would otherwise do on first use."""
     if isinstance(binary.run, _LazyLauncher):
         binary.run._real()
 
