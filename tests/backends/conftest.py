@@ -1,15 +1,15 @@
 import pytest
 
-from ferrule.backends.decisions import Decisions
+from ferrule.backends.dispatch_table import DispatchTable
 from ferrule.tune import timers
 
 
 @pytest.fixture
 def decided(monkeypatch):
     """The functions whose calls were decided in Python, and not served from the table."""
-    names, resolve = [], Decisions.resolve
+    names, resolve = [], DispatchTable.resolve
     monkeypatch.setattr(
-        Decisions, "resolve", lambda self, *call: (names.append(self.rules.name), resolve(self, *call))[1]
+        DispatchTable, "resolve", lambda self, *call: (names.append(self.rules.name), resolve(self, *call))[1]
     )
     return names
 

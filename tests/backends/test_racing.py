@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ferrule
 from ferrule.errors import FrozenError, TuningError
-from ferrule.tune import agreement
+from ferrule.tune import coordination
 
 X = torch.arange(8.0)
 
@@ -21,13 +21,13 @@ def add_to(x, out):
     return out.add_(x)
 
 
-def field(clock, entrants, **terms):
+def field(clock, entrants, **options):
     """`entrants` has each back end's cost, or a function of `x` that gives it, and what it does.
 
     Making the same field again is a restart: only the store is shared.
     """
 
-    @ferrule.dispatch(race=True, **terms)
+    @ferrule.dispatch(race=True, **options)
     def contest(x, out=None): ...
 
     def enter(name, cost, work):
@@ -41,8 +41,8 @@ def field(clock, entrants, **terms):
     return contest
 
 
-def pair(clock, work=lambda x, out: x * 2, **terms):
-    return field(clock, {"slow": (20, work), "fast": (10, work)}, **terms)
+def pair(clock, work=lambda x, out: x * 2, **options):
+    return field(clock, {"slow": (20, work), "fast": (10, work)}, **options)
 
 
 def test_the_fastest_wins_and_a_restart_races_nothing(clock, cache_dir, decided):
@@ -138,13 +138,13 @@ def test_gradients_and_inference_mode(clock):
         assert torch.equal(pair(clock, add_to)(X, torch.ones(8)), X + 1) and clock.take()[-1] == "fast"
 
 
-@pytest.mark.parametrize("terms", [{}, {"key": []}])
-def test_a_winner_does_not_cut_a_call_off_from_autograd(clock, warnings_logged, terms):
+@pytest.mark.parametrize("options", [{}, {"key": []}])
+def test_a_winner_does_not_cut_a_call_off_from_autograd(clock, warnings_logged, options):
     def kernel(x, out):
         return x.detach() * 2
 
     entrants = {"slow": (20, lambda x, out: x * 2), "fast": (1, kernel), "other": (2, kernel)}
-    contest, x = field(clock, entrants, **terms), X.clone().requires_grad_()
+    contest, x = field(clock, entrants, **options), X.clone().requires_grad_()
     contest(X)
     assert clock.take()[-1] == "fast"
     with ferrule.settings(mode="frozen"):
@@ -212,6 +212,70 @@ def test_without_a_majority_none_wins_and_none_races_again(clock, warnings_logge
     assert "no majority" in warnings_logged()[0]
     field(clock, entrants, tolerance=0.02)(X)
     assert clock.take()[-1] == "second"
+
+
+@pytest.mark.parametrize("mode", ["tune", "background", "frozen", "deterministic"])
+def test_a_back_end_that_was_wrong_once_is_not_used_again(clock, mode):
+    def sloppy(x, out):
+        return x * 2 + (len(x) == 7)
+
+    entrants = {"sloppy": (1, sloppy), "a": (20, lambda x, out: x * 2), "b": (30, lambda x, out: x * 2)}
+    contest, large = field(clock, entrants), torch.ones(100)
+    contest(large), contest(large)
+    assert clock.take()[-1] == "sloppy"
+    contest(X[:7])
+    with ferrule.settings(mode=mode):
+        for each, x in [(contest, large), (contest, X[:7]), (field(clock, entrants), torch.ones(300))]:
+            each(x)
+            assert clock.take()[-1] == "a"
+
+
+def test_trials_leave_what_others_write_to_the_same_storage(clock):
+    pool = torch.zeros(2, 8)
+
+    def work(x, out):
+        pool[1] += 1  # stands for another thread
+        out.add_(x)
+
+    pair(clock, work)(X, pool[0])
+    assert pool.tolist() == [X.tolist(), [len(clock.runs)] * 8] and clock.timed
+
+
+def test_a_back_end_that_ran_out_of_memory_races_again(clock):
+    room = []
+
+    def hungry(x, out):
+        if not room:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return x
+
+    entrants = {"slow": (20, lambda x, out: x), "hungry": (1, hungry)}
+    field(clock, entrants)(X)
+    assert clock.take()[-1] == "slow"
+    room.append(True)
+    field(clock, entrants)(X)
+    assert clock.take()[-1] == "hungry"
+
+
+def test_a_tie_that_an_earlier_release_stored_is_still_a_tie(clock, cache_dir):
+    entrants = {"first": (20, lambda x, out: x), "second": (10, lambda x, out: x * (1 + (len(x) == 8)))}
+    field(clock, entrants)(torch.ones(100))
+    with ferrule.settings(verify=False):
+        field(clock, entrants)(X)
+    with contextlib.closing(sqlite3.connect(cache_dir / "tuning.db")) as connection, connection:
+        tied = "(SELECT id FROM ferrule_problems WHERE checked = '')"
+        connection.execute(
+            f"UPDATE ferrule_timings SET status = 'rejected', reason = 'it disagrees with x' WHERE problem IN {tied}"
+        )
+        connection.execute("UPDATE ferrule_problems SET winner = NULL WHERE checked = ''")
+    clock.take()
+    with ferrule.settings(mode="frozen"):
+        field(clock, entrants)(X)
+    assert clock.take() == ["first"]
+    field(clock, entrants)(X)
+    clock.take()
+    field(clock, entrants)(X)
+    assert clock.take() == ["first"]
 
 
 def test_a_winner_that_was_not_verified_does_not_outlast_the_setting(clock):
@@ -298,7 +362,7 @@ def test_graph_capture_races_nothing_and_each_model_has_its_winner(clock, standi
 
 def test_a_device_fault_names_the_back_end(clock, standin):
     def fault(x, out):
-        standin.capturing = True  # from now on synchronizing fails
+        standin.fault = "CUDA error: an illegal memory access was encountered"
 
     with pytest.raises(TuningError, match="contest: The back end 'bad' caused a device fault"):
         field(clock, {"good": (1, lambda x, out: None), "bad": (1, fault)})(standin.tensor(8))
@@ -306,9 +370,9 @@ def test_a_device_fault_names_the_back_end(clock, standin):
 
 def test_of_several_that_share_a_store_one_races(clock, monkeypatch):
     waiting, racers = threading.Event(), set()
-    sleep, clock_now = agreement.time.sleep, agreement.time.monotonic
+    sleep, clock_now = coordination.time.sleep, coordination.time.monotonic
     monkeypatch.setattr(
-        agreement, "time", SimpleNamespace(monotonic=clock_now, sleep=lambda s: (waiting.set(), sleep(s)))
+        coordination, "time", SimpleNamespace(monotonic=clock_now, sleep=lambda s: (waiting.set(), sleep(s)))
     )
 
     def work(x, out):

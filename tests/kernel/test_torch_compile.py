@@ -1,14 +1,19 @@
 """Without a GPU, Dynamo recognizes kernels only once it is told that Triton is usable."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
+import triton.language as tl
 from torch._dynamo.backends.common import aot_autograd
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.library import wrap_triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import ferrule
+from ferrule.kernel import inductor
 from tests.kernel.helpers import BLOCKS, Bench, add_one, add_step, configs, launch, tuned
 
 pytestmark = pytest.mark.versions
@@ -112,6 +117,68 @@ def test_inductor_is_told_what_its_trials_must_not_write(dynamic):
     result = torch.compile(caller(kernel), backend=backend, fullgraph=True, dynamic=dynamic)(torch.ones(100))
     assert result.tolist() == [3] * 100
     assert [each.restore_value for each in seen] == [kernel.arg_names[:1]] and kernel.restore_value == []
+
+
+def given_to_inductor(function, *inputs, **options):
+    seen = []
+    torch.compile(function, backend=lambda graph, _: seen.extend(kernels_in(graph)) or graph, **options)(*inputs)
+    [kernel] = seen
+    return [config.kwargs["BLOCK"] for config in kernel.configs], kernel.restore_value
+
+
+@pytest.mark.parametrize("rebuilt_for", ["pruning", "heuristics"])
+def test_a_tuner_that_torch_rebuilds_keeps_its_trials_off_the_callers_tensors(rebuilt_for):
+    if rebuilt_for == "pruning":
+        kernel = ferrule.autotune(configs(), ["n"], {"early_config_prune": lambda found, args, **_: found[:]})
+        kernel = kernel(ferrule.jit(add_one))
+    else:
+        kernel = ferrule.autotune(configs(), ["n"])(ferrule.heuristics({"STEP": lambda _: 1})(ferrule.jit(add_step)))
+    assert given_to_inductor(caller(kernel), torch.ones(100), fullgraph=True) == ([*BLOCKS], kernel.arg_names[:1])
+
+
+def add_through_descriptor(x, n, BLOCK: tl.constexpr):
+    x.store([0], x.load([0]) + 1)
+
+
+def add_through_tuple(x, n, BLOCK: tl.constexpr):
+    tl.store(x[0], tl.load(x[0]) + 1)
+
+
+@pytest.mark.parametrize("holder", ["descriptor", "tuple"])
+def test_inductor_times_nothing_that_it_cannot_clone(holder):
+    function = add_through_descriptor if holder == "descriptor" else add_through_tuple
+    kernel, seen = ferrule.autotune(configs(), ["n"])(ferrule.jit(function)), []
+    tracer = SimpleNamespace(init_variable=lambda variable, kernel, index, grid: setattr(variable, "kernel", kernel))
+    x = TensorDescriptor.from_tensor(torch.ones(16), [16]) if holder == "descriptor" else (torch.ones(16),)
+    variable = SimpleNamespace(kernel=kernel, grid=(1,))
+    inductor._trace(
+        lambda _, variable, *rest: seen.extend(variable.kernel.configs), tracer, variable, (x, 16), {}, None
+    )
+    assert [config.kwargs["BLOCK"] for config in seen] == [16]
+
+
+@pytest.mark.parametrize("mode", ["tune", "frozen", "deterministic"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_rejected_config_is_not_traced(mode, dynamic):
+    kernel = ferrule.autotune(configs()[::-1], ["n"])(ferrule.jit(add_one))
+    kernel[lambda meta: (meta["n"] // meta["BLOCK"],)](torch.ones(96), 96)  # blocks of 64 leave a tail
+    with ferrule.settings(mode=mode):
+        [(block,)] = traced(caller(kernel), dynamic=dynamic)
+    assert block != 64
+
+
+def test_a_graph_is_traced_again_when_its_config_is_rejected():
+    kernel = ferrule.autotune(configs(), ["n"], strategy="log", do_bench=(bench := Bench(64)))(ferrule.jit(add_one))
+
+    def eagerly(n):  # blocks that do not divide n leave a tail
+        kernel[lambda meta: (bench.grid(meta), (n // meta["BLOCK"],))[1]](torch.ones(n), n)
+
+    eagerly(128)
+    compiled = torch.compile(caller(kernel), backend=(recorder := Recorder()), fullgraph=True, dynamic=False)
+    for n in (256, 512, 32 * 33, 32 * 65):
+        compiled(torch.ones(100))
+        eagerly(n)
+    assert recorder.blocks[0] == (64,) and len(recorder.blocks) == 2 and 64 not in recorder.blocks[1]
 
 
 def test_deterministic_mode_traces_the_first_config():

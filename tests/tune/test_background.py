@@ -15,7 +15,7 @@ import ferrule
 from ferrule.compiler.compilation import Compilation
 from ferrule.store.current import current_store
 from ferrule.triton_api.binaries import Request
-from ferrule.tune import background, courtesy, standby, sweep, trials
+from ferrule.tune import background, compile_fallback, gil, sweep, trials
 
 from .rig import Rig, blocks, double
 from .test_modes import until
@@ -29,7 +29,7 @@ def in_background():
 
 @pytest.mark.parametrize("enabled", [True, False])
 def test_the_first_call_leaves_no_full_collection_due(standin, enabled):
-    standby._collect_garbage_once.cache_clear()
+    compile_fallback._collect_garbage_once.cache_clear()
     x, threshold, frozen = standin.tensor(64), gc.get_threshold(), gc.get_freeze_count()
     gc.collect()
     collections = gc.get_stats()[2]["collections"]
@@ -49,7 +49,7 @@ def test_the_first_call_grows_the_table_of_open_files(monkeypatch):
         return int(re.search(r"FDSize:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
     before, limits = table(), resource.getrlimit(resource.RLIMIT_NOFILE)
-    monkeypatch.setattr(standby, "_DESCRIPTORS", 2 * before)
+    monkeypatch.setattr(compile_fallback, "_DESCRIPTORS", 2 * before)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2 * before), limits[1]))
     try:
         Rig()(x := torch.ones(64), x, 64)
@@ -119,25 +119,25 @@ def test_the_first_call_makes_the_store():
 
 
 def test_no_call_lends_while_a_search_is_awake_unless_that_is_stuck(monkeypatch):
-    monkeypatch.setattr(courtesy, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(gil, "_PATIENCE_SECONDS", 60)
     rig = Rig()
-    with courtesy.searching():
+    with gil.searching():
         for _ in range(30):
             rig.run(30)
             time.sleep(0.002)
         assert not rig.timed
-        monkeypatch.setattr(courtesy, "_PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(gil, "_PATIENCE_SECONDS", 0)
         until(lambda: rig.kernel.cache, lambda: rig.run(30))
 
 
 def test_a_search_that_wakes_lets_a_lending_call_end_first(monkeypatch):
     def search():
-        with courtesy.searching():
+        with gil.searching():
             events.append("searched")
 
-    monkeypatch.setattr(courtesy, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(gil, "_PATIENCE_SECONDS", 60)
     events, thread = [], threading.Thread(target=search)
-    with courtesy.lending():
+    with gil.lending():
         thread.start()
         thread.join(0.05)
         events.append("lent")

@@ -100,21 +100,28 @@ def test_views_and_aliases_end_as_after_one_launch(warnings_logged):
     assert warnings_logged() == []
 
 
-def test_every_trial_starts_from_the_callers_data():
+def test_every_trial_starts_from_the_callers_data_with_its_aliases_and_alignment():
     memory, seen = torch.arange(12.0), []
-    rig = Rig(strided, grid=single, cost=lambda meta: seen.append(memory.tolist()) or 1)
-    rig(memory[:8], torch.from_numpy(memory.numpy()[2:]), 8, 1)
-    assert seen == [memory.tolist()] * 3
+    x, out = memory[1:9], torch.from_numpy(memory.numpy()[3:])
+
+    def look(arguments):
+        source, target = arguments["x"], arguments["out"]
+        is_copy = source.data_ptr() != x.data_ptr()
+        place = source.storage_offset(), source.data_ptr() % 512, target.data_ptr() - source.data_ptr()
+        seen.append((is_copy, source.tolist(), target.tolist(), place))
+
+    expected = x.tolist(), out.tolist(), (1, x.data_ptr() % 512, 8)
+    Rig(strided, blocks(16, 32, pre_hook=look), grid=single)(x, out, 8, 1)
+    assert seen == [(True, *expected)] * (len(seen) - 1) + [(False, *expected)] and len(seen) > 4
 
 
-def test_raw_addresses_are_not_tuned_unless_a_hook_undoes_them(warnings_logged, stored):
+@pytest.mark.parametrize("options", [{}, {"pre_hook": lambda arguments, **_: None}])
+def test_raw_addresses_are_not_tuned(warnings_logged, stored, options):
     x = torch.zeros(1, dtype=torch.int32)
-    table, rig = torch.tensor([x.data_ptr()]), Rig(through_table, grid=single)
+    table, rig = torch.tensor([x.data_ptr()]), Rig(through_table, grid=single, **options)
     rig(table, 1)
     assert (x, rig.take(), stored()) == (1, [], [])
     assert "addresses" in warnings_logged()[0]
-    rig = Rig(through_table, grid=single, post_hook=lambda arguments, exception: x.fill_(1))
-    assert (rig(table, 1), x) == (64, 2)
 
 
 def test_an_integer_for_a_pointer_is_a_raw_address(standin, warnings_logged):
@@ -127,8 +134,9 @@ def test_an_integer_for_a_pointer_is_a_raw_address(standin, warnings_logged):
 def test_reset_to_zero_holds_for_trials_and_gives_the_contents_back(context):
     with context():
         out, seen = torch.full((1,), 5.0), []
-    Rig(count, reset_to_zero=["out"], cost=lambda meta: seen.append(out.item()) or 1)(out, out, 1)
-    assert (seen, out) == ([1, 1, 1], 6)
+    configs = blocks(16, 32, pre_hook=lambda arguments: seen.append(arguments["out"].item()))
+    Rig(count, configs, reset_to_zero=["out"])(out, out, 1)
+    assert (set(seen[:-1]), seen[-1], out) == ({0}, 5, 6)
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
@@ -167,7 +175,7 @@ def test_version_counters_do_not_move(options):
 
 
 @pytest.mark.parametrize(("device", "host", "tunes"), [(8192, 0, True), (0, 8192, True), (4095, 4095, False)])
-def test_snapshots_obey_the_budgets(device, host, tunes, warnings_logged, stored):
+def test_copies_obey_the_budgets(device, host, tunes, warnings_logged, stored):
     pool, rig = torch.zeros(1024), Rig(count)
     with ferrule.settings(snapshot_budget=device, host_snapshot_budget=host):
         for calls in (1, 2, 3):
@@ -179,7 +187,7 @@ def test_snapshots_obey_the_budgets(device, host, tunes, warnings_logged, stored
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-def test_an_error_in_a_trial_restores_the_data(error):
+def test_an_error_in_a_trial_leaves_the_data(error):
     out, rig = torch.full((1,), 5.0), Rig(count)
 
     def fail(meta):

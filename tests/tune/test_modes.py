@@ -11,7 +11,7 @@ import triton.language as tl
 import ferrule
 from ferrule.compiler import pool
 from ferrule.errors import FrozenError, TuningError
-from ferrule.triton_api import OutOfResources, loading
+from ferrule.triton_api import OutOfResources, binary_loader
 from ferrule.tune import startup
 from ferrule.tune.call import Call
 
@@ -154,7 +154,7 @@ def square(x, out, n, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
 @pytest.fixture
 def little_shared_memory(standin, monkeypatch):
     """Room for tiles of 1024 elements, and for none of 2048."""
-    monkeypatch.setattr(loading, "max_shared_mem", lambda device: 4096)
+    monkeypatch.setattr(binary_loader, "max_shared_mem", lambda device: 4096)
     return standin.tensor(16, dtype=torch.float16)
 
 
@@ -175,13 +175,13 @@ def test_shared_memory_prunes_for_the_real_arguments(little_shared_memory, store
 
 @pytest.mark.parametrize(("spilling", "timed"), [({2}, [16, 32]), ({1, 2, 4}, [16, 32, 64])])
 def test_heavy_spills_prune_unless_all_spill(standin, monkeypatch, spilling, timed):
-    load = loading.load
+    load = binary_loader.load
 
     def load_spilling(binary, device):
         load(binary, device)
         binary.n_spills = 1000 * (binary.metadata.num_warps in spilling)
 
-    monkeypatch.setattr(loading, "load", load_spilling)
+    monkeypatch.setattr(binary_loader, "load", load_spilling)
     configs = blocks(16, num_warps=1) + blocks(32) + blocks(64, num_warps=2)
     rig, x = Rig(triton.jit(double.fn), configs), standin.tensor(64)
     assert (rig(x, x, 64), rig.take()) == (timed[-1], timed)

@@ -78,9 +78,12 @@ def test_an_unrepeatable_config_is_rejected(warnings_logged):
     assert "changes from run to run" in warnings_logged()[0]
 
 
-def test_a_tie_keeps_the_fastest_and_says_so(warnings_logged):
-    assert Rig(faulty, blocks(16, 64))(torch.ones(20), torch.zeros(20), 20) == 64
-    assert "reference=" in warnings_logged()[0]
+@pytest.mark.parametrize("sizes", [(16, 64), (64, 16)])
+@pytest.mark.parametrize("cost", [smallest, largest])
+def test_a_tie_goes_to_the_first_declared_and_says_so(sizes, cost, warnings_logged, stored):
+    assert Rig(faulty, blocks(*sizes), cost)(torch.ones(20), torch.zeros(20), 20) == sizes[0]
+    assert ["reference=" in warning for warning in warnings_logged()] == [True]
+    assert stored("SELECT checked FROM ferrule_problems") == [("",)]
 
 
 def write_doubled(arguments):
@@ -165,8 +168,9 @@ def test_results_that_rightly_depend_on_the_config_pass(kind, sizes, cost, warni
     x = torch.randn(100, generator=torch.Generator().manual_seed(0)) * ("zeros" not in kind)
     rig = Rig({"rand": dropout, "add": total}.get(kind, per_block), blocks(*sizes), cost, cover)
     winner = rig(x, torch.zeros(100), 100, kind.split()[0])
-    assert winner == (min if cost is smallest else max)(sizes)
-    assert all("no majority" in warning and kind in ("scan", "centre") for warning in warnings_logged())
+    disputed = kind in ("scan", "centre")  # nothing tells these from a fault, so timing must not choose
+    assert winner == (min if cost is smallest or disputed else max)(sizes)
+    assert ["no majority" in warning for warning in warnings_logged()] == [True] * disputed
 
 
 @pytest.mark.parametrize(("kind", "winner"), [("sum", 32), ("max", 32), ("scan", 128)])
@@ -205,6 +209,13 @@ def test_a_tail_is_seen_in_place_and_in_a_total(fn):
     x, out = torch.ones(96), torch.zeros(1)
     assert Rig(fn, grid=floor)(x, out, 96, *[""] * (fn is total)) == 32
     assert (x.sum(), out) == ((48, 0) if fn is halve else (96, 96))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_sum_that_cancels_raises_no_alarm(seed, warnings_logged):
+    x = torch.randn(256 + seed, generator=torch.Generator().manual_seed(seed))
+    assert Rig(total, blocks(16, 32, 64, 128))(x - x.mean(), torch.zeros(1), len(x), "") == 128
+    assert warnings_logged() == []
 
 
 def test_nan_and_infinity_raise_no_alarm(warnings_logged):

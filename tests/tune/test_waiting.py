@@ -10,7 +10,7 @@ import triton
 import ferrule
 from ferrule.compiler import compilation, pool
 from ferrule.store.current import current_store
-from ferrule.triton_api import loading
+from ferrule.triton_api import binary_loader
 from ferrule.tune import compare, startup, timers, trials
 from ferrule.tune.search import Search
 
@@ -21,7 +21,7 @@ from .test_modes import until
 @pytest.fixture
 def tune_warps(standin, monkeypatch):
     """Tunes BLOCK=16 on four warps, then a rival on two whose compile ends only if the search waits for it."""
-    send, load, collect, held = compilation._send, loading.load, Search.collect, []
+    send, load, collect, held = compilation._send, binary_loader.load, Search.collect, []
 
     def send_slowly(request):
         if request.options["num_warps"] != 2:
@@ -41,7 +41,7 @@ def tune_warps(standin, monkeypatch):
             if binary.metadata.num_warps == 4:
                 binary.n_regs, binary.n_spills = registers, spills
 
-        monkeypatch.setattr(loading, "load", load_crowded)
+        monkeypatch.setattr(binary_loader, "load", load_crowded)
         configs, x = blocks(16, num_warps=4) + blocks(rival, num_warps=2), standin.tensor(64)
         rig = Rig(triton.jit(double.fn), configs, cost)
         rig(x, x, 64)

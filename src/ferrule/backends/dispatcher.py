@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from ferrule.backends.arguments import Parameters, Reader
-from ferrule.backends.decisions import Decisions
+from ferrule.backends.backend_selector import BackendSelector
+from ferrule.backends.binding import Callback, Parameters
+from ferrule.backends.dispatch_table import DispatchTable
 from ferrule.backends.needs import read_needs
-from ferrule.backends.racer import Racer
-from ferrule.backends.rules import AUTO, OPTIONS, Backend, Request, Rules
-from ferrule.backends.terms import Terms, facts_of, read_terms
-from ferrule.errors import SettingError
+from ferrule.backends.race_key import RaceOptions, facts_of, read_options
+from ferrule.backends.rules import AUTO, OPTIONS, Backend, BoundCall, Rules
+from ferrule.errors import BackendError, SettingError
 from ferrule.hardware import properties
 from ferrule.launch.layers import native
 from ferrule.locks import Lock
@@ -39,28 +39,28 @@ class Explanation:
 
 
 class Dispatched:
-    """Calls, explains and answers for a set of rules. A subclass needs `native.choose_natively` to be called fast."""
+    """A callable over a set of rules. A subclass needs `native.choose_natively` for the fast path."""
 
-    def __init__(self, declaration: Callable[..., Any], rules: Rules, terms: Terms | None = None) -> None:
+    def __init__(self, declaration: Callable[..., Any], rules: Rules, options: RaceOptions | None = None) -> None:
         functools.update_wrapper(self, declaration)
-        self._declaration, self._terms = declaration, terms
+        self._declaration, self._options = declaration, options
         self._adopt(rules)
 
     def _adopt(self, rules: Rules) -> None:
-        racer = Racer(rules, self._terms, self._declaration) if self._terms else None
-        # A call reads one of these, once, and so never mixes old back ends with new.
-        self._plan, self._decisions = (rules, racer), Decisions(rules, racer)
+        selector = BackendSelector(rules, self._options, self._declaration) if self._options else None
+        # A call reads only one of these attributes, once, and so never mixes old back ends with new.
+        self._plan, self._decisions = (rules, selector), DispatchTable(rules, selector)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             return native.run_chosen(self, args, kwargs)
-        rules, racer = self._plan
-        request = Request(rules.parameters, args, kwargs)
-        fitting, refusals = rules.sift(request)
+        rules, selector = self._plan
+        call = BoundCall(rules.parameters, args, kwargs)
+        fitting, refusals = rules.sift(call)
         if not fitting:
-            raise rules.refusal(request, refusals)
-        name = fitting[0] if racer is None or len(fitting) == 1 else racer.traced(request, fitting)
-        return rules.runner(name, fitting, request)(*args, **request.kwargs)
+            raise rules.refusal(call, refusals)
+        name = fitting[0] if selector is None or len(fitting) == 1 else selector.traced(call, fitting)
+        return rules.runner(name, fitting, call)(*args, **call.kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -75,15 +75,19 @@ class Dispatched:
         return self._declaration.__qualname__  # copied and pickled by name, as a function is
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """What a call with these arguments would run, and each refusal's reason. No implementation runs."""
-        rules, racer = self._plan
-        request = Request(rules.parameters, args, kwargs)
-        fitting, refusals = rules.sift(request)
+        """The back end that a call with these arguments would run, and the reason for each refusal. Nothing runs."""
+        rules, selector = self._plan
+        call = BoundCall(rules.parameters, args, kwargs)
+        fitting, refusals = rules.sift(call)
         if not fitting:
             return Explanation(None, "no back end fits", (), refusals)
-        name, reason = fitting[0], "the first that fits" if request.backend == AUTO else "as asked"
-        if racer and len(fitting) > 1:
-            name, reason = racer.without_racing(request.place, facts_of(racer.terms.key, request.arguments), fitting)
+        name, reason = fitting[0], "the first that fits" if call.backend == AUTO else "as asked"
+        if selector and len(fitting) > 1:
+            facts = facts_of(selector.options.key, call.arguments)
+            try:
+                name, _, _, reason = selector.select(call.place, facts, fitting)
+            except BackendError as error:
+                return Explanation(None, "every back end that fits has been wrong", (), refusals | error.reasons)
         return Explanation(name, reason, tuple(fitting), refusals)
 
 
@@ -93,7 +97,7 @@ class Dispatcher(Dispatched):
 
     @property
     def backends(self) -> tuple[str, ...]:
-        """In the order of registration, which is that of preference."""
+        """The back ends' names in order of registration, which is the order of preference."""
         return tuple(backend.name for backend in self._plan[0].backends)
 
     def supported(self, device: Any = None) -> tuple[str, ...]:
@@ -121,7 +125,7 @@ class Dispatcher(Dispatched):
         if not isinstance(name, str) or name in ("", AUTO):
             raise SettingError(f"{parameters.owner}: a back end needs a name, as in register('triton'), not {name!r}.")
         needs = read_needs(f"{parameters.owner}, back end {name!r}", targets, features, min_cuda)
-        reader = None if check is None else Reader(parameters, f"the check of {name!r}", check)
+        callback = None if check is None else Callback(parameters, f"the check of {name!r}", check)
 
         def decorate(function: _Function) -> _Function:
             defaults = parameters.check_implementation(f"the back end {name!r}", function)
@@ -129,7 +133,7 @@ class Dispatcher(Dispatched):
                 rules = self._plan[0]
                 if name in self.backends:
                     raise SettingError(f"{rules.name} already has a back end {name!r}. Give this one another name.")
-                added = Backend(name, function, needs, reader, defaults)
+                added = Backend(name, function, needs, callback, defaults)
                 self._adopt(dataclasses.replace(rules, backends=(*rules.backends, added)))
             return function
 
@@ -173,7 +177,7 @@ def dispatch(
 
     check      common to all back ends: takes the arguments that it names, and may return a reason to refuse them
     rank       takes the names that fit, then the arguments that it names; returns those to use, best first
-    race       time those that fit, and remember the fastest. The rest are the terms of a race:
+    race       time those that fit, and remember the fastest. The rest are options of a race:
     key        the arguments whose sizes and values decide which calls share a winner; by default all
     strategy   their buckets, as for `ferrule.autotune`
     writes     the arguments that an implementation may change; by default all
@@ -185,12 +189,12 @@ def dispatch(
         parameters = _declared(declaration)
         if not isinstance(race, bool):
             raise SettingError(f"{parameters.owner}: race must be True or False, not {race!r}.")
-        terms = read_terms(parameters, key, strategy, writes, scratch, tolerance)
+        options = read_options(parameters, key, strategy, writes, scratch, tolerance)
         if not race and (scratch or strategy != "log" or any(each is not None for each in (key, writes, tolerance))):
-            options = "key, strategy, writes, scratch and tolerance"
-            raise SettingError(f"{parameters.owner}: {options} are the terms of a race. Pass race=True as well.")
-        common = None if check is None else Reader(parameters, "the common check", check)
-        ranking = None if rank is None else Reader(parameters, "the ranking function", rank, leading=1)
-        return Dispatcher(declaration, Rules(parameters, (), common, ranking), terms if race else None)
+            names = "key, strategy, writes, scratch and tolerance"
+            raise SettingError(f"{parameters.owner}: {names} are options of a race. Pass race=True as well.")
+        common = None if check is None else Callback(parameters, "the common check", check)
+        ranking = None if rank is None else Callback(parameters, "the ranking function", rank, leading=1)
+        return Dispatcher(declaration, Rules(parameters, (), common, ranking), options if race else None)
 
     return decorate if fn is None else decorate(fn)

@@ -1,4 +1,4 @@
-"""What an implementation needs of a device."""
+"""A back end's requirements of a device: targets, features and a CUDA version."""
 
 import functools
 import re
@@ -11,11 +11,11 @@ import torch
 from ferrule.errors import DeviceError, SettingError, suggest
 from ferrule.hardware.architectures import FEATURES, covers
 from ferrule.hardware.properties import Properties, device
-from ferrule.hardware.tracing import constant_when_traced
+from ferrule.torch_api.constants import constant_when_traced
 
 
 def _release(text: str) -> tuple[int, ...]:
-    """As numbers: 12.10 comes after 12.3."""
+    """A version as numbers, so that 12.10 comes after 12.3."""
     return tuple(map(int, text.split(".")[:2]))
 
 
@@ -33,7 +33,7 @@ def _unmet(place: Any, targets: tuple[str, ...] | None, features: tuple[str, ...
     found = device(place)
     if lack := _lack(found, targets, features):
         return lack
-    # A target that is only named says nothing of the software beside it.
+    # For a named target with no device, the CUDA version is not known.
     installed = torch.version.cuda if found.model and found.vendor == "nvidia" else None
     if min_cuda and installed and _release(installed) < _release(min_cuda):
         return f"it needs CUDA {min_cuda}, but torch was built with {installed}"
@@ -47,7 +47,7 @@ class Needs:
     min_cuda: str | None = None
 
     def unmet(self, place: Any) -> str:
-        """Why this device will not do, or nothing. No device is asked about what needs nothing."""
+        """The requirement that the device fails, or "". Without requirements, no device is queried."""
         if self.targets is None and not self.features and not self.min_cuda:
             return ""
         return _unmet(place, self.targets, self.features, self.min_cuda)

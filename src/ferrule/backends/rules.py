@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 import torch
 
-from ferrule.backends.arguments import Parameters, Reader, place_of
+from ferrule.backends.binding import Callback, Parameters, place_of
 from ferrule.backends.needs import Needs
 from ferrule.errors import BackendError, SettingError, suggest
 
@@ -24,12 +24,12 @@ class Backend:
     name: str
     run: Callable[..., Any]
     needs: Needs
-    check: Reader | None
-    defaults: tuple[str, ...] = ()  # those of the declaration that `run` does not have itself
+    check: Callback | None
+    defaults: tuple[str, ...] = ()  # the declaration's defaults that `run` lacks
 
 
-class Request:
-    """One call. `args` and `kwargs` are what an implementation is given."""
+class BoundCall:
+    """One call, bound to the declaration. `args` and `kwargs` are passed to the back end."""
 
     def __init__(self, parameters: Parameters, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         own = parameters.names
@@ -42,19 +42,19 @@ class Request:
 
 @dataclass(frozen=True)
 class Rules:
-    """Never changed: registering a back end makes new ones."""
+    """Immutable: registering a back end makes a new instance."""
 
     parameters: Parameters
     backends: tuple[Backend, ...]
-    check: Reader | None
-    rank: Reader | None
+    check: Callback | None
+    rank: Callback | None
 
     @property
     def name(self) -> str:
         return self.parameters.owner
 
     @property
-    def readers(self) -> list[Reader]:
+    def callbacks(self) -> list[Callback]:
         return [each for each in (self.check, self.rank, *(backend.check for backend in self.backends)) if each]
 
     def find(self, name: Any) -> Backend:
@@ -64,9 +64,9 @@ class Rules:
         known = [AUTO, *(backend.name for backend in self.backends)]
         raise BackendError(f"{self.name} has no back end {name!r}. {suggest(str(name), known)}")
 
-    def objection(self, check: Reader | None, request: Request) -> str:
-        """Empty if there is none. What a check raises is the caller's to see."""
-        verdict = None if check is None else check.ask(request.arguments)
+    def objection(self, check: Callback | None, call: BoundCall) -> str:
+        """The check's reason to refuse the call, or "". An exception in the check reaches the caller."""
+        verdict = None if check is None else check.ask(call.arguments)
         if check is None or verdict is None:
             return ""
         if isinstance(verdict, str):
@@ -79,22 +79,22 @@ class Rules:
             )
         return "" if verdict else f"{check.role} refuses these arguments"
 
-    def sift(self, request: Request) -> tuple[list[str], dict[str, str]]:
+    def sift(self, call: BoundCall) -> tuple[list[str], dict[str, str]]:
         """The back ends that fit, best first, and the refusals of the others."""
-        automatic = isinstance(request.backend, str) and request.backend == AUTO
-        entered = self.backends if automatic else (self.find(request.backend),)
-        if request.skip_check and not automatic:
+        automatic = isinstance(call.backend, str) and call.backend == AUTO
+        entered = self.backends if automatic else (self.find(call.backend),)
+        if call.skip_check and not automatic:
             return [entered[0].name], {}
-        common = "" if request.skip_check else self.objection(self.check, request)
+        common = "" if call.skip_check else self.objection(self.check, call)
         fitting, refusals = [], {}
         for backend in entered:
-            if reason := common or backend.needs.unmet(request.place) or self.objection(backend.check, request):
+            if reason := common or backend.needs.unmet(call.place) or self.objection(backend.check, call):
                 refusals[backend.name] = reason
             else:
                 fitting.append(backend.name)
         if not automatic or self.rank is None or not fitting:
             return fitting, refusals
-        ranked = self.rank.ask(request.arguments, list(fitting))
+        ranked = self.rank.ask(call.arguments, list(fitting))
         if not isinstance(ranked, (list, tuple)) or any(name not in fitting for name in ranked):
             raise SettingError(
                 f"{self.name}: {self.rank.role} must return a list of some of {fitting}, not {ranked!r}."
@@ -102,19 +102,19 @@ class Rules:
         refusals.update({name: f"{self.rank.role} leaves it out" for name in fitting if name not in ranked})
         return list(dict.fromkeys(ranked)), refusals
 
-    def refusal(self, request: Request, refusals: dict[str, str]) -> BackendError:
+    def refusal(self, call: BoundCall, refusals: dict[str, str]) -> BackendError:
         if not refusals:
             return BackendError(f"{self.name} has no back ends. Add one with @{self.name}.register(...).")
-        if request.backend != AUTO:
-            reason = refusals[request.backend].rstrip(".")
-            message = f"{self.name}: the back end {request.backend!r} cannot run this call: {reason}."
+        if call.backend != AUTO:
+            reason = refusals[call.backend].rstrip(".")
+            message = f"{self.name}: the back end {call.backend!r} cannot run this call: {reason}."
             return BackendError(f"{message} Change the arguments, or pass backend='auto'.", refusals)
         lines = [f"  {name}: {reason}" for name, reason in refusals.items()]
         advice = "Change the arguments or the device to suit one of them."
         return BackendError("\n".join([f"{self.name}: no back end can run this call.", *lines, advice]), refusals)
 
-    def runner(self, name: str, fitting: list[str], request: Request) -> Callable[..., Any]:
-        """What to call with the arguments, here and in any call that names the same parameters in the same way."""
-        backend, given = self.find(name), (*self.parameters.positional[: len(request.args)], *request.kwargs)
+    def runner(self, name: str, fitting: list[str], call: BoundCall) -> Callable[..., Any]:
+        """The back end with its missing defaults bound. It suits any call that passes the same parameters alike."""
+        backend, given = self.find(name), (*self.parameters.positional[: len(call.args)], *call.kwargs)
         missing = {each: self.parameters.defaults[each] for each in backend.defaults if each not in given}
         return functools.partial(backend.run, **missing) if missing else backend.run

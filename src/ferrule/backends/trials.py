@@ -1,23 +1,25 @@
-"""Runs implementations on one call's real arguments, and leaves those as it found them."""
+"""Runs implementations on private copies of one call's arguments."""
 
+import contextlib
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ferrule.backends.arguments import SCALARS, SINGLETONS, all_leaves, fingerprint, leaves
-from ferrule.backends.rules import Request
-from ferrule.backends.terms import Terms
+from ferrule.backends.binding import SCALARS, SINGLETONS, all_leaves, fingerprint, leaves
+from ferrule.backends.race_key import RaceOptions
+from ferrule.backends.rules import BoundCall
 from ferrule.errors import TuningError, summarize
-from ferrule.hardware.devices import Device
-from ferrule.launch import activity
+from ferrule.hardware.runtime import Device
+from ferrule.store.transient import is_transient_error
 from ferrule.tune import timers
 from ferrule.tune.candidates import Candidate
-from ferrule.tune.snapshots import Allowance, CannotTuneError, Snapshot
+from ferrule.tune.crash_log import CrashLog
+from ferrule.tune.isolation import on_trial
+from ferrule.tune.scratch import CannotTuneError, MemoryBudget, Scratch
 
-# What a run returned, and left in the arguments that it may write.
+# A run's return values and writable arguments, by name.
 Outcome = dict[str, Any]
 RESULT = "the result"
 
@@ -30,87 +32,109 @@ def _cannot_change(value: Any) -> bool:
 
 
 class _Attach(torch.autograd.Function):
-    """Makes a double require gradients without being a leaf, so that it may still be written in place."""
+    """Makes a copy require gradients without being a leaf, so that it may still be written in place."""
 
     @staticmethod
     def forward(context: Any, anchor: torch.Tensor, held: list[torch.Tensor]) -> torch.Tensor:
         return held[0].data
 
 
-def _double(value: Any, made: dict[int, torch.Tensor]) -> Any:
-    """The same memory in new objects, so that resizing, appending and version counters do not reach the caller's."""
+def _double(value: Any, made: dict[int, torch.Tensor], scratch: Scratch) -> Any:
+    """Copy an argument's containers and tensor objects, so that resizing, appending and version counters do not affect
+    the caller's. Writable tensors are redirected to scratch."""
     if isinstance(value, torch.Tensor):
         if id(value) not in made:
-            made[id(value)] = value.data
+            private = scratch.private(value)
+            made[id(value)] = private.data
             if value.requires_grad and torch.is_grad_enabled():
-                made[id(value)] = _Attach.apply(torch.empty(0, device="cpu", requires_grad=True), [value])
+                made[id(value)] = _Attach.apply(torch.empty(0, device="cpu", requires_grad=True), [private])
             vars(made[id(value)]).update(vars(value))
         return made[id(value)]
     if type(value) is dict:
-        return {key: _double(item, made) for key, item in value.items()}
+        return {key: _double(item, made, scratch) for key, item in value.items()}
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        return getattr(value, "_make", type(value))(_double(item, made) for item in value)
+        return getattr(value, "_make", type(value))(_double(item, made, scratch) for item in value)
     if isinstance(value, list | dict):
         raise CannotTuneError(f"an argument of type {type(value).__name__} cannot be copied for trials")
     return value
 
 
+def _autocast_now(device: Device) -> Callable[[], contextlib.AbstractContextManager[object]]:
+    kind = "cuda" if device.target else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return contextlib.nullcontext
+    return functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind), cache_enabled=False)
+
+
 class Trials:
-    """A context manager. Making one raises CannotTuneError if the caller's data cannot be protected."""
+    """A context manager. It raises CannotTuneError if trials cannot be kept off the caller's data."""
 
     def __init__(
         self,
-        request: Request,
-        terms: Terms,
+        owner: str,
+        call: BoundCall,
+        options: RaceOptions,
         device: Device,
         runners: Mapping[Candidate, Callable[..., Any]],
+        crash_log: CrashLog,
     ) -> None:
-        self._request, self._device, self._runners = request, device, runners
-        writable = request.arguments if terms.writes is None else terms.writes
-        self._compared = [name for name in writable if name not in terms.scratch]
-        written = all_leaves({name: request.arguments[name] for name in writable})
+        self._owner, self._crash_log = owner, crash_log
+        self._request, self._device, self._runners = call, device, runners
+        writable = call.arguments if options.writes is None else options.writes
+        self._compared = [name for name in writable if name not in options.scratch]
+        written = all_leaves({name: call.arguments[name] for name in writable})
         for name, value in written:
             if not isinstance(value, torch.Tensor | torch.Generator) and not _cannot_change(value):
                 raise CannotTuneError(
                     f"a trial might change {name!r}, of type {type(value).__name__}, which cannot be saved. "
                     "Name the arguments that are written with writes="
                 )
-        self._fresh()
-        generators = [value for _, value in all_leaves(request.arguments) if isinstance(value, torch.Generator)]
+        self._written_tensors = [(name, value) for name, value in written if isinstance(value, torch.Tensor)]
+        generators = [value for _, value in all_leaves(call.arguments) if isinstance(value, torch.Generator)]
         if device.target:
             generators += getattr(device.runtime, "default_generators", ())[device.index : device.index + 1]
         self._random = [(generator, generator.get_state()) for generator in (torch.default_generator, *generators)]
-        self.allowance = Allowance(device, timers.flush_bytes(device))
-        tensors = [(name, value) for name, value in written if isinstance(value, torch.Tensor)]
-        self._snapshot = Snapshot(tensors, self.allowance)
-        self._broken = False
 
     def __enter__(self) -> "Trials":
-        activity.on_trial.append(threading.get_ident())
+        given = all_leaves(self._request.arguments)
+        with contextlib.ExitStack() as stack:
+            # Autocast affects a back end's results, so trials keep it on.
+            self._autocast = _autocast_now(self._device)
+            stack.enter_context(on_trial())
+            self.budget = MemoryBudget(self._device, timers.flush_bytes(self._device))
+            self._scratch = Scratch(self.budget, [value for _, value in given if isinstance(value, torch.Tensor)])
+            stack.callback(self._release)
+            for name, tensor in self._written_tensors:
+                self._scratch.add(name, tensor)
+            self._fresh()
+            self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        try:
-            if not self._broken:
-                self.restore()
-        finally:
-            activity.on_trial.remove(threading.get_ident())
-            self._snapshot.release()
-            vars(self).pop("timer", None)
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def _release(self) -> None:
+        self._rewind_generators()
+        self._scratch.release()
+        vars(self).pop("timer", None)
 
     @functools.cached_property
     def timer(self) -> timers.Timer:
         return timers.make_timer(self._device)
 
-    def restore(self) -> None:
-        self._snapshot.restore()
+    def _rewind_generators(self) -> None:
         for generator, state in self._random:
-            generator.set_state(state)
+            if not torch.equal(generator.get_state(), state):
+                generator.set_state(state)
+
+    def restore(self) -> None:
+        self._scratch.reset()
+        self._rewind_generators()
 
     def _fresh(self) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
-        """Doubles of the arguments: by position, by keyword, and all by name."""
-        request = self._request
-        return _double((request.args, request.kwargs, request.arguments), {})  # type: ignore[no-any-return]
+        """New copies of the arguments: positional, keyword, and all by name."""
+        call = self._request
+        return _double((call.args, call.kwargs, call.arguments), {}, self._scratch)  # type: ignore[no-any-return]
 
     def before(self) -> Outcome:
         """The arguments that are compared, as the caller gave them."""
@@ -122,38 +146,44 @@ class Trials:
         return {name: value for name, value in found if isinstance(value, torch.Tensor)}
 
     def run_with_gradients(self, candidate: Candidate) -> Outcome | None:
-        # These hooks hide the trial from the caller's own, by which checkpointing counts what is saved.
+        # These hooks mask the caller's saved-tensor hooks, with which checkpointing counts saved tensors.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
             return self.run(candidate)
 
     def run(self, candidate: Candidate, overwritten: Sequence[str] = ()) -> Outcome | None:
-        """Valid until the next run. None if it failed, for which it is dropped."""
+        """Run one back end. The outcome is valid until the next run. A back end that raises is dropped, giving None."""
         self.restore()
         args, kwargs, arguments = self._fresh()
         written = self._written(arguments)
         for name in overwritten:
             written[name].fill_(0.75)
         try:
-            result = self._runners[candidate](*args, **kwargs)
-            self._device.synchronize()
+            with self._crash_log.trial(candidate.text), self._autocast():
+                result = self._runners[candidate](*args, **kwargs)
+                self._device.synchronize()
         except Exception as error:
-            self._check_device(candidate)
-            candidate.drop("aborted" if isinstance(error, torch.OutOfMemoryError) else "failed", summarize(error))
+            self._check_device(candidate, error)
+            candidate.drop("failed", summarize(error), error)
             return None
         return {**dict(leaves(RESULT, result)), **written}
 
-    def _check_device(self, candidate: Candidate) -> None:
+    def _check_device(self, candidate: Candidate, raised: Exception) -> None:
         try:
             self._device.synchronize()
         except Exception as error:
-            self._broken = True
+            if is_transient_error(error):
+                raise
+            if isinstance(raised, TuningError):  # a tuning inside the back end has blamed one of its candidates
+                raise raised from error
+            candidate.drop("fatal", f"it broke the device in an earlier process: {summarize(error)}")
             raise TuningError(
-                f"The back end {candidate.config.kwargs['backend']!r} caused a device fault ({summarize(error)}), "
-                "after which this process cannot use the GPU. Mend it, or have its check refuse these arguments."
+                f"{self._owner}: The back end {candidate.config.kwargs['backend']!r} caused a device fault "
+                f"({summarize(error)}), after which this process cannot use the GPU. Run the program again: that "
+                "back end will be skipped."
             ) from error
 
     def sample(self, order: Sequence[Candidate]) -> list[float]:
-        """One figure for each, in this order."""
+        """One timing for each candidate, in this order."""
         doubles: list[Any] = []
 
         def reset() -> None:
@@ -161,6 +191,7 @@ class Trials:
             doubles[:] = self._fresh()
 
         def launch(candidate: Candidate) -> None:
-            self._runners[candidate](*doubles[0], **doubles[1])
+            with self._autocast():
+                self._runners[candidate](*doubles[0], **doubles[1])
 
         return self.timer.time([(reset, functools.partial(launch, candidate)) for candidate in order])

@@ -1,1 +1,1 @@
-"""The decorators and `patch()`: joins launching and tuning."""
+"""The decorators and `patch()`, which connect launching and tuning."""

@@ -18,7 +18,7 @@ _PRUNING_FIELDS = ("early_config_prune", "perf_model", "top_k")
 
 
 def _listed(kernel: str, configs: Iterable[Config] | None) -> list[Config]:
-    """A list is kept as it is, because programs go on changing it."""
+    """The configs as a list. A list is not copied, because programs go on changing it."""
     if isinstance(configs, Config):
         raise SettingError(f"{kernel}: configs must be a list of ferrule.Config. Put this one in brackets.")
     listed = configs if isinstance(configs, list) else list(configs or ())

@@ -6,12 +6,12 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from ferrule.launch import layers
-from ferrule.launch.dynamo import hidden_from_dynamo
 from ferrule.launch.launcher import Launcher
 from ferrule.launch.layers import HEURISTICS, JIT, TUNER, native
+from ferrule.torch_api.dynamo import hidden_from_dynamo
 from ferrule.triton_api import STOCK_GETITEM, STOCK_HEURISTICS_RUN, STOCK_PRUNE, Config
 from ferrule.tune.call import Call, is_pruning
-from ferrule.tune.selector import Selector, start_compiles
+from ferrule.tune.tuner_node import TunerNode, start_compiles
 
 getitem = native.with_grid
 
@@ -64,6 +64,7 @@ def tuner_prune_configs(self: Any, kwargs: dict[str, Any]) -> list[Config]:
     return configs
 
 
+tuner_prune_configs._ferrule_wraps = STOCK_PRUNE  # type: ignore[attr-defined]
 layers.register(JIT, jit_run, Launcher)
-layers.register(TUNER, tuner_run, Selector)
+layers.register(TUNER, tuner_run, TunerNode)
 layers.register(HEURISTICS, heuristics_run)

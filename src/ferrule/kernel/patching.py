@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from ferrule import log
 from ferrule.kernel import inductor, methods
 from ferrule.locks import Lock
-from ferrule.triton_api import Autotuner, Heuristics, JITFunction
+from ferrule.triton_api import Autotuner, Heuristics, JITFunction, is_stock
 from ferrule.triton_api.guards import MISSING
 from ferrule.triton_api.host_math import HOST_MATH_PATCHES
 
@@ -27,8 +28,18 @@ _in_force: set["Patch"] = set()
 _originals: list[tuple[Any, str, Any]] = []
 
 
+def _is_overridden(owner: Any, name: str) -> bool:
+    """Whether the program has replaced this method of Triton's class. Its method stays, as a subclass's would."""
+    if name not in ("run", "warmup", "prune_configs") or is_stock(getattr(owner, name)):
+        return False
+    if name == "run":
+        message = f"{owner.__name__}.run was replaced before ferrule.patch(), which leaves that layer of kernels to it."
+        log.warn_once(("overridden", owner), f"{message} Call patch() first.")
+    return True
+
+
 class Patch:
-    """In force from its creation. Triton is itself again when every patch has been undone."""
+    """In force from its creation. Triton's methods are restored when every patch has been undone."""
 
     def __init__(self) -> None:
         self.__enter__()
@@ -36,6 +47,8 @@ class Patch:
     def __enter__(self) -> "Patch":
         with _lock:
             for owner, name, replacement in () if _in_force else _REPLACEMENTS:
+                if _is_overridden(owner, name):
+                    continue
                 _originals.append((owner, name, type(owner) if name == "__class__" else vars(owner).get(name, MISSING)))
                 setattr(owner, name, replacement)
             _in_force.add(self)

@@ -1,1 +1,1 @@
-"""Chooses a config: spaces, buckets, searches, measuring, guarding the caller's data, verifying."""
+"""Autotuning: search spaces, buckets, policies, timing, private copies of the arguments, and verification."""

@@ -1,4 +1,4 @@
-"""Where a search gets its runs from."""
+"""The interface through which a search runs trials, and its implementation for a call that waits."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -15,10 +15,10 @@ class Bench(Protocol):
     cheap_us: float  # a run that is quicker than this costs next to nothing to repeat
 
     def use(self, action: Callable[[Trials], T]) -> T:
-        """Do one short thing with a real call's arguments."""
+        """Run one short action on a real call's arguments."""
 
     def each(self, step: Callable[[Trials, Item], T], items: Sequence[Item], *, on_device: bool = True) -> list[T]:
-        """Do one for each item in turn, not always with the same call. What leaves the device alone needs no guard."""
+        """Run `step` for each item, perhaps across several calls. Without `on_device`, no arguments are copied."""
 
     def sample(self, candidates: Sequence[Candidate], rounds: int, *, careful: bool) -> list[list[float]]:
         """For each candidate, `rounds` timings, interleaved with the others'. `careful` ones decide the winner."""
@@ -26,7 +26,7 @@ class Bench(Protocol):
     def await_any(self, compiles: Sequence[Future[Any]], timeout: float | None = None) -> None: ...
 
     def waited(self) -> float:
-        """Seconds that were not the search's own, and so do not count against its budget."""
+        """Seconds spent waiting for calls to arrive, which do not count against the search's budget."""
 
 
 def interleave(trials: Trials, candidates: Sequence[Candidate], rounds: int) -> list[list[float]]:
@@ -38,8 +38,8 @@ def interleave(trials: Trials, candidates: Sequence[Candidate], rounds: int) -> 
     return [figures[candidate] for candidate in candidates]
 
 
-class OwnCall:
-    """The call that is waiting for the search."""
+class BlockingBench:
+    """Runs every trial on the arguments of the call that is waiting for the search."""
 
     cheap_us = 500.0
 

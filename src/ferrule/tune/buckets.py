@@ -16,11 +16,12 @@ Strategy = Callable[[Any], Any]
 
 
 def is_finite_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real and (isinstance(value, int) or math.isfinite(value))  # an int may be too large for a float
 
 
 def log(value: Any) -> Any:
-    """Away from zero to a power of two, also within a shape. Zero and what is not a number stay as they are."""
+    """Round away from zero to a power of two, elementwise for a shape. Zero and non-numbers are unchanged."""
     if type(value) is int and value > 0:
         return 1 << (value - 1).bit_length()
     if isinstance(value, tuple):
@@ -34,7 +35,7 @@ def log(value: Any) -> Any:
 
 
 def align32(value: Any) -> Any:
-    """Up to a multiple of 32."""
+    """Round up to a multiple of 32."""
     if isinstance(value, tuple):
         return tuple(map(align32, value))
     return int(-(-value // 32) * 32) if type(value) is int or is_finite_number(value) else value
@@ -52,7 +53,7 @@ _BUILT_IN = tuple(_strategies)
 
 
 def fingerprint(function: Any) -> str:
-    """Names a user's function by its code and the numbers bound to it, alike in every process."""
+    """A digest of a user's function, from its code and the numbers bound to it. It is the same in every process."""
     bound: list[Any] = []
     while isinstance(function, functools.partial):
         bound += [*function.args, *function.keywords.values()]
@@ -77,12 +78,12 @@ def _custom(function: Strategy) -> Bucket:
 
 
 def automatic(limit: int) -> Bucket:
-    """For a key that had over `limit` values. Under another limit, its stored winners are only neighbours."""
+    """The bucket for a key argument that took over `limit` values. Winners under another limit serve only as seeds."""
     return Bucket(f"{LOG.name} after {limit} values", log)
 
 
 def register_strategy(name: str, strategy: Strategy | None = None) -> Any:
-    """Name a function from a key's value to its bucket, for `strategy=`. Also a decorator."""
+    """Register a function that maps a key's value to its bucket, for `strategy=`. Also a decorator."""
     if not isinstance(name, str) or name in _BUILT_IN:
         raise SettingError(f"A strategy needs a name of its own, not {name!r}. Built in: {', '.join(_BUILT_IN)}.")
     if strategy is None:

@@ -1,4 +1,4 @@
-"""One call of a tuned kernel, and what each config would make of it."""
+"""One call of a tuned kernel, and the arguments, grid and binary that each config gives it."""
 
 import contextlib
 import copy
@@ -11,15 +11,16 @@ import torch
 
 from ferrule.compiler.compilation import Compilation
 from ferrule.errors import ArgumentError
-from ferrule.hardware.devices import Device
+from ferrule.hardware.runtime import Device
 from ferrule.launch import layers
-from ferrule.launch.arguments import device_of, is_descriptor, leaves
+from ferrule.launch.arguments import device_of, is_descriptor, leaves, with_tensors
 from ferrule.launch.grids import Grid, evaluate_grid
 from ferrule.launch.launcher import make_request
 from ferrule.launch.signature import bind
 from ferrule.locks import Lock
-from ferrule.triton_api import STOCK_PRUNE, Autotuner, Config, GPUTarget, JITFunction, MockTensor, TensorWrapper
+from ferrule.triton_api import Autotuner, Config, GPUTarget, JITFunction, MockTensor, is_stock
 from ferrule.triton_api.binaries import Request
+from ferrule.tune.isolation import CopyOnWrite, check_hook, outside_callers_modes, without_writes
 
 # Triton's `prune_configs` and `_bench` read the call from `tuner.nargs`, which all threads share.
 _nargs_lock = Lock()
@@ -30,21 +31,8 @@ def is_pruning() -> bool:
     return _nargs_lock.is_mine()
 
 
-def _without_data(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    if is_descriptor(value):
-        value = copy.copy(value)
-        value.base, value.block_shape = _without_data(value.base), list(value.block_shape)
-    elif isinstance(value, tuple) and not isinstance(value, torch.Size):
-        items = [_without_data(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    elif hasattr(value, "data_ptr") and isinstance(getattr(value, "base", None), torch.Tensor):
-        if isinstance(value, TensorWrapper):  # it holds the data a second time
-            return type(value)(_without_data(value.base), value.dtype)
-        value = copy.copy(value)
-        value.base = _without_data(value.base)
-    return value
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +58,12 @@ class Call:
 
     @functools.cached_property
     def passed(self) -> dict[str, Any]:
-        """What the caller gave, by name, in the order given."""
+        """The arguments that the caller passed, by name, in the order given."""
         return {**dict(zip(self.tuner.arg_names, self.args, strict=False)), **self.kwargs}
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
-        """Parameters only, with defaults."""
+        """The kernel's parameters with their values, defaults included. Launch options are left out."""
         return bind(self.fn, self.args, self.kwargs, partial=True)
 
     @functools.cached_property
@@ -90,10 +78,23 @@ class Call:
     def seen_by_hooks(self, config: Config) -> dict[str, Any]:
         return {**self.passed, **self.run_keywords, **config.all_kwargs()}
 
+    def with_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
+        """The same call on other tensors. A tensor that is a parameter's default is converted too."""
+        defaults = {name: value for name, value in self.arguments.items() if name not in self.passed}
+        given = {**{name: value for name, value in defaults.items() if isinstance(value, torch.Tensor)}, **self.kwargs}
+        kwargs = {name: with_tensors(value, convert) for name, value in given.items()}
+        return Call(self.tuner, with_tensors(self.args, convert), kwargs, self.grid, self.warmup)
+
     def without_data(self) -> "Call":
         """The same call on meta tensors: safe to keep, and safe to hand to code that may write."""
-        kwargs = {name: _without_data(value) for name, value in self.kwargs.items()}
-        return Call(self.tuner, _without_data(self.args), kwargs, None, self.warmup)
+        with outside_callers_modes():
+            kwargs = {name: with_tensors(value, _on_meta) for name, value in self.kwargs.items()}
+            return Call(self.tuner, with_tensors(self.args, _on_meta), kwargs, None, self.warmup)
+
+    @functools.cached_property
+    def descriptors(self) -> list[str]:
+        """The arguments that are or hold descriptors."""
+        return [name for name, value in self.passed.items() if any(is_descriptor(v) for _, v in leaves(name, value))]
 
     def check_conflicts(self, config: Config) -> None:
         if both := [name for name in config.all_kwargs() if name in self.passed]:
@@ -114,7 +115,7 @@ class Call:
     @property
     def is_pruned(self) -> bool:
         method = self.tuner.prune_configs
-        stock = getattr(method, "__wrapped__", getattr(method, "__func__", None)) is STOCK_PRUNE
+        stock = is_stock(getattr(method, "_ferrule_wraps", getattr(method, "__func__", None)))
         return bool(self.tuner.early_config_prune or self.tuner.perf_model or not stock)
 
     def allowed(self, keywords: dict[str, Any] | None = None) -> list[Config]:
@@ -137,25 +138,39 @@ class Call:
             layer = layer.fn
         return layers.role_of(layer) == layers.JIT
 
-    def lowered(self, config: Config) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """What would reach the jit function, or None if a layer on the way can only be called."""
-        if not self.is_transparent:
+    def lowered(self, config: Config, *, hooked: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The arguments that would reach the jit function, or None if they cannot be known without launching.
+
+        `hooked` says that this is a trial's call, on which the config's hook has already run.
+        """
+        given = (self.args, self.kwargs) if hooked else self.after_hook(config) if self.is_transparent else None
+        if given is None or not self.is_transparent:
             return None
-        args, kwargs = self.after_hook(config)
-        kwargs = {**kwargs, **config.all_kwargs()}
+        args, kwargs = given[0], {**given[1], **config.all_kwargs()}
+        is_direct = hooked or self.tuner.fn is self.fn
+        return self._derived(args, kwargs) if is_direct else without_writes(self._derived, args, kwargs)
+
+    def _derived(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         layer = self.tuner.fn
         while layers.role_of(layer) == layers.HEURISTICS:
             apply_heuristics(layer, args, kwargs, self.grid, self.warmup)
             layer = layer.fn
         return args, kwargs
 
-    def after_hook(self, config: Config) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A config's hook often sets descriptors' block shapes, which select the binary. It is tried on copies."""
-        shaped = [name for name, value in self.passed.items() if any(is_descriptor(v) for _, v in leaves(name, value))]
-        if config.pre_hook is None or not shaped:
+    def after_hook(self, config: Config) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The arguments as the config's hook leaves them, or None if the hook fails on meta tensors.
+
+        A hook often sets descriptors' block shapes, which select the binary.
+        """
+        if config.pre_hook is None or not (shaped := self.descriptors):
             return self.args, self.kwargs
         empty = self.without_data()
-        config.pre_hook(empty.seen_by_hooks(config))
+        try:
+            check_hook(config.pre_hook)
+            with outside_callers_modes():
+                CopyOnWrite(None).run(config.pre_hook, empty.seen_by_hooks(config))
+        except Exception:
+            return None
         for name in shaped:
             for (_, twin), (_, real) in zip(
                 leaves(name, empty.passed[name]), leaves(name, self.passed[name]), strict=True
@@ -167,19 +182,24 @@ class Call:
         return args, {name: values[name] for name in self.kwargs}
 
     def request(self, config: Config, target: GPUTarget | None = None, *, general: bool = False) -> Request | None:
-        """The binary that this config needs, if that can be known without launching."""
+        """The compile request for this config, if it can be known without launching."""
         lowered = self.lowered(config) if target or self.device.target else None
         return make_request(self.fn, *lowered, target or self.device, general=general) if lowered else None
 
     def start_compile(self, config: Config, *, general: bool = False) -> Compilation | None:
-        """None if its binary cannot be foreseen. It is then compiled when it is launched."""
+        """None if the binary cannot be known without launching. It is then compiled at the launch."""
         with contextlib.suppress(Exception):
             return Compilation(request) if (request := self.request(config, general=general)) else None
         return None
 
-    def grid_of(self, config: Config) -> Grid | None:
-        lowered = self.lowered(config)
-        return lowered and evaluate_grid(self.name, self.grid, bind(self.fn, *lowered), self.device.grid_limits)
+    def grid_of(self, config: Config, *, hooked: bool = False) -> Grid | None:
+        lowered = self.lowered(config, hooked=hooked)
+        if lowered is None:
+            return None
+        evaluate = functools.partial(
+            evaluate_grid, self.name, self.grid, bind(self.fn, *lowered), self.device.grid_limits
+        )
+        return evaluate() if hooked or not callable(self.grid) else without_writes(evaluate)
 
     def launch(self, config: Config) -> Any:
         """Just the launch, without any hook."""

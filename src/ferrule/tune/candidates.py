@@ -1,4 +1,4 @@
-"""A config while it competes."""
+"""A config's state during a tuning, and its name in the store."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,6 +9,7 @@ import torch
 
 from ferrule.compiler.compilation import Compilation
 from ferrule.store.records import Status, Timing, to_json
+from ferrule.store.transient import is_transient_error
 from ferrule.triton_api import CompiledKernel, Config
 from ferrule.triton_api.code import describe
 
@@ -16,7 +17,7 @@ _Error = TypeVar("_Error", bound=BaseException)
 
 
 def plain(value: Any) -> Any:
-    """A value as JSON can hold it, keeping apart what the compiler keeps apart."""
+    """A value in a form that JSON can hold. Values that the compiler distinguishes stay distinct."""
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
     if type(value) in (tuple, torch.Size):
@@ -45,13 +46,13 @@ def quantile(values: Sequence[float], share: float) -> float:
 
 
 def milliseconds(timing: Timing | None) -> list[float]:
-    """As Triton's `do_bench` reports a config."""
+    """The median and percentiles in milliseconds, as Triton's `do_bench` reports them."""
     figures = (timing.median_us, timing.low_us, timing.high_us) if timing and timing.status == "timed" else [None] * 3
     return [math.inf if figure is None else figure / 1e3 for figure in figures]
 
 
 def without_frames(error: _Error) -> _Error:
-    """A traceback would keep the call's tensors alive until the garbage collector next runs."""
+    """Strip the tracebacks, which would keep the call's tensors alive until the next garbage collection."""
     link: BaseException | None = error
     while link is not None:
         link.__traceback__ = None
@@ -71,15 +72,17 @@ class Candidate:
     binary: CompiledKernel | None = None
     kin: str = ""  # equal for candidates whose compiles differ only in num_warps
     launch: Any = None  # equal for candidates that launch the same binary in the same way
-    twin: "Candidate | None" = None  # the candidate that is timed in its place
+    twin: "Candidate | None" = None  # a candidate with the same launch, which is timed instead
     settled: bool = False  # its timing comes from a finished sweep, and is not taken again
     samples: tuple[float, ...] = ()
-    programs: int = 0  # the size of its grid, once it has had a checked run
+    grid: tuple[int, ...] = (1, 1, 1)  # set by a verification run
+    withheld: bool = False  # it may vote on results, but not win
+    transient: bool = False  # dropped for a transient error, which is not stored
 
     @property
     def time(self) -> float:
-        """Median microseconds; infinite unless it is in the running."""
-        timing = self.timing
+        """Median microseconds, or infinity if the candidate is untimed, dropped or withheld."""
+        timing = None if self.withheld else self.timing
         return timing.median_us if timing and timing.status == "timed" and timing.median_us is not None else math.inf
 
     def measured(self, *samples: float) -> None:
@@ -95,11 +98,12 @@ class Candidate:
     def drop(self, status: Status, reason: str, error: BaseException | None = None) -> None:
         was = self.timing or Timing(self.text, status)
         self.timing = Timing(self.text, status, was.median_us, was.low_us, was.high_us, was.samples, reason)
+        self.transient = self.timing.is_transient or is_transient_error(error)
         self.error = error and without_frames(error)
 
 
 def name_configs(configs: Iterable[Config]) -> dict[str, Config]:
-    """By their names in the store, in order. Configs that differ only in their hooks are numbered."""
+    """The configs by their names in the store, in order. Configs that differ only in their hooks are numbered."""
     named: dict[str, Config] = {}
     for config in configs:
         text = name = config_text(config)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from ferrule.compiler.compilation import Compilation
 from ferrule.errors import ArgumentError, CompileError, FrozenError, GridError, summarize
 from ferrule.launch import layers
-from ferrule.triton_api import Config, loading
+from ferrule.store.transient import is_transient_error
+from ferrule.triton_api import Config, binary_loader
 from ferrule.triton_api.binaries import Request
 from ferrule.tune.call import Call
 from ferrule.tune.candidates import Candidate, without_frames
@@ -21,7 +22,7 @@ def load(call: Call, request: Request) -> None:
         Compilation(request).finish()  # in a worker, in case the compiler crashes or hangs
         launcher.note(request)
     if (binary := launcher.obtain(request)) is not None:
-        loading.load(binary, call.device.index)
+        binary_loader.load(binary, call.device.index)
 
 
 def obstacle(call: Call, config: Config) -> Exception | None:
@@ -31,7 +32,7 @@ def obstacle(call: Call, config: Config) -> Exception | None:
     except ArgumentError:
         raise
     except Exception as error:
-        return None if config.pre_hook else without_frames(error)  # a hook that cannot work without data tells nothing
+        return without_frames(error)
     try:
         if request:
             load(call, request)
@@ -43,7 +44,7 @@ def obstacle(call: Call, config: Config) -> Exception | None:
 
 
 def _grid_obstacle(call: Call, config: Config) -> GridError | None:
-    """Blocks that suited a smaller neighbour can be too many here."""
+    """A block size that won for a smaller key can make the grid exceed the device's limits."""
     try:
         if callable(call.grid) and not call.warmup:
             call.grid_of(config)
@@ -55,13 +56,14 @@ def _grid_obstacle(call: Call, config: Config) -> GridError | None:
 
 
 def first_that_fits(call: Call, configs: Iterable[Config], *, repeatable: bool = False) -> Config:
-    """A crash or a deadline depends on the machine, so a `repeatable` choice does not pass over one."""
+    """The first config that can be launched. With `repeatable`, a compiler crash, a deadline or a full disk is raised
+    and not skipped, since it depends on the machine."""
     passed_over = []
     for config in configs:
         error = obstacle(call, config)
         if error is None:
             return config
-        if repeatable and isinstance(error, CompileError):
+        if repeatable and (isinstance(error, CompileError) or is_transient_error(error)):
             raise error
         passed_over.append(Candidate(config, ""))
         passed_over[-1].drop("failed", summarize(error), error)

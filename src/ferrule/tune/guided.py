@@ -20,8 +20,8 @@ _MAX_MODELLED = 256
 
 
 class _Model:
-    """Predicts log time. Very slow configs are capped so as not to bend the fit. Those that fail count as middling,
-    because the fastest often lies next to one that is too large."""
+    """Predicts log time. Very slow configs are capped so that they do not distort the fit. Failed configs count as the
+    median, because the fastest config often lies next to one that is too large."""
 
     def __init__(self, points: Any) -> None:
         self._scaled = points / np.maximum(points.max(axis=0, initial=0), 1)
@@ -32,7 +32,8 @@ class _Model:
         return 0.7 * np.exp(-squared / 3.0) + 0.3 * np.exp(-squared / 0.5)
 
     def hopes(self, times: dict[int, float], pending: list[int], untried: list[int]) -> Any:
-        """For each untried config, by how much it might beat the best. Pending ones lower their neighbours' doubt."""
+        """For each untried config, an optimistic estimate of its gain over the best. Pending configs reduce the
+        uncertainty around them."""
         tried = sorted(times, key=times.__getitem__)[:_MAX_MODELLED]
         logs = np.log(np.maximum([times[row] for row in tried], 1e-3))
         failed = np.isinf(logs)
@@ -53,7 +54,7 @@ def _beside_the_leader(points: Any, times: dict[int, float], rows: list[int]) ->
 
 
 def first_look(configs: list[Config], seeds: list[Config], width: int) -> list[Config]:
-    """The nearest winners, or else the middle of the space, and configs that are far from those and each other."""
+    """The first configs to compile: the seeds, or else the centre of the space, and then a spread of others."""
     points = coordinates(configs)
     rows = {id(config): row for row, config in enumerate(configs)}
     middle = int(np.abs(points - points.max(axis=0, initial=0) / 2).sum(axis=1).argmin())
@@ -82,7 +83,7 @@ def guided(search: Search, *, budget: float | None = None) -> None:
                 hopes = model.hopes(times, pending, untried)
                 chosen = [untried[int(hopes.argmax())]]
                 if hopes.max() < _WORTH_TRYING and len(times) >= _FIRST_LOOK:
-                    # The model smooths over sharp dips, so the leader's neighbours are tried whatever it says.
+                    # The model smooths over sharp minima, so the leader's neighbours are always tried.
                     chosen = _beside_the_leader(points, times, untried)
                     if not chosen:
                         break
@@ -93,7 +94,7 @@ def guided(search: Search, *, budget: float | None = None) -> None:
             search.start(configs[row] for row in chosen)
         if not pending:
             return
-        # The slowest compiles are often of configs that have lost their promise since they were started.
+        # The slowest compiles are often of configs that the model no longer finds promising.
         informed = has_winner and len(times) >= max(_FIRST_LOOK, search.width) and len(pending) < search.width
         dispensable = informed and not _beside_the_leader(points, times, pending)
         if dispensable and model.hopes(times, [], pending + untried).max() < _WORTH_TRYING:

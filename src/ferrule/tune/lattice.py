@@ -28,7 +28,7 @@ def coordinates(configs: Sequence[Config]) -> Any:
 
 
 def spread(points: Any, chosen: Sequence[int], count: int) -> list[int]:
-    """Up to `count` more rows, each as far as can be from all chosen before it."""
+    """Up to `count` more rows by farthest-point sampling, starting from the `chosen` rows."""
     scaled = points / np.maximum(points.max(axis=0, initial=0), 1)
     nearest = np.full(len(points), np.inf)
     picked = list(chosen)
@@ -41,7 +41,7 @@ def spread(points: Any, chosen: Sequence[int], count: int) -> list[int]:
 
 
 def bulkiest_first(configs: Sequence[Config]) -> list[Config]:
-    """The order in which to compile. Larger blocks take longer, and one that began last would be waited for alone."""
+    """The compile order. Larger blocks compile more slowly, so they start first and do not delay the end."""
 
     def bulk(config: Config) -> int:
         return math.prod(value for value in config.kwargs.values() if type(value) is int and value > 0)

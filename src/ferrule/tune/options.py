@@ -1,16 +1,11 @@
-"""What `ferrule.autotune` takes beyond Triton's arguments."""
+"""The arguments that `ferrule.autotune` takes beyond Triton's."""
 
 from dataclasses import dataclass, field
 
-from ferrule.settings import current
 from ferrule.tune.buckets import Bucket, fingerprint
+from ferrule.tune.check_names import check_name
 from ferrule.tune.outputs import Reference
 from ferrule.tune.policies import Policy, resolve_policy
-
-
-def checked_by(verify: bool | None, reference_name: str) -> str:
-    """How winners are verified, as the store names it."""
-    return (reference_name or "peers") if (current().verify if verify is None else verify) else ""
 
 
 @dataclass(frozen=True)
@@ -27,4 +22,4 @@ class Options:
 
     @property
     def checked(self) -> str:
-        return checked_by(self.verify, self.reference_name)
+        return check_name(self.verify, self.reference_name)

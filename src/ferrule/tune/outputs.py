@@ -1,20 +1,21 @@
-"""The tensors that a call writes: saved, reset between trials, and compared."""
+"""The tensors that a call writes: copied for trials, reset between them, and compared."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ferrule.errors import SettingError, suggest
-from ferrule.launch.arguments import pointers
-from ferrule.launch.spans import Span, overlaps, span_of
+from ferrule.launch.arguments import is_descriptor, leaves, pointers
+from ferrule.launch.spans import Span, overlaps, span_of, whole_storage
 from ferrule.tune import compare
 from ferrule.tune.call import Call
-from ferrule.tune.compare import Relation, Yardstick, tolerance_name
-from ferrule.tune.effects import RAW, effects_of
-from ferrule.tune.snapshots import Allowance, CannotTuneError, Snapshot, whole_storage
+from ferrule.tune.compare import CompareSpec, Grids, Relation, tolerance_name
+from ferrule.tune.scratch import RED_ZONE, CannotTuneError, MemoryBudget, Scratch, storage_span
+from ferrule.tune.write_analysis import RAW, Effects, effects_of
 
 Reference = Callable[[dict[str, Any]], Any]
 
@@ -30,51 +31,50 @@ def _span(tensor: torch.Tensor) -> Span:
     return span_of(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.element_size())
 
 
-def _extent(tensor: torch.Tensor, storage: torch.Tensor) -> torch.Tensor:
-    """The part of the storage's bytes, or of their copy, that the tensor spans."""
-    (first, end), start = _span(tensor), int(tensor.storage_offset()) * tensor.element_size()
-    return storage[start : start + end - first]
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    start, end = _span(tensor)
+    elements = math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return elements * tensor.element_size() < end - start
 
 
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
-    """The same elements, which can be written whatever autograd and inference mode allow for the original."""
-    storage = tensor.untyped_storage()
-    empty = torch.empty(0, dtype=tensor.dtype, device=storage.device)
-    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+def _effects(call: Call, arguments: dict[str, Any]) -> Effects:
+    return effects_of(call.fn, frozenset(_parameter(name) for name, _ in pointers(arguments)))
 
 
 @dataclass
 class Output:
+    """The bytes that an output spans, or the red zone on one side of them."""
+
     name: str
+    parameter: str
     tensor: torch.Tensor
-    live: torch.Tensor  # bytes
-    kept: torch.Tensor  # bytes: what an earlier run left
-    yardstick: Yardstick
-    varying: bool
-    from_data: bool
+    live: torch.Tensor  # bytes, in scratch
+    kept: torch.Tensor  # bytes: a snapshot of an earlier run's result
+    spec: CompareSpec
+    frozen: bool  # `before` is a copy, from which every checked run starts
 
     def shaped(self, data: torch.Tensor) -> torch.Tensor:
         return data.view(self.tensor.dtype).as_strided(self.tensor.shape, self.tensor.stride())
 
 
 class Outputs:
-    """Raises CannotTuneError if what the call may write cannot be put back."""
+    """Raises CannotTuneError if a writable tensor cannot be copied. With `hooked`, every tensor is writable."""
 
-    def __init__(self, call: Call, allowance: Allowance, *, verifying: bool) -> None:
+    def __init__(self, call: Call, budget: MemoryBudget, *, hooked: bool, verifying: bool) -> None:
         tuner = call.tuner
         found = list(pointers(call.arguments))
-        self._effects = effects = effects_of(call.fn, frozenset(_parameter(name) for name, _ in found))
-        own_hooks = tuner.user_defined_pre_hook or tuner.user_defined_post_hook
+        self._call, self._budget = call, budget
+        self._effects = effects = _effects(call, call.arguments)
         # An integer that is given for a parameter annotated as a pointer is an address too.
         addresses = {RAW} | {
             p.name
             for p in call.fn.params
             if p.annotation_type.startswith("*") and isinstance(value := call.arguments.get(p.name), int) and value
         }
-        if addresses & effects.writes and not own_hooks:
+        if addresses & effects.writes:
             raise CannotTuneError(
-                "the kernel writes through addresses that it computes from integers, so what it changes cannot be "
-                "saved. Give autotune a pre_hook or post_hook that undoes a trial, or does nothing if trials are safe"
+                "the kernel writes through addresses that it holds as integers, which trials cannot point at a copy. "
+                "Pass those tensors as arguments or in a tuple, or put a config in kernel.cache"
             )
         declared = {*tuner.reset_to_zero, *tuner.restore_value}
         if unknown := sorted(declared - set(tuner.arg_names)):
@@ -82,51 +82,86 @@ class Outputs:
                 f"{call.name}: reset_to_zero or restore_value names {unknown[0]!r}, which is no argument. "
                 f"{suggest(unknown[0], tuner.arg_names)}"
             )
-        # Hooks and unknown layers are ordinary Python, which can write anything.
-        opaque = own_hooks or any(config.pre_hook for config in tuner.configs) or not call.is_transparent
-        has_reference = verifying and getattr(getattr(tuner, "_ferrule_options", None), "reference", None)
         written = [(name, value) for name, value in found if _parameter(name) in effects.writes | declared]
         for name, value in written:
             if not isinstance(value, torch.Tensor):
-                raise CannotTuneError(f"the kernel may write {name!r}, which is no torch tensor and cannot be saved")
+                raise CannotTuneError(f"the kernel may write {name!r}, which is no torch tensor and cannot be copied")
         tensors = [(name, value) for name, value in found if isinstance(value, torch.Tensor)]
-        self._snapshot = Snapshot(tensors if opaque or has_reference else written, allowance)
-        # Memory is told apart by address: one storage may hold an input beside an output, and two may overlap.
+        for name, value in tensors:
+            if value.numel() and _span(value)[1] > storage_span(value)[1]:
+                raise CannotTuneError(f"the storage of {name!r} has been freed or shrunk")
+        has_reference = verifying and getattr(getattr(tuner, "_ferrule_options", None), "reference", None)
+        self.scratch = Scratch(budget, [value for _, value in tensors])
+        for name, value in tensors if hooked or has_reference else written:
+            self.scratch.add(name, value)
+        # Aliasing is decided by address: one storage may hold an input and an output, and two storages may overlap.
         reads = effects.reads | declared
-        read = [_span(t) for name, t in tensors if t.numel() and (_parameter(name) in reads or addresses & reads)]
-        self._reused = None if opaque else read
-        self._versions = [(value, value._version) for _, value in tensors if not value.is_inference()]
-        self._zeroed = [_twin(value) for name, value in tensors if _parameter(name) in tuner.reset_to_zero]
-        self._inputs = [value.dtype for _, value in tensors]
-        self.compared: list[Output] = []
-        for name, value in written if verifying else ():
-            if value.numel() and not any(value is output.tensor for output in self.compared):
-                self.compared.append(self._output(name, value, allowance, marked=not overlaps(_span(value), read)))
+        self._read = [_span(t) for name, t in tensors if t.numel() and (_parameter(name) in reads or addresses & reads)]
+        self._reused = None if hooked else self._read
+        self._zeroed = [self.scratch.private(t) for name, t in tensors if _parameter(name) in tuner.reset_to_zero]
+        self._roundings = {*effects.roundings, *filter(None, (tolerance_name(value.dtype) for _, value in tensors))}
+        self._inputs = [
+            t for name, t in tensors if _parameter(name) in reads and t.is_floating_point() and t.itemsize > 1
+        ]
+        compared = {id(value): (name, value) for name, value in reversed(written) if verifying and value.numel()}
+        spans = [_span(value) for _, value in compared.values()]
+        self.compared = [output for pair in reversed(compared.values()) for output in self._outputs(*pair, spans)]
 
-    def _output(self, name: str, tensor: torch.Tensor, allowance: Allowance, *, marked: bool) -> Output:
-        live = _extent(tensor, whole_storage(tensor))
-        before = _extent(tensor, self._snapshot.saved(tensor)).view(tensor.dtype)
-        roundings = {*self._effects.roundings, *filter(None, map(tolerance_name, self._inputs))}
-        tolerance = compare.widest_tolerance(roundings, tensor.dtype)
-        marker = (_FLOAT_MARKER if tolerance_name(tensor.dtype) else _INTEGER_MARKER) if marked else None
-        slack = int(bool(roundings) and tensor.dtype in (torch.int8, torch.uint8))
-        varying, from_data = (_parameter(name) in names for names in (self._effects.varying, self._effects.from_data))
-        yardstick = Yardstick(before, marker, tolerance, slack)
-        return Output(name, tensor, live, allowance.like(live, name), yardstick, varying, from_data)
+    def _outputs(self, name: str, tensor: torch.Tensor, written: list[Span]) -> Iterator[Output]:
+        """Yields the tensor, and then the red zones around it, which reveal out-of-bounds writes."""
+        (start, end), size, dtype = _span(tensor), tensor.element_size(), tensor.dtype
+        copy, at = self.scratch.locate(tensor)
+        marker = _FLOAT_MARKER if tolerance_name(dtype) else _INTEGER_MARKER
+        tolerance = compare.widest_tolerance(self._roundings, dtype)
+        slack = int(bool(self._roundings) and dtype in (torch.int8, torch.uint8))
 
-    def restore(self) -> None:
-        self._snapshot.restore()
+        live, marked = copy[at : at + end - start], not overlaps((start, end), self._read)
+        before = whole_storage(tensor)[int(tensor.storage_offset()) * size :][: end - start]
+        if frozen := not marked and _has_gaps(tensor):  # another thread may be writing the gaps
+            before = self._budget.like(live, name).copy_(before)
+        spec = CompareSpec(before.view(dtype), marker if marked else None, tolerance, slack)
+        yield Output(name, _parameter(name), tensor, live, self._budget.like(live, name), spec, frozen)
+
+        # A red zone ends where the copy does, or where another output begins.
+        room_below = min([RED_ZONE, at, *(start - last for first, last in written if first < start)])
+        room_above = min(
+            [RED_ZONE, len(copy) - at - len(live), *(first - end for first, last in written if last > end)]
+        )
+        below, above = (max(room, 0) // size * size for room in (room_below, room_above))
+        is_read = overlaps(storage_span(tensor), self._read)
+        for side, zone in (("before", copy[at - below : at]), ("after", copy[at + len(live) :][:above])):
+            if len(zone):
+                before = zone.clone()
+                own = (len(zone) if side == "before" else storage_span(tensor)[1] - end) * is_read
+                before[own:] = marker
+                spec = CompareSpec(before.view(dtype), None, tolerance, slack)
+                kept = torch.empty_like(zone)
+                yield Output(f"the memory {side} {name}", _parameter(name), tensor, zone, kept, spec, True)
+
+    def check_private(self, arguments: dict[str, Any], is_temporary: Callable[[torch.Tensor], bool]) -> None:
+        """Raises if the kernel would write outside scratch, to a tensor from a hook, a heuristic or a config."""
+        writes = _effects(self._call, arguments).writes
+        for parameter in writes & arguments.keys():
+            for name, leaf in leaves(parameter, arguments[parameter]):
+                pointer = leaf.base if is_descriptor(leaf) else leaf
+                if not hasattr(pointer, "data_ptr") or self.scratch.holds(address := pointer.data_ptr()) or not address:
+                    continue
+                if not isinstance(pointer, torch.Tensor) or not is_temporary(pointer):
+                    raise CannotTuneError(f"the kernel writes {name!r}, which a hook, a heuristic or a config supplies")
 
     def reset(self) -> None:
-        """Before a timed run, only what the kernel also reads has to be put back."""
-        self._snapshot.restore(self._reused)
+        """Prepare a timed run. Only the storages that the kernel also reads are copied again."""
+        self.scratch.reset(self._reused)
 
     def mark(self) -> None:
-        """Before a checked run: nothing that an earlier run wrote may pass for this one's work."""
-        self._snapshot.restore()
+        """Prepare a verification run: restore everything and fill write-only outputs with the marker."""
+        self.scratch.reset()
         for output in self.compared:
-            if output.yardstick.marker is not None:
-                output.live.fill_(output.yardstick.marker)
+            if output.frozen:
+                output.live.copy_(output.spec.before.view(torch.uint8))
+        for output in self.compared:
+            if output.spec.marker is not None:
+                output.live.fill_(output.spec.marker)
 
     def zero(self) -> None:
         for tensor in self._zeroed:
@@ -136,26 +171,26 @@ class Outputs:
         for output in self.compared:
             output.kept.copy_(output.live)
 
-    def relate(self, programs: tuple[int, int]) -> dict[str, Relation]:
-        """The kept run against the latest one."""
+    def relate(self, grids: Grids) -> dict[str, Relation]:
+        """Compare the kept run with the latest run, output by output."""
         relations = {}
         for output in self.compared:
             first, second = (data.view(output.tensor.dtype) for data in (output.kept, output.live))
-            if not output.varying:
-                relation = compare.relate(first, second, output.yardstick, programs)
-            elif output.yardstick.marker is None or _parameter(output.name) in self._effects.scattered:
+            if output.parameter not in self._effects.varying:
+                relation = compare.relate(first, second, output.spec, grids)
+                if relation is not Relation.SAME and (floor := compare.cancellation_noise(self._inputs, output.tensor)):
+                    relation = compare.relate(first, second, dataclasses.replace(output.spec, floor=floor), grids)
+            elif output.spec.marker is None or output.parameter in self._effects.scattered:
                 relation = Relation.SAME
             else:
-                relation = compare.relate_coverage(first, second, output.yardstick.marker, programs)
-            if relation is Relation.DIFFERENT and not output.from_data:
-                relation = Relation.REGROUPED
+                relation = compare.relate_coverage(first, second, output.spec.marker, grids)
             relations[output.name] = relation
         return relations
 
     def keep_expected(self, kernel: str, expected: Any) -> list[str]:
-        """Take a reference's answer as the kept run, and name the outputs that it speaks of."""
-        by_name = {output.name: output for output in self.compared}
-        if expected is None:  # it wrote into the arguments
+        """Store a reference's result as the kept run. Returns the names of the outputs that it covers."""
+        by_name = {output.name: output for output in self.compared if _parameter(output.name) == output.parameter}
+        if expected is None:  # the reference wrote into the arguments
             self.keep()
             return list(by_name)
         if isinstance(expected, torch.Tensor) and len(by_name) == 1:
@@ -175,14 +210,11 @@ class Outputs:
         for output in self.compared:
             if output.name in names:
                 got, wanted = (output.shaped(data).reshape(-1) for data in (output.live, output.kept))
-                before = output.shaped(output.yardstick.before).reshape(-1)
-                if wrong := compare.count_apart(got, wanted, dataclasses.replace(output.yardstick, before=before)):
-                    return f"{wrong} of the {got.numel()} elements of {output.name!r} differ from the reference"
+                before = output.shaped(output.spec.before).reshape(-1)
+                if wrong := compare.count_apart(got, wanted, dataclasses.replace(output.spec, before=before)):
+                    return f"{wrong} of the {got.numel()} elements of {output.name!r} differ"
         return None
 
     def release(self) -> None:
-        # Hooks and references write through torch, and autograd would take that for a change of the data.
-        for tensor, version in self._versions:
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
-        self._snapshot.release()
-        self.compared, self._zeroed, self._versions = [], [], []
+        self.compared, self._zeroed, self._inputs = [], [], []
+        self.scratch.release()

@@ -17,7 +17,7 @@ from ferrule.tune.lattice import bulkiest_first, coordinates
 from ferrule.tune.search import Search
 
 PolicyFunction = Callable[..., Config | None]
-# From the configs, the seeds and the width: what a policy is sure to compile, whatever the timings.
+# Given the configs, the seeds and the number of workers: the configs that a policy compiles whatever the timings.
 Opening = Callable[[list[Config], list[Config], int], list[Config]]
 
 # A move must gain more than a brief timing's noise.
@@ -25,7 +25,7 @@ _WORTH_A_MOVE = 0.99
 
 
 def race(search: Search) -> None:
-    """Every config."""
+    """Try every config."""
     search.measure(search.configs)
 
 
@@ -71,9 +71,9 @@ def built_in_name(function: PolicyFunction) -> str | None:
 
 
 def register_policy(name: str, policy: PolicyFunction | None = None) -> Any:
-    """Name a search for `policy=`. Also a decorator.
+    """Register a search policy for `policy=`. Also a decorator.
 
-    It is called with a `Search`. It may return the winner, or None to let the fastest of those that it measured win.
+    The policy is called with a `Search`. It returns the winner, or None to let the fastest measured config win.
     """
     if not isinstance(name, str) or name in _BUILT_IN:
         raise SettingError(f"A policy needs a name of its own, not {name!r}. Built in: {', '.join(_BUILT_IN)}.")
@@ -86,7 +86,7 @@ def register_policy(name: str, policy: PolicyFunction | None = None) -> Any:
 
 
 def resolve_policy(policy: Any, kernel: str) -> Policy:
-    """From a name, a function, or a pair of one of these and a dict of its options."""
+    """The policy for a name, a function, or a pair of either and a dict of options."""
     if isinstance(policy, Policy):
         return policy
     choice, options = policy if isinstance(policy, tuple) and len(policy) == 2 else (policy, {})

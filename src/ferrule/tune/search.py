@@ -1,4 +1,4 @@
-"""What a policy works with: start compiles, collect timings, watch the budget."""
+"""The API that a policy uses: start compiles, collect timings, and watch the budget."""
 
 import dataclasses
 import math
@@ -18,6 +18,7 @@ from ferrule.tune.trials import Trials
 
 _SCREENING_BATCH = 32
 _NVIDIA_THREAD_REGISTERS = 255
+_SPILLS = "more than max_spills"
 
 
 class Search:
@@ -48,7 +49,7 @@ class Search:
         self._pending: list[Candidate] = []
         self._spilling: list[Candidate] = []
         self._starved: list[Candidate] = []
-        self._full: dict[str, list[Candidate]] = {}  # by kin: those that spill although they have every register
+        self._full: dict[str, list[Candidate]] = {}  # by `kin`: configs that spill at the register limit
         self._launches: dict[Any, Candidate] = {}
         self._ends = time.monotonic() + current().search_budget
 
@@ -59,16 +60,16 @@ class Search:
 
     @property
     def pending(self) -> list[Config]:
-        """Started, and not yet returned by `collect`."""
+        """The configs that were started, and that `collect` has not returned yet."""
         return [candidate.config for candidate in self._pending]
 
     def time(self, config: Config) -> float | None:
         """Median microseconds, infinity for a config that is out, or None if it has not been tried."""
         candidate = self._find(config)
-        return candidate.time if candidate.timing or candidate in self._spilling else None
+        return candidate.time if candidate.timing or candidate.withheld or candidate in self._spilling else None
 
     def measure(self, configs: Iterable[Config]) -> list[float]:
-        """Compile these in parallel and time each briefly. Known figures are not taken again."""
+        """Compile the configs in parallel and time each briefly. Known timings are reused."""
         wanted = list(configs)
         self.start(wanted)
         while any(self.time(config) is None for config in wanted):
@@ -76,7 +77,7 @@ class Search:
         return [self._find(config).time for config in wanted]
 
     def start(self, configs: Iterable[Config]) -> None:
-        """Begin compiling these, without waiting."""
+        """Begin compiling the configs, without waiting."""
         wanted = dict.fromkeys(map(self._find, configs))
         new = [c for c in wanted if self.time(c.config) is None and c not in self._pending]
         in_turn = self._own_timing or len(new) <= self.width
@@ -114,11 +115,11 @@ class Search:
         self._bench.each(Trials.prepare, [c for c in candidates if not c.prepared], on_device=False)
 
     def _precompile(self) -> None:
-        """For a policy that asks for one config at a time."""
-        self._prepare(candidate for candidate in self._candidates.values() if candidate.timing is None)
+        """Start every compile, for a policy that asks for one config at a time."""
+        self._prepare(candidate for candidate in self._candidates.values() if self.time(candidate.config) is None)
 
     def _load(self, candidate: Candidate) -> bool:
-        """Whether it can be run."""
+        """Wait for the candidate's binary and load it. Returns whether it can run."""
         self._prepare([candidate])
         if not candidate.loaded and candidate.error is None:
             if candidate.compilation:
@@ -135,8 +136,8 @@ class Search:
         return True
 
     def _drop_starved(self, loaded: list[Candidate]) -> list[Candidate]:
-        """Code that already spills from a full register file is hopeless on fewer warps, and takes the assembler many
-        times longer. Such compiles are not waited for."""
+        """Drop pending configs that would spill heavily. Code that already spills at the register limit is worse on
+        fewer warps, and takes the assembler many times longer."""
         for candidate in loaded:
             binary = candidate.binary
             full = binary and binary.metadata.target.backend == "cuda" and binary.n_regs >= _NVIDIA_THREAD_REGISTERS
@@ -160,17 +161,24 @@ class Search:
                 spills = int((other.binary.n_regs + other.binary.n_spills) * ratio) - _NVIDIA_THREAD_REGISTERS
                 if spills > current().max_spills:
                     return (
-                        f"it would spill about {spills} registers, more than max_spills, "
+                        f"it would spill about {spills} registers, {_SPILLS}, "
                         f"since it spills {other.binary.n_spills} on {other.config.num_warps} warps"
                     )
         return None
 
     def _recall_starved(self) -> list[Candidate]:
-        """For when nothing else can win."""
+        """Reopen the configs that `_drop_starved` dropped, for when no other config can win."""
         recalled = [candidate for candidate in self._starved if not candidate.prepared]
         for candidate in recalled:
             candidate.timing = None
         return recalled
+
+    def _insist(self, candidate: Candidate) -> None:
+        """Time the candidate, even if it was skipped for its spills."""
+        if candidate.timing and candidate.error is None and _SPILLS in candidate.timing.reason:
+            candidate.timing = None
+        if candidate.timing is None and self._load(candidate):
+            self._screen([candidate])
 
     def _screen(self, candidates: list[Candidate]) -> None:
         for candidate in candidates:
@@ -179,7 +187,7 @@ class Search:
                 candidate.twin = original
         self._bench.each(Trials.first_run, [candidate for candidate in candidates if not candidate.twin])
         fresh = [candidate for candidate in candidates if candidate.timing is None and not candidate.twin]
-        # A second look guards against one unlucky sample, where that is cheap or the config is a contender.
+        # A second sample guards against an outlier. It is taken if it is cheap or the config is a contender.
         for _ in range(2):
             for candidate, figures in zip(
                 fresh, self._bench.sample(fresh, 1, careful=False) if fresh else [], strict=True
@@ -192,21 +200,22 @@ class Search:
     def _update_twins(self) -> None:
         for candidate in self._candidates.values():
             if candidate.twin and candidate.twin.timing:
+                candidate.transient = candidate.twin.transient
                 candidate.timing = dataclasses.replace(candidate.twin.timing, config=candidate.text)
 
     def _settle_spills(self) -> None:
-        """Configs that spill heavily are timed only if no other runs, or if most do: then spilling may be right."""
+        """Configs that spill heavily are timed only if they are at least half of the usable configs."""
         spilling, self._spilling = self._spilling, []
         usable = sum(candidate.time < math.inf for candidate in self._candidates.values())
         if len(spilling) >= usable:
             self._screen(spilling)
         for candidate in spilling:
             if candidate.timing is None and candidate.binary:
-                candidate.drop("failed", f"it spills {candidate.binary.n_spills} registers, more than max_spills")
+                candidate.drop("failed", f"it spills {candidate.binary.n_spills} registers, {_SPILLS}")
         self._report(spilling)
 
     def _abandon(self) -> None:
-        """Compiles that nobody waits for any more give way to others."""
+        """Cancel the queued compiles that this search no longer needs."""
         for candidate in self._candidates.values():
             candidate.abandon()
         self._pending = []

@@ -1,124 +1,147 @@
-"""A tuner's node: turns the chooser's answer into an entry that the native launcher serves until it goes stale."""
+"""The driver that selects a kernel's config or a function's back end, as the mode allows.
 
-import contextlib
-from typing import Any
+In order: a winner in memory or in the store, a fallback if nothing may be timed, and otherwise a tuning under the
+problem's lease. `config_selector.py` and `backends/backend_selector.py` supply the steps that differ.
+"""
 
-from ferrule.compiler.compilation import Compilation
-from ferrule.launch import activity, layers
-from ferrule.launch.launcher import known_options
-from ferrule.launch.layers import Node, native
-from ferrule.launch.signature import check_keywords
-from ferrule.locks import Lock
-from ferrule.settings import current, generation, guard
-from ferrule.triton_api import Autotuner, Config
-from ferrule.triton_api.code import code_of
-from ferrule.triton_api.guards import Guard, all_hold, watch, watch_size
-from ferrule.tune import startup
-from ferrule.tune.call import Call
-from ferrule.tune.chooser import Chooser
-from ferrule.tune.options import Options
-from ferrule.tune.question import Choice
-from ferrule.tune.standby import Standby
+import abc
+import functools
+from typing import ClassVar, Generic, TypeVar
 
-_CONFIG_FIELDS = ("kwargs", "num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
+import torch
 
+from ferrule import log
+from ferrule.settings import current
+from ferrule.store.records import History, Problem, Winner
+from ferrule.triton_api import Config
+from ferrule.tune.candidates import Candidate
+from ferrule.tune.contest import Contest, Task, is_up_to_date
+from ferrule.tune.coordination import TuningLease, exclusive_lease
+from ferrule.tune.request import FOR_EVER, Selection, TuneRequest
+from ferrule.tune.scratch import CannotTuneError
 
-def _config_guards(config: Config) -> list[Guard]:
-    """Configs are mutable, and Triton reads them anew on each call."""
-    fields = [watch(vars(config), name) for name in _CONFIG_FIELDS]
-    return [*fields, watch_size(config.kwargs), *(watch(config.kwargs, name) for name in config.kwargs)]
+_MAX_BACKOFF = 1 << 16
+ADOPTED = "another process"
+R = TypeVar("R", bound=TuneRequest)
 
 
-def start_compiles(call: Call, configs: list[Config]) -> list[Compilation | None]:
-    with call.device.made_current():
-        return [call.start_compile(config) for config in configs]
+def is_deterministic() -> bool:
+    return current().mode == "deterministic" or torch.are_deterministic_algorithms_enabled()
 
 
-class Selector(Node):
-    def __init__(self, tuner: Autotuner) -> None:
-        fn = layers.base_function(tuner)
-        self._key_names = [name for name in tuner.keys if name in fn.arg_names]
-        super().__init__(tuner, fn, tuple(map(fn.arg_names.index, self._key_names)))
-        self._lock = Lock()
-        self._chooser: Chooser | None = None
-        self._basis: Any = None
-        self._shape_guards: list[Guard] = []
-        self._buckets: tuple[Any, ...] = ()
+class Selector(abc.ABC, Generic[R]):
+    _UNTUNED: ClassVar[str]  # describes a fallback in a warning; formatted with the config's values
+    _FIRST_BACKOFF: ClassVar[int]  # the calls that go by before the first retry of a tuning
 
-    def chooser(self, call: Call) -> Chooser:
-        tuner = call.tuner
-        with self._lock:
-            basis = code_of(call.fn).digest, generation(), tuple(map(id, tuner.configs))
-            if self._chooser is None or basis != self._basis or not all_hold(self._shape_guards):
-                if self._chooser:
-                    self._chooser.retire()
-                    self.forget()
-                if len(tuner.configs) > 1:
-                    startup.begin(call)
-                self._chooser = Chooser(tuner, getattr(tuner, "_ferrule_options", None) or Options())
-                self._basis = basis
-                self._shape_guards = [watch(vars(tuner), name) for name in ("configs", "cache")]
-                if isinstance(tuner.configs, list):
-                    self._shape_guards += [watch_size(tuner.configs), watch(tuner.configs, 0)]
-            return self._chooser
+    def __init__(self) -> None:
+        self._backoff: dict[Problem, int] = {}
 
-    def resolve(
-        self, tuner: Any, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool
-    ) -> Any:
-        call = Call(tuner, args, kwargs, grid, warmup)
-        guards = [guard(current()), *code_of(call.fn).guards]
-        chooser = self.chooser(call)
-        guards += self._shape_guards
-        if call.is_transparent:
-            check_keywords(call.fn, kwargs, known_options(None) | known_options(call.device.target))
-        buckets: tuple[Any, ...]
-        if len(tuner.configs) == 1 and not chooser.options.reference:  # all values of the key share an entry
-            choice, buckets = Choice(tuner.configs[0]), tuple(callable for _ in self._key_names)
-        else:
-            raw = chooser.keys.key(call, raw=True)
-            pinned = chooser.memory.pinned(raw) or chooser.memory.pinned(chooser.keys.key(call))
-            with call.device.made_current():
-                if warmup and not pinned:
-                    start_compiles(call, list(chooser.allowed(call).values()))
-                choice = Choice(pinned) if pinned else chooser.choose(call, self._shape(call))
-                if activity.recorder:
-                    key = None  # every call has to come by here
-                    if not (pinned or warmup or activity.is_on_trial()):
-                        activity.recorder.consulted(call, chooser, choice)
-                if choice.general:
-                    return Standby.launch_general(call, choice.config)
-            buckets = self._native_buckets(call, chooser)
-            if type(tuner.cache) is dict:
-                keys = dict.fromkeys([chooser.keys.key(call), *(() if buckets else [raw])])
-                guards += [watch(tuner.cache, name) for name in keys] + [watch_size(tuner.cache)] * bool(buckets)
-            else:
-                key = None  # another kind of mapping cannot be watched
-        if buckets != self._buckets:
-            self._buckets, key = buckets, None  # the key was made with the old ones
-            self.set_buckets(buckets)
-        config = choice.config
-        call.check_conflicts(config)
-        values = config.all_kwargs()
-        entry = native.Entry(
-            config,
-            (*guards, *_config_guards(config)),
-            uses=choice.uses,
-            names=tuple(values),
-            values=tuple(values.values()),
-            pre_hook=config.pre_hook,
-        )
-        return self.remember(key if choice.uses else None, entry)
+    @abc.abstractmethod
+    def _identity(self, request: R) -> tuple[str, str, str]:
+        """The `search`, `checked` and `order` of a `Task`. A stored winner with other values is tuned again."""
 
-    def _native_buckets(self, call: Call, chooser: Chooser) -> tuple[Any, ...]:
-        """One entry serves a whole bucket, unless the exact value could change which configs can be used."""
-        exact = call.is_pruned or layers.role_of(call.tuner.fn) != layers.JIT or chooser.memory.has_pins()
-        return chooser.keys.native_buckets(self._key_names) if chooser.keys.buckets and not exact else ()
+    @abc.abstractmethod
+    def _cached(self, request: R) -> Config | None:
+        """The winner in memory."""
+
+    @abc.abstractmethod
+    def _look_up(self, request: R) -> Selection | None:
+        """A selection that needs no timing, from memory or the store."""
+
+    @abc.abstractmethod
+    def _fallback(self, request: R, why: str, uses: int = FOR_EVER, stored: Config | None = None) -> Selection:
+        """A selection without timing: `stored` if it can run the call, or else the first of `request.preferred`."""
+
+    @abc.abstractmethod
+    def _must_postpone(self, request: R) -> str | None:
+        """Why this call cannot run trials, though a later one may. An empty reason is not reported."""
+
+    @abc.abstractmethod
+    def _benchmark(self, request: R, lease: TuningLease) -> tuple[Contest, Candidate]:
+        """Time and verify the candidates. Returns the finished contest and its winner."""
+
+    @abc.abstractmethod
+    def _in_background(self, request: R) -> Selection:
+        """Handle a miss in background mode."""
+
+    def _resolve(self, request: R) -> Selection:
+        if selection := self._look_up(request):
+            return selection
+        if current().mode == "frozen":
+            return self._fallback(request, "frozen", stored=request.frozen_winner())
+        if (why := self._must_postpone(request)) is not None:
+            return self._fallback(request, why, uses=0)
+        if request.known.rule.fatal.keys() >= request.allowed.keys():  # more likely the arguments were at fault
+            return self._fallback(request, "every config has ended a process")
+        try:
+            return self._run_trials(request)
+        except CannotTuneError as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+        name, selection = request.problem.family.kernel, self._fallback(request, "cannot tune", self._back_off(request))
+        untuned = self._UNTUNED.format_map(selection.config.kwargs)
+        log.warn_once(("cannot tune", name), f"{name} runs on {untuned}, because {reason}.")
+        return selection
+
+    def _back_off(self, request: R) -> int:
+        """Exponential back-off, counted in calls: memory or disk space may come free."""
+        last = self._backoff.get(request.problem)
+        uses = self._backoff[request.problem] = self._FIRST_BACKOFF if last is None else min(2 * last + 1, _MAX_BACKOFF)
+        return uses
 
     @staticmethod
-    def _shape(call: Call) -> object:
-        if current().mode != "background":
+    def _history(request: R) -> History | None:
+        """None in background mode, where a call never waits for the database."""
+        return None if current().mode == "background" else request.known.history(request.problem)
+
+    def _accepted(self, request: R, stored: Winner | None) -> Config | None:
+        """The live config for a stored winner, if that winner is still eligible and needs no new search or check."""
+        if stored is None:
             return None
-        with contextlib.suppress(Exception):
-            if request := call.request(call.tuner.configs[0]):
-                return call.device.index, request.key
-        return call.device.index
+        disputed = request.known.rule.is_disputed()
+        is_current = is_up_to_date(stored, *self._identity(request), in_order=disputed)
+        is_usable = is_current or (current().mode == "frozen" and not disputed)
+        if is_usable and request.known.may_serve(request.problem, stored, exact=request.is_exact):
+            return request.allowed.get(stored.config) or request.declared.get(stored.config)
+        return None
+
+    def _task(self, request: R) -> Task:
+        problem, rule = request.problem, request.known.rule
+        withheld, in_order = rule.barred(request.allowed, problem, exact=request.is_exact), rule.is_disputed(problem)
+        return Task(problem, request.allowed, *self._identity(request), rule.fatal, withheld, in_order, request.known)
+
+    def _run_trials(self, request: R) -> Selection:
+        if current().mode == "background":
+            return self._in_background(request)
+        return self._tune(request) or self._resolve(request)
+
+    def _tune(self, request: R) -> Selection | None:
+        """None if another thread or process finished first, whose winner is then cached."""
+        with exclusive_lease(request.problem, functools.partial(self._accepted, request)) as lease:
+            request.known.hear(request.problem, lease.history)
+            if self._cached(request) or self._adopt(request, lease.theirs):
+                return None
+            request.device.synchronize()  # an earlier kernel's fault must not be blamed on a candidate
+            contest, winner = self._benchmark(request, lease)
+            if self._adopt(request, contest.overtaken_by(winner), request.elapsed):
+                return None
+            return self._conclude(request, contest, winner, "tuned", request.elapsed)
+
+    def _adopt(self, request: R, theirs: Winner | None, seconds: float | None = None) -> bool:
+        """Take another process's winner, if it is acceptable."""
+        if config := self._accepted(request, theirs):
+            request.known.learn(request.problem, (), theirs)
+            self._settle(request, config, ADOPTED, seconds)
+        return config is not None
+
+    def _conclude(self, request: R, contest: Contest, winner: Candidate, source: str, seconds: float) -> Selection:
+        request.known.learn(request.problem, (), contest.outcome)
+        if not contest.is_complete:
+            request.announce(winner.config, f"{source}, in part", seconds)
+            return Selection(winner.config, self._back_off(request))
+        return self._settle(request, winner.config, source, seconds)
+
+    def _settle(self, request: R, config: Config, source: str, seconds: float | None = None) -> Selection:
+        """Make a winner final for this process."""
+        self._backoff.pop(request.problem, None)
+        request.announce(config, source, seconds)
+        return Selection(config)

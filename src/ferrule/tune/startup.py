@@ -1,4 +1,4 @@
-"""What a process pays once before its first tuning on a GPU. Each part takes up to half a second, so they overlap."""
+"""The one-time costs before a process's first tuning on a GPU. Each takes up to half a second, so they overlap."""
 
 import contextlib
 import functools
@@ -12,8 +12,8 @@ from ferrule.settings import current
 from ferrule.store.current import current_store
 from ferrule.triton_api.binaries import installation_hash
 from ferrule.tune.call import Call
+from ferrule.tune.config_request import ConfigRequest
 from ferrule.tune.policies import Policy
-from ferrule.tune.question import Question
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def _expects_compiles() -> bool:
 
 
 def begin(call: Call) -> None:
-    """Before anything asks for the call's device, which makes Triton compile its driver."""
+    """Start the workers and Triton's hash. Call it before `call.device`, which makes Triton compile its driver."""
     if any(getattr(value, "is_cuda", False) for _, value in pointers(call.passed)):
         is_first = _hasher.cache_info().currsize == 0
         if is_first and _expects_compiles():
@@ -36,24 +36,24 @@ def begin(call: Call) -> None:
 
 def finish() -> None:
     hasher = _hasher()
-    if not current_store().is_new():  # a new one has nothing to tell, and is made once the workers are busy
+    if not current_store().is_new():  # a new store is empty, and is created once the workers are busy
         current_store().open()
     if hasher:
         hasher.join()
 
 
 def settle() -> None:
-    """A winner may have needed no tuning. If the store stayed new, every later process would start workers in vain."""
+    """Create the store even if nothing was tuned. Otherwise every later process would start workers in vain."""
     if _expects_compiles():
         current_store().open()
 
 
 @contextlib.contextmanager
-def head_start(question: Question, policy: Policy) -> Iterator[None]:
-    """Encloses a tuning, whose first compiles then run while the store is made."""
-    call, known, configs = question.call, question.known, []
-    if policy.opening and call.device.target and current_store().is_new() and question.problem not in known.shipped:
-        configs = policy.opening(list(question.allowed.values()), question.seeds(), worker_limit())
+def head_start(request: ConfigRequest, policy: Policy) -> Iterator[None]:
+    """Starts the policy's first compiles, so that they overlap with creating the store."""
+    call, known, configs = request.call, request.known, []
+    if policy.opening and call.device.target and current_store().is_new() and request.problem not in known.shipped:
+        configs = policy.opening(list(request.allowed.values()), request.seeds(), worker_limit())
     started = [call.start_compile(config) for config in configs]
     try:
         yield

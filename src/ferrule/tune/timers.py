@@ -7,9 +7,9 @@ from typing import Protocol
 
 import torch
 
-from ferrule.hardware.devices import Device
+from ferrule.hardware.runtime import Device
 
-# What restores the starting data, which is not timed, and the launch, which is.
+# An untimed function that restores the starting data, and the timed launch.
 Trial = tuple[Callable[[], object], Callable[[], object]]
 
 _WARM_UP_SECONDS = 0.02
@@ -20,13 +20,13 @@ _MAX_ATTEMPTS = 4
 
 class Timer(Protocol):
     def time(self, trials: Sequence[Trial]) -> list[float]:
-        """One figure for each trial, taken in the order given."""
+        """One timing for each trial, taken in the order given."""
 
     def warm_up(self) -> None: ...
 
 
 class ClockTimer:
-    """For the interpreter, which has finished when it returns."""
+    """Wall-clock time, for the interpreter, which runs synchronously."""
 
     def time(self, trials: Sequence[Trial]) -> list[float]:
         figures = []
@@ -62,7 +62,7 @@ class EventTimer:
         self._lead = 2
 
     def warm_up(self) -> None:
-        """An idle GPU lowers its clocks."""
+        """Keep the GPU busy for a moment, since an idle GPU lowers its clocks."""
         started = time.perf_counter()
         if started - self._last_busy.get(self._device.index, 0.0) > _IDLE_SECONDS:
             while time.perf_counter() - started < _WARM_UP_SECONDS:

@@ -1,60 +1,85 @@
 """Decides whether a finalist's results are right.
 
-Without a reference, a config is rejected only on evidence: it does not repeat where another does, it leaves
-unwritten what another writes, or configs that agree with each other outvote it.
+Without a reference, configs vote: those whose results agree form a camp, and a camp that outnumbers the others wins.
+A config is also rejected if its result changes from run to run where another's does not.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from ferrule import log
 from ferrule.tune.bench import Bench
 from ferrule.tune.candidates import Candidate, label
 from ferrule.tune.compare import Relation
+from ferrule.tune.eligibility import UNSTEADY
 from ferrule.tune.lattice import coordinates, spread
 from ferrule.tune.outputs import Reference
 
-_FIRST_PANEL = 3
+FIRST_PANEL = 3
 _FULL_PANEL = 12
 _REPEATS = 3
-_AGREEING = (Relation.SAME, Relation.SECOND_LACKS)
+_REVERSED = {Relation.FIRST_LACKS: Relation.SECOND_LACKS, Relation.SECOND_LACKS: Relation.FIRST_LACKS}
+
+Camp = list[Candidate]
 
 
-def _panel(finalist: Candidate, others: Sequence[Candidate]) -> list[Candidate]:
-    """Unlike the finalist and each other. The smallest blocks come first: they are the likeliest to divide a size."""
+@dataclass
+class Verdict:
+    faults: dict[Candidate, str] = field(default_factory=dict)  # the reason to reject the finalist or a panel member
+    disputed: str = ""  # an output about which there is no majority
+
+
+def panel_for(finalist: Candidate, others: Sequence[Candidate]) -> list[Candidate]:
+    """The configs to compare with the finalist: the first declared, which untuned calls run; the one with the smallest
+    blocks, which is the likeliest to divide a size; and then a spread of dissimilar configs."""
     if not others:
         return []
     points = coordinates([candidate.config for candidate in (finalist, *others)])
-    smallest = 1 + int(points[1:].sum(axis=1).argmin())
-    return [others[row - 1] for row in (smallest, *spread(points, [0, smallest], _FULL_PANEL - 1))]
+    chosen = list(dict.fromkeys([1 + int(points[1:].sum(axis=1).argmin()), 1]))
+    return [others[row - 1] for row in (*chosen, *spread(points, [0, *chosen], _FULL_PANEL - len(chosen)))]
 
 
-def _votes(group: Sequence[Candidate], finalist: Candidate) -> int:
-    """Configs that differ only in launch options count once, except against one of their own kind."""
-    kinds = [repr(candidate.config.kwargs) for candidate in group]
-    own = repr(finalist.config.kwargs)
-    return len(set(kinds) - {own}) + kinds.count(own) * (finalist not in group) + (finalist in group)
+def _votes(camp: Camp, rival: Camp) -> int:
+    """The camp's votes. Configs that differ only in launch options count once, unless the rival camp has a config with
+    the same parameters."""
+    kinds, shared = [repr(each.config.kwargs) for each in camp], {repr(each.config.kwargs) for each in rival}
+    return len(set(kinds) - shared) + sum(kind in shared for kind in kinds)
 
 
-def _a_parameter_explains(group: Sequence[Candidate], finalist: Candidate) -> bool:
-    """Whether the group's agreement might only come from sharing a value that the finalist does not have."""
+def _a_parameter_explains(camp: Camp, rival: Camp) -> bool:
+    """Whether the camp might agree only because it shares a parameter value that no rival config has."""
     return any(
-        len(values := {repr(candidate.config.kwargs.get(name)) for candidate in group}) == 1
-        and repr(value) not in values
-        for name, value in finalist.config.kwargs.items()
+        len(values := {repr(each.config.kwargs.get(name)) for each in camp}) == 1
+        and values.isdisjoint(repr(each.config.kwargs.get(name)) for each in rival)
+        for name in camp[0].config.kwargs
     )
 
 
-def _the_grid_explains(camps: Sequence[Sequence[Candidate]]) -> bool:
-    """Whether configs agree only where their grids do, as results for each block would."""
-    grids = [{candidate.programs for candidate in camp} for camp in camps]
+def _outvotes(camp: Camp, rival: Camp, *, regrouped: bool) -> bool:
+    votes, against = _votes(camp, rival), _votes(rival, camp)
+    return (not regrouped and votes >= 2 * against) if _a_parameter_explains(camp, rival) else votes > against
+
+
+def _the_grid_explains(camps: Sequence[Camp]) -> bool:
+    """Whether configs agree exactly where their grids do, as they would if the output held per-block results."""
+    grids = [{candidate.grid for candidate in camp} for camp in camps]
     return all(len(sizes) == 1 for sizes in grids) and len(set().union(*grids)) == len(camps)
+
+
+def _reason(name: str, relation: Relation | None, majority: Camp) -> str:
+    """`relation` is that of the outvoted config to the majority."""
+    others = f"{len(majority)} configs that agree, such as {label(majority[0].config)}"
+    if relation is Relation.FIRST_LACKS:
+        return f"it leaves part of {name!r} unwritten, unlike {others}"
+    if relation is Relation.SECOND_LACKS:
+        return f"it writes more of {name!r} than {others}"
+    return f"its {name!r} differs from that of {others}"
 
 
 class Verifier:
     def __init__(
-        self, kernel: str, bench: Bench, load: Callable[[Candidate], bool], reference: Reference | None
+        self, bench: Bench, load: Callable[[Candidate], bool], reference: Reference | None, reference_name: str
     ) -> None:
-        self._kernel, self._bench, self._load, self._reference = kernel, bench, load, reference
+        self._bench, self._load, self._reference, self._reference_name = bench, load, reference, reference_name
 
     def _compare(self, first: Candidate, second: Candidate) -> dict[str, Relation]:
         return self._bench.use(lambda trials: trials.compare(first, second))
@@ -63,62 +88,60 @@ class Verifier:
         runs = [self._compare(candidate, candidate) for _ in range(_REPEATS - 1)]
         return {name for run in runs for name, relation in run.items() if relation is not Relation.SAME}
 
-    def fault(self, finalist: Candidate, others: Sequence[Candidate]) -> str | None:
-        """Why the finalist must not win, if it must not."""
+    def judge(self, finalist: Candidate, panel: Sequence[Candidate]) -> Verdict:
         if reference := self._reference:
             runs = (self._bench.use(lambda trials: trials.against(reference, finalist)) for _ in range(_REPEATS))
-            return next(filter(None, runs), None)
-        panel = _panel(finalist, others)
-        if not panel:
-            return None
-        unsteady = self._unsteady(finalist)
-        if unsteady:
-            for witness in filter(self._load, panel):
-                if steady := unsteady - self._unsteady(witness):
-                    return f"{min(steady)!r} changes from run to run, which it does not with {label(witness.config)}"
+            fault = next(filter(None, runs), None)
+            return Verdict({finalist: f"{fault} from the {self._reference_name}"} if fault else {})
+        unsteady = self._unsteady(finalist) if panel else set()
+        for witness in filter(self._load, panel) if unsteady else ():
+            if (steady := unsteady - self._unsteady(witness)) and witness.error is None:
+                reason = f"{min(steady)!r} {UNSTEADY}, which it does not with {label(witness.config)}"
+                return Verdict({finalist: reason})
         heard: dict[Candidate, dict[str, Relation]] = {}
+        dissent: set[str] = set()
         for witness in filter(self._load, panel):
-            heard[witness] = {k: v for k, v in self._compare(finalist, witness).items() if k not in unsteady}
-            for name, relation in heard[witness].items():
-                if relation is Relation.FIRST_LACKS:
-                    return f"it leaves part of {name!r} unwritten that {label(witness.config)} writes"
-            disputed = {name for run in heard.values() for name in run if run[name] not in _AGREEING}
-            if len(heard) >= _FIRST_PANEL and not disputed:
+            if relations := self._compare(finalist, witness):
+                heard[witness] = relations
+            dissent |= {name for name, relation in relations.items() if relation is not Relation.SAME} - unsteady
+            if len(heard) >= FIRST_PANEL and not dissent:
                 break
-        names = sorted({name for run in heard.values() for name in run})
-        return next(filter(None, (self._outvoted(finalist, name, heard) for name in names)), None)
+        return self._vote(finalist, heard, sorted(dissent))
 
-    def _outvoted(self, finalist: Candidate, name: str, heard: dict[Candidate, dict[str, Relation]]) -> str | None:
-        relations = {witness: run[name] for witness, run in heard.items() if name in run}
-        own_camp = [finalist, *(w for w, relation in relations.items() if relation in _AGREEING)]
-        own_votes = _votes(own_camp, finalist)
-        camps: list[list[Candidate]] = []
-        for witness in (w for w, relation in relations.items() if relation not in _AGREEING):
-            camp = next((c for c in camps if self._compare(c[0], witness).get(name) is Relation.SAME), None)
-            camp.append(witness) if camp else camps.append([witness])
-        regrouped = any(relation is Relation.REGROUPED for run in heard.values() for relation in run.values())
-        # Two answers for two grids could as well be a right one and a wrong one.
-        if (regrouped or len(camps) > 1) and _the_grid_explains([own_camp, *camps]):
-            if not regrouped:
-                self._warn_undecided(name)
-            return None
-        for camp in camps:
-            votes = _votes(camp, finalist)
-            if _a_parameter_explains(camp, finalist):
-                convincing = not regrouped and votes >= 2 * own_votes
+    def _vote(self, finalist: Candidate, heard: dict[Candidate, dict[str, Relation]], names: list[str]) -> Verdict:
+        verdict = Verdict()
+        for witness in (each for each, run in heard.items() if any(run[n] is not Relation.SAME for n in names)):
+            # A nondeterministic config disagrees even with itself, so it gets no vote.
+            if unsteady := self._unsteady(witness).intersection(names):
+                reason = f"{min(unsteady)!r} {UNSTEADY}, which it does not with {label(finalist.config)}"
+                verdict.faults[witness] = reason
+        heard = {witness: run for witness, run in heard.items() if witness not in verdict.faults}
+        has_partials = any(run[name] is Relation.REGROUPED for run in heard.values() for name in names)
+        for name in names:
+            relations = {witness: run[name] for witness, run in heard.items()}
+            own, *rivals = camps = self._camps(finalist, name, relations)
+            regrouped = Relation.REGROUPED in relations.values()
+            # With only two grids and two results, one result may simply be wrong.
+            if (has_partials or len(rivals) > 1) and _the_grid_explains(camps):
+                verdict.disputed = verdict.disputed or ("" if has_partials else name)
+                continue
+            for camp in camps:
+                if all(_outvotes(camp, other, regrouped=regrouped) for other in camps if other is not camp):
+                    break
             else:
-                convincing = votes > own_votes
-            if convincing:
-                return (
-                    f"its {name!r} differs from that of {len(camp)} configs that agree, such as {label(camp[0].config)}"
-                )
-        if camps and not regrouped and own_votes <= max(_votes(camp, finalist) for camp in camps):
-            self._warn_undecided(name)
-        return None
+                verdict.disputed = verdict.disputed or ("" if regrouped else name)
+                continue
+            if camp is not own:
+                return Verdict({**verdict.faults, finalist: _reason(name, relations[camp[0]], camp)})
+            for witness in (each for rival in rivals for each in rival if relations[each] is not Relation.REGROUPED):
+                verdict.faults[witness] = _reason(name, _REVERSED.get(relations[witness]), own)
+        return verdict
 
-    def _warn_undecided(self, name: str) -> None:
-        log.warn_once(
-            ("disagree", self._kernel, name),
-            f"{self._kernel}: configs disagree about {name!r} and no majority says which is right, so the fastest "
-            "is kept. Pass reference= to autotune to settle it, or verify=False if that is as intended.",
-        )
+    def _camps(self, finalist: Candidate, name: str, relations: dict[Candidate, Relation]) -> list[Camp]:
+        """Group the configs by their results for one output. The finalist's camp comes first."""
+        own, rivals = [finalist], list[Camp]()
+        for witness, relation in relations.items():
+            alike = (camp for camp in rivals if self._compare(camp[0], witness).get(name) is Relation.SAME)
+            camp = own if relation is Relation.SAME else next(alike, None)
+            camp.append(witness) if camp else rivals.append([witness])
+        return [own, *rivals]

@@ -1,6 +1,6 @@
-"""A dispatched call's arguments: binding them, looking into them, and handing them to checks.
+"""Binds a dispatched call's arguments, flattens them, and passes them to checks.
 
-Dynamo traces `bind`, `leaves`, `records_gradients`, `place_of` and `Reader.ask`, so they keep to plain Python.
+Dynamo traces `bind`, `leaves`, `records_gradients`, `place_of` and `Callback.ask`, so they keep to plain Python.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from ferrule.hardware.properties import Properties
 from ferrule.triton_api.code import MAX_NESTING
 
 SCALARS = (type(None), bool, int, float, str)
-# No two instances of these are equal, and none changes.
+# Immutable types whose instances are equal only to themselves.
 SINGLETONS = (torch.dtype, torch.layout, torch.memory_format, enum.Enum, type)
 _P = inspect.Parameter
 
@@ -81,7 +81,7 @@ class Parameters:
         return tuple(name for name in self.names if name in listed)
 
     def check_implementation(self, role: str, function: Any) -> tuple[str, ...]:
-        """Checks that it takes every call that is declared. Returns the defaults that it must be handed."""
+        """Checks that a back end accepts every declared call. Returns the names of the defaults to pass to it."""
         signature = signature_of(self.owner, role, function)
         own = Parameters(self.owner, signature)
         by_position = [*self.positional, *["..."] * bool(self.more_args) * (len(own.positional) + 1)]
@@ -100,11 +100,11 @@ class Parameters:
         return tuple(name for name, value in self.defaults.items() if own.defaults.get(name, _P.empty) is not value)
 
 
-class Reader:
-    """A check or a ranking function. It is given the arguments that it names, and only those can sway it."""
+class Callback:
+    """A check or a ranking function. It receives only the arguments that it names, so no others affect it."""
 
     def __init__(self, parameters: Parameters, role: str, function: Callable[..., Any], leading: int = 0) -> None:
-        """The first `leading` of its parameters are not the call's."""
+        """The function's first `leading` parameters are not arguments of the call."""
         own = Parameters(parameters.owner, signature_of(parameters.owner, role, function))
         if len(own.positional) < leading and not own.more_args:
             raise SettingError(f"{parameters.owner}: {role} must take the list of back ends that fit first.")
@@ -144,7 +144,7 @@ def records_gradients(arguments: dict[str, Any]) -> bool:
 
 
 def place_of(arguments: dict[str, Any]) -> Any:
-    """Where the call runs, for `ferrule.device`. Host tensors beside a GPU's are lengths and the like."""
+    """The call's device, as `ferrule.device` takes it. A GPU wins over the CPU, whose tensors may hold lengths."""
     places = [value.device for _, value in all_leaves(arguments) if isinstance(value, torch.Tensor)]
     for place in places:
         if place.type != "cpu":
@@ -156,7 +156,7 @@ def place_of(arguments: dict[str, Any]) -> Any:
 
 
 def fingerprint(value: Any) -> tuple[Any, ...] | None:
-    """With its type, this stands for an object that cannot change. None for any other."""
+    """A value that, together with its type, identifies an immutable object. None for a mutable object."""
     if isinstance(value, torch.device):
         return value.type, value.index
     if getattr(vars(type(value)).get("__dataclass_params__"), "frozen", False):  # a plain subclass is not frozen

@@ -1,4 +1,4 @@
-"""What a call launches in background mode, where it must not wait for the compiler."""
+"""Finds a binary that is ready to launch in background mode, where a call must not wait for the compiler."""
 
 import contextlib
 import fcntl
@@ -9,17 +9,17 @@ import resource
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from ferrule.compiler.compilation import Compilation
 from ferrule.compiler.pool import shared_pool
 from ferrule.launch.launcher import launch_through_triton
 from ferrule.launch.signature import bind
+from ferrule.settings import current
 from ferrule.store.current import current_store
-from ferrule.triton_api import Config, loading
+from ferrule.store.transient import is_transient_error
+from ferrule.triton_api import Config, binary_loader
 from ferrule.tune import fitting
 from ferrule.tune.call import Call
-from ferrule.tune.snapshots import CannotTuneError
+from ferrule.tune.scratch import CannotTuneError
 from ferrule.tune.trials import Trials
 
 _MAX_FAMILIAR = 8
@@ -28,21 +28,23 @@ _DESCRIPTORS = 1024
 
 @functools.cache
 def _collect_garbage_once() -> None:
-    """Python runs a full collection, 0.15 s on torch's heap, whenever the heap has grown by a quarter. Imports and a
-    first call leave one due, and it would fall on a later call."""
+    """Run the full collection that imports and a first call leave due, so that it does not stall a later call.
+
+    Python runs one whenever the heap has grown by a quarter, and it takes 0.15 s on torch's heap.
+    """
     if gc.isenabled() and gc.get_threshold()[0]:
         gc.collect()
 
 
 def _make_room_for_descriptors() -> None:
-    """Linux doubles a process's table of open files as it fills, and with several threads that stalls every `open` for
-    10 ms or more. Each search opens a few files. The table never shrinks."""
+    """Grow the file descriptor table now. Linux doubles it as it fills, which with several threads stalls every `open`
+    for 10 ms or more, and each search opens a few files."""
     highest = min(_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
     with contextlib.suppress(OSError), open(os.devnull, "rb") as file:
         os.close(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, highest))
 
 
-class Standby:
+class CompileFallback:
     """A new size can need a new binary, since Triton specializes on multiples of 16 and on 1. Until a worker has
     compiled it, the call runs on another config that is ready, or on a general binary made during the first call."""
 
@@ -52,11 +54,19 @@ class Standby:
         self._familiar: list[Config] = []
         self._general: dict[int, Config] = {}
 
-    def has_served(self, call: Call) -> bool:
-        return call.device.index in self._general
+    def must_not_wait(self, call: Call) -> bool:
+        """In background mode, only the first call on each device may wait for the compiler."""
+        return current().mode == "background" and call.device.index in self._general
 
-    def is_ready(self, call: Call, config: Config, *, start: bool = True) -> bool | None:
-        """None if it never will be."""
+    def suits(self, call: Call, config: Config) -> bool | None:
+        """False if the config cannot be launched. None if it is not compiled yet, and the call must not wait."""
+        if not self.must_not_wait(call):
+            return fitting.obstacle(call, config) is None
+        ready = self._is_ready(call, config)
+        return None if ready is False else bool(ready)
+
+    def _is_ready(self, call: Call, config: Config, *, start: bool = True) -> bool | None:
+        """Whether the config's binary is loaded, or None if it cannot be compiled or loaded."""
         request = call.request(config)
         if request is None:
             return True
@@ -72,25 +82,26 @@ class Standby:
             if name in self._compiling:
                 self._compiling.pop(name).finish()
             fitting.load(call, request)
-        except Exception:
-            self._unusable.add(name)
+        except Exception as error:
+            if not is_transient_error(error):
+                self._unusable.add(name)
             return None
         if not any(config is known for known in self._familiar):
             self._familiar = [config, *self._familiar][:_MAX_FAMILIAR]
         return True
 
-    def choose(self, call: Call, preferred: Sequence[Config], *, verifying: bool) -> tuple[Config, bool]:
+    def select(self, call: Call, preferred: Sequence[Config], *, verifying: bool) -> tuple[Config, bool]:
         """A config, and whether it must be launched with `launch_general`."""
-        if not self.has_served(call):
+        if call.device.index not in self._general:
             return self._first_call(call, preferred, verifying=verifying), False
         for config in preferred:
-            if ready := self.is_ready(call, config):
+            if ready := self._is_ready(call, config):
                 return config, False
             if ready is not None:
                 break
         allowed = set(map(id, preferred))
         for config in self._familiar:
-            if id(config) in allowed and self.is_ready(call, config, start=False):
+            if id(config) in allowed and self._is_ready(call, config, start=False):
                 return config, False
         config = self._general[call.device.index]
         general = call.request(config, general=True) if id(config) in allowed else None
@@ -99,7 +110,7 @@ class Standby:
         return fitting.first_that_fits(call, preferred), False
 
     def _first_call(self, call: Call, preferred: Sequence[Config], *, verifying: bool) -> Config:
-        """Pays for everything that is slow only once."""
+        """Does all the slow one-time work, so that later calls need not."""
         _make_room_for_descriptors()
         if call.device.target:
             shared_pool().start()
@@ -107,14 +118,13 @@ class Standby:
                 call.start_compile(preferred[0], general=general_too)
         current_store().open()  # on a search's thread, the imports would stall later calls
         config = self._general[call.device.index] = fitting.first_that_fits(call, preferred)
-        self.is_ready(call, config)
+        self._is_ready(call, config)
         with contextlib.suppress(Exception):  # not every kernel compiles without its specializations
             if (general := call.request(config, general=True)) and (binary := Compilation(general).finish()):
-                loading.load(binary, call.device.index)
-                loading.build_launcher(binary)
+                binary_loader.load(binary, call.device.index)
+                binary_loader.build_launcher(binary)
         if call.device.target and not call.device.is_capturing():
-            trials = Trials(call, None, verifying=verifying)
-            with contextlib.suppress(CannotTuneError), torch.inference_mode(False), trials:
+            with contextlib.suppress(CannotTuneError), Trials(call, preferred, None, verifying=verifying) as trials:
                 trials.rehearse()
             _collect_garbage_once()
         return config

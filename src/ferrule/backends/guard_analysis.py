@@ -1,7 +1,7 @@
-"""What checks can read besides their arguments, found from their code, and the guards under which it stays the same.
+"""Finds the state that checks can read besides their arguments, from their bytecode, and builds guards for it.
 
-Any name that the code loads is looked up on any object that it can reach. That is more than it does read, and so errs
-towards deciding again. What no guard can follow is `beyond`: the checks then run on every call.
+Every name that the code loads is looked up on every object that it can reach. That over-approximates, so a decision is
+at worst made again. `beyond` names state that no guard can follow: the checks then run on every call.
 """
 
 import contextlib
@@ -14,20 +14,20 @@ import itertools
 import sys
 from collections.abc import Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from ferrule.backends.arguments import SCALARS, SINGLETONS, fingerprint
+from ferrule.backends.binding import SCALARS, SINGLETONS, fingerprint
 from ferrule.triton_api.guards import Guard, all_hold, watch, watch_size
 
-# Each costs a warm call a few nanoseconds.
+# Each guard costs the fast path a few nanoseconds.
 _MAX_GUARDS = 256
 _LIBRARIES = (
     *("numpy.", "packaging.", "torch.", "triton."),
     *("ferrule.backends.", "ferrule.hardware.", "ferrule.log.", "ferrule.settings.", "ferrule.triton_api."),
 )
-# Libraries' state that neither a key nor a guard follows.
+# Library state that neither a cache key nor a guard follows.
 _UNFOLLOWED = frozenset(
     """
     __dict__ attrgetter current_device current_stream environ get_autocast_dtype get_autocast_gpu_dtype
@@ -36,7 +36,7 @@ _UNFOLLOWED = frozenset(
     """.split()  # noqa: SIM905
 )
 _STATEFUL_MODULES = ("os.", "posix.", "random.", "time.", "torch.backends.", "torch.distributed.", "triton.knobs.")
-# Libraries whose objects do not change, or not so as to sway a check, and classes that keep all in `__dict__`.
+# Libraries whose objects never change in a way that affects a check, and classes with all their state in `__dict__`.
 _INERT = ("logging.", "packaging.", "re.", "triton.language.", "typing.")
 _TRANSPARENT = frozenset(
     """
@@ -62,7 +62,7 @@ def is_library(module: Any) -> bool:
 
 class Mentions(NamedTuple):
     globals: frozenset[str]
-    attributes: frozenset[str]  # with strings, which `getattr` may be given
+    attributes: frozenset[str]  # includes string constants, which may be passed to `getattr`
     imports: frozenset[str]
     computes_names: bool
 
@@ -99,14 +99,14 @@ def mentions(code: CodeType) -> Mentions:
     return Mentions(frozenset(names), frozenset(attributes), frozenset(imports), computes)
 
 
-class Surroundings:
+class GuardSet:
     def __init__(self, roots: Iterable[Any], classes: Iterable[type] = ()) -> None:
-        """`classes` are those of arguments, whose attributes and methods a check may use."""
+        """`classes` are the arguments' classes, whose attributes and methods a check may use."""
         self.beyond = ""
         self.sets: list[tuple[set[Any], frozenset[Any]]] = []  # guards cannot watch these, so a copy is compared
         self._guards: dict[tuple[int, Any], Guard] = {}
         self._words: set[str] = set(_IMPLICIT)
-        self._namespaces: dict[int, tuple[dict[str, Any], bool]] = {}  # and whether it is a library's
+        self._namespaces: dict[int, tuple[dict[str, Any], bool]] = {}  # each with whether it belongs to a library
         self._pending, reached, looked_up = list(roots), {}, set()
         for cls in classes:
             self._open_class(cls)
@@ -128,7 +128,7 @@ class Surroundings:
         return all_hold(self.guards) and all(live == copy for live, copy in self.sets)
 
     def marked(self, tensors: Iterable[torch.Tensor]) -> str:
-        """An attribute that was set on a tensor is in the key only if it is a plain value."""
+        """Names an attribute that was set on a tensor and that the cache key cannot hold, as it is no plain value."""
         for tensor in tensors:
             for name, value in vars(tensor).items():
                 is_plain = type(value) in SCALARS or isinstance(value, SINGLETONS)
@@ -238,7 +238,7 @@ class Surroundings:
         self._open(vars(function))
         self._pending += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for name in used.globals:
-            if name in space or name not in function.__builtins__:
+            if name in space or name not in cast(Any, function).__builtins__:
                 self._follow(space, name)
         for cell in function.__closure__ or ():
             self._follow(cell)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ferrule.compiler.compilation import Compilation
 from ferrule.errors import ArgumentError, DeviceError
-from ferrule.hardware.devices import Device, parse_target
+from ferrule.hardware.runtime import Device, parse_target
 from ferrule.launch.arguments import device_of
 from ferrule.launch.launcher import make_request
 from ferrule.launch.layers import base_function
@@ -34,7 +34,7 @@ def _variants(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iter
         call = Call(layer, args, kwargs, None, warmup=True)
         for config in call.allowed():
             call.check_conflicts(config)
-            inner_args, inner_kwargs = call.after_hook(config)
+            inner_args, inner_kwargs = call.after_hook(config) or (args, kwargs)
             yield from _variants(layer.fn, inner_args, {**inner_kwargs, **config.all_kwargs()})
     elif layer is base_function(layer):
         yield args, kwargs

@@ -67,8 +67,8 @@ class Holder(threading.Thread):
         super().__init__(daemon=True)
         self.began, self.may_end, self._cost = threading.Event(), threading.Event(), cost
         # Threads of one process take turns at timing, and processes do not.
-        monkeypatch.setattr("ferrule.tune.agreement._timing", Unlocked())
-        monkeypatch.setattr("ferrule.tune.incidents._watching", Unlocked())
+        monkeypatch.setattr("ferrule.tune.coordination._timing", Unlocked())
+        monkeypatch.setattr("ferrule.tune.crash_log._watching", Unlocked())
         self.start()
         assert self.began.wait(60)
 
@@ -181,7 +181,7 @@ def test_a_winner_that_the_second_to_finish_found_wrong_does_not_stand(saved_ear
     if saved_earlier:
         store.record(PROBLEM, [verdicts.pop()])
     assert store.record(PROBLEM, verdicts, second) == second
-    assert list(store.recall(PROBLEM.family).suspects) == [first.config]
+    assert store.recall(PROBLEM.family).verdicts == {PROBLEM: [Timing(first.config, "rejected")]}
 
 
 def test_a_process_that_can_start_no_thread_still_takes_a_lease(monkeypatch):
@@ -244,7 +244,7 @@ def test_a_fork_waits_for_a_thread_that_is_inside_sqlite():
         time.sleep(0.2)
         left.append(True)
 
-    threading.Thread(target=current_store().link.attempt, args=("read", linger, None)).start()
+    threading.Thread(target=current_store().client.attempt, args=("read", linger, None)).start()
     assert inside.wait(60)
     if (child := os.fork()) == 0:
         os._exit(0 if left and leases.Lease(current_store(), PROBLEM).claim() else 1)

@@ -1,4 +1,4 @@
-"""The final of every search: close contenders are timed again, side by side, until one is left."""
+"""The last stage of every search: the close contenders are timed again, interleaved, until one is left."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from ferrule.tune.candidates import Candidate
 
 # For each heat: how far behind the leader a candidate may be, how many may enter, and the samples that each adds.
 _HEATS = ((1.5, 24, 3), (1.12, 10, 6), (1.05, 5, 12), (1.025, 3, 24))
-# Events resolve about this much, so it is no reason to drop a 3 us kernel.
+# The resolution of CUDA events. A difference this small is no reason to drop a 3 us kernel.
 _NOISE_US = 0.5
 _HEAT_US = 60_000
 
@@ -19,7 +19,7 @@ def contenders(candidates: Sequence[Candidate], heat: int = 0) -> list[Candidate
 
 
 def race(bench: Bench, entrants: Sequence[Candidate]) -> Candidate:
-    """The winner. The first, brief figures were taken at different moments, so they only decide who enters."""
+    """Returns the winner. Earlier timings were brief and taken at different moments, so they are discarded."""
     field = list(entrants)
     for candidate in field:
         candidate.samples = ()

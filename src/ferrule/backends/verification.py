@@ -1,4 +1,4 @@
-"""Sorts implementations into camps that give the same answer. Only the largest camp may win."""
+"""Verifies back ends by majority vote: they are grouped by their results, and only the largest group may win."""
 
 import dataclasses
 import math
@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from ferrule.backends.arguments import SCALARS, SINGLETONS, leaves
-from ferrule.backends.terms import Terms
+from ferrule.backends.binding import SCALARS, SINGLETONS, leaves
+from ferrule.backends.race_key import RaceOptions
 from ferrule.backends.trials import Outcome, Trials
 from ferrule.tune.candidates import Candidate
-from ferrule.tune.compare import Yardstick, count_apart, tolerance_name, widest_tolerance
-from ferrule.tune.snapshots import CannotTuneError
+from ferrule.tune.compare import CompareSpec, count_apart, tolerance_name, widest_tolerance
+from ferrule.tune.scratch import CannotTuneError
 
 
 def name_of(candidate: Candidate) -> str:
@@ -20,7 +20,7 @@ def name_of(candidate: Candidate) -> str:
 
 
 def _opened(outcome: Outcome) -> Outcome:
-    """Only tensors and scalars."""
+    """The outcome with its dataclasses flattened, so that it holds only dense tensors and scalars."""
     opened: Outcome = {}
     for name, value in outcome.items():
         if isinstance(value, torch.Tensor):
@@ -43,7 +43,7 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def differentiable(trials: Trials, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Drops those that cut an output off from autograd where another does not. A majority cannot excuse that."""
+    """Drop each back end that detaches an output from autograd where another does not, even if most back ends do."""
     attached = {}
     for candidate in candidates:
         if (outcome := trials.run_with_gradients(candidate)) is not None:
@@ -55,15 +55,16 @@ def differentiable(trials: Trials, candidates: Sequence[Candidate]) -> list[Cand
     return [candidate for candidate, names in attached.items() if names == wanted]
 
 
-class Jury:
-    def __init__(self, trials: Trials, terms: Terms, inputs: Sequence[torch.dtype]) -> None:
-        self._trials, self._terms = trials, terms
+class MajorityVote:
+    def __init__(self, trials: Trials, options: RaceOptions, inputs: Sequence[torch.dtype]) -> None:
+        self._trials, self._options = trials, options
+        self.disputed = False  # there was no majority
         self._roundings = {name for dtype in inputs if (name := tolerance_name(dtype))}
 
     def _tolerance(self, dtype: torch.dtype) -> float:
-        """As for configs: a few roundings in the narrowest type on the way."""
-        if self._terms.tolerance is not None:
-            return self._terms.tolerance
+        """The declared tolerance, or else the tuner's: a few roundings in the narrowest dtype involved."""
+        if self._options.tolerance is not None:
+            return self._options.tolerance
         return widest_tolerance({*self._roundings, *filter(None, [tolerance_name(dtype)])}, dtype)
 
     def _difference(self, name: str, got: Any, wanted: Any) -> str:
@@ -77,8 +78,8 @@ class Jury:
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return f"{name} is {got.dtype} {tuple(got.shape)} against {wanted.dtype} {tuple(wanted.shape)}"
         got, wanted = _flat(got), _flat(wanted)
-        slack = int(bool(self._roundings) and self._terms.tolerance != 0 and got.dtype in (torch.int8, torch.uint8))
-        wrong = count_apart(got, wanted, Yardstick(wanted, None, self._tolerance(got.dtype), slack))
+        slack = int(bool(self._roundings) and self._options.tolerance != 0 and got.dtype in (torch.int8, torch.uint8))
+        wrong = count_apart(got, wanted, CompareSpec(wanted, None, self._tolerance(got.dtype), slack))
         return f"{wrong} of the {got.numel()} elements of {name} differ" if wrong else ""
 
     def _dispute(self, got: Outcome, wanted: Outcome) -> str:
@@ -87,12 +88,12 @@ class Jury:
         return next(filter(None, (self._difference(name, got[name], wanted[name]) for name in got)), "")
 
     def _keep(self, outcome: Outcome) -> Outcome:
-        like = self._trials.allowance.like
+        like = self._trials.budget.like
         return {k: like(v, k).copy_(v) if isinstance(v, torch.Tensor) else v for k, v in outcome.items()}
 
     def _already_right(self, answer: Outcome) -> list[str]:
         """Outputs that held the answer beforehand, so that writing nothing would have passed."""
-        outputs = ("out",) if self._terms.writes is None else self._terms.writes
+        outputs = ("out",) if self._options.writes is None else self._options.writes
         return [
             name
             for name, tensor in self._trials.before().items()
@@ -101,22 +102,25 @@ class Jury:
         ]
 
     def _hear(self, candidates: Sequence[Candidate], overwritten: Sequence[str]) -> tuple[list[Candidate], Outcome]:
-        """The majority and its answer. The others are dropped, and without a majority all are."""
+        """Run the candidates, drop the outvoted, and return the majority with its result. In a tie, only the first back
+        end that ran is returned."""
         camps: list[tuple[list[Candidate], Outcome]] = []
         for candidate in candidates:
             if (outcome := self._trials.run(candidate, overwritten)) is not None:
                 outcome = _opened(outcome)
                 camp = next((members for members, answer in camps if not self._dispute(outcome, answer)), None)
                 camps.append(([candidate], self._keep(outcome))) if camp is None else camp.append(candidate)
+        first = camps[:1]
         camps.sort(key=lambda camp: -len(camp[0]))
-        tied = len(camps) > 1 and len(camps[0][0]) == len(camps[1][0])
-        for at, (members, answer) in enumerate(camps):
-            if at or tied:
-                others, theirs = camps[0 if at else 1]
-                reason = f"it disagrees with {' and '.join(map(name_of, others))}: {self._dispute(answer, theirs)}"
-                for member in members:
-                    member.drop("rejected", reason)
-        return camps[0] if camps and not tied else ([], {})
+        if len(camps) > 1 and len(camps[0][0]) == len(camps[1][0]):
+            self.disputed = True
+            return first[0][0][:1], first[0][1]
+        for members, answer in camps[1:]:
+            majority, theirs = camps[0]
+            reason = f"it is outvoted by {' and '.join(map(name_of, majority))}: {self._dispute(answer, theirs)}"
+            for member in members:
+                member.drop("rejected", reason)
+        return camps[0] if camps else ([], {})
 
     def majority(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         agreed, answer = self._hear(candidates, ())

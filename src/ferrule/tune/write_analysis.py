@@ -1,7 +1,7 @@
 """Finds which parameters a kernel may read and write through, from its source.
 
-Each variable is tagged with the parameters that it may derive from, whatever the order of statements and whichever
-branches the constants select. What is not understood counts as reading and writing all that it is given.
+Each variable is tagged with the parameters that it may derive from, regardless of statement order and of branches. An
+unknown call counts as reading and writing all its arguments.
 """
 
 import ast
@@ -13,8 +13,10 @@ from typing import Any
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.code import code_of
 from ferrule.triton_api.references import (
+    aggregate_class,
     as_jit_callable,
     dotted_path,
+    is_extension,
     is_language_member,
     is_pointer_type,
     is_tensor_method,
@@ -43,9 +45,8 @@ _NARROW_TYPES = {"bfloat16": "bfloat16", "float16": "float16", "dot": "float16"}
 class Effects:
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
-    varying: set[str] = field(default_factory=set)  # written with values that no two runs need share
-    scattered: set[str] = field(default_factory=set)  # written in places that no two runs need share
-    from_data: set[str] = field(default_factory=set)  # written with values that depend on what was loaded
+    varying: set[str] = field(default_factory=set)  # written with values that may differ between runs
+    scattered: set[str] = field(default_factory=set)  # written at addresses that may differ between runs
     roundings: set[str] = field(default_factory=set)  # narrow float types that the source mentions
 
     def write(self, pointer: Tags, value: Tags, mask: Tags = _NONE) -> None:
@@ -54,8 +55,6 @@ class Effects:
             self.scattered |= pointer
         if VARYING in pointer | value:
             self.varying |= pointer
-        if LOADED in value:
-            self.from_data |= pointer
 
 
 class _Function:
@@ -100,8 +99,10 @@ class _Function:
     def combined(self, operands: Iterable[ast.AST | None]) -> Tags:
         """A pointer plus a loaded number is a pointer."""
         parts = [self.tags(operand) for operand in operands]
-        has_pointer = any(part & self.analysis.tensors and NUMBER not in part for part in parts)
-        return _NONE.union(*parts) - ({NUMBER} if has_pointer else _NONE)
+        return _NONE.union(*parts) - ({NUMBER} if self.has_pointer(parts) else _NONE)
+
+    def has_pointer(self, parts: Iterable[Tags]) -> bool:
+        return any(part & self.analysis.tensors and NUMBER not in part for part in parts)
 
     def tags(self, node: ast.AST | None) -> Tags:
         if node is None:
@@ -147,17 +148,27 @@ class _Function:
         receiver, callee = self.tags(node.func), self.outside_value(node.func)
         everything = receiver.union(*positional, *named.values())
         name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-        if is_language_member(callee):
+        if is_language_member(callee) and not (is_extension(callee) and self.has_pointer([everything])):
             return self.operation(getattr(callee, "__name__", name), positional, named, everything)
         if isinstance(fn := as_jit_callable(callee), JITFunction):
             spread = "" in named or any(isinstance(argument, ast.Starred) for argument in node.args)
+            spread |= isinstance(node.func, ast.Attribute) and bool(
+                aggregate_class(self.outside_value(node.func.value))
+            )
             given = dict(zip(fn.arg_names, positional, strict=False)) | named
             if spread or len(positional) > len(fn.arg_names) or fn.fn.__code__.co_flags & inspect.CO_VARARGS:
                 given = dict.fromkeys(fn.arg_names, everything)
             return self.analysis.enter(fn, given)
-        if fn is not None or (callee is None and isinstance(node.func, ast.Name) and name in _HARMLESS):
-            return everything  # a constexpr function, or a Python built-in
+        if callee is None and isinstance(node.func, ast.Name) and name in _HARMLESS:
+            return everything
+        if fn is not None:  # a constexpr function, which may return an aggregate
+            self.analysis.note_aggregates(fn)
+            return everything
+        self.analysis.enter_methods(name, everything)
         if callee is None and isinstance(node.func, ast.Attribute) and is_tensor_method(name):
+            # An aggregate's method may share its name with a tensor's, but only the former takes pointers.
+            pointers = [part for part in (*positional, *named.values()) if self.has_pointer([part])]
+            self.analysis.unsure(_NONE.union(*pointers) & self.analysis.tensors)
             return self.operation(name, [receiver, *positional], named, everything)
         return self.analysis.unsure(everything)
 
@@ -168,7 +179,7 @@ class _Function:
             self.effects.reads |= pointer
             return frozenset({LOADED, NUMBER}) | (everything if name == "gather" else everything & {VARYING})
         if name in _STORES:
-            # A descriptor takes its offsets first, and so whatever comes after the second place counts as a mask.
+            # A descriptor's store takes its offsets first, so every argument after the second counts as a mask.
             mask = _NONE.union(*positional[2:], *(tags for key, tags in named.items() if key != "value"))
             self.effects.write(pointer, value, mask)
             return _NONE
@@ -182,7 +193,7 @@ class _Function:
             return frozenset({POINTER_TYPE})
         if name in ("to", "cast"):
             # Casting a pointer keeps it within its tensor. Only a loaded value or an integer can point elsewhere.
-            stays_put = POINTER_TYPE not in value or (pointer & self.analysis.tensors and NUMBER not in pointer)
+            stays_put = POINTER_TYPE not in value or self.has_pointer([pointer])
             return pointer if stays_put else pointer | {RAW}
         return self.analysis.unsure(everything) if name in _OPAQUE else everything
 
@@ -192,18 +203,30 @@ class _Analysis:
         self.effects, self.tensors = Effects(), tensors
         self._parsed: dict[int, tuple[ast.FunctionDef, dict[tuple[str, ...], Any]]] = {}
         self._results: dict[Any, Tags] = {}
+        self._aggregates: dict[type, None] = {}
 
     def parse(self, fn: JITFunction) -> tuple[ast.FunctionDef, dict[tuple[str, ...], Any]]:
         if id(fn) not in self._parsed:
             self._parsed[id(fn)] = fn.parse().body[0], {found.path: found.value for found in references(fn)}
+            self.note_aggregates(fn)
         return self._parsed[id(fn)]
 
     def enter(self, fn: JITFunction, given: dict[str, Tags]) -> Tags:
         key = id(fn), frozenset(given.items())
         if key not in self._results:
-            self._results[key] = _NONE.union(*given.values(), {LOADED})  # what a recursive call sees
+            self._results[key] = _NONE.union(*given.values(), {LOADED})  # the result that a recursive call gets
             self._results[key] = _Function(self, fn, dict.fromkeys(fn.arg_names, _NONE) | given).run()
         return self._results[key]
+
+    def note_aggregates(self, fn: Any) -> None:
+        self._aggregates |= dict.fromkeys(filter(None, (aggregate_class(found.value) for found in references(fn))))
+
+    def enter_methods(self, name: str, tags: Tags) -> None:
+        """Analyse the method of this name in every aggregate, since the receiver's class is not known. Such a method
+        may write through an address that it loads."""
+        for aggregate in list(self._aggregates):
+            if isinstance(method := as_jit_callable(getattr(aggregate, name, None)), JITFunction):
+                self.enter(method, dict.fromkeys(method.arg_names, tags))
 
     def unsure(self, tags: Tags) -> Tags:
         self.effects.reads |= tags

@@ -1,10 +1,13 @@
-"""From a call's arguments to its tuning key, and to its identity in the store."""
+"""Derives a call's tuning key, and its problem in the store, from its arguments."""
 
+import json
 from collections.abc import Callable, Container
 from typing import Any
 
+import torch
+
 from ferrule import log
-from ferrule.launch.arguments import pointers
+from ferrule.launch.arguments import is_descriptor, leaves, pointers
 from ferrule.settings import current
 from ferrule.store.records import Family, Problem, to_json
 from ferrule.triton_api import JITFunction
@@ -40,6 +43,26 @@ def family_of(call: Call) -> Family:
     return Family(call.name, code, call.device.model, compiler_build(target), timer)
 
 
+def _without_pointers(value: Any) -> Any:
+    """Replaces tensors by descriptions. A tensor in a key would be kept alive, and would match only itself."""
+    if isinstance(value, tuple) and any(pointers({"": value})):
+        return tuple(map(_without_pointers, value))
+    return describe(value) if hasattr(value, "data_ptr") or is_descriptor(value) else value
+
+
+def fixes_sizes(problem: Problem, fn: JITFunction, arguments: dict[str, Any]) -> bool:
+    """Whether all calls that share this problem have the same sizes: each integer argument is in the key, unbucketed,
+    and no size can come from a tensor or a heuristic instead."""
+    sized = {name for name, value in arguments.items() if any(_is_size(leaf) for _, leaf in leaves(name, value))}
+    is_plain = all(getattr(value.dtype, "is_floating_point", False) for _, value in pointers(arguments))
+    is_whole = all(p.is_constexpr or p.name in arguments for p in fn.params)
+    return problem.buckets == "{}" and is_plain and is_whole and bool(sized) and sized <= json.loads(problem.key).keys()
+
+
+def _is_size(value: Any) -> bool:
+    return is_descriptor(value) or (isinstance(value, int | torch.SymInt) and not isinstance(value, bool))
+
+
 class Keys:
     def __init__(self, names: list[str], buckets: dict[str, Bucket]) -> None:
         self.names, self.buckets = names, dict(buckets)
@@ -50,15 +73,14 @@ class Keys:
         return self.buckets[name].apply(value) if name in self.buckets else value
 
     def key(self, call: Call, *, raw: bool = False) -> Key:
-        """As Triton makes it, because subclasses read and write `cache` under such keys."""
+        """The key as Triton builds it, because subclasses read and write `cache` under such keys."""
         given = {name: value for name, value in call.passed.items() if name in call.tuner.arg_names}
         values = [given[name] if raw else self._value(name, given[name]) for name in self.names if name in given]
-        # A tensor in the key would be kept alive, and would match only itself.
-        values = [describe(value) if hasattr(value, "data_ptr") else value for value in values]
+        values = [_without_pointers(value) for value in values]
         return *values, *(str(value.dtype) for value in given.values() if hasattr(value, "dtype"))
 
     def values(self, call: Call) -> dict[str, Any]:
-        """With defaults, which Triton's key leaves out."""
+        """The key arguments by name, including the defaults that Triton's key leaves out."""
         return {name: self._value(name, call.arguments[name]) for name in self.names if name in call.arguments}
 
     def show(self, call: Call) -> str:
@@ -84,10 +106,11 @@ class Keys:
     def native_buckets(self, names: list[str]) -> tuple[Callable[[Any], Any] | None, ...]:
         return tuple(self.buckets[name].apply if name in self.buckets else None for name in names)
 
-    def limit_variety(self, call: Call, restless: Container[tuple[str, str]]) -> None:
-        """A number that keeps changing would start a sweep on every call, so it is given buckets.
+    def limit_variety(self, call: Call, auto_bucketed: Container[tuple[str, str]]) -> None:
+        """Give buckets to a numeric key argument that keeps changing, which would otherwise start a sweep on every
+        call.
 
-        `restless` pairs arguments with the buckets that earlier processes gave them.
+        `auto_bucketed` pairs arguments with the buckets that earlier processes gave them.
         """
         limit = current().max_key_values
         bucket = automatic(limit)
@@ -95,7 +118,7 @@ class Keys:
             value = call.arguments.get(name)
             if all(map(is_finite_number, value if isinstance(value, tuple) else [value])):
                 seen.add(value)
-            if (len(seen) > limit or (name, bucket.name) in restless) and self._seen.pop(name, None) is not None:
+            if (len(seen) > limit or (name, bucket.name) in auto_bucketed) and self._seen.pop(name, None) is not None:
                 self.buckets, self.automatic = {**self.buckets, name: bucket}, True
                 log.logger.warning(
                     "%s: the key argument %r keeps changing (over %d values), so from now on it is tuned once for "

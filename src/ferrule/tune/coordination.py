@@ -21,11 +21,11 @@ def _cannot_wait(timing: Timing, old: Winner) -> bool:
     return timing.status == "fatal" or (timing.config == old.config and timing.status != "timed")
 
 
-class Turn:
-    """A context manager. It is entered when another process has a winner that `accepts` takes, which is then `theirs`,
-    or with the problem's lease, or after `lease_wait` without it.
+class TuningLease:
+    """A context manager that waits for one of three things: the problem's lease, another process's winner that passes
+    `accepts` (which becomes `theirs`), or the end of `lease_wait`.
 
-    Hold no lock that a tuning needs while entering: the lease's holder may be another thread.
+    While entering, hold no lock that a tuning needs: the lease's holder may be another thread.
     """
 
     def __init__(
@@ -36,27 +36,27 @@ class Turn:
         *,
         background: bool = False,
     ) -> None:
-        """Without `sleep` it does not wait at all."""
+        """With a `sleep` of None, entering does not wait."""
         self._problem, self._accepts, self._sleep = problem, accepts, sleep
         self._store, self._fresh = current_store(), current().retune
-        self._lease = Lease(self._store, problem, background=background)
+        self._claim = Lease(self._store, problem, background=background)
         self._outdated: History | None = None
         self._withheld: dict[str, Timing] = {}
-        self.history = History(None, {})  # to go on from
+        self.history = History(None, {})  # the stored results that a tuning resumes from
         self.theirs: Winner | None = None
 
-    def __enter__(self) -> "Turn":
-        if self._fresh:  # only a winner that is stored from now on will do
+    def __enter__(self) -> "TuningLease":
+        if self._fresh:  # a retune accepts only a winner that is stored from now on
             self._outdated = self._store.latest(self._problem)
         try:
             self._wait()
         except BaseException:
-            self._lease.release()
+            self._claim.release()
             raise
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._lease.release()
+        self._claim.release()
 
     def _look(self) -> bool:
         history = self._store.latest(self._problem)
@@ -70,7 +70,7 @@ class Turn:
     def _wait(self) -> None:
         seconds, pause = current().lease_wait, _FIRST_PAUSE_SECONDS
         give_up = time.monotonic() + seconds
-        while not self._lease.claim() and self._sleep:
+        while not self._claim.claim() and self._sleep:
             if time.monotonic() >= give_up:
                 log.warn_once(
                     ("lease", self._problem.family.id),
@@ -85,12 +85,12 @@ class Turn:
         self._look()
 
     def record(self, timings: Sequence[Timing], winner: Winner | None = None) -> Winner | None:
-        """Returns the winner that stands, which is another process's if that finished first."""
+        """Store results. Returns the store's winner, which is another process's if that one finished first."""
         seen = (self._outdated or self.history).winner
         if self._fresh:
             self._withheld |= {timing.config: timing for timing in timings}
             timings = list(self._withheld.values())
-            # Others still need the old winner, and this sweep may never end.
+            # A retune keeps the old winner until it has a new one: others still need it, and this sweep may never end.
             if seen and not winner and not any(_cannot_wait(timing, seen) for timing in timings):
                 return seen
         fresh, self._fresh = self._fresh, False
@@ -98,8 +98,8 @@ class Turn:
 
 
 @contextlib.contextmanager
-def sole_turn(problem: Problem, accepts: Callable[[Winner], object]) -> Iterator[Turn]:
-    """For a call that tunes while it waits: a turn, during which no other call of this process does."""
-    # A trial may launch another tuned kernel, whose lease a thread that is waiting for this one could hold.
-    with Turn(problem, accepts, None if _timing.is_mine() else time.sleep) as turn, _timing:
-        yield turn
+def exclusive_lease(problem: Problem, accepts: Callable[[Winner], object]) -> Iterator[TuningLease]:
+    """The problem's lease and the process-wide timing lock, for a call that blocks while it tunes."""
+    # A nested tuning does not wait for its lease: the holder may be a thread that is waiting for the timing lock.
+    with TuningLease(problem, accepts, None if _timing.is_mine() else time.sleep) as lease, _timing:
+        yield lease

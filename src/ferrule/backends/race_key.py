@@ -1,4 +1,4 @@
-"""The terms of a race, and which calls share its winner."""
+"""The options of a race, and the cache key under which back ends are benchmarked against each other."""
 
 import functools
 import math
@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ferrule.backends.arguments import SINGLETONS, Parameters, leaves, records_gradients
+from ferrule.backends.binding import SINGLETONS, Parameters, leaves, records_gradients
+from ferrule.backends.guard_analysis import is_library, mentions
 from ferrule.backends.rules import Rules
-from ferrule.backends.surroundings import is_library, mentions
 from ferrule.errors import SettingError
-from ferrule.hardware.devices import Device
+from ferrule.hardware.runtime import Device
 from ferrule.launch.layers import base_function
 from ferrule.store.records import Family, Problem, to_json
 from ferrule.triton_api import KernelInterface
@@ -23,24 +23,31 @@ from ferrule.triton_api.guards import watch
 from ferrule.triton_api.references import as_jit_callable
 from ferrule.tune.buckets import Bucket, is_finite_number, resolve_buckets
 from ferrule.tune.candidates import plain
-from ferrule.tune.keys import timer_name
+from ferrule.tune.tuning_key import timer_name
 
-# A parameter, the name of a value inside it, that value or a tensor's shape, and a tensor's strides and dtype.
+# One part of the key: (parameter, name of the leaf in it, its value or a tensor's shape, strides, dtype).
 Fact = tuple[str, str, Any, tuple[int, ...], str]
-# A call that autograd records has its own winner: the fastest for other calls may have no backward.
+# A call that autograd records has a separate winner: the fastest for other calls may have no backward.
 GRADIENTS: Fact = ("", "gradients=", True, (), "")
 
 
 @dataclass(frozen=True)
-class Terms:
+class RaceOptions:
     key: tuple[str, ...]
     buckets: dict[str, Bucket]
     writes: tuple[str, ...] | None  # None: any argument may be written
     scratch: tuple[str, ...]
     tolerance: float | None
 
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The options that are part of a stored problem's identity."""
+        return {"tolerance=": self.tolerance, "scratch=": self.scratch, "writes=": self.writes}
 
-def read_terms(parameters: Parameters, key: Any, strategy: Any, writes: Any, scratch: Any, tolerance: Any) -> Terms:
+
+def read_options(
+    parameters: Parameters, key: Any, strategy: Any, writes: Any, scratch: Any, tolerance: Any
+) -> RaceOptions:
     if tolerance is not None and not (is_finite_number(tolerance) and 0 <= tolerance < math.inf):
         raise SettingError(f"{parameters.owner}: tolerance must be a number of at least 0, not {tolerance!r}.")
     scratch = parameters.select("scratch", scratch)
@@ -48,11 +55,11 @@ def read_terms(parameters: Parameters, key: Any, strategy: Any, writes: Any, scr
     as_given = key if isinstance(key, list | tuple) else names  # a list of strategies goes by this order
     writes = None if writes is None else (*parameters.select("writes", writes), *scratch)
     buckets = resolve_buckets(strategy, as_given, parameters.owner)
-    return Terms(names, buckets, writes, scratch, None if tolerance is None else float(tolerance))
+    return RaceOptions(names, buckets, writes, scratch, None if tolerance is None else float(tolerance))
 
 
 def facts_of(key: tuple[str, ...], arguments: dict[str, Any]) -> tuple[Fact, ...]:
-    """Constants only, since Dynamo traces this. Floats are scales and the like, which change no timing."""
+    """The parts of a call's key, as plain constants for Dynamo. Floats are left out: a scale changes no timing."""
     facts: list[Fact] = [GRADIENTS] if records_gradients(arguments) else []
     for parameter in key:
         for name, value in leaves(parameter, arguments[parameter]):
@@ -69,22 +76,23 @@ def numbers_in(facts: tuple[Fact, ...]) -> list[Any]:
     return [size for size in sizes if isinstance(size, (int, torch.SymInt))]
 
 
-def problem_of(family: Family, terms: Terms, facts: tuple[Fact, ...]) -> Problem:
+def problem_of(family: Family, options: RaceOptions, facts: tuple[Fact, ...]) -> Problem:
     key, buckets, dtypes = {}, {}, {}
-    constants: dict[str, Any] = {"tolerance=": terms.tolerance, "scratch=": terms.scratch, "writes=": terms.writes}
+    constants = options.constants
     for parameter, name, value, strides, dtype in facts:
-        if bucket := terms.buckets.get(parameter):
+        if bucket := options.buckets.get(parameter):
             value, buckets[name] = bucket.apply(value), bucket.name
         key[name] = plain(value)
         if dtype:
             dtypes[name] = dtype
-            # Libraries differ most in which axis they want dense.
+            # Layout affects a library's speed mostly through which axis is contiguous.
             constants[f"dense axis of {name}"] = max((at for at, step in enumerate(strides) if step == 1), default=None)
     return Problem(family, to_json(key), to_json(buckets), to_json(dtypes), to_json(constants))
 
 
 def _named_by(values: Iterable[Any], words: frozenset[str], found: dict[Any, Any]) -> None:
-    """Follows names alone. What is in caches and lists differs between runs, which must agree on the code."""
+    """Collect the objects that functions refer to by name. The contents of caches and lists are not followed, since
+    they differ between runs and the digest must not."""
     for value in values:
         mark = id(value) if isinstance(value, FunctionType) else (id(value), words)
         if mark in found:
@@ -106,7 +114,7 @@ def _named_by(values: Iterable[Any], words: frozenset[str], found: dict[Any, Any
 
 
 def _code(rules: Rules) -> str:
-    """The implementations, with the helpers and kernels that they name."""
+    """A digest of the back ends' code, with the helpers and kernels that they name."""
     parts, found = set(), dict[Any, Any]()
     runs = [backend.run for backend in rules.backends]
     calls = [MethodType(call, run) for run in runs if isinstance(call := type(run).__call__, FunctionType)]

@@ -1,4 +1,4 @@
-"""Finds out whether checks asked of tensors only what a key holds. A decision that rests on more is not kept."""
+"""Detects whether checks read tensor properties that the cache key lacks. Such a decision is not cached."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ferrule.backends.arguments import leaves
+from ferrule.backends.binding import leaves
 
 _IN_THE_KEY = frozenset(
     """
@@ -22,7 +22,7 @@ _WHOLE_ADDRESS = "more of an address than its 16-byte alignment"
 
 
 class _Address(int):
-    """A key holds a tensor's address modulo 16. Any other use of it is reported."""
+    """A tensor's address. The cache key holds it modulo 16, so any other use of it is reported."""
 
     report: Callable[[], None]
     reduced = False
@@ -53,8 +53,8 @@ for _name in set(vars(int)) - {*vars(_Address), "__new__", "__getattribute__"}:
         setattr(_Address, _name, _reporting(_name))
 
 
-class TensorWatch(TorchFunctionMode):
-    """`beyond` names the first thing that was asked of a tensor and is not in the key."""
+class TensorReadTracker(TorchFunctionMode):
+    """`beyond` names the first tensor property that was read and is not in the cache key."""
 
     def __init__(self, keyed: Iterable[torch.Tensor]) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class TensorWatch(TorchFunctionMode):
         return result
 
     def __exit__(self, *exception: Any) -> None:
-        if not all(address.reduced for address in self._addresses):  # C code, such as math.gcd, reads one unseen
+        if not all(address.reduced for address in self._addresses):  # C code, such as math.gcd, can read one undetected
             self._report(_WHOLE_ADDRESS)
         self._keyed.clear()
         self._addresses.clear()

@@ -1,7 +1,7 @@
-"""Keeps background searches and the calls that lend to them from wanting the GIL at the same time.
+"""Keeps background searches and the calls that run their trials from contending for the GIL.
 
-A trial gives the GIL up dozens of times, and a search that is at work can keep it for 5 ms each time. So a call lends
-nothing while a search is awake, and a search that wakes lets such a call end first. Neither defers for long.
+A trial releases the GIL dozens of times, and a busy search thread can keep it for 5 ms each time. So a call runs no
+trials while a search is awake, and a search that wakes lets such a call finish first. Both waits are bounded.
 """
 
 import contextlib
@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 from ferrule.locks import after_fork
 
-# A call that has lent has yet to launch, which takes about this long.
+# After its trials a call still has to launch, which takes about this long.
 _PAUSE_SECONDS = 0.001
-# A search that is awake for longer is probably waiting for the store, and a call for the device.
+# The longest wait. Beyond it, a search is probably blocked on the store, and a call on the device.
 _PATIENCE_SECONDS = 0.05
 
 _awake_since: dict[int, float] = {}
@@ -31,7 +31,7 @@ def _wake() -> None:
 
 @contextlib.contextmanager
 def searching() -> Iterator[None]:
-    """Encloses all that a search's thread does."""
+    """Wraps the whole life of a search's thread."""
     _wake()
     try:
         yield
@@ -41,7 +41,7 @@ def searching() -> Iterator[None]:
 
 @contextlib.contextmanager
 def asleep() -> Iterator[None]:
-    """Encloses each of its waits."""
+    """Wraps each wait of a search's thread."""
     _awake_since.pop(threading.get_ident(), None)
     try:
         yield

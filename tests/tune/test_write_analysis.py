@@ -2,7 +2,8 @@ import pytest
 import triton
 import triton.language as tl
 
-from ferrule.tune.effects import RAW, effects_of
+from ferrule.gemm.template import multiply
+from ferrule.tune.write_analysis import RAW, effects_of
 
 POINTER = tl.constexpr(tl.pointer_type(tl.float32))
 
@@ -84,6 +85,16 @@ def only_reads_from_a_table(a, b, c):
     tl.store(b, tl.load(tl.load(a).to(POINTER)))
 
 
+@triton.jit
+def narrowed_for_a_descriptor(a, b, c):
+    b.store([0], a.load([0]).to(b.dtype))
+
+
+@triton.jit
+def through_an_unknown_object(a, b, c, WRITER: tl.constexpr):
+    WRITER.store(b + tl.load(a))
+
+
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("fn", "written"),
@@ -100,8 +111,17 @@ def only_reads_from_a_table(a, b, c):
         (from_a_table_under_one_name, {"a", RAW}),
         (typed_like_another, {RAW}),
         (only_reads_from_a_table, {"b"}),
+        (narrowed_for_a_descriptor, {"b"}),
+        (through_an_unknown_object, {"b"}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_finds_what_is_written(fn, written):
     assert effects_of(fn, frozenset("abc")).writes & {*"abc", RAW} == written
+
+
+@pytest.mark.versions
+def test_ferrules_own_matmul_is_not_taken_to_write_its_operands():
+    """One false write through a raw address would leave every product untuned."""
+    tensors = frozenset({"a", "b", "out", "block_scales", "offsets"})
+    assert effects_of(multiply, tensors).writes & {*tensors, RAW} == {"out"}
