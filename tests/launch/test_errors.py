@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from triton import knobs
 
 import ferrule
 from ferrule.errors import ArgumentError, DeviceError, GridError, LaunchError
@@ -71,6 +72,47 @@ def test_value_does_not_fit_its_annotation(standin, x, name, value):
     typed[(1,)](**good)
     standin.take()
     refused(standin, ArgumentError, lambda: typed[(1,)](**good | {name: value}), "typed", name)
+
+
+def numbers(x, plain, pair, i32: tl.int32, u16: tl.uint16, u64: tl.uint64, real: float, at: tl.pointer_type(tl.int8)):
+    pass
+
+
+OVERFLOWS = {
+    "2^64": ("plain", 2**64),
+    "below -2^63": ("plain", -(2**63) - 1),
+    "past floats": ("plain", 2**2000),
+    "inside a tuple": ("pair", (2, 2**64)),
+    "int32": ("i32", 2**31),
+    "uint16": ("u16", 2**64),
+    "uint64": ("u64", 2**64),
+    "float": ("real", 2**1024),
+    "address": ("at", 2**64),
+    "negative address": ("at", -1),
+}
+
+
+@pytest.mark.parametrize("case", OVERFLOWS)
+@pytest.mark.parametrize("path", ["interpreter", "cold", "warm", "observed", "tuned"])
+def test_a_number_out_of_range_is_an_overflow_error_too(standin, x, path, case, monkeypatch):
+    kernel, x = ferrule.jit(numbers), torch.zeros(1) if path == "interpreter" else x
+    good = {"x": x, "plain": 2, "pair": (2, 3), "i32": 2, "u16": 2, "u64": 2, "real": 0.5, "at": 0}
+    name, value = OVERFLOWS[case]
+    if path == "tuned":
+        kernel = ferrule.autotune([ferrule.Config({}, num_warps=n) for n in (1, 2)], [name])(kernel)
+    if path == "observed":  # a launch hook sends the call through Triton's launcher
+        monkeypatch.setattr(knobs.runtime, "launch_enter_hook", lambda metadata: None)
+    if path == "warm":
+        kernel[(1,)](**good)
+        standin.take()
+    for error in (ArgumentError, OverflowError):
+        refused(standin, error, lambda: kernel[(1,)](**good | {name: value}), "numbers", f"argument '{name}")
+
+
+def test_a_wrong_type_is_no_overflow_error(kernel, x):
+    with pytest.raises(ArgumentError) as caught:
+        kernel[(1,)](x, "64", 0.5)
+    assert not isinstance(caught.value, OverflowError)
 
 
 @pytest.mark.parametrize("place", ["cuda:1", "cpu", "meta"])

@@ -10,6 +10,7 @@ import triton.language as tl
 
 import ferrule
 from ferrule.launch import tensors
+from ferrule.torch_api import abi
 
 from .helpers import define, python_calls, scale, used_tritons_launcher
 
@@ -109,7 +110,7 @@ def test_torchs_stream_getter_is_called_without_python(standin, x, monkeypatch):
 
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", standin.driver.get_current_stream, raising=False)
     tensors.accessors(torch.Tensor)
-    monkeypatch.setattr(tensors, "address_of", lambda name: ctypes.cast(current_stream, ctypes.c_void_p).value)
+    monkeypatch.setattr(abi, "address_of", lambda name: ctypes.cast(current_stream, ctypes.c_void_p).value)
     kernel, standin.streams[0] = ferrule.jit(scale), 48
     for answers in [(16, 0), (32, 0), (64, 1)]:  # noqa: B007
         kernel[(1,)](x, 64, 0.5)

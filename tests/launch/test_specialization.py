@@ -146,6 +146,32 @@ EDITS = {
 }
 
 
+# How a function is passed, and how the kernel gets at it.
+PASSED = {
+    "bare": (lambda f: f, "F"),
+    "in a tuple": (lambda f: (f,), "F[0]"),
+    "wrapped": (tl.constexpr, "F"),
+    "wrapped in a tuple": (lambda f: (tl.constexpr(f),), "F[0]"),
+}
+
+
+@pytest.mark.parametrize("way", PASSED)
+def test_an_edit_to_a_passed_function_gets_another_binary(standin, x, way, monkeypatch):
+    def program(number):
+        source = CALLEE.format(f"tuning_knobs.OFFSET + {number}")
+        source += f"def kernel(x, F: tl.constexpr):\n    tl.store(x, {PASSED[way][1]}(tl.load(x)))\n"
+        scope = define(source, {"INNER": tl.constexpr(5), "tuning_knobs": module})
+        kernel = ferrule.jit(scope["kernel"])
+        return lambda: kernel[(1,)](x, PASSED[way][0](scope["callee"])) and standin.take()[0].binary
+
+    monkeypatch.setitem(sys.modules, "tuning_knobs", module := ModuleType("tuning_knobs"))
+    module.OFFSET = tl.constexpr(0)
+    binaries = [(first := program(2))(), program(3)()]  # the second finds its namesake on disk
+    module.OFFSET = tl.constexpr(7)
+    binaries.append(first())  # and this one in memory
+    assert len(set(binaries)) == 3 and binaries[-1] == program(2)()
+
+
 @pytest.mark.parametrize("edit", EDITS)
 def test_edited_code(standin, x, edit, monkeypatch, tmp_path):
     def program() -> dict:

@@ -15,7 +15,7 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
 
-from ferrule.hardware import devices, properties
+from ferrule.hardware import properties, runtime
 
 from . import library
 from .tensors import tensor_type
@@ -52,9 +52,15 @@ class Event:
 
     def __init__(self, enable_timing: bool = False) -> None: ...
 
-    def record(self, stream: object = None) -> None: ...
+    def record(self, stream: object = None) -> None:
+        self._captured = _shared().capturing
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        standin = _shared()
+        if getattr(self, "_captured", False):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        if standin.fault:
+            raise RuntimeError(standin.fault)
 
     def query(self) -> bool:
         return True
@@ -95,8 +101,11 @@ class Interface:
         )
 
     def synchronize(self, device=None) -> None:
-        if self._standin.capturing:
+        if self._standin.capturing or self._standin.capturing_elsewhere:
             raise RuntimeError("operation not permitted when stream is capturing")
+
+    def get_per_process_memory_fraction(self, device=None) -> float:
+        return self._standin.memory_fraction
 
     def is_current_stream_capturing(self) -> bool:
         return self._standin.capturing
@@ -128,7 +137,7 @@ class Driver(nvidia.CudaDriver):
 
 
 class StandIn:
-    """Controls the two devices. Set `names`, `capabilities`, `free_memory`, `streams` and `capturing` freely."""
+    """Controls the two devices. Set the attributes that `reset` lists freely."""
 
     def __init__(self) -> None:
         self._cuda = library.load()
@@ -145,12 +154,13 @@ class StandIn:
         self.capabilities = [(9, 0), (9, 0)]
         self.free_memory = [TOTAL_MEMORY, TOTAL_MEMORY]
         self.streams = [0, 0]
-        self.capturing = False
+        self.capturing = self.capturing_elsewhere = False
+        self.memory_fraction, self.fault = 1.0, ""
         self.fail_next_launch(0)
         self.set_version(13020)
         self.set_device(0)
         self.take()
-        for described in (devices._describe, properties._present):  # the devices may differ from the last test's
+        for described in (runtime._describe, properties._present):  # the devices may differ from the last test's
             described.cache_clear()
 
     def context_device(self) -> int | None:

@@ -24,8 +24,8 @@ def standin() -> Iterator[StandIn]:
 def gpu(standin, monkeypatch):
     """Generated operators allocate on it too. That is kept, so that a table can be read after its launch."""
 
-    def allocator(shape, strides, dtype, device):
-        def allocate():
+    def allocator(device):
+        def allocate(shape, strides, dtype):
             kept.append(standin.to_gpu(torch.empty_strided(shape, strides, dtype=dtype), device.index))
             return kept[-1]
 

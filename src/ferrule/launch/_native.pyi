@@ -3,6 +3,8 @@ from typing import Any, TypeVar
 
 _Class = TypeVar("_Class", bound=type)
 
+MAX_ENTRIES: int
+
 class Entry:
     def __new__(cls, result: Any, guards: tuple[Any, ...], **fields: Any) -> Entry: ...
 
@@ -23,25 +25,35 @@ class Node:
     def set_buckets(self, buckets: tuple[Callable[[Any], Any] | None, ...], /) -> None: ...
     def key_gradients(self) -> None: ...
     def key_alignment(self) -> None: ...
-    def ignore_gradients(self) -> None: ...
+    def key_constants(self) -> None: ...
+    def general(self) -> dict[bytes, list[Entry]]: ...
+    def has(self, key: bytes, /) -> bool: ...
     def size(self) -> int: ...
     def serves(self, layer: Any, /) -> bool: ...
 
-class Prepared:
-    """A call passes `launch` the operands that `sources` numbers and the `fixed` values, and then goes to `then`."""
+class Operator(Node):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+class Plan:
+    """Assembled by launch/plans.py. Only a plan with fixed sizes is callable; a general one runs from its table."""
 
     def __new__(
         cls,
-        launch: Callable[..., Any],
-        sources: bytes,
-        fixed: tuple[Any, ...],  # with the keywords' values last
-        keywords: tuple[str, ...],
-        then: Prepared | None = None,
-    ) -> Prepared: ...
-    def __call__(self, /, *operands: Any) -> None: ...
+        operand_count: int,
+        listing: tuple[tuple[bytes, tuple[str, ...], bool], ...],  # each step's references, keywords and `by_config`
+        constants: tuple[Any, ...],
+        result: int,  # a reference
+        written: tuple[int, ...],  # the operands whose versions advance
+        conditions: tuple[tuple[Callable[[], Any], Any], ...],
+        program: bytes,
+        number_count: int,
+        refusals: tuple[type[BaseException], ...],  # errors after which Python may plan the call afresh
+        /,
+    ) -> Plan: ...
+    def __call__(self, /, *operands: Any) -> Any: ...
 
 class Route:
-    """A place is an argument's position or keyword. routing/route.py has the methods that a subclass supplies."""
+    """Arguments are named by position or keyword. routing/route.py has the methods that a subclass supplies."""
 
     @property
     def routed(self) -> int: ...
@@ -49,18 +61,18 @@ class Route:
         self,
         *,
         function: Callable[..., Any],
-        direct: dict[Any, Callable[..., Any]],  # this and the next two are those of ops/direct.py
+        direct: dict[Any, Callable[..., Any]],  # this and the next two are `Direct` in ops/direct.py
         selector: str,
         in_place: bool,
         original: Callable[..., Any],  # PyTorch's kernel
-        wrap: Callable[[Any], Any],  # makes the tensor that it wants for a number
-        operands: tuple[int | str, ...],  # the places where it does
-        written: tuple[int | str, ...],  # the places whose versions the dispatcher advances
+        wrap: Callable[[Any], Any],  # wraps a number as the tensor that `original` expects
+        operands: tuple[int | str, ...],  # the arguments to wrap
+        written: tuple[int | str, ...],  # the arguments whose versions the dispatcher advances
         refused: dict[int, Any],  # by outline: a reason, or a dict for `reason_by_layout`
-        fallbacks: dict[str, int],  # the calls by reason. `count` adds the reasons
-        forward_ad: dict[str, Any],  # that module's globals
-        dual: str,  # the reason while it has a level
-        bypassed: str,  # and while `mode_count` is not 0
+        fallbacks: dict[str, int],  # call counts by reason. `count` adds new reasons
+        forward_ad: dict[str, Any],  # the globals of torch.autograd.forward_ad
+        dual: str,  # the fallback reason while forward mode is active
+        bypassed: str,  # the fallback reason while `mode_count` is not 0
         mode_count: Callable[[], int],
         dynamo_callback: Callable[[], Any],  # unless it gives None, a call goes through `serve_hidden`
         set_versions: Callable[..., None],
@@ -75,10 +87,10 @@ def with_grid(layer: Any, grid: Any, /) -> Callable[..., Any]: ...
 def run(
     layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool, role: int = ..., /
 ) -> Any: ...
-def run_planned(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any: ...
+def descriptor(base: Any, fields: dict[str, Any], /) -> Any: ...
 def run_operands(node: Node, /, *operands: Any) -> Any: ...
 def call_natively(cls: _Class, /) -> _Class: ...
-def run_recipe(recipe: tuple[Any, ...], operands: tuple[Any, ...], /) -> Any: ...
+def switch_natively(cls: _Class, /) -> _Class: ...
 def read_lists(
     operands: tuple[Any, ...], inputs: int, length: int, gradients: bool, inference: bool, /
 ) -> tuple[bytes, bytes] | None: ...
@@ -88,3 +100,4 @@ def configure_choices(tensor: type, singletons: tuple[type, ...], find_get_layou
 def configure(**hooks: Any) -> None: ...
 def divide_natively(cls: type, /) -> None: ...
 def watch_crashes(descriptor: int, /) -> None: ...
+def watch_stops() -> None: ...

@@ -1,13 +1,13 @@
-"""Tells a listener, such as `ferrule run`, what kernels do off the warm path. Nothing is kept otherwise.
+"""Reports slow-path events to a listener, such as `ferrule run`. Without one, nothing is kept.
 
-A recorder or a profiler has to see every launch but trials, so while there is one, no entry serves a later call.
+A recorder or a profiler has to see every launch but trials, so while one is active the fast path is off.
 """
 
 import threading
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from ferrule.hardware.devices import Device
+from ferrule.hardware.runtime import Device
 from ferrule.launch.grids import Grid
 
 
@@ -22,11 +22,11 @@ class Listener:
         """A tuner settled on a config for a key."""
 
     def progressed(self, fn: Any, done: int, total: int) -> None:
-        """A sweep has dealt with `done` configs. It is over when `done` equals `total`."""
+        """A sweep has finished `done` configs. It is over when `done` equals `total`."""
 
 
 class Recorder(Protocol):
-    def consulted(self, call: Any, chooser: Any, choice: Any) -> None:
+    def consulted(self, call: Any, selector: Any, selection: Any) -> None:
         """A tuner has made its choice, and launches it next."""
 
     def launching(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, device: Device) -> None: ...

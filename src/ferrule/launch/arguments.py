@@ -1,18 +1,22 @@
-"""Looks into a launch's arguments: which are tensors, where they live, and what stands for the rest in a key."""
+"""Inspects a launch's arguments: which are tensors, their devices, and the cache key tokens of the rest."""
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ferrule.errors import ArgumentError, DeviceError
-from ferrule.hardware.devices import CPU, Device, default_device, gpu
+from ferrule.hardware.runtime import CPU, Device, default_device, gpu
+from ferrule.launch.tensors import has_memory
+from ferrule.symbolic import trace
+from ferrule.triton_api import TensorWrapper
 from ferrule.triton_api.code import MAX_NESTING, describe
 
 _tokens: dict[Any, int] = {}
 _next_token = itertools.count()
-string_tokens: dict[str, int] = {}
+known_tokens: dict[str | torch.dtype, int] = {}  # the C extension reads this directly
 
 
 def is_descriptor(value: Any) -> bool:
@@ -31,7 +35,7 @@ def leaves(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
 
 
 def pointers(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Everything that points at memory. A descriptor or a reinterpreted tensor gives its base."""
+    """Every argument that points at memory. A descriptor or a reinterpreted tensor gives its base."""
     for parameter, argument in arguments.items():
         for name, value in leaves(parameter, argument):
             if isinstance(value, torch.Tensor):
@@ -39,6 +43,35 @@ def pointers(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             elif hasattr(value, "data_ptr") or is_descriptor(value):
                 base = getattr(value, "base", None)
                 yield name, base if hasattr(base, "data_ptr") else value
+
+
+def with_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of the argument with each tensor converted, also inside tuples, descriptors and wrappers."""
+    if isinstance(value, torch.Tensor):
+        return convert(value)
+    if is_descriptor(value):
+        value = copy.copy(value)
+        value.base, value.block_shape = with_tensors(value.base, convert), list(value.block_shape)
+    elif isinstance(value, tuple) and not isinstance(value, torch.Size):
+        items = [with_tensors(item, convert) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    elif hasattr(value, "data_ptr") and isinstance(getattr(value, "base", None), torch.Tensor):
+        if isinstance(value, TensorWrapper):  # it holds the data a second time
+            return type(value)(convert(value.base), value.dtype)
+        value = copy.copy(value)
+        value.base = convert(value.base)
+    return value
+
+
+def check_memory(kernel: str, arguments: dict[str, Any]) -> None:
+    """Refuses tensors without storage, which would crash the process. `device_of` refuses meta tensors."""
+    for name, value in pointers(arguments):
+        if isinstance(value, torch.Tensor) and not value.is_meta and not has_memory(value):
+            kind = type(value).__name__ if value.layout == torch.strided else f"{value.layout} tensor"
+            raise DeviceError(
+                f"{kernel}: {name!r} is a {kind} with no memory of its own to launch on. Pass the plain tensor inside "
+                "it, as from .to_local() or .wait(). To trace a launch, use torch.library.wrap_triton."
+            )
 
 
 def device_of(kernel: str, arguments: dict[str, Any], *, compile_only: bool = False) -> Device:
@@ -69,7 +102,7 @@ def _reachable_from_any_gpu(tensor: Any) -> bool:
 
 
 def has_foreign_tensor(arguments: dict[str, Any]) -> bool:
-    """Pinned host memory needs the address translation in Triton's launcher."""
+    """Whether an argument is pinned host memory, which needs the address translation in Triton's launcher."""
     return any(
         getattr(getattr(value, "device", None), "type", None) == "cpu" and value.data_ptr()
         for _, value in pointers(arguments)
@@ -80,20 +113,30 @@ def _token(identity: Any) -> int:
     return _tokens[identity] if identity in _tokens else _tokens.setdefault(identity, next(_next_token))
 
 
+def _refuse_symbols() -> None:
+    """A traced call must have no cache key, so that it misses and reaches the trace."""
+    if trace.active():
+        raise TypeError("a trace is active")
+
+
 def constant_token(value: Any) -> int:
-    """A number that only constants of this type and value get."""
+    """An integer id that is unique to this constant's type and value."""
+    _refuse_symbols()
     token = _token((type(value), describe(value)))
-    if type(value) is str:
-        string_tokens[value] = token
+    if type(value) in (str, torch.dtype):
+        known_tokens[value] = token
     return token
 
 
 def read_object(value: Any) -> tuple[int, int | None, bool, bool]:
-    """For an argument that C cannot read: its token, its address, whether it names a device or is a descriptor."""
+    """For an argument that C cannot read: (token, address, whether it has a device, whether it is a descriptor)."""
+    _refuse_symbols()
     if is_descriptor(value):
         layout = describe(getattr(value, "layout", None))
-        identity: Any = type(value), value.base.dtype, tuple(value.block_shape), layout
+        identity: Any = type(value), type(value.base), value.base.dtype, tuple(value.block_shape), layout
         device, address = getattr(value.base, "device", None), None
+    elif isinstance(value, torch.Tensor) and not has_memory(value):
+        return _token((type(value), "no memory")), 0, True, False  # a separate key, under which no launch succeeds
     elif hasattr(value, "data_ptr"):
         identity = "pointer", str(value.dtype)
         device, address = getattr(value, "device", None), value.data_ptr()

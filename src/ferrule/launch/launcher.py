@@ -1,4 +1,4 @@
-"""A jit function's cold call: check the arguments, get the binary, and hand it to the native launcher if it can."""
+"""A jit function's slow path: check the arguments, get the binary, and give the fast path an entry if possible."""
 
 import collections
 import contextlib
@@ -10,15 +10,15 @@ from typing import Any
 from ferrule import log
 from ferrule.compiler.compilation import wait_if_under_way
 from ferrule.errors import ArgumentError, FerruleError, FrozenError, GridError, LaunchError
-from ferrule.hardware.devices import CPU, Device
+from ferrule.hardware.runtime import CPU, Device
 from ferrule.launch import activity
-from ferrule.launch.arguments import device_of, has_foreign_tensor, leaves
+from ferrule.launch.arguments import check_memory, device_of, has_foreign_tensor, leaves
 from ferrule.launch.grids import Grid, checked_grid, evaluate_grid, keys_read
 from ferrule.launch.layers import Node, native
 from ferrule.launch.signature import bind, check_keywords
 from ferrule.launch.tensors import stream_function
 from ferrule.settings import Reaction, current
-from ferrule.triton_api import CompiledKernel, GPUTarget, JITFunction, assembler, driver, loading
+from ferrule.triton_api import CompiledKernel, GPUTarget, JITFunction, assembler, binary_loader, driver
 from ferrule.triton_api.binaries import Request, option_names, refusal_of
 from ferrule.triton_api.guards import watch_size
 
@@ -28,7 +28,7 @@ _options_on_cpu: set[str] = set()
 
 
 def react(reaction: Reaction, topic: object, message: str, target: GPUTarget | None = None) -> None:
-    """Frozen mode's answer to something that was not prepared."""
+    """Ignores, warns or raises, as frozen mode asks, for a call that was not prepared."""
     if reaction == "ignore":
         return
     message += assembler.caveat(target)
@@ -46,7 +46,7 @@ def known_options(target: GPUTarget | None) -> set[str]:
 def make_request(
     fn: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], where: Device | GPUTarget, *, general: bool = False
 ) -> Request:
-    """Triton's complaints about arguments do not say which one they mean. These do."""
+    """Builds the request. Triton's errors do not name the bad argument, so they are replaced with ones that do."""
     try:
         return Request(fn, args, kwargs, where.index if isinstance(where, Device) else where, general=general)
     except (TypeError, KeyError, OverflowError) as error:
@@ -60,8 +60,9 @@ def _check_values(fn: JITFunction, arguments: dict[str, Any]) -> None:
     for parameter in fn.params:
         whole = parameter.name, arguments[parameter.name]
         for name, value in [whole] if parameter.annotation_type else leaves(*whole):
-            if why := refusal_of(value, parameter):
-                raise ArgumentError(f"{fn.__name__}: the argument {name!r} {why}")
+            if refusal := refusal_of(value, parameter):
+                error, why = refusal
+                raise error(f"{fn.__name__}: the argument {name!r} {why}")
 
 
 def launch_through_triton(
@@ -74,9 +75,9 @@ def launch_through_triton(
             f"whose limit is {2**31 - 1}. Use larger blocks."
         )
     if profiler := activity.profiler_of(fn):
-        loading.build_launcher(binary)
+        binary_loader.build_launcher(binary)
     with profiler.timing(fn, arguments, sizes, device, binary.metadata) if profiler else contextlib.nullcontext():
-        loading.launch_with_triton(binary, sizes, device.index, arguments.values())
+        binary_loader.launch_with_triton(binary, sizes, device.index, arguments.values())
 
 
 def _record(fn: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, device: Device) -> None:
@@ -103,6 +104,8 @@ class Launcher(Node):
         except ArgumentError:
             check_keywords(fn, kwargs, known_options(None))  # a misspelt name is the better explanation
             raise
+        if not warmup:
+            check_memory(self.name, arguments)
         device = device_of(self.name, arguments, compile_only=warmup)
         for hook in fn.pre_run_hooks:
             hook(*args, **driver.implicit_options(fn, kwargs))
@@ -118,16 +121,18 @@ class Launcher(Node):
                 _record(fn, args, kwargs, None, device)
             if warmup or binary is None:
                 return binary
-            loading.load(binary, device.index)
+            binary_loader.load(binary, device.index)
             _record(fn, args, kwargs, grid, device)
-            obstacle = loading.beyond_native(binary) or driver.observer(fn) or (activity.profiler_of(fn) and "profiled")
+            obstacle = (
+                binary_loader.beyond_native(binary) or driver.observer(fn) or (activity.profiler_of(fn) and "profiled")
+            )
             if not obstacle and (key is None or has_foreign_tensor(arguments)):
                 obstacle = "unusual argument" if key is None else "pinned memory"
             activity.listener.launched(fn, f"triton: {obstacle}" if obstacle else "native")
             if obstacle:
                 launch_through_triton(fn, binary, arguments, grid, device)
                 return binary
-        if activity.is_watched(fn):  # an entry may serve trials, and only those
+        if activity.is_watched(fn):  # so that the entry serves only trials
             key, state = key if activity.is_on_trial() else None, [*state, watch_size(activity.on_trial)]
         entry = native.Entry(
             binary,
@@ -136,7 +141,7 @@ class Launcher(Node):
             stream_getter=(stream_getter := driver.active().get_current_stream),
             stream_function=stream_function(stream_getter),
             limits=_limits(device, binary),
-            **loading.launch_record(binary),
+            **binary_loader.launch_record(binary),
         )
         return self.remember(key, entry)
 
@@ -178,7 +183,7 @@ class Launcher(Node):
         self._recent.append(_facts(request))
 
     def check_frozen(self, request: Request) -> None:
-        """Called before a compile that the caller did not ask for in so many words."""
+        """Called before an implicit compile, which frozen mode may warn about or refuse."""
         settings = current()
         if settings.mode != "frozen" or settings.on_compile == "ignore":
             return
@@ -216,7 +221,7 @@ class Launcher(Node):
 
 
 def _facts(request: Request) -> dict[str, str]:
-    """What a binary is specialized on, in words, by argument."""
+    """A binary's specialization as text, by argument name."""
     facts = {name: repr(value) for name, value in request.options.items()}
     for name, (kind, hint) in zip(request.fn.arg_names, request.specialization, strict=False):
         multiple = {"D": " (a multiple of 16)", "": " (not a multiple of 16)"}.get(str(hint), "")

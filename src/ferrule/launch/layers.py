@@ -1,16 +1,18 @@
-"""Joins Python to the native launcher: which layers it may walk through, and the node that each keeps."""
+"""Connects Python to the C extension: the layers that the fast path may run, and the node that each layer keeps."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ferrule.hardware.devices import current_gpu_index
+from ferrule.hardware.runtime import current_gpu_index
 from ferrule.launch import arguments, tensors
-from ferrule.launch.dynamo import hidden_from_dynamo
 from ferrule.launch.signature import native_signature
 from ferrule.locks import Lock
-from ferrule.triton_api import STOCK_HEURISTICS_RUN, STOCK_JIT_RUN, JITFunction, TensorDescriptor
+from ferrule.symbolic import trace
+from ferrule.torch_api import autograd, modes
+from ferrule.torch_api.dynamo import hidden_from_dynamo
+from ferrule.triton_api import STOCK_HEURISTICS_RUN, STOCK_JIT_RUN, JITFunction, TensorDescriptor, is_stock
 from ferrule.triton_api.guards import MISSING
 from ferrule.triton_api.host_math import cdiv
 from ferrule.triton_api.references import as_jit_callable
@@ -27,23 +29,26 @@ __all__ = ["HEURISTICS", "JIT", "TUNER", "Node", "Table", "base_function", "nati
 
 # In the order of `enum Role` in csrc/native.h.
 JIT, TUNER, HEURISTICS = range(3)
-# A table that reaches this size starts again. Only keys that never repeat get there.
-MAX_ENTRIES = 4096
+MAX_ENTRIES = native.MAX_ENTRIES
 
 _lock = Lock()
 # Triton's own jit functions and heuristics are taken over when they sit beneath one of ferrule's layers.
-_roles: dict[Any, int] = {STOCK_JIT_RUN: JIT, STOCK_HEURISTICS_RUN: HEURISTICS}
+_roles = {run: role for run, role in ((STOCK_JIT_RUN, JIT), (STOCK_HEURISTICS_RUN, HEURISTICS)) if is_stock(run)}
 _node_classes: dict[int, Callable[[Any], "Node"]] = {}
 
 
 class Table(native.Node):
-    """Entries by key. The C extension calls `miss` for any call that they cannot serve."""
+    """A fast-path table of entries by cache key. The C extension calls `miss` for any call without a valid entry."""
 
     resolve: Callable[..., Any]
 
     @hidden_from_dynamo
     def miss(self, *call: Any) -> Any:
-        return self.resolve(*call)
+        return self.trace(*call) if trace.active() else self.resolve(*call)
+
+    def trace(self, *call: Any) -> Any:
+        """In place of `resolve`, for a call on symbols."""
+        return trace.current().intercept(self, *call)
 
     def remember(self, key: bytes | None, entry: native.Entry) -> native.Entry:
         if key is not None:
@@ -77,7 +82,7 @@ def register(role: int, run: Callable[..., Any], node_class: Callable[[Any], Nod
 
 
 def role_of(layer: Any) -> int | None:
-    """None for a layer with a `run` of its own, which can only be called."""
+    """None for a layer that overrides `run`, which the fast path can only call."""
     return _roles.get(getattr(layer.run, "__func__", None))
 
 
@@ -106,12 +111,12 @@ native.configure(
     accessors=hidden_from_dynamo(tensors.packed_accessors),
     read_object=hidden_from_dynamo(arguments.read_object),
     constant_token=hidden_from_dynamo(arguments.constant_token),
-    string_tokens=arguments.string_tokens,
+    known_tokens=arguments.known_tokens,
     current_device=hidden_from_dynamo(current_gpu_index),
-    deterministic=torch._C._get_deterministic_algorithms,
+    deterministic=modes.is_deterministic,
     interceptors=tensors.INTERCEPTORS,
     grad_enabled=torch.is_grad_enabled,
-    advance_versions=torch._C._increment_version,
+    advance_versions=autograd.increment_versions,
     advance_unread=tensors.advance_versions,
     descriptor_type=TensorDescriptor,
 )

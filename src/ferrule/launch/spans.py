@@ -1,21 +1,31 @@
-"""The addresses that a strided view lies between."""
+"""The address range of a strided view."""
 
 from collections.abc import Iterable, Sequence
 
-Span = tuple[int, int]  # without the last
+import torch
+
+from ferrule.symbolic.symbols import select
+
+Span = tuple[int, int]  # half-open
 
 
 def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
-    """The lowest and highest offset of a view that has elements."""
+    """The lowest and highest element offset of a non-empty view."""
     steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0)
+    return sum(select(step < 0, step, 0) for step in steps), sum(select(step < 0, 0, step) for step in steps)
 
 
 def span_of(start: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Span:
-    """In bytes, for a view that has elements and whose first is at `start`."""
+    """The byte range of a non-empty view whose first element is at address `start`."""
     low, high = reach(shape, strides)
     return start + low * itemsize, start + (high + 1) * itemsize
 
 
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """The storage as bytes."""
+    storage = tensor.untyped_storage()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def overlaps(span: Span, others: Iterable[Span]) -> bool:
-    return any(start < span[1] and span[0] < end for start, end in others)
+    return any((start < span[1]) & (span[0] < end) for start, end in others)

@@ -1,15 +1,16 @@
-/* The warm call of a dispatched function: find the implementation that was chosen for such arguments, and call it.
+/* The fast path of a dispatched function: find the back end that was chosen for such arguments, and call it.
  *
- * Python decides each new key once (backends/decisions.py). A key holds all that the decision may have rested on.
+ * Python decides each new key once (backends/dispatch_table.py). A key holds everything that the decision may depend
+ * on.
  */
 #include "native.h"
 
-/* How much of an argument counts. backends/decisions.py holds the same list. */
+/* How much of an argument goes into the key. backends/dispatch_table.py holds the same list. */
 enum Depth {
-  DEPTH_PLACE,  /* the devices of its tensors */
-  DEPTH_SIZE,   /* all but the values of floats and of unknown objects */
-  DEPTH_VALUE,  /* all */
-  DEPTH_OPTION, /* all, and it is not passed on */
+  DEPTH_PLACE,  /* only the devices of its tensors */
+  DEPTH_SIZE,   /* everything but the values of floats and of unknown objects */
+  DEPTH_VALUE,  /* everything */
+  DEPTH_OPTION, /* everything, and the argument is not passed to the back end */
 };
 
 static PyTypeObject *tensor_type;
@@ -19,7 +20,7 @@ static int32_t (*get_layout)(void *handle, int32_t *out); /* 0 is torch.strided 
 typedef struct {
   Call call;
   Node *node;
-  PyObject *seen; /* on a miss, a list for the tensors and objects that the key speaks of */
+  PyObject *seen; /* on a miss, collects the tensors and objects that the key covers */
   bool has_options, with_gradients;
 } Walk;
 
@@ -29,14 +30,14 @@ static inline int note(Walk *walk, PyObject *value) {
   return walk->seen && PyList_Append(walk->seen, value) < 0 ? FAILED : DONE;
 }
 
-/* By address, which stays its own because the entry keeps the object. */
+/* Keys an object by address. The entry keeps the object alive, so the address is not reused. */
 static int put_identity(Walk *walk, void *object) {
   TRY(note(walk, object));
   TRY(put_word(&walk->call, TAG_TOKEN));
   return put_word(&walk->call, (uintptr_t)object);
 }
 
-/* By content: a token for each string would be kept for ever. */
+/* Keys a string by content, since a token for each string would be kept forever. */
 static int put_text(Call *call, PyObject *text) {
   Py_ssize_t size;
   const char *bytes = PyUnicode_AsUTF8AndSize(text, &size);
@@ -66,7 +67,8 @@ static inline PyObject *attributes_of(PyObject *value) {
   return attributes && *attributes && PyDict_GET_SIZE(*attributes) ? *attributes : NULL;
 }
 
-/* Libraries mark tensors, as with `weight.is_shuffled = True`. What is not a scalar counts by its identity or type. */
+/* Keys the attributes that libraries set on tensors, as in `weight.is_shuffled = True`. A non-scalar value counts by
+ * its identity or type. */
 static int put_marks(Walk *walk, PyObject *marks) {
   PyObject *key, *value;
   for (Py_ssize_t at = 0; PyDict_Next(marks, &at, &key, &value);) {
@@ -79,7 +81,7 @@ static int put_marks(Walk *walk, PyObject *marks) {
   return DONE;
 }
 
-/* On the first call, because importing must open nothing. */
+/* Runs on the first call, because importing ferrule must open no library. */
 static int find_get_layout(void) {
   PyObject *address = PyObject_CallNoArgs(layout_finder);
   if (!address) return FAILED;
@@ -150,14 +152,14 @@ static int put_items(Walk *walk, PyObject *container, enum Depth depth, int nest
   return put_word(&walk->call, TAG_ABSENT);
 }
 
-/* Anything else: Python answers with a tuple that stands for it, or None if it could change unseen. */
+/* Any other object: Python returns a tuple that stands for it, or None if it could change unnoticed. */
 static int put_other(Walk *walk, PyObject *value, enum Depth depth, int nesting) {
   TRY(put_identity(walk, Py_TYPE(value)));
   if (depth == DEPTH_SIZE) return DONE;
   TRY(note(walk, value));
   PyObject *facts = PyObject_CallMethodOneArg((PyObject *)walk->node, name.fingerprint, value);
   if (!facts) return decline_on_error();
-  bool saw_device = walk->call.saw_device; /* tensors inside an object do not place the call */
+  bool saw_device = walk->call.saw_device; /* tensors inside an object do not set the call's device */
   int status = facts == Py_None ? DECLINED : put_value(walk, facts, depth, nesting);
   walk->call.saw_device = saw_device;
   Py_DECREF(facts);
@@ -211,7 +213,7 @@ static int describe_choice(Walk *walk, PyObject *args, PyObject *kwargs) {
   return put_result_of(call, PyObject_CallNoArgs(hooks.deterministic));
 }
 
-/* An entry's `names` pairs each set that a check can read with what it held. */
+/* An entry's `names` pairs each set that a check can read with a snapshot of its contents. */
 static bool sets_hold(Entry *entry) {
   for (Py_ssize_t i = 0; entry->names && i < PyTuple_GET_SIZE(entry->names); i++) {
     PyObject *pair = PyTuple_GET_ITEM(entry->names, i);
@@ -220,8 +222,8 @@ static bool sets_hold(Entry *entry) {
   return true;
 }
 
-/* Returns the implementation, or else sets `key` and `seen` for a miss. Never inlined: a walk is large, and must be
- * off the stack before Python runs, since that may call the function again. */
+/* Returns the back end, or else sets `key` and `seen` for a miss. Never inlined: a Walk is large, and must be off the
+ * stack before Python runs, since Python may call the function again. */
 __attribute__((noinline)) static PyObject *recall(Node *node, PyObject *args, PyObject *kwargs, bool *has_options,
                                                   PyObject **key, PyObject **seen) {
   Walk walk;
@@ -284,14 +286,14 @@ PyObject *run_chosen(PyObject *module, PyObject *arguments) {
   return call_dispatcher(dispatcher, args, kwargs);
 }
 
-/* Calls to the class's instances go to their `_decisions` without a Python frame. It keeps `__call__`, for Dynamo. */
+/* Sends calls of the class's instances to their `_decisions` without a Python frame. `__call__` stays, for Dynamo. */
 PyObject *choose_natively(PyObject *module, PyObject *type) {
   if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected a class");
   ((PyTypeObject *)type)->tp_call = call_dispatcher;
   return Py_NewRef(type);
 }
 
-/* configure_choices(torch.Tensor, the classes whose instances count by identity, what finds get_layout) */
+/* configure_choices(torch.Tensor, the classes whose instances are keyed by identity, a finder of get_layout) */
 PyObject *configure_choices(PyObject *module, PyObject *args) {
   if (!PyArg_ParseTuple(args, "O!O!O", &PyType_Type, &tensor_type, &PyTuple_Type, &singleton_types, &layout_finder))
     return NULL;

@@ -1,8 +1,19 @@
-/* Host-side tensor descriptors. Each becomes several parameters, in a form that its binary decides. */
+/* Host-side TMA descriptors. Each expands to several kernel parameters, as its binary's Encoding says. */
 #include "native.h"
 
 enum { TYPE_TF32 = 11, FILL_ZERO = 0, FILL_NAN = 1, PROMOTE_128_BYTES = 2 };
 enum { LAST_FLAWED_DRIVER = 13010, SMALL_TENSOR_BYTES = 128 * 1024, FLAWED_BIT = 21 };
+
+/* descriptor(base, fields): Triton's constructor has checks that cost more than the launch. */
+PyObject *make_descriptor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  if (count != 2 || !PyDict_Check(args[1])) return PyErr_Format(PyExc_TypeError, "expected a tensor and a dict");
+  PyTypeObject *type = (PyTypeObject *)hooks.descriptor_type;
+  PyObject *fields = PyDict_Copy(args[1]), *descriptor = fields ? type->tp_alloc(type, 0) : NULL;
+  if (descriptor && (PyDict_SetItem(fields, name.base, args[0]) || PyObject_GenericSetDict(descriptor, fields, NULL)))
+    Py_CLEAR(descriptor);
+  Py_XDECREF(fields);
+  return descriptor;
+}
 
 int note_descriptor(Call *call, PyObject *descriptor) {
   if (call->descriptor_count == MAX_DESCRIPTORS) return DECLINED;
@@ -10,7 +21,7 @@ int note_descriptor(Call *call, PyObject *descriptor) {
   return DONE;
 }
 
-/* A list or tuple of `rank` ints, or of up to MAX_RANK if `rank` is negative. Returns how many, or -1. */
+/* Reads a list or tuple of `rank` ints, or of up to MAX_RANK if `rank` is negative. Returns the count, or -1. */
 static int read_integers(PyObject *descriptor, PyObject *field, int rank, int64_t *out) {
   PyObject *items = PyObject_GetAttr(descriptor, field);
   Py_ssize_t count = items && (PyList_Check(items) || PyTuple_Check(items)) ? PySequence_Fast_GET_SIZE(items) : -1;
@@ -34,7 +45,7 @@ static int read_base(PyObject *descriptor, Reading *reading) {
   return status;
 }
 
-/* Its binary depends on the base's dtype and the block's shape alone. */
+/* Keys a descriptor. Its binary depends only on the base's dtype and the block shape. */
 int put_descriptor(Call *call, PyObject *descriptor) {
   Reading base;
   int64_t block[MAX_RANK];
@@ -69,7 +80,7 @@ static int read_option(PyObject *descriptor, PyObject *field, PyObject *wanted, 
   return answer < 0 ? FAILED : DONE;
 }
 
-/* Declines one whose sizes or strides the binary cannot take. */
+/* Declines a descriptor whose sizes or strides the binary cannot take. */
 int read_descriptor(PyObject *descriptor, const Encoding *encoding, Descriptor *out) {
   int rank = encoding->rank;
   if (read_integers(descriptor, name.shape, rank, out->shape) < 0 ||
@@ -111,7 +122,7 @@ static void **put_extents(void **next, Descriptor *descriptor, int rank) {
   return next;
 }
 
-/* Points at every parameter, with the descriptors' among the rest. Needs the context, but not the GIL. */
+/* Builds the array of parameter pointers, with the descriptors expanded in place. Needs the context, not the GIL. */
 int spread_descriptors(Entry *entry, Call *call, Descriptor *descriptors, void **next) {
   Py_ssize_t plain = 0;
   for (int i = 0; i < entry->descriptor_count; i++) {

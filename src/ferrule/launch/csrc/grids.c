@@ -41,7 +41,7 @@ static PyObject *every_argument(Node *node, Call *call) {
   return meta;
 }
 
-/* Such a function cannot change its dict, so the last one serves again while it holds the same ints. */
+/* The grid function cannot modify its dict, so the last dict is reused while it holds the same ints. */
 static PyObject *only_arguments(Node *node, Call *call, PyObject *reads) {
   Py_ssize_t count = PyTuple_GET_SIZE(reads), same = 0;
   if (node->grid_meta && reads == node->grid_reads) {
@@ -92,7 +92,7 @@ static ternaryfunc divide_in_python;
 static PyObject *divide(PyObject *self, PyObject *args, PyObject *kwargs) {
   if (!kwargs && PyTuple_GET_SIZE(args) == 2 && PyLong_CheckExact(PyTuple_GET_ITEM(args, 0)) &&
       PyLong_CheckExact(PyTuple_GET_ITEM(args, 1))) {
-    int overflow; /* gives -1 */
+    int overflow; /* an overflow returns -1 */
     long x = PyLong_AsLongAndOverflow(PyTuple_GET_ITEM(args, 0), &overflow);
     long y = PyLong_AsLongAndOverflow(PyTuple_GET_ITEM(args, 1), &overflow);
     if (x >= 0 && y > 0) return PyLong_FromLong(x / y + (x % y != 0));

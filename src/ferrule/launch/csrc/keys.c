@@ -1,7 +1,7 @@
-/* Reduces a call to key words and parameter bytes.
+/* Reduces a call to its cache key, an array of 64-bit words, and to its kernel parameters.
  *
- * Calls with equal words must get the same binary from Triton. The words may tell more calls apart than Triton does,
- * as long as the number of different keys stays small.
+ * Calls with equal keys must get the same binary from Triton. A key may tell more calls apart than Triton does, as long
+ * as the number of different keys stays small.
  */
 #include "native.h"
 
@@ -24,15 +24,9 @@ static inline uint32_t float_bits(float value) {
   return bits;
 }
 
-/* A value that Python cannot describe is left to Python's own path, which reports it by name. */
-int decline_on_error(void) {
-  if (!PyErr_ExceptionMatches(PyExc_Exception)) return FAILED;
-  PyErr_Clear();
-  return DECLINED;
-}
-
 static int put_token(Call *call, PyObject *value) {
-  PyObject *token = PyUnicode_CheckExact(value) ? PyDict_GetItemWithError(hooks.string_tokens, value) : NULL;
+  bool may_be_known = PyUnicode_CheckExact(value) || Py_TYPE(value)->tp_hash == PyBaseObject_Type.tp_hash;
+  PyObject *token = may_be_known ? PyDict_GetItemWithError(hooks.known_tokens, value) : NULL;
   if (token) return put_word(call, WORD(TAG_TOKEN, PyLong_AsLong(token)));
   token = PyObject_CallOneArg(hooks.constant_token, value);
   if (!token) return decline_on_error();
@@ -41,7 +35,7 @@ static int put_token(Call *call, PyObject *value) {
   return put_word(call, WORD(TAG_TOKEN, number));
 }
 
-/* Type and exact value: 1, 1.0 and True differ, and so do 0.0 and -0.0. */
+/* Keys a constant by type and exact value: 1, 1.0 and True differ, and so do 0.0 and -0.0. */
 int put_constant(Call *call, PyObject *value, int depth) {
   if (PyLong_CheckExact(value)) {
     int overflow;
@@ -64,7 +58,7 @@ int put_constant(Call *call, PyObject *value, int depth) {
   return DONE;
 }
 
-/* Anything else: Python answers (token, address or None, whether it names a device, whether a descriptor). */
+/* Any other object: Python returns (token, address or None, whether it has a device, whether it is a descriptor). */
 static int put_object(Call *call, PyObject *value) {
   PyObject *answer = PyObject_CallOneArg(hooks.read_object, value), *address;
   if (!answer) return decline_on_error();
@@ -85,7 +79,7 @@ static int put_object(Call *call, PyObject *value) {
   return status;
 }
 
-/* `kept` may hold an earlier reading of this argument, and is updated. */
+/* `kept` caches this argument's reading between layers, and is updated. */
 static inline int put_tensor(Call *call, const Accessors *accessors, PyObject *value, Reading *kept) {
   if (kept->object != value) {
     TRY(read_tensor(accessors, value, kept));
@@ -164,7 +158,7 @@ static int put_annotated_integer(Call *call, PyObject *value, enum Kind kind) {
   TRY(read_integer(value, &integer));
   bool negative = integer.width != TAG_U64 && (int64_t)integer.bytes < 0;
   if (negative ? (int64_t)integer.bytes < ranges[kind].least : integer.bytes > ranges[kind].most) return DECLINED;
-  /* A 1 stays a runtime argument here, but Triton still files it under a key of its own. */
+  /* A 1 stays a runtime argument here, but Triton still gives it a separate cache key. */
   uint64_t word = PyBool_Check(value) ? TAG_BOOL : integer.bytes == 1 ? TAG_ONE : TAG_I64;
   return put_parameter(call, word | (integer.bytes % 16 ? 0 : ALIGNED), integer.bytes);
 }
@@ -263,7 +257,7 @@ static int put_arguments(Call *call, Node *node, enum Role role, Py_ssize_t star
   return DONE;
 }
 
-/* The words and parameters of immutable values depend only on the parameters' kinds, so they are made once. */
+/* A plan's constant arguments are keyed and packed once: the result depends only on the parameters' kinds. */
 static int put_tail(Call *call, Node *node, enum Role role, Tail *tail) {
   uint64_t *words = call->words + call->word_count, *parameters = call->parameters + call->parameter_count;
   if (tail->kinds == node->kinds) {

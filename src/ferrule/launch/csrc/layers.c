@@ -1,10 +1,7 @@
-/* Carries a call through heuristics, tuners and the jit function, and defines the module. */
+/* Carries a call through heuristics, tuners and the jit function. */
 #include "native.h"
 
 #include <stddef.h>
-
-Hooks hooks;
-Names name;
 
 static PyObject *enter_layer(PyObject *layer, Call *call);
 
@@ -40,7 +37,7 @@ static PyObject *with_keywords(PyObject *dict, Call *call, bool with_grid) {
   return dict;
 }
 
-/* What Triton hands to a heuristic or a config's pre_hook. */
+/* The dict that Triton passes to a heuristic or a config's pre_hook. */
 static PyObject *arguments_by_name(PyObject *layer, Call *call) {
   PyObject *attribute = PyObject_GetAttr(layer, name.arg_names);
   PyObject *names = attribute ? PySequence_Fast(attribute, "arg_names must be a list") : NULL;
@@ -96,7 +93,7 @@ static Node *node_of(PyObject *layer, enum Role role) {
   return (Node *)PyObject_CallFunction(hooks.attach, "Oi", layer, role);
 }
 
-/* The entry for this call, or else whatever the layer's `miss` returns. */
+/* The entry for this call, or else the result of the layer's `miss`. */
 static PyObject *look_up(PyObject *layer, Node *node, Call *call, enum Role role) {
   int status = describe_call(call, node, role);
   Entry *entry = status == DONE ? find_entry(node, call) : NULL;
@@ -115,20 +112,42 @@ static PyObject *look_up(PyObject *layer, Node *node, Call *call, enum Role role
   return result;
 }
 
+static int run_hook(PyObject *layer, Entry *entry, Call *call) {
+  PyObject *arguments = arguments_by_name(layer, call);
+  PyObject *ignored = arguments ? PyObject_CallOneArg(entry->pre_hook, arguments) : NULL;
+  Py_XDECREF(arguments);
+  Py_XDECREF(ignored);
+  call->reading_count = 0;
+  if (!ignored || !call->described_by || !call->tail || !call->tail->by_config) return ignored ? 0 : -1;
+  PyObject *blocks = PyTuple_New(call->descriptor_count);
+  for (Py_ssize_t i = 0; blocks && i < call->descriptor_count; i++) {
+    PyTuple_SET_ITEM(blocks, i, PyObject_GetAttr(call->descriptors[i], name.block_shape));
+    if (!PyTuple_GET_ITEM(blocks, i)) Py_CLEAR(blocks);
+  }
+  if (!blocks) return -1;
+  Py_XSETREF(call->tail->blocks, blocks);
+  Py_XSETREF(call->tail->config, (Entry *)Py_NewRef(entry));
+  return 0;
+}
+
+/* Gives the descriptors the block shapes that this config's hook gave them last time. */
+static int repeat_hook(Call *call) {
+  for (Py_ssize_t i = 0; i < call->descriptor_count; i++)
+    if (PyObject_SetAttr(call->descriptors[i], name.block_shape, PyTuple_GET_ITEM(call->tail->blocks, i))) return -1;
+  return 0;
+}
+
 static PyObject *run_config(PyObject *layer, Entry *entry, Call *call) {
   if (PyObject_SetAttr(layer, name.best_config, entry->result) < 0) return NULL;
   /* Python has checked that the caller passes none of these. */
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(entry->names); i++)
     if (set_keyword(call, PyTuple_GET_ITEM(entry->names, i), PyTuple_GET_ITEM(entry->values, i), false) < 0)
       return NULL;
-  if (entry->pre_hook != Py_None) {
-    PyObject *arguments = arguments_by_name(layer, call);
-    PyObject *ignored = arguments ? PyObject_CallOneArg(entry->pre_hook, arguments) : NULL;
-    Py_XDECREF(arguments);
-    if (!ignored) return NULL;
-    Py_DECREF(ignored);
-    call->reading_count = 0;
+  bool repeats = call->described_by && call->tail && call->tail->config == entry;
+  if (entry->pre_hook != Py_None && !repeats) {
+    if (run_hook(layer, entry, call) < 0) return NULL;
   } else if (call->described_by) {
+    if (repeats && repeat_hook(call) < 0) return NULL;
     call->config = entry;
   }
   return enter_inner(layer, call);
@@ -154,7 +173,7 @@ static PyObject *outcome(Node *node, Entry *entry, int code) {
   return code ? PyObject_CallMethod((PyObject *)node, "refused", "s", driver_message(code)) : Py_NewRef(entry->result);
 }
 
-/* Never inlined, so that other launches do not carry its frame. */
+/* Never inlined, so that launches without descriptors do not pay for its stack frame. */
 __attribute__((noinline)) static PyObject *run_with_descriptors(Node *node, Entry *entry, const long grid[3],
                                                                 void *stream, Call *call) {
   Descriptor descriptors[MAX_DESCRIPTORS];
@@ -177,7 +196,15 @@ static PyObject *run_binary(Node *node, Entry *entry, Call *call) {
     return PyErr_Format(PyExc_SystemError, "ferrule packed %zd parameters for a binary that takes %d.",
                         call->parameter_count + call->descriptor_count,
                         entry->parameter_count + entry->descriptor_count);
-  if (find_grid(node, entry, call, grid) < 0) return NULL;
+  Tail *kept = call->tail && call->tail->by_config ? call->tail : NULL; /* a binary has its config's constants */
+  if (kept && kept->binary == entry) {
+    memcpy(grid, kept->grid, sizeof grid);
+  } else if (find_grid(node, entry, call, grid) < 0) {
+    return NULL;
+  } else if (kept) {
+    memcpy(kept->grid, grid, sizeof grid);
+    Py_XSETREF(kept->binary, (Entry *)Py_NewRef(entry));
+  }
   if (!grid[0] || !grid[1] || !grid[2]) return Py_NewRef(entry->result);
   void *stream;
   if (find_stream(entry, &stream) < 0) return NULL;
@@ -212,7 +239,7 @@ static PyObject *run_as(enum Role role, PyObject *layer, Call *call) {
   return run_node(role, layer, node, call);
 }
 
-/* A layer whose `run` was overridden, on its class or on itself, has that method called. */
+/* If a layer's `run` was overridden, on its class or its instance, calls that method. */
 static PyObject *enter_layer(PyObject *layer, Call *call) {
   const Sighting *seen = recall_layer(layer);
   if (seen) return run_node(seen->role, layer, (Node *)Py_NewRef(seen->node), call);
@@ -275,7 +302,7 @@ static void launch_dealloc(Launch *self) {
   PyObject_GC_Del(self);
 }
 
-static PyTypeObject LaunchType = {
+PyTypeObject LaunchType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ferrule.launch._native.Launch",
     .tp_basicsize = sizeof(Launch),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
@@ -291,7 +318,7 @@ PyObject *launch_with_tail(PyObject *launch, PyObject *const *args, Py_ssize_t c
   return start_launch((Launch *)launch, args, count, keywords, tail);
 }
 
-static PyObject *with_grid(PyObject *layer, PyObject *grid) {
+PyObject *with_grid(PyObject *layer, PyObject *grid) {
   Launch *launch = PyObject_GC_New(Launch, &LaunchType);
   if (!launch) return NULL;
   launch->vectorcall = launch_call;
@@ -302,7 +329,7 @@ static PyObject *with_grid(PyObject *layer, PyObject *grid) {
 }
 
 /* run(layer, args, kwargs, grid, warmup, role): without a role, the layer's own `run` decides it. */
-static PyObject *run(PyObject *module, PyObject *arguments) {
+PyObject *run_layer(PyObject *module, PyObject *arguments) {
   PyObject *layer, *args, *given, *grid, *keyword, *value, *result = NULL;
   int warmup, role = -1;
   if (!PyArg_ParseTuple(arguments, "OO!O!Op|i", &layer, &PyTuple_Type, &args, &PyDict_Type, &given, &grid, &warmup,
@@ -318,53 +345,4 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
   if (!failed) result = role < 0 ? enter_layer(layer, &call) : run_as(role, layer, &call);
   Py_DECREF(kwargs);
   return result;
-}
-
-static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {
-  static char *spelling[] = {"missing", "roles", "attach", "accessors", "read_object", "constant_token",
-                             "string_tokens", "current_device", "deterministic", "interceptors",
-                             "grad_enabled", "advance_versions", "advance_unread", "descriptor_type", NULL};
-  Hooks given;
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!OOOOO!OOO!OOOO", spelling, &given.missing, &PyDict_Type,
-                                   &given.roles, &given.attach, &given.accessors, &given.read_object,
-                                   &given.constant_token, &PyDict_Type, &given.string_tokens, &given.current_device,
-                                   &given.deterministic, &PyTuple_Type, &given.interceptors, &given.grad_enabled,
-                                   &given.advance_versions, &given.advance_unread, &given.descriptor_type))
-    return NULL;
-  for (PyObject **hook = (PyObject **)&given; hook < (PyObject **)(&given + 1); hook++) Py_INCREF(*hook);
-  hooks = given;
-  Py_RETURN_NONE;
-}
-
-static PyMethodDef functions[] = {
-    {"run", run, METH_VARARGS},
-    {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
-    {"run_planned", run_planned, METH_VARARGS},
-    {"run_operands", (PyCFunction)(void (*)(void))run_operands, METH_FASTCALL},
-    {"call_natively", call_natively, METH_O},
-    {"run_recipe", run_recipe, METH_VARARGS},
-    {"read_lists", read_lists, METH_VARARGS},
-    {"run_chosen", run_chosen, METH_VARARGS},
-    {"choose_natively", choose_natively, METH_O},
-    {"configure_choices", configure_choices, METH_VARARGS},
-    {"divide_natively", divide_natively, METH_O},
-    {"watch_crashes", watch_crashes, METH_O},
-    {NULL},
-};
-
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "ferrule.launch._native", NULL, -1, functions};
-
-PyMODINIT_FUNC PyInit__native(void) {
-#define INTERN(text) if (!(name.text = PyUnicode_InternFromString(#text))) return NULL;
-  NAMES(INTERN)
-  PyObject *module = PyModule_Create(&definition);
-  /* A method of `object`, so that any class can take it for its __getitem__ with no Python frame in between. */
-  static PyMethodDef getitem = {"__getitem__", with_grid, METH_O};
-  PyObject *method = module ? PyDescr_NewMethod(&PyBaseObject_Type, &getitem) : NULL;
-  if (!method || PyModule_AddObjectRef(module, "with_grid", method) < 0 || PyType_Ready(&LaunchType) < 0 ||
-      PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &NodeType) < 0 ||
-      PyModule_AddType(module, &RouteType) < 0 || PyModule_AddType(module, &PreparedType) < 0)
-    Py_CLEAR(module);
-  Py_XDECREF(method);
-  return module;
 }

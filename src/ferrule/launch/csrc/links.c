@@ -1,8 +1,8 @@
-/* Short cuts through a stack of layers: from a layer to its node, and from a config to its binary.
+/* Shortcuts through a stack of layers: from a layer to its node, and from a config entry to its binary entry.
  *
- * A tuner's key has the words of every argument that the caller passed, and its config fixes the rest, so the jit
- * function beneath would arrive at the same key each time. Where the rest adds no parameter, the bytes that the tuner
- * packed are the launch's too.
+ * A tuner's key covers every argument that the caller passed, and its config fixes the rest, so the jit function
+ * beneath would compute the same key each time. If the rest adds no kernel parameter, the launch also reuses the
+ * parameters that the tuner packed.
  */
 #include "native.h"
 
@@ -11,7 +11,7 @@ static Sighting sightings[SIGHTINGS];
 
 static inline Sighting *sighting_of(PyObject *layer) { return &sightings[(uintptr_t)layer / 16 % SIGHTINGS]; }
 
-/* 0 where edits to the layer's attributes cannot be noticed. No two dicts ever have the same version. */
+/* The version of the layer's dict, or 0 if edits cannot be detected. No two dicts ever have the same version. */
 static inline uint64_t attributes_version(PyObject *layer) {
 #if PY_VERSION_HEX < 0x030D0000
   PyObject **dict = _PyObject_GetDictPtr(layer);
@@ -20,7 +20,7 @@ static inline uint64_t attributes_version(PyObject *layer) {
   return 0;
 }
 
-/* NULL unless the layer and its class are exactly as they were. Valid until Python code next runs. */
+/* The cached lookup of a layer, or NULL if the layer or its class has changed. Valid until Python code next runs. */
 const Sighting *recall_layer(PyObject *layer) {
   Sighting *seen = sighting_of(layer);
   bool same = seen->layer == layer && seen->type_version == Py_TYPE(layer)->tp_version_tag &&
@@ -28,7 +28,7 @@ const Sighting *recall_layer(PyObject *layer) {
   return same ? seen : NULL;
 }
 
-/* Notes nothing where an attribute is computed, or `run` is the instance's own. */
+/* Caches a layer's lookup, unless an attribute is computed or the instance overrides `run`. */
 void note_layer(PyObject *layer, Node *node, enum Role role) {
   PyTypeObject *type = Py_TYPE(layer);
   uint64_t version = type->tp_getattro == PyObject_GenericGetAttr ? attributes_version(layer) : 0;
@@ -40,10 +40,11 @@ void note_layer(PyObject *layer, Node *node, enum Role role) {
     *sighting_of(layer) = (Sighting){layer, PyDict_GetItem(dict, name.fn), node, role, type->tp_version_tag, version};
 }
 
-/* A new reference to the linked entry, with the call made ready for it, or NULL. The config's guards have just held. */
+/* A new reference to the linked binary entry, with the call bound for it, or NULL. The caller has just checked the
+ * config's guards. */
 Entry *follow_link(Entry *config, Node *node, Call *call) {
   if (config->inner_node != (PyObject *)node) return NULL;
-  PyObject *guards = Py_NewRef(config->inner_guards); /* a key's comparison may run Python, which may link anew */
+  PyObject *guards = Py_NewRef(config->inner_guards); /* comparing keys may run Python, which may relink */
   bool linked = guards_hold((Entry *)guards) == 1 && guards == config->inner_guards;
   Py_DECREF(guards);
   if (!linked) return NULL;
@@ -52,7 +53,7 @@ Entry *follow_link(Entry *config, Node *node, Call *call) {
   return (Entry *)Py_NewRef(config->inner_entry);
 }
 
-/* Any other value could be edited in place, which only describing it again would notice. */
+/* Any other value could be edited in place, which only keying it again would notice. */
 static bool all_immutable(PyObject *values) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(values); i++)
     if (!is_immutable(PyTuple_GET_ITEM(values, i))) return false;
@@ -64,7 +65,7 @@ static bool same_signature(Node *one, Node *other) {
          PyObject_RichCompareBool(one->kinds, other->kinds, Py_EQ) == 1;
 }
 
-/* Looks the call up at the jit function, and links the config to what it finds. NULL if it finds nothing. */
+/* Looks the call up in the jit function's table, and links the config to that entry. NULL if there is none. */
 Entry *find_and_link(Entry *config, Node *node, Call *call) {
   if (config->inner_node == Py_None || !same_signature(call->described_by, node)) return NULL;
   Py_ssize_t count = PyTuple_GET_SIZE(node->names), packed = call->parameter_count;

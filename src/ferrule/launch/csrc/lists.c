@@ -1,13 +1,13 @@
-/* Reads the operands of a call over lists: their layouts, which select a plan, and their addresses, which fill it. */
+/* Reads a foreach call's operands: their layouts, which select a plan, and their addresses, which fill its table. */
 #include "native.h"
 
 typedef struct {
   uint8_t *bytes;
   size_t size, room;
-  bool gradients, inference; /* whether these matter: each is read from every tensor */
+  bool gradients, inference; /* whether to read these flags from every tensor */
 } Key;
 
-/* Seven bits to a byte. The key of a thousand tensors is hashed on every call, so it pays to keep it short. */
+/* Appends a varint. The key of a thousand tensors is hashed on every call, so it pays to keep it short. */
 static int put(Key *key, uint64_t number) {
   if (key->size + 10 > key->room) {
     uint8_t *larger = PyMem_Realloc(key->bytes, key->room = 2 * key->room + 4096);
@@ -82,7 +82,7 @@ static int put_operands(Key *key, PyObject *all, Py_ssize_t inputs, uint64_t *ad
 }
 
 /* read_lists(operands, inputs, length, gradients, inference). An operand is a tuple, or a value that all items share.
- * Answers None, or (key, addresses): a row of 64-bit words for each operand, with 0 for what is not a tensor. */
+ * Returns None, or (key, addresses): a row of 64-bit words for each operand, with 0 for a non-tensor. */
 PyObject *read_lists(PyObject *module, PyObject *args) {
   PyObject *operands, *result = NULL;
   Py_ssize_t inputs, length;

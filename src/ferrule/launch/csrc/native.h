@@ -1,4 +1,4 @@
-/* The warm call: walk a kernel's layers, reduce the arguments to a key, find the entry, launch.
+/* The fast path: walk a kernel's layers, reduce the arguments to a key, find the entry, launch.
  *
  * This code decides nothing. Python builds an Entry for each key that it wants served here, together with the
  * guards under which the entry stays right. Any other call goes to the layer's `miss` method.
@@ -12,6 +12,7 @@
 #define MAX_PARAMETERS 512
 #define MAX_KEYWORDS (MAX_PARAMETERS + 64)
 #define MAX_WORDS 2048
+#define MAX_ENTRIES 4096 /* a full table is cleared. Only keys that never repeat fill one */
 #define MAX_NESTING 16
 #define MAX_DESCRIPTORS 24
 #define MAX_RANK 5 /* of a descriptor */
@@ -31,7 +32,7 @@ enum Tag {
   TAG_INT_VALUE, TAG_FLOAT_VALUE, TAG_TOKEN, TAG_DEFAULT, TAG_TEXT, TAG_LIST, TAG_SAME, TAG_DESCRIPTOR,
 };
 #define ALIGNED 0x80
-#define NULL_POINTER 0x40 /* may be on any device, so must not share a key with a tensor that may not */
+#define NULL_POINTER 0x40 /* a null pointer may be on any device, so it must not share a key with other tensors */
 #define WORD(tag, payload) ((uint64_t)(tag) | (uint64_t)(payload) << 8)
 #define TRY(step) do { int status_ = (step); if (status_ != DONE) return status_; } while (0)
 
@@ -41,14 +42,14 @@ typedef struct {
   Py_ssize_t number; /* the size or index */
 } Guard;
 
-/* The guards that share a holder. Those on a dict are not looked at while its version stays. */
+/* The guards that share a holder. Guards on a dict are skipped while its version is unchanged. */
 typedef struct {
   PyObject *dict;   /* NULL for a list or a cell */
-  uint64_t version; /* when they last held, or 0 */
+  uint64_t version; /* the dict's version when they last held, or 0 */
   Guard *first, *end;
 } Watch;
 
-/* What a key stands for: a config at a tuner, a loaded binary at a jit function, a recipe at an operator. */
+/* A table entry: a config for a tuner, a loaded binary for a jit function, a plan for an operator. */
 typedef struct {
   PyObject_HEAD
   PyObject *key, *result, *guard_list;
@@ -58,9 +59,10 @@ typedef struct {
   long uses_left; /* negative: no limit */
   /* config */
   PyObject *names, *values, *pre_hook;
-  /* Where this config led last time: the jit function's node, its entry, and the values that the caller left out. */
+  /* An entry specialized from a general plan has the plan's numbers as `values`, and its entry as `inner_entry`. */
+  /* The config's link: the jit function's node, the binary entry, and the values that the caller left out. */
   PyObject *inner_node, *inner_entry, *supplied;
-  PyObject *inner_guards; /* an entry with only those guards of that one which this one lacks */
+  PyObject *inner_guards; /* an entry with the binary entry's guards that this entry lacks */
   /* binary */
   PyObject *device_object, *stream_getter;
   int32_t (*stream_function)(int32_t device, void **stream); /* the getter without Python, or NULL */
@@ -75,7 +77,7 @@ typedef struct {
 typedef struct {
   int32_t position; /* the number of other parameters before it */
   int32_t rank, may_round;
-  int32_t mapped; /* as a tensor map, to which the rest applies, and not as a pointer */
+  int32_t mapped; /* passed as a CUtensorMap, which the fields below describe, and not as a pointer */
   int32_t mends, swizzle, element_size, element_type, box[MAX_RANK];
 } Encoding;
 
@@ -89,7 +91,7 @@ typedef struct {
   uint64_t address;
   int64_t shape[MAX_RANK], strides[MAX_RANK];
   uint8_t pads_with_nan, rounds;
-  int refusal; /* the driver's status, if it would not make the map */
+  int refusal; /* the driver's status, if it refused to encode the map */
 } Descriptor;
 
 /* The state of one tuner or jit function. Python subclasses it and supplies `miss`. */
@@ -99,10 +101,12 @@ typedef struct {
   PyObject *names, *positions, *kinds, *defaults, *key_positions, *buckets, *table;
   Py_ssize_t positional;
   Entry *last;
-  bool with_gradients; /* of a dispatched function: its keys hold `requires_grad`, which is slow to read */
-  bool with_alignment, without_gradients; /* the ways in which a recipe's key may differ from the usual */
+  bool with_gradients; /* whether a dispatched function's key has `requires_grad`, which is slow to read */
+  bool with_alignment; /* whether an operator's key tells aligned addresses from others */
+  bool with_constants; /* whether an operator's key has the values of all but tensors and floats */
+  PyObject *general;   /* of an operator: a list of entries with general plans for each kind of call */
   PyObject *grid_code, *grid_reads; /* the latest grid function's code, and the positions that it reads or None */
-  PyObject *grid_meta, *grid_values; /* the dict that it was given, if that holds only ints, and those as a tuple */
+  PyObject *grid_meta, *grid_values; /* its last dict, if that holds only ints, and those ints as a tuple */
 } Node;
 
 typedef struct {
@@ -127,27 +131,47 @@ typedef struct {
   uint64_t negative_key, versioned_key; /* their bits */
 } Accessors;
 
-/* The arrays are the tensor's own, and last until Python code runs. */
+/* The arrays are borrowed from the tensor, and are valid until Python code runs. */
 typedef struct {
   Reading reading;
   int64_t rank, *sizes, *strides;
   int64_t bytes;    /* from the first element to the end of the last */
-  bool empty, fits; /* it does not fit if its storage was freed under it */
+  bool empty, fits; /* `fits` is false if the storage was freed under the tensor */
 } Layout;
 
-/* Positional arguments that never change, and what the first layer to describe them made of them. */
+/* The state that a plan's launch caches between runs. */
 typedef struct {
+  /* A run of constant positional arguments, with the key words and parameters that the first layer made of them. */
   Py_ssize_t start, end;
-  PyObject *kinds; /* that layer's, or NULL until then */
+  PyObject *kinds; /* that layer's `kinds`, or NULL before the first run */
   Py_ssize_t word_count, parameter_count;
   uint64_t *numbers; /* the words, then the parameters */
+  /* Whether the grid, and the block shapes that a config's hook gives the descriptors, depend on the config alone. */
+  int by_config;
+  Entry *config, *binary; /* the entries for which `blocks` and `grid` are cached */
+  PyObject *blocks;
+  long grid[3];
 } Tail;
+
+typedef struct {
+  int64_t opcode, a, b, c;
+} Instruction;
+
+/* _native.pyi describes the fields. */
+typedef struct {
+  PyObject_HEAD
+  vectorcallfunc vectorcall;
+  PyObject *listing, *constants, *written, *conditions, *program, *refusals;
+  Py_ssize_t operand_count, number_count, step_count;
+  int32_t result;
+  struct Step *steps;
+} Plan;
 
 /* One call on its way down the layers. Every reference is borrowed from the caller or an outer layer. */
 typedef struct {
   PyObject *grid;
   bool warmup;
-  Entry *config; /* of the tuner directly above, if what it read of the arguments still holds */
+  Entry *config; /* of the tuner directly above, if its reading of the arguments is still valid */
   PyObject *const *args;
   Tail *tail; /* or NULL */
   Py_ssize_t arg_count, keyword_count, reading_count;
@@ -162,7 +186,7 @@ typedef struct {
   PyObject *descriptors[MAX_DESCRIPTORS]; /* read at the launch, and not counted among the parameters */
 } Call;
 
-/* What a layer's attributes were found to be. The references are borrowed from its dict, and last while that does. */
+/* A cached lookup of a layer's attributes. The references are borrowed from its dict, and live as long. */
 typedef struct {
   PyObject *layer, *inner;
   Node *node;
@@ -173,19 +197,20 @@ typedef struct {
 
 /* Python's side, set once by configure(). */
 typedef struct {
-  PyObject *missing, *roles, *attach, *accessors, *read_object, *constant_token, *string_tokens;
+  PyObject *missing, *roles, *attach, *accessors, *read_object, *constant_token, *known_tokens;
   PyObject *current_device, *deterministic, *interceptors, *grad_enabled, *advance_versions, *advance_unread;
   PyObject *descriptor_type;
 } Hooks;
 extern Hooks hooks;
-extern PyTypeObject EntryType, NodeType, RouteType, PreparedType;
+extern PyTypeObject EntryType, NodeType, LaunchType, RouteType, PlanType;
 
 #define NAMES(each) \
   each(run) each(fn) each(values) each(arg_names) each(grid) each(warmup) each(best_config) each(miss) \
-  each(_ferrule_node) each(requires_grad) each(is_neg) each(is_inference) each(fingerprint) each(_calls) \
+  each(_ferrule_node) each(requires_grad) each(is_neg) each(is_inference) each(fingerprint) each(_definition) \
   each(_decisions) each(out) each(dtype) each(_version) each(_current_level) each(count) each(describe) \
   each(reason_by_layout) each(fall_back_first) each(serve_hidden) each(base) each(shape) each(strides) \
-  each(block_shape) each(padding) each(nan) each(round_f32_to_tf32) each(data_ptr)
+  each(block_shape) each(padding) each(nan) each(round_f32_to_tf32) each(data_ptr) each(_switch) each(_on) \
+  each(_off)
 #define DECLARE(text) PyObject *text;
 typedef struct { NAMES(DECLARE) } Names;
 extern Names name;
@@ -198,7 +223,7 @@ static inline int put_word(Call *call, uint64_t word) {
   return DONE;
 }
 
-/* Changes with every write to the dict. From Python 3.13 attribute writes bypass it, so there is none: 0. */
+/* Changes with every write to the dict. Always 0 from Python 3.13, where attribute writes bypass the version. */
 static inline uint64_t dict_version(PyObject *dict) {
 #if PY_VERSION_HEX < 0x030D0000
 #pragma GCC diagnostic push
@@ -210,7 +235,7 @@ static inline uint64_t dict_version(PyObject *dict) {
 #endif
 }
 
-/* An operator's plan knows a number by its type alone. TAG_ABSENT if it is neither None nor a number that fits. */
+/* An operator's key has only a number's type. TAG_ABSENT if the value is neither None nor a number that fits. */
 static inline enum Tag tag_of_number(PyObject *value) {
   if (value == Py_None) return TAG_NONE;
   if (PyBool_Check(value)) return TAG_BOOL;
@@ -229,7 +254,12 @@ static inline bool is_immutable(PyObject *value) {
          PyUnicode_CheckExact(value);
 }
 
+/* hooks.c */
+int decline_on_error(void);
+
 /* layers.c */
+PyObject *with_grid(PyObject *layer, PyObject *grid);
+PyObject *run_layer(PyObject *module, PyObject *arguments);
 PyObject *launch_with_tail(PyObject *launch, PyObject *const *args, Py_ssize_t count, PyObject *keywords, Tail *tail);
 
 /* tensors.c */
@@ -249,15 +279,21 @@ int describe_call(Call *call, Node *node, enum Role role);
 int bind_arguments(Call *call, Node *node, Py_ssize_t count);
 int put_constant(Call *call, PyObject *value, int depth);
 int put_result_of(Call *call, PyObject *result);
-int decline_on_error(void);
+
+/* programs.c */
+PyObject *evaluate_program(PyObject *program, Py_ssize_t emitted, const int64_t *inputs, Py_ssize_t input_count);
 
 /* plans.c */
-extern _Thread_local PyObject *versioned_by_caller; /* an output whose version a recipe leaves alone, or NULL */
+extern _Thread_local PyObject *versioned_by_caller; /* an output whose version a plan leaves alone, or NULL */
+int conditions_hold(Plan *plan);
+PyObject *run_plan(Plan *plan, PyObject *const *operands, PyObject *numbers);
+
+/* operators.c */
+extern PyTypeObject OperatorType;
 int check_interceptors(void);
-PyObject *run_planned(PyObject *module, PyObject *arguments);
 PyObject *run_operands(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *call_natively(PyObject *module, PyObject *type);
-PyObject *run_recipe(PyObject *module, PyObject *args);
+PyObject *switch_natively(PyObject *module, PyObject *type);
 
 /* lists.c */
 PyObject *read_lists(PyObject *module, PyObject *args);
@@ -279,6 +315,7 @@ Entry *follow_link(Entry *config, Node *node, Call *call);
 Entry *find_and_link(Entry *config, Node *node, Call *call);
 
 /* descriptors.c */
+PyObject *make_descriptor(PyObject *module, PyObject *const *args, Py_ssize_t count);
 int note_descriptor(Call *call, PyObject *descriptor);
 int put_descriptor(Call *call, PyObject *descriptor);
 int read_descriptor(PyObject *descriptor, const Encoding *encoding, Descriptor *out);
@@ -303,8 +340,11 @@ typedef struct {
 } Driver;
 extern Driver cuda;
 int primary_context(int device, void **context);
-int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call, Descriptor *descriptors);
 const char *driver_message(int code);
+
+/* launches.c */
+int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call, Descriptor *descriptors);
 
 /* crashes.c */
 PyObject *watch_crashes(PyObject *module, PyObject *descriptor);
+PyObject *watch_stops(PyObject *module, PyObject *unused);

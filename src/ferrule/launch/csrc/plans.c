@@ -1,128 +1,28 @@
-/* The warm call of a generated operator: find the plan for these layouts, allocate the outputs, launch.
- *
- * Python plans each new key once, and leaves a recipe (launch/plans.py). Its launch takes the same road as any other.
- */
+/* Runs a launch plan: a list of calls, whose arguments are constants, operands, numbers and earlier results. */
 #include "native.h"
 
-/* In the order of `Recipe` in launch/plans.py. */
-enum Field { LAUNCH, ARGUMENTS, KEYWORDS, SLOTS, ALLOCATORS, CONDITIONS, FIELD_COUNT };
-#define FIELD(field) PyTuple_GET_ITEM(recipe, field)
+#include <stddef.h>
 
-typedef struct {
-  uint64_t address, end;
-} Extent;
+/* The low bits of a reference, as in launch/plans.py. The rest is an index. */
+enum Source { CONSTANT, OPERAND, NUMBER, RESULT, SOURCE_COUNT };
+
+typedef struct Step {
+  const int32_t *references; /* the function, the positional arguments, then the keywords' values */
+  Py_ssize_t count;
+  PyObject *keywords;  /* or NULL */
+  Py_ssize_t last_use; /* the last step that reads its result, after which a temporary's memory is free again */
+  Tail tail;
+} Step;
 
 _Thread_local PyObject *versioned_by_caller;
 
-static int put_grad_mode(Call *call) {
-  bool enabled;
-  TRY(read_flag(PyObject_CallNoArgs(hooks.grad_enabled), &enabled));
-  return put_word(call, enabled);
+static inline PyObject *value_at(PyObject *const *const *sources, int32_t reference) {
+  return sources[reference % SOURCE_COUNT][reference / SOURCE_COUNT];
 }
 
-static int put_layout(Call *call, Node *node, const Accessors *get, PyObject *tensor, bool written, Extent *extent) {
-  Layout layout;
-  TRY(read_layout(get, tensor, &layout));
-  TRY(put_word(call, node->with_alignment ? layout.reading.word : layout.reading.word & ~ALIGNED));
-  TRY(put_word(call, layout.rank));
-  for (int64_t axis = 0; axis < layout.rank; axis++) {
-    TRY(put_word(call, layout.sizes[axis]));
-    TRY(put_word(call, layout.strides[axis]));
-  }
-  if (layout.reading.address) {
-    if (!layout.fits) return DECLINED;
-    *extent = (Extent){layout.reading.address, layout.reading.address + layout.bytes};
-  }
-  bool tracked = false, negated, inference = false;
-  TRY(read_negated(get, tensor, &negated));
-  if (written) TRY(read_inference(get, tensor, &inference));
-  if (!node->without_gradients) TRY(read_flag(PyObject_GetAttr(tensor, name.requires_grad), &tracked));
-  TRY(put_word(call, tracked | negated << 1 | inference << 2));
-  return tracked ? put_grad_mode(call) : DONE;
-}
-
-/* Anything else: Python answers None, or (a tuple of facts, its first address, the address after its last). */
-static int put_fingerprint(Call *call, Node *node, PyObject *value, Extent *extent) {
-  PyObject *answer = PyObject_CallMethodOneArg((PyObject *)node, name.fingerprint, value), *facts;
-  if (!answer) return decline_on_error();
-  unsigned long long start, end;
-  int status = answer == Py_None ? DECLINED : PyArg_ParseTuple(answer, "OKK", &facts, &start, &end) ? DONE : FAILED;
-  if (status == DONE) {
-    *extent = (Extent){start, end};
-    status = put_constant(call, facts, 0);
-  }
-  Py_DECREF(answer);
-  TRY(status);
-  return put_grad_mode(call);
-}
-
-/* ATen passes dimensions as a list. */
-static int put_option(Call *call, PyObject *value) {
-  if (!PyList_CheckExact(value)) return put_constant(call, value, 0);
-  PyObject *items = PyList_AsTuple(value);
-  int status = items ? put_word(call, TAG_LIST) : FAILED;
-  if (status == DONE) status = put_constant(call, items, 0);
-  Py_XDECREF(items);
-  return status;
-}
-
-static int put_operand(Call *call, Node *node, PyObject *value, bool written, Extent *extent) {
-  enum Tag tag = tag_of_number(value);
-  if (tag != TAG_ABSENT) return put_word(call, tag);
-  const Accessors *accessors = accessors_of(Py_TYPE(value));
-  if (accessors) return put_layout(call, node, accessors, value, written, extent);
-  return PyErr_Occurred() ? FAILED : put_fingerprint(call, node, value, extent);
-}
-
-/* Whether an output may be written depends on where it lies among the other operands. */
-static int put_neighbours(Call *call, const Extent *extents, Py_ssize_t output) {
-  for (Py_ssize_t i = 0; i < output; i++) {
-    bool near = extents[i].address < extents[output].end && extents[output].address < extents[i].end;
-    TRY(put_word(call, near));
-    if (near) TRY(put_word(call, extents[output].address - extents[i].address));
-  }
-  return DONE;
-}
-
-/* Declines while a dispatch mode, a transform or a tracer is active. */
-int check_interceptors(void) {
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(hooks.interceptors); i++) {
-    PyObject *answer = PyObject_CallNoArgs(PyTuple_GET_ITEM(hooks.interceptors, i));
-    int active = answer ? PyObject_IsTrue(answer) : -1;
-    Py_XDECREF(answer);
-    if (active) return active < 0 ? FAILED : DECLINED;
-  }
-  return DONE;
-}
-
-static int bind_operands(Call *call, Node *node) {
-  Py_ssize_t count = PyTuple_GET_SIZE(node->names);
-  if (count > MAX_PARAMETERS) return DECLINED;
-  for (Py_ssize_t i = 0; i < call->keyword_count; i++)
-    if (PyDict_Contains(node->positions, call->keywords[i]) != 1) return PyErr_Occurred() ? FAILED : DECLINED;
-  call->word_count = 0;
-  TRY(bind_arguments(call, node, count));
-  for (Py_ssize_t i = 0; i < count; i++)
-    if (!call->bound[i] && (call->bound[i] = PyTuple_GET_ITEM(node->defaults, i)) == hooks.missing) return DECLINED;
-  return DONE;
-}
-
-static int describe_operands(Call *call, Node *node) {
-  TRY(check_interceptors());
-  Extent extents[MAX_PARAMETERS];
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(node->names); i++) {
-    PyObject *value = call->bound[i];
-    extents[i] = (Extent){0, 0};
-    if (PyBytes_AS_STRING(node->kinds)[i] == KIND_CONSTEXPR) TRY(put_option(call, value));
-    else TRY(put_operand(call, node, value, i >= node->positional, &extents[i]));
-    if (i >= node->positional && value != Py_None) TRY(put_neighbours(call, extents, i));
-  }
-  return DONE;
-}
-
-static int conditions_hold(PyObject *conditions) {
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(conditions); i++) {
-    PyObject *condition = PyTuple_GET_ITEM(conditions, i);
+int conditions_hold(Plan *plan) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(plan->conditions); i++) {
+    PyObject *condition = PyTuple_GET_ITEM(plan->conditions, i);
     PyObject *answer = PyObject_CallNoArgs(PyTuple_GET_ITEM(condition, 0));
     int same = answer ? PyObject_RichCompareBool(answer, PyTuple_GET_ITEM(condition, 1), Py_EQ) : -1;
     Py_XDECREF(answer);
@@ -131,134 +31,134 @@ static int conditions_hold(PyObject *conditions) {
   return 1;
 }
 
-static int launch(PyObject *recipe, PyObject *const *operands) {
-  PyObject *arguments[MAX_KEYWORDS], *converted[MAX_PARAMETERS], *result = NULL;
-  Py_ssize_t count = PyTuple_GET_SIZE(FIELD(ARGUMENTS)), owned = 0;
-  memcpy(arguments, PySequence_Fast_ITEMS(FIELD(ARGUMENTS)), count * sizeof(PyObject *));
-  bool failed = false;
-  for (Py_ssize_t i = 0, at = 0; !failed && i < PyTuple_GET_SIZE(FIELD(SLOTS)); i++) {
-    PyObject *convert = PyTuple_GET_ITEM(FIELD(SLOTS), i);
-    if (convert == Py_False) continue;
-    if (convert == Py_None) arguments[at] = operands[i];
-    else if ((arguments[at] = PyObject_CallOneArg(convert, operands[i]))) converted[owned++] = arguments[at];
-    else failed = true;
-    at++;
-  }
-  if (!failed)
-    result = PyObject_Vectorcall(FIELD(LAUNCH), arguments, count - PyTuple_GET_SIZE(FIELD(KEYWORDS)), FIELD(KEYWORDS));
-  while (owned) Py_DECREF(converted[--owned]);
-  Py_XDECREF(result);
-  return result ? 0 : -1;
+/* With None for its function, a step makes a tuple. */
+static PyObject *run_step(Step *step, PyObject *const *const *sources) {
+  PyObject *values[step->count];
+  for (Py_ssize_t i = 0; i < step->count; i++) values[i] = value_at(sources, step->references[i]);
+  Py_ssize_t count = step->count - 1 - (step->keywords ? PyTuple_GET_SIZE(step->keywords) : 0);
+  if (values[0] != Py_None) return launch_with_tail(values[0], values + 1, count, step->keywords, &step->tail);
+  PyObject *tuple = PyTuple_New(count);
+  for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(values[1 + i]));
+  return tuple;
 }
 
-/* `operands` has the inputs, then the outputs. Those that the recipe allocates are filled in. */
-static PyObject *follow(PyObject *recipe, PyObject **operands, Py_ssize_t count) {
-  Py_ssize_t output_count = PyTuple_GET_SIZE(FIELD(ALLOCATORS)), given = 0;
-  if (!output_count) return PyObject_Vectorcall(FIELD(LAUNCH), operands, PyTuple_GET_SIZE(FIELD(SLOTS)), NULL);
-  PyObject *outputs = PyTuple_New(output_count), **first = operands + count - output_count;
-  for (Py_ssize_t i = 0; outputs && i < output_count; i++) {
-    PyObject *allocate = PyTuple_GET_ITEM(FIELD(ALLOCATORS), i);
-    given += allocate == Py_None;
-    first[i] = allocate == Py_None ? Py_NewRef(first[i]) : PyObject_CallNoArgs(allocate);
-    PyTuple_SET_ITEM(outputs, i, first[i]);
-    if (!first[i]) Py_CLEAR(outputs);
-  }
-  if (outputs && FIELD(LAUNCH) != Py_None && launch(recipe, operands) < 0) Py_CLEAR(outputs);
-  for (Py_ssize_t i = 0; outputs && given && i < output_count; i++) {
-    if (PyTuple_GET_ITEM(FIELD(ALLOCATORS), i) != Py_None || first[i] == versioned_by_caller) continue;
-    PyObject *advance = accessors_of(Py_TYPE(first[i])) ? hooks.advance_versions : hooks.advance_unread;
-    PyObject *written = PyErr_Occurred() ? NULL : PyTuple_Pack(1, first[i]);
-    PyObject *ignored = written ? PyObject_CallOneArg(advance, written) : NULL;
-    Py_XDECREF(written);
-    Py_XDECREF(ignored);
-    if (!ignored) Py_CLEAR(outputs);
-  }
-  if (outputs && output_count == 1) Py_SETREF(outputs, Py_NewRef(first[0]));
-  return outputs;
+static int advance_version(PyObject *tensor) {
+  if (tensor == versioned_by_caller) return 0;
+  PyObject *advance = accessors_of(Py_TYPE(tensor)) ? hooks.advance_versions : hooks.advance_unread;
+  PyObject *written = PyErr_Occurred() ? NULL : PyTuple_Pack(1, tensor);
+  PyObject *ignored = written ? PyObject_CallOneArg(advance, written) : NULL;
+  Py_XDECREF(written);
+  Py_XDECREF(ignored);
+  return ignored ? 0 : -1;
 }
 
-static PyObject *miss(Node *node, Call *call, bool described, PyObject *args, PyObject *kwargs) {
-  PyObject *key = described ? key_of(call) : Py_NewRef(Py_None), *result = NULL;
-  PyObject *keywords = !key ? NULL : kwargs ? Py_NewRef(kwargs) : PyDict_New();
-  if (keywords) result = PyObject_CallMethodObjArgs((PyObject *)node, name.miss, key, args, keywords, NULL);
-  Py_XDECREF(keywords);
-  Py_XDECREF(key);
+/* `numbers` holds a general plan's sizes for these operands, and is NULL for any other plan. */
+PyObject *run_plan(Plan *plan, PyObject *const *operands, PyObject *numbers) {
+  PyObject *results[plan->step_count + 1];
+  PyObject *const *sources[] = {PySequence_Fast_ITEMS(plan->constants), operands,
+                                numbers ? PySequence_Fast_ITEMS(numbers) : NULL, results};
+  Py_ssize_t done = 0;
+  for (Step *step = plan->steps; done < plan->step_count && (results[done] = run_step(step, sources)); step++, done++)
+    for (const int32_t *each = step->references; each < step->references + step->count; each++)
+      if (*each % SOURCE_COUNT == RESULT && plan->steps[*each / SOURCE_COUNT].last_use == done)
+        Py_CLEAR(results[*each / SOURCE_COUNT]);
+  PyObject *result = done == plan->step_count ? Py_NewRef(value_at(sources, plan->result)) : NULL;
+  for (Py_ssize_t i = 0; result && i < PyTuple_GET_SIZE(plan->written); i++)
+    if (advance_version(operands[PyLong_AsSsize_t(PyTuple_GET_ITEM(plan->written, i))]) < 0) Py_CLEAR(result);
+  while (done--) Py_XDECREF(results[done]);
   return result;
 }
 
-/* NULL without an exception if there is no recipe for the call. */
-static PyObject *follow_known(Node *node, Call *call) {
-  Entry *entry = find_entry(node, call);
-  PyObject *result = NULL;
-  if (entry && conditions_hold(PyTuple_GET_ITEM(entry->result, CONDITIONS)) == 1)
-    result = follow(entry->result, call->bound, PyTuple_GET_SIZE(node->names));
-  Py_XDECREF(entry);
-  return result;
+static PyObject *plan_call(PyObject *self, PyObject *const *operands, size_t flagged_count, PyObject *keywords) {
+  Plan *plan = (Plan *)self;
+  if (keywords || PyVectorcall_NARGS(flagged_count) != plan->operand_count || plan->number_count)
+    return PyErr_Format(PyExc_TypeError, "expected %zd operands, for a plan with fixed sizes", plan->operand_count);
+  return run_plan(plan, operands, NULL);
 }
 
-static PyObject *call_node(Node *node, PyObject *args, PyObject *kwargs) {
-  Call call;
-  call.args = PySequence_Fast_ITEMS(args);
-  call.arg_count = PyTuple_GET_SIZE(args);
-  call.keyword_count = kwargs ? PyDict_GET_SIZE(kwargs) : 0;
-  int status = call.keyword_count <= MAX_KEYWORDS ? DONE : DECLINED;
-  for (Py_ssize_t i = 0, at = 0; status == DONE && i < call.keyword_count; i++)
-    PyDict_Next(kwargs, &at, &call.keywords[i], &call.keyword_values[i]);
-  if (status == DONE) status = bind_operands(&call, node);
-  if (status == DONE) status = describe_operands(&call, node);
-  PyObject *result = status == DONE ? follow_known(node, &call) : NULL;
-  return result || PyErr_Occurred() ? result : miss(node, &call, status == DONE, args, kwargs);
+/* A plan binds as a function does, so that it can be a class's method. */
+static PyObject *plan_get(PyObject *self, PyObject *instance, PyObject *type) {
+  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
-static PyObject *call_operator(PyObject *self, PyObject *args, PyObject *kwargs) {
-  PyObject *node = PyObject_GetAttr(self, name._calls), *result = NULL;
-  if (node && !PyObject_TypeCheck(node, &NodeType)) PyErr_SetString(PyExc_TypeError, "_calls must be a node");
-  else if (node) result = call_node((Node *)node, args, kwargs);
-  Py_XDECREF(node);
-  return result;
+static bool is_deeply_immutable(PyObject *value) {
+  if (!PyTuple_Check(value)) return is_immutable(value);
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value); i++)
+    if (!is_deeply_immutable(PyTuple_GET_ITEM(value, i))) return false;
+  return true;
 }
 
-/* run_planned(node, args, kwargs) */
-PyObject *run_planned(PyObject *module, PyObject *arguments) {
-  PyObject *node, *args, *kwargs;
-  if (!PyArg_ParseTuple(arguments, "O!O!O!", &NodeType, &node, &PyTuple_Type, &args, &PyDict_Type, &kwargs))
+/* Finds the longest run of constant positional arguments, whose part of the key is cached. */
+static void find_tail(Step *step, PyObject *constants) {
+  Py_ssize_t count = step->count - 1 - (step->keywords ? PyTuple_GET_SIZE(step->keywords) : 0);
+  for (Py_ssize_t start = 0, i = 0; i < count; i++) {
+    int32_t reference = step->references[1 + i];
+    if (reference % SOURCE_COUNT != CONSTANT ||
+        !is_deeply_immutable(PyTuple_GET_ITEM(constants, reference / SOURCE_COUNT)))
+      start = i + 1;
+    else if (i + 1 - start > step->tail.end - step->tail.start)
+      step->tail.start = start, step->tail.end = i + 1;
+  }
+}
+
+#define PLAN_REFERENCES(each) \
+  each(self->listing); each(self->constants); each(self->written); each(self->conditions); each(self->program); \
+  each(self->refusals); \
+  for (Step *step = self->steps; step < self->steps + self->step_count; step++) { \
+    each(step->tail.kinds); each(step->tail.config); each(step->tail.blocks); each(step->tail.binary); \
+  }
+
+static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+  Plan given, *self;
+  if (!PyArg_ParseTuple(args, "nO!O!iO!O!SnO!", &given.operand_count, &PyTuple_Type, &given.listing, &PyTuple_Type,
+                        &given.constants, &given.result, &PyTuple_Type, &given.written, &PyTuple_Type,
+                        &given.conditions, &given.program, &given.number_count, &PyTuple_Type, &given.refusals) ||
+      !(self = (Plan *)type->tp_alloc(type, 0)))
     return NULL;
-  return call_node((Node *)node, args, kwargs);
+  self->vectorcall = plan_call;
+  self->operand_count = given.operand_count, self->number_count = given.number_count, self->result = given.result;
+#define TAKE(field) self->field = Py_NewRef(given.field)
+  TAKE(listing), TAKE(constants), TAKE(written), TAKE(conditions), TAKE(program), TAKE(refusals);
+  if (!(self->steps = PyMem_Calloc(PyTuple_GET_SIZE(self->listing) + 1, sizeof(Step))))
+    return Py_DECREF(self), PyErr_NoMemory();
+  for (; self->step_count < PyTuple_GET_SIZE(self->listing); self->step_count++) {
+    Step *step = &self->steps[self->step_count];
+    PyObject *references, *keywords;
+    if (!PyArg_ParseTuple(PyTuple_GET_ITEM(self->listing, self->step_count), "SO!p", &references, &PyTuple_Type,
+                          &keywords, &step->tail.by_config))
+      return Py_DECREF(self), NULL;
+    step->references = (const int32_t *)PyBytes_AS_STRING(references);
+    step->count = PyBytes_GET_SIZE(references) / sizeof(int32_t);
+    step->keywords = PyTuple_GET_SIZE(keywords) ? keywords : NULL;
+    find_tail(step, self->constants);
+    for (const int32_t *each = step->references; each < step->references + step->count; each++)
+      if (*each % SOURCE_COUNT == RESULT) self->steps[*each / SOURCE_COUNT].last_use = self->step_count;
+  }
+  if (self->result % SOURCE_COUNT == RESULT) self->steps[self->result / SOURCE_COUNT].last_use = self->step_count;
+  return (PyObject *)self;
 }
 
-/* run_operands(node, *operands): every operand by position, outputs too, which needs no tuple, dict or binding. */
-PyObject *run_operands(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-  Node *node = count-- && PyObject_TypeCheck(*args, &NodeType) ? (Node *)*args++ : NULL;
-  if (!node || count != PyTuple_GET_SIZE(node->names) || count > MAX_PARAMETERS)
-    return PyErr_Format(PyExc_TypeError, "expected a node and each of its operands");
-  Call call;
-  call.word_count = 0;
-  memcpy(call.bound, args, count * sizeof(PyObject *));
-  int status = describe_operands(&call, node);
-  PyObject *result = status == DONE ? follow_known(node, &call) : NULL;
-  if (result || PyErr_Occurred()) return result;
-  PyObject *operands = PyTuple_New(count);
-  for (Py_ssize_t i = 0; operands && i < count; i++) PyTuple_SET_ITEM(operands, i, Py_NewRef(args[i]));
-  if (operands) result = miss(node, &call, status == DONE, operands, NULL);
-  Py_XDECREF(operands);
-  return result;
+static int plan_traverse(Plan *self, visitproc visit, void *arg) {
+  PLAN_REFERENCES(Py_VISIT);
+  return 0;
 }
 
-/* Calls to the class's instances go to their `_calls` without a Python frame. It keeps its `__call__`, for Dynamo. */
-PyObject *call_natively(PyObject *module, PyObject *type) {
-  if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected a class");
-  ((PyTypeObject *)type)->tp_call = call_operator;
-  return Py_NewRef(type);
+static void plan_dealloc(Plan *self) {
+  PyObject_GC_UnTrack(self);
+  PLAN_REFERENCES(Py_CLEAR);
+  for (Py_ssize_t i = 0; i < self->step_count; i++) PyMem_Free(self->steps[i].tail.numbers);
+  PyMem_Free(self->steps);
+  Py_TYPE(self)->tp_free(self);
 }
 
-/* run_recipe(recipe, operands) */
-PyObject *run_recipe(PyObject *module, PyObject *args) {
-  PyObject *recipe, *given, *operands[MAX_PARAMETERS];
-  if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &recipe, &PyTuple_Type, &given)) return NULL;
-  Py_ssize_t count = PyTuple_GET_SIZE(given);
-  if (PyTuple_GET_SIZE(recipe) != FIELD_COUNT || count > MAX_PARAMETERS ||
-      PyTuple_GET_SIZE(FIELD(ARGUMENTS)) > MAX_KEYWORDS)
-    return PyErr_Format(PyExc_ValueError, "expected a recipe with at most %d arguments", MAX_KEYWORDS);
-  memcpy(operands, PySequence_Fast_ITEMS(given), count * sizeof(PyObject *));
-  return follow(recipe, operands, count);
-}
+PyTypeObject PlanType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "ferrule.launch._native.Plan",
+    .tp_basicsize = sizeof(Plan),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Plan, vectorcall),
+    .tp_call = PyVectorcall_Call,
+    .tp_descr_get = plan_get,
+    .tp_new = plan_new,
+    .tp_traverse = (traverseproc)plan_traverse,
+    .tp_dealloc = (destructor)plan_dealloc,
+};

@@ -1,4 +1,4 @@
-/* The warm call of a routed operator: count it, and run either ferrule's operator or the kernel that PyTorch had.
+/* The fast path of a routed operator: count it, and run either ferrule's operator or the kernel that PyTorch had.
  *
  * Python subclasses Route (routing/route.py), and is asked about every error and every new reason to fall back.
  */
@@ -8,7 +8,7 @@
 
 enum { MAX_WRITTEN = 16 };
 
-/* _native.pyi says what each is. */
+/* _native.pyi describes each field. */
 #define ROUTE_REFERENCES(each) \
   each(function) each(direct) each(selector) each(original) each(wrap) each(operands) each(written) each(refused) \
   each(fallbacks) each(forward_ad) each(dual) each(bypassed) each(mode_count) each(dynamo_callback) each(set_versions)
@@ -22,7 +22,7 @@ typedef struct {
   unsigned long long routed;
 } Route;
 
-/* What an operator or a fallback calls in turn is PyTorch's, and is not counted. That also ends any recursion. */
+/* Set while an operator or a fallback runs. Nested calls go to PyTorch uncounted, which also ends any recursion. */
 static _Thread_local bool inside;
 
 /* A place is a position or a keyword. NULL if the call has nothing there. */
@@ -79,7 +79,8 @@ static int mix_value(uint64_t *hash, PyObject *value) {
     PyObject *first = PyList_GET_SIZE(value) ? PyList_GET_ITEM(value, 0) : Py_None;
     return PyList_Check(first) ? DONE : mix_value(hash, first);
   }
-  /* Torch's dtypes, devices and formats are static types. Asking about them would evict the classes of tensors. */
+  /* Torch's dtypes, devices and formats are static types. A lookup would evict a tensor class from the accessor
+   * cache. */
   bool heap = PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE);
   const Accessors *get = heap ? accessors_of(Py_TYPE(value)) : NULL;
   if (PyErr_Occurred()) return FAILED;
@@ -115,12 +116,12 @@ static PyObject *ask(Route *self, PyObject *method, PyObject *subject, PyObject 
   return answer;
 }
 
-/* Why this call goes to PyTorch untried, or None. */
+/* The reason to fall back without trying the operator, or None. */
 static PyObject *find_reason(Route *self, PyObject *args, PyObject *kwargs) {
   PyObject *level = PyDict_GetItem(self->forward_ad, name._current_level);
   if (level && PyLong_AsLong(level) >= 0) return Py_NewRef(self->dual);
   PyObject *modes = PyErr_Occurred() ? NULL : PyObject_CallNoArgs(self->mode_count);
-  int bypassed = modes ? PyObject_IsTrue(modes) : -1; /* the operator would offer itself to the mode, and come back */
+  int bypassed = modes ? PyObject_IsTrue(modes) : -1; /* the operator would re-enter the mode, and recurse */
   Py_XDECREF(modes);
   if (bypassed) return bypassed < 0 ? NULL : Py_NewRef(self->bypassed);
   if (!PyDict_GET_SIZE(self->refused)) Py_RETURN_NONE;
@@ -160,8 +161,8 @@ static int restore_version(Route *self, PyObject *tensor, PyObject *version) {
   return ignored ? DONE : FAILED;
 }
 
-/* The dispatcher advances the version of what is written, so the operator must not. A recipe is told to leave the
- * first alone, which is cheaper than taking it back. An inference tensor has no version. */
+/* The dispatcher advances the versions of written tensors, so the operator must not. A plan is told to skip the first
+ * tensor, which is cheaper than restoring its version. An inference tensor has no version. */
 static PyObject *call_keeping_versions(Route *self, PyObject *args, PyObject *kwargs) {
   PyObject *tensors[MAX_WRITTEN], *versions[MAX_WRITTEN], *result = NULL;
   Py_ssize_t count = 0;
@@ -187,8 +188,8 @@ done:
   return result;
 }
 
-/* Python's account of the pending error, which is then dropped so that no error of PyTorch's is chained to it.
- * NULL if an error is to be raised. */
+/* Turns the pending error into a refusal, and clears it so that no error of PyTorch's is chained to it. NULL if the
+ * error is to be raised. */
 static PyObject *take_refusal(Route *self, PyObject *args, PyObject *kwargs) {
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);

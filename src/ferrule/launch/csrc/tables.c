@@ -76,7 +76,7 @@ static int group_guards(Entry *entry) {
   return 0;
 }
 
-/* A new entry with only the guards that `checked` lacks. A tuner and its jit function share most of theirs. */
+/* A new entry with only the guards that `checked` lacks. A tuner and its jit function share most guards. */
 PyObject *guards_beyond(Entry *entry, Entry *checked) {
   Entry *rest = (Entry *)EntryType.tp_alloc(&EntryType, 0);
   if (!rest) return NULL;
@@ -174,7 +174,7 @@ PyTypeObject EntryType = {
 #define NODE_REFERENCES(each) \
   each(self->names); each(self->positions); each(self->kinds); each(self->defaults); each(self->key_positions); \
   each(self->buckets); each(self->table); each(self->last); each(self->grid_code); each(self->grid_reads); \
-  each(self->grid_meta); each(self->grid_values)
+  each(self->grid_meta); each(self->grid_values); each(self->general)
 
 static int node_traverse(Node *self, visitproc visit, void *arg) {
   NODE_REFERENCES(Py_VISIT);
@@ -204,7 +204,7 @@ static int node_init(Node *self, PyObject *args, PyObject *kwargs) {
   self->kinds = Py_NewRef(kinds);
   self->defaults = Py_NewRef(defaults);
   self->key_positions = Py_NewRef(key_positions);
-  if (!(self->buckets = PyTuple_New(0)) || !(self->table = PyDict_New())) return -1;
+  if (!(self->buckets = PyTuple_New(0)) || !(self->table = PyDict_New()) || !(self->general = PyDict_New())) return -1;
   self->owner = owner;
   return 0;
 }
@@ -242,9 +242,16 @@ static PyObject *node_key_alignment(Node *self, PyObject *unused) {
   return node_forget(self, NULL);
 }
 
-static PyObject *node_ignore_gradients(Node *self, PyObject *unused) {
-  self->without_gradients = true;
+static PyObject *node_key_constants(Node *self, PyObject *unused) {
+  self->with_constants = true;
   return node_forget(self, NULL);
+}
+
+static PyObject *node_general(Node *self, PyObject *unused) { return Py_NewRef(self->general); }
+
+static PyObject *node_has(Node *self, PyObject *key) {
+  int found = PyDict_Contains(self->table, key);
+  return found < 0 ? NULL : PyBool_FromLong(found);
 }
 
 static PyObject *node_size(Node *self, PyObject *unused) { return PyLong_FromSsize_t(PyDict_GET_SIZE(self->table)); }
@@ -257,7 +264,9 @@ static PyMethodDef node_methods[] = {
     {"set_buckets", (PyCFunction)node_set_buckets, METH_VARARGS},
     {"key_gradients", (PyCFunction)node_key_gradients, METH_NOARGS},
     {"key_alignment", (PyCFunction)node_key_alignment, METH_NOARGS},
-    {"ignore_gradients", (PyCFunction)node_ignore_gradients, METH_NOARGS},
+    {"key_constants", (PyCFunction)node_key_constants, METH_NOARGS},
+    {"general", (PyCFunction)node_general, METH_NOARGS},
+    {"has", (PyCFunction)node_has, METH_O},
     {"size", (PyCFunction)node_size, METH_NOARGS},
     {"serves", (PyCFunction)node_serves, METH_O},
     {NULL},

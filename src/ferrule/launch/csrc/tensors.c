@@ -63,7 +63,7 @@ int read_flag(PyObject *answer, bool *flag) {
   return DONE;
 }
 
-/* The stable interface lacks the next two facts, and torch's methods for them let go of the GIL, which is slow. */
+/* The stable interface lacks the next two flags, and torch's methods for them release the GIL, which is slow. */
 static uint64_t dispatch_keys(const Accessors *get, PyObject *tensor) {
   char *implementation = *(char **)((char *)tensor + get->offset);
   return *(uint64_t *)(implementation + get->keys_offset);

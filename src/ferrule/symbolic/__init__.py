@@ -1,0 +1,1 @@
+"""Sizes as expressions, for launch plans and exports: the expressions, and numbers and tensors that build them."""
