@@ -16,21 +16,21 @@ if TYPE_CHECKING:
     from ferrule.bundles.examples import Example
     from ferrule.bundles.exporting import export
     from ferrule.bundles.loading import load_bundle
-    from ferrule.fleet.warming import warm
-    from ferrule.generate.buffers import StridedBuffer
-    from ferrule.generate.pointwise import pointwise
-    from ferrule.generate.rows.operators import reduction, scan
+    from ferrule.codegen.pointwise import pointwise
+    from ferrule.codegen.reduction import reduction, scan
+    from ferrule.gemm.function import matmul
     from ferrule.hardware.properties import device
-    from ferrule.kernel.ahead import compile_async
+    from ferrule.kernel.async_compile import compile_async
     from ferrule.kernel.decorators import autotune, heuristics, jit
     from ferrule.kernel.patching import patch
-    from ferrule.products.function import matmul
+    from ferrule.op.buffers import StridedBuffer
     from ferrule.routing.switch import enable
     from ferrule.triton_api import Config
     from ferrule.triton_api.host_math import cdiv, next_power_of_2
     from ferrule.tune.buckets import register_strategy
     from ferrule.tune.policies import register_policy
     from ferrule.tune.space import Space
+    from ferrule.workloads.warming import warm
 
 __version__ = "0.1.0"
 __all__ = [
@@ -67,10 +67,10 @@ _HOMES = {
     "Config": "triton_api",
     "Example": "bundles.examples",
     "Space": "tune.space",
-    "StridedBuffer": "generate.buffers",
+    "StridedBuffer": "op.buffers",
     "autotune": "kernel.decorators",
     "cdiv": "triton_api.host_math",
-    "compile_async": "kernel.ahead",
+    "compile_async": "kernel.async_compile",
     "device": "hardware.properties",
     "dispatch": "backends.dispatcher",
     "enable": "routing.switch",
@@ -78,15 +78,15 @@ _HOMES = {
     "heuristics": "kernel.decorators",
     "jit": "kernel.decorators",
     "load_bundle": "bundles.loading",
-    "matmul": "products.function",
+    "matmul": "gemm.function",
     "next_power_of_2": "triton_api.host_math",
     "patch": "kernel.patching",
-    "pointwise": "generate.pointwise",
-    "reduction": "generate.rows.operators",
+    "pointwise": "codegen.pointwise",
+    "reduction": "codegen.reduction",
     "register_policy": "tune.policies",
     "register_strategy": "tune.buckets",
-    "scan": "generate.rows.operators",
-    "warm": "fleet.warming",
+    "scan": "codegen.reduction",
+    "warm": "workloads.warming",
 }
 
 if not TYPE_CHECKING:

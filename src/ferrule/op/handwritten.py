@@ -1,0 +1,81 @@
+"""An operator from a function that launches hand-written kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from ferrule.errors import OperandError
+from ferrule.op import bridge, registry
+from ferrule.op.autograd import Backward, is_tracked
+from ferrule.op.inference import New
+from ferrule.op.modes import is_intercepted_call, is_plain_call, refuse_transforms
+from ferrule.op.plan_cache import RecordedFunction
+from ferrule.op.sharding import is_dtensor
+from ferrule.symbolic.proxies import allocate
+from ferrule.symbolic.trace import active
+from ferrule.torch_api.autograd import increment_versions
+
+
+class Handwritten:
+    """`launch` takes the outputs, then the arguments: tensors, numbers, strings, None, dtypes and tuples of constants.
+
+    Its steps are recorded as a launch plan, so it may depend only on its arguments and the settings. A `stateful`
+    operator also reads other state. It is never recorded, and has no backward.
+    """
+
+    def __init__(
+        self, name: str, launch: Callable[..., Any], backward: Backward | None = None, *, stateful: bool = False
+    ) -> None:
+        self.name, self.backward, self._launch, self._stateful = name, backward, launch, stateful
+        self._recorded: dict[int, RecordedFunction] = {}  # by the number of values
+        self.handle = registry.register(name, self)
+
+    def __call__(self, outputs: Sequence[torch.Tensor | New], *arguments: Any) -> list[torch.Tensor]:
+        """Returns the outputs. New ones go on the first argument's device. The caller has checked every argument."""
+        if is_dynamo_compiling():
+            from ferrule.op.dynamo import call_method
+
+            plain = [each if isinstance(each, torch.Tensor) else tuple(each) for each in outputs]
+            return list(call_method(self.handle, "run", plain, arguments))
+        return self.run(outputs, arguments)
+
+    def run(self, outputs: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:
+        given = [each for each in outputs if isinstance(each, torch.Tensor)]
+        outputs = [New(*each) if type(each) is tuple else each for each in outputs]  # as Dynamo passes them
+        device = arguments[0].device
+        if tracing := active():
+            results = [allocate(*each, device) if type(each) is New else each for each in outputs]
+            tracing.aside(lambda: self._launch(*results, *arguments))
+            return results
+        if self.needs_dispatcher([*arguments, *given]):
+            return bridge.record(self, arguments, outputs, device, self._stateful)
+        results = [each.allocate(device) if type(each) is New else each for each in outputs]
+        if device.type != "meta":
+            self._launch_natively(*results, *arguments)
+        increment_versions(given)
+        return results
+
+    def _launch_natively(self, *values: Any) -> None:
+        if self._stateful:
+            self._launch(*values)
+        else:
+            if len(values) not in self._recorded:
+                self._recorded[len(values)] = RecordedFunction(self.name, self._launch, len(values))
+            self._recorded[len(values)](*values)
+
+    def needs_dispatcher(self, values: Sequence[Any]) -> bool:
+        """Whether the call must go through the custom op. Raises for a call that can run neither way."""
+        tensors = [each for each in values if isinstance(each, torch.Tensor)]
+        if is_plain_call(tensors):
+            return is_tracked(tensors)
+        for tensor in tensors:
+            refuse_transforms(self.name, {"an argument": tensor})
+            if is_dtensor(tensor):
+                raise OperandError(f"{self.name} takes no DTensor. Pass each rank's part, from .to_local().")
+        return is_intercepted_call(tensors) or is_tracked(tensors)
+
+    def fill(self, arguments: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        self._launch_natively(*outputs, *arguments)
+        increment_versions(outputs)
