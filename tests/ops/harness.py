@@ -22,8 +22,8 @@ from ferrule.ops import (
     rounding,
     special,
 )
+from ferrule.ops.elementwise import FLOATS
 from ferrule.ops.groups import find
-from ferrule.ops.kernels import FLOATS
 
 from . import samples
 

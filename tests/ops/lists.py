@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrule.ops
-from ferrule.ops.kernels import USUAL
+from ferrule.ops.elementwise import USUAL
 from ferrule.ops.table import TABLE
 
 from .selection import some

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ferrule.ops import softmaxes
-from ferrule.ops.kernels import FLOATS, USUAL
+from ferrule.ops.elementwise import FLOATS, USUAL
 
 DTYPES = sorted(USUAL, key=lambda dtype: (dtype != torch.float32, dtype != torch.int64, str(dtype)))
 EDGES = [

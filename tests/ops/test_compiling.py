@@ -8,7 +8,7 @@ import torch
 from ferrule import FerruleError, ops
 from ferrule.errors import CompileError
 from ferrule.ops.table import TABLE
-from tests.generate.test_launches import compiled, meta
+from tests.codegen.test_launches import compiled, meta
 from tests.launch.helpers import library_calls, python_calls
 
 from . import samples

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from ferrule import FerruleError, ops
 from ferrule.errors import CompileError
 from ferrule.ops.table import TABLE
-from tests.generate.rows.conftest import tiny_tiles  # noqa: F401
+from tests.codegen.rows.conftest import tiny_tiles  # noqa: F401
 from tests.launch.helpers import library_calls, python_calls
 from tests.routing.scenarios import both
 

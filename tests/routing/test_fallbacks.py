@@ -9,8 +9,9 @@ import triton
 
 import ferrule
 from ferrule.errors import CompileError, OperandError
-from ferrule.routing import original, refusals, route
+from ferrule.routing import refusals, route
 from ferrule.routing.summary import Counts
+from ferrule.torch_api import operators
 from tests.routing import scenarios
 
 X = torch.arange(4.0)
@@ -189,7 +190,7 @@ def test_other_threads_run_while_a_copy_falls_back():
     deadline, interval = time.monotonic() + 20, sys.getswitchinterval()
 
     def watch():
-        while sys._current_frames()[me].f_code.co_filename != original.__file__ and time.monotonic() < deadline:
+        while sys._current_frames()[me].f_code.co_filename != operators.__file__ and time.monotonic() < deadline:
             time.sleep(0.001)
         seen.set()
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import ferrule
+from ferrule.codegen.definition import Generated
 from ferrule.errors import OperandError
-from ferrule.generate.calls import BaseCalls
 from ferrule.launch.layers import native
 from ferrule.ops.direct import direct_calls
 from ferrule.ops.table import TABLE
@@ -82,7 +82,7 @@ def test_keywords_keep_a_call_from_the_direct_operator():
 def test_direct_operators_are_generated_ones():
     functions = [function for entry in TABLE.values() for function in entry.overloads.values()]
     operators = [operator for function in functions for operator in direct_calls(function).operators.values()]
-    assert len(operators) > 100 and all(isinstance(operator._calls, BaseCalls) for operator in operators)
+    assert len(operators) > 100 and all(isinstance(operator._definition, Generated) for operator in operators)
 
 
 def test_an_outline_has_dtypes_and_options_but_no_sizes_or_numbers():

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ferrule.ops import (  # noqa: F401  (each adds its entries to the table)
+from ferrule.ops import (  # noqa: F401  (each adds to the table)
     activations,
     arithmetic,
     backwards,
     bits,
     comparisons,
     copies,
+    derivatives,
     elementary,
     extremes,
     foreach,
+    inline,
     norms,
     powers,
     reductions,
@@ -24,7 +26,10 @@ from ferrule.ops import (  # noqa: F401  (each adds its entries to the table)
 )
 from ferrule.ops.table import TABLE
 
-_FUNCTIONS = {name: function for entry in TABLE.values() for name, function in entry.functions().items()}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+for _entry in TABLE.values():
+    _FUNCTIONS |= (_functions := _entry.functions())
+    inline.declare_all(_entry, _functions)
 globals().update(_FUNCTIONS)
 __all__ = sorted(_FUNCTIONS)
 

@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule import math as fm
+from ferrule.codegen.rows.axes import axis_of
 from ferrule.errors import OperandError
-from ferrule.generate.rows.axes import axis_of
+from ferrule.ops.elementwise import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.numbers import check_fits, rounded, widened
 from ferrule.ops.shortcuts import logistic, normal_cdf
+from ferrule.torch_api.operators import prelu_kernel
 
 group = Group("Activations", "torch.nn.functional")
 aten = torch.ops.aten
@@ -63,7 +64,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _leaky_relu(input, negative_slope, out=input if inplace else None)
 
 
-@group.kernel("prelu", dtypes=FLOATS, check=same_dtype("prelu"), like=lambda *inputs: aten._prelu_kernel(*inputs))
+@group.kernel("prelu", dtypes=FLOATS, check=same_dtype("prelu"), like=lambda *inputs: prelu_kernel(*inputs))
 def _prelu(input: tl.tensor, weight: tl.tensor) -> tl.tensor:
     return tl.where(input > 0, input, input * weight)
 

@@ -7,11 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule import math as fm
+from ferrule.codegen.elements import negate
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.generate.elements import negate
 from ferrule.ops.direct import passes_to
+from ferrule.ops.elementwise import BITS, FLOATS, NUMBERS
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import BITS, FLOATS, NUMBERS
 
 group = Group("Arithmetic")
 _BOTH = "input other"

@@ -9,8 +9,8 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.errors import OperandError, UnsupportedError
 from ferrule.ops.activations import gelu_argument, halves, is_approximate, softplus_tanh
+from ferrule.ops.elementwise import FLOATS, NUMBERS, as_new, same_dtype
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, NUMBERS, as_new, same_dtype
 from ferrule.ops.numbers import rounded, widened
 
 group = Group("Backwards of activations", "torch.ops.aten")

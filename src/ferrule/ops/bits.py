@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from ferrule import math as fm
+from ferrule.ops.elementwise import BITS, INTEGERS
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import BITS, INTEGERS
 
 group = Group("Logic, bits and divisors")
 _BOTH = "input other"
@@ -53,7 +53,7 @@ def bitwise_not(input: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _is_within_word(count: tl.tensor) -> tl.tensor:
-    """Any other shift is undefined in Triton. In PyTorch it moves every bit out."""
+    """Whether the shift count is in range. Any other is undefined in Triton, and shifts every bit out in PyTorch."""
     return (count >= 0) & (count < count.dtype.primitive_bitwidth)
 
 
@@ -72,7 +72,7 @@ def bitwise_right_shift(input: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _euclid(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """A block goes on until its last element is done."""
+    """Euclid's algorithm. A block iterates until its slowest element is done."""
     a, b = tl.broadcast(tl.abs(x), tl.abs(y))
     while tl.max((b != 0).to(tl.int32)) != 0:
         a, b = tl.where(b == 0, a, b), fm.fmod(a, b)

@@ -30,7 +30,7 @@ def comparable(input: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def one_if_nonzero(input: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The type of `count` is wide enough for the total."""
+    """Uses the dtype of `count`, which is wide enough for the total."""
     return (input != 0).to(count.dtype)
 
 
@@ -71,7 +71,7 @@ def log_of_exponentials(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def one_sample(input: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The deviation of an infinity from itself is NaN."""
+    """The Welford state of one element. `input - input` makes the deviation of an infinity NaN."""
     return input, input - input, tl.full(input.shape, 1, input.dtype)
 
 
@@ -79,7 +79,7 @@ def one_sample(input: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 def add_moments(
     mean_a: tl.tensor, squares_a: tl.tensor, n_a: tl.tensor, mean_b: tl.tensor, squares_b: tl.tensor, n_b: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A state is the mean, the sum of squared deviations from it, and the count. Plain sums would cancel."""
+    """Welford's merge of (mean, sum of squared deviations, count). Plain sums of squares would cancel."""
     n, step = n_a + n_b, mean_b - mean_a
     shift = tl.where(n_b == 0, 0, step * tl.where(n_a == 0, 1, n_b / n))
     return mean_a + shift, squares_a + squares_b + shift * n_a * step, n

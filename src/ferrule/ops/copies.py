@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule import math as fm
+from ferrule.codegen.dtypes import STORABLE
+from ferrule.codegen.rows.axes import axis_of
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
-from ferrule.generate.buffers import StridedBuffer
-from ferrule.generate.dtypes import STORABLE
-from ferrule.generate.rows.axes import axis_of
+from ferrule.op.buffers import StridedBuffer
 from ferrule.ops.direct import passes_to
+from ferrule.ops.elementwise import Function, as_new
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import Function, as_new
 from ferrule.ops.numbers import check_fits
 from ferrule.ops.table import Entry, register
 
@@ -177,9 +177,9 @@ def _read_backwards(input: Tensor, dims: tuple[int, ...], out: Tensor | None) ->
     return as_new(result) if out is None else out
 
 
-@group.kernel("flip", dtypes=STORABLE, instead=_read_backwards)
+@group.kernel("flip", dtypes=STORABLE, row_axes=lambda input, dims: dims, instead=_read_backwards)
 def _flipped(input: tl.tensor, dims: tl.constexpr) -> tl.tensor:
-    """Only its types count: a flip is a copy from a view with negative strides."""
+    """Only the signature is used: a flip is a copy from a view with negative strides."""
     return input
 
 

@@ -1,15 +1,15 @@
-"""Which calls a function only passes on to a generated operator. Routing makes those without the function's frame."""
+"""Records the calls that a function only forwards to a generated operator, so that routing can skip its frame."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ferrule.generate.operator import Operator
+from ferrule.codegen.operator import Operator
 
 Function = Callable[..., Any]
 
 
 class Direct(NamedTuple):
-    """It covers calls whose only keyword, if any, is `selector`. The operator takes the positional arguments."""
+    """Covers calls whose only keyword, if any, is `selector`. The operator takes the positional arguments."""
 
     operators: dict[Any, Function]  # by that keyword's value, which is None if it is left out
     selector: str = ""
@@ -28,7 +28,7 @@ def direct_calls(function: Function) -> Direct:
 
 
 def passes_to(operator: Function | dict[Any, Function], selector: str = "") -> Callable[[Function], Function]:
-    """A decorator. With a selector, it takes an operator for each of that keyword's values."""
+    """Declares that the function forwards to `operator`, or with a selector to one for each value of that keyword."""
 
     def decorate(function: Function) -> Function:
         declare(function, Direct(operator if isinstance(operator, dict) else {None: operator}, selector))

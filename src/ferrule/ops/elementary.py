@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule import math as fm
+from ferrule.ops.elementwise import FLOATS
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS
 from ferrule.ops.shortcuts import hyperbolic_tangent, logistic
 
 group = Group("Exponentials, logarithms and trigonometry")

@@ -12,7 +12,7 @@ from ferrule.errors import ArgumentError
 from ferrule.math.arithmetic import larger, smaller
 from ferrule.ops.combines import comparable
 from ferrule.ops.comparisons import maximum, minimum
-from ferrule.ops.kernels import NUMBERS, Function
+from ferrule.ops.elementwise import NUMBERS, Function
 from ferrule.ops.reductions import group
 from ferrule.ops.rows import Dims, make_reduction
 
@@ -24,7 +24,7 @@ def _lowest(dtype: tl.dtype) -> Any:
 
 @triton.jit
 def _entrant(x: tl.tensor, index: tl.tensor, BEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A NaN enters as the best value with its index made negative, so it wins every tie and combining is spared it."""
+    """Maps NaN to the best value with a negative index, so that it wins every tie and `combine` needs no NaN test."""
     if x.dtype.is_floating():
         return tl.where(x != x, BEST, x), tl.where(x != x, index | _lowest(index.dtype), index)
     else:
@@ -71,19 +71,17 @@ def _along(function: Function) -> Function:
     return lambda input, dim, keepdim, dtype: function(input, () if dim is None else dim, keepdim)
 
 
-def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) -> tuple[Function, Function, Function]:
-    """For `amax`, `argmax` and `max`, or their opposites."""
+def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) -> tuple[Function, ...]:
+    """For `amax`, `argmax`, `max` along a dimension and all forms of `max`, or their opposites."""
     theirs, start = getattr(torch, name), (worst, math.inf)
     values = make_reduction(f"a{name}", plain, worst, comparable, filled=True, like=_along(getattr(torch, f"a{name}")))
-    # Of a NaN, its gradient differs from that of amax.
+    # A separate operator, since for a NaN its gradient differs from amax's.
     whole = make_reduction(name, plain, worst, comparable, filled=True, like=lambda input, *options: theirs(input))
     rules: dict[str, Any] = {"single": True, "filled": True}
     places = make_reduction(
         f"arg{name}", indexed, start, entrant, _place, outputs="ALWAYS_LONG", dtypes=NUMBERS, **rules
     )
-    both = make_reduction(
-        name, indexed, start, entrant, _value_and_place, outputs="DEFAULT ALWAYS_LONG", like=_along(theirs), **rules
-    )
+    both = make_reduction(name, indexed, start, entrant, _value_and_place, outputs="DEFAULT ALWAYS_LONG", **rules)
     named, elementwise = getattr(torch.return_types, name), maximum if name == "max" else minimum
 
     def any_form(input: Tensor, dim: Any, keepdim: bool, other: Tensor | None, out: Any) -> Any:
@@ -95,11 +93,11 @@ def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) ->
             raise ArgumentError(f"{name} takes a tensor alone, with dim and keepdim, or with another tensor.")
         return whole(input, out=out) if other is None else elementwise(input, other, out=out)
 
-    return values, places, any_form
+    return values, places, both, any_form
 
 
-largest, _argmax, _max = _kernels("max", larger, _first_largest, _for_largest, -math.inf)
-smallest, _argmin, _min = _kernels("min", smaller, _first_smallest, _for_smallest, math.inf)
+largest, _argmax, max_along, _max = _kernels("max", larger, _first_largest, _for_largest, -math.inf)
+smallest, _argmin, min_along, _min = _kernels("min", smaller, _first_smallest, _for_smallest, math.inf)
 
 
 @group.function()

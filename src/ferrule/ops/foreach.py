@@ -1,4 +1,4 @@
-"""PyTorch's `_foreach_` operators: the kernels of the plain ones, over lists.
+"""PyTorch's `_foreach_` operators: the single-tensor operators' kernels, applied over lists.
 
 Each function here takes the list to write, or None, and then PyTorch's arguments.
 """
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ferrule.codegen.list_binding import bind_lists, in_turn
+from ferrule.codegen.lists.calls import ListCalls
+from ferrule.codegen.lists.reductions.calls import ReductionCalls
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.generate.lists.arguments import bind_lists, in_turn
-from ferrule.generate.lists.calls import ListCalls
-from ferrule.generate.lists.reductions.calls import ReductionCalls
 from ferrule.ops import arithmetic, comparisons, copies, extremes, powers, statistics
-from ferrule.ops.kernels import Function
+from ferrule.ops.elementwise import Function
 from ferrule.ops.table import Entry, register
 
 Tensors = Sequence[Tensor]
@@ -26,13 +26,13 @@ _GROUP = "Lists of tensors"
 _IN_A_GRAPH = "Items that need a gradient have a launch each. In place, each is checked only when it is reached."
 _ONE_STORAGE = "Results share a storage. Items that need a gradient have launches of their own."
 _BINARY = "Scalar List ScalarList"
-# What PyTorch calls the last argument in some of an operator's forms.
+# PyTorch's names for the last argument in some overloads.
 _SYNONYMS = frozenset({"scalar", "scalars", "weights"})
 
 
 @functools.cache
 def _over_lists(kernel: Any) -> ListCalls:
-    return ListCalls(kernel._calls)
+    return ListCalls(kernel._definition)
 
 
 def _is_tracked(value: Any) -> bool:
@@ -41,7 +41,7 @@ def _is_tracked(value: Any) -> bool:
 
 def _run(kernel: Any, out: Out, *inputs: Any) -> Any:
     if out is not None and torch.is_grad_enabled() and any(map(_is_tracked, inputs)):
-        schema = kernel._calls.schema  # The plain operators know how to update a tensor that is in a graph.
+        schema = kernel._definition.schema  # The plain operators know how to update a tensor that is in a graph.
         return in_turn(kernel, schema, bind_lists(schema, inputs, {"out0": out}))
     return _over_lists(kernel)(inputs, {"out0": out})
 
@@ -67,7 +67,7 @@ def _function(name: str, core: Function, in_place: bool) -> Function:
 
 
 def _kernel(function: Function, in_place: bool) -> Function:
-    """ATen returns a list, and nothing for an update."""
+    """Adapts the result for ATen, which expects a list, or None from an in-place overload."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         found = function(*args, **kwargs)
@@ -100,12 +100,12 @@ def _shared(name: str, value: Any) -> Any:
 
 
 def _number(name: str, value: Any) -> Any:
-    """Where an operator has no form for one tensor, PyTorch takes a 0-dim one as a number."""
+    """Where an operator has no overload for a tensor, PyTorch takes a 0-dim one as a number."""
     return _shared(name, value).item() if isinstance(value, Tensor) else value
 
 
 def _integers(tensors: Tensors, numbers: Any) -> Iterable[tuple[Tensor, int]]:
-    """The items whose number is an int. Some checks depend on its value, which a plan does not."""
+    """The items whose number is an int. Some checks need its value, which is not in a plan's key."""
     if isinstance(numbers, list | tuple):
         return [pair for pair in zip(tensors, numbers, strict=False) if type(pair[1]) is int]
     return [(tensor, numbers) for tensor in tensors] if type(numbers) is int else []
@@ -210,7 +210,7 @@ def copy(out: Out, self: Tensors, src: Tensors, non_blocking: bool = False) -> A
 
 @functools.cache
 def _reducing(kernel: Any) -> ReductionCalls:
-    return ReductionCalls(kernel._calls, kernel._calls.stages)
+    return ReductionCalls(kernel._definition, kernel._definition.stages)
 
 
 def _reduction(form: str) -> Callable[[Function], Function]:
@@ -232,6 +232,6 @@ def norm(out: None, self: Tensors, ord: Any = 2, dtype: torch.dtype | None = Non
 
 @_reduction("default")
 def max(out: None, self: Tensors) -> Any:
-    if torch.is_grad_enabled() and _is_tracked(self):  # Of a NaN, its gradient differs from that of amax.
+    if torch.is_grad_enabled() and _is_tracked(self):  # For a NaN, max's gradient differs from amax's.
         return map(extremes.max, self)
     return _reducing(extremes.largest)((self,), {})

@@ -13,7 +13,7 @@ from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.ops import combines
 from ferrule.ops.combines import add, average
-from ferrule.ops.kernels import FLOATS, Function
+from ferrule.ops.elementwise import FLOATS, Function
 from ferrule.ops.rows import make_reduction
 from ferrule.ops.softmaxes import group
 
@@ -64,7 +64,7 @@ def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[
 def _layer_terms(
     input: tl.tensor, grad: tl.tensor, mean: tl.tensor, rstd: tl.tensor, weight: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Their sums along a row enter the input's gradient. Across rows, unweighted, they are those of the parameters."""
+    """The terms whose row sums enter the input's gradient. Unweighted, their column sums are dweight and dbias."""
     scaled = _scaled(grad, weight)
     return scaled * ((input - mean) * rstd), scaled
 
@@ -123,7 +123,7 @@ def _check_layer(input: Tensor, eps: float, weight: Any, bias: Any, shape: Any, 
 
 
 def _backward_kernels(name: str, sums: tuple[Any, Any, Any], finalize: Any, then: Any, outputs: str) -> list[Function]:
-    """For the input's gradient, and for those of the parameters, whose dtype is `dtype`."""
+    """Two reductions: for the input's gradient, and for the parameters' gradients, whose dtype is `dtype`."""
 
     def check(input: Tensor, grad: Tensor, *others: Any) -> None:
         *statistics, weight, shape, _, _ = others
@@ -244,7 +244,7 @@ _rms_norm = make_reduction(
 
 def _native_layer_norm(input: Tensor, shape: Shape, weight: Any, bias: Any, eps: float) -> Any:
     output, mean, rstd = _layer_norm(input, eps, weight, bias, tuple(shape), True)
-    if input.is_cpu:  # where PyTorch's backward wants the statistics in the dtype of the parameters
+    if input.is_cpu:  # there PyTorch's backward wants the statistics in the parameters' dtype
         dtype = next(each.dtype for each in (weight, bias, input) if each is not None)
         mean, rstd = mean.to(dtype), rstd.to(dtype)
     return output, mean, rstd
@@ -254,11 +254,6 @@ def _fused_rms_norm(input: Tensor, shape: Shape, weight: Tensor | None, eps: flo
     if eps is None:
         eps = _DOUBLE_EPSILON if input.dtype == torch.float64 else _SINGLE_EPSILON
     return _rms_norm(input, eps, weight, tuple(shape), True)
-
-
-def _writable(output: Tensor) -> Any:
-    """Autograd keeps the output with the statistics, but no backward reads it. This alias has a version of its own."""
-    return torch.ops.aten._unsafe_view(output, output.shape)
 
 
 def _not_a_shape(name: str, shape: Any) -> ArgumentError:
@@ -271,13 +266,11 @@ def layer_norm(
 ) -> Any:
     if not isinstance(normalized_shape, tuple | list):
         raise _not_a_shape("layer_norm", normalized_shape)
-    output = _layer_norm(input, eps, weight, bias, tuple(normalized_shape), True)[0]
-    return _writable(output) if output.requires_grad else output
+    return _layer_norm(input, eps, weight, bias, tuple(normalized_shape), True)[0]
 
 
 @group.function(module="torch.nn.functional", overloads={"_fused_rms_norm.default": _fused_rms_norm})
 def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None) -> Any:
     if not isinstance(normalized_shape, tuple | list):
         raise _not_a_shape("rms_norm", normalized_shape)
-    output = _fused_rms_norm(input, normalized_shape, weight, eps)[0]
-    return _writable(output) if output.requires_grad else output
+    return _fused_rms_norm(input, normalized_shape, weight, eps)[0]

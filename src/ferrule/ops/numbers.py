@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ferrule import math as fm
 from ferrule.errors import OperandError
-from ferrule.ops.kernels import FLOATS, INTEGERS
+from ferrule.ops.elementwise import FLOATS, INTEGERS
 
 # An unsigned type also takes a negative int, which wraps.
 _RANGES: dict[object, tuple[float, float]] = {
@@ -35,5 +35,5 @@ def widened(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded(number: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """A limit takes the tensor's dtype before it is compared with the elements."""
+    """Rounds a threshold to the tensor's dtype, before it is compared with the elements."""
     return widened(fm.cast(number, like.dtype))

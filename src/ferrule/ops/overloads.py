@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ferrule.ops.direct import declare, direct_calls
+from ferrule.torch_api.operators import has_kernel, has_kernel_for, schemas_of
 
 Function = Callable[..., Any]
 
@@ -25,7 +26,7 @@ def in_place(name: str, function: Function) -> Function:
 
 
 def _adapted(function: Function, keywords: list[str], count: int, outputs: list[str]) -> Function:
-    """ATen passes `keywords` by position, after the first `count`, and has its own names for the outputs."""
+    """ATen passes `keywords` by position, after the first `count` arguments, and uses other names for `out`."""
 
     def adapted(*args: Any, **kwargs: Any) -> Any:
         if outputs:
@@ -37,14 +38,14 @@ def _adapted(function: Function, keywords: list[str], count: int, outputs: list[
 
 
 def _has_kernels(schema: torch.FunctionSchema) -> bool:
-    """The others are TorchScript's, or decompose above autograd: a kernel of their own would lose their gradients."""
+    """False for TorchScript's overloads, and for composites, which would lose their gradients if given a kernel."""
     name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
-    return torch._C._dispatch_has_kernel(name) and (has("CPU") or not has("CompositeImplicitAutograd"))
+    has = functools.partial(has_kernel_for, name)
+    return has_kernel(name) and (has("CPU") or not has("CompositeImplicitAutograd"))
 
 
 class Overloads(Mapping[str, Function]):
-    """Those of `aten::NAME` and `aten::NAME_` whose arguments the function takes. They are looked up on first use."""
+    """The overloads of `aten::NAME` and `aten::NAME_` whose arguments the function takes, found on first use."""
 
     def __init__(self, name: str, function: Function, inplace: Function | None = None) -> None:
         self._name, self._function, self._inplace = name, function, inplace
@@ -62,7 +63,7 @@ class Overloads(Mapping[str, Function]):
     def _found(self) -> dict[str, Function]:
         found = {}
         for name, function in ((self._name, self._function), (f"{self._name}_", self._inplace)):
-            for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+            for schema in schemas_of(f"aten::{name}"):
                 if function and _has_kernels(schema) and (served := self._serve(schema, function)):
                     found[f"{name}.{schema.overload_name or 'default'}"] = served
         return found

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ferrule import math as fm
 from ferrule.errors import OperandError
+from ferrule.ops.elementwise import BITS, FLOATS
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import BITS, FLOATS
 
 group = Group("Powers and roots")
-# A product or a root computes these, so each has a kernel of its own.
+# These powers are a multiplication or a root, so each gets a specialized kernel.
 CHEAP_EXPONENTS = (2, 3, 0.5, -0.5, -1, -2)
 
 

@@ -11,8 +11,8 @@ from ferrule.errors import OperandError
 from ferrule.math.arithmetic import larger, smaller
 from ferrule.ops import combines
 from ferrule.ops.direct import passes_to
+from ferrule.ops.elementwise import FLOATS, Function
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, Function
 from ferrule.ops.rows import Dims, make_reduction
 
 group = Group("Reductions")
@@ -43,7 +43,7 @@ def _truth(input: tl.tensor) -> tl.tensor:
 
 
 def _for_truth(name: str, combine: Any, identity: int) -> Function:
-    """`dtype` is that of the result."""
+    """Builds `all` or `any`. Its `dtype` is the result's, and does not convert the input."""
 
     def result(input: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> torch.dtype | None:
         if dtype not in (None, torch.bool, torch.uint8):
@@ -53,14 +53,16 @@ def _for_truth(name: str, combine: Any, identity: int) -> Function:
     kernel = make_reduction(name, combine, identity, _truth, outputs="ALWAYS_BOOL", result=result)
 
     def run(input: Tensor, dim: Dims, keepdim: bool, out: Tensor | None) -> Any:
-        if dim in ((), []) and isinstance(input, Tensor):  # Here that means no dimension, and not all of them.
+        if dim in ((), []) and isinstance(input, Tensor):  # Here an empty dim means no dimension, not all.
             input, dim, keepdim = input.unsqueeze(-1), -1, False
         return kernel(input, dim, keepdim, getattr(out, "dtype", None), out=out)
 
     return run
 
 
-_sum = make_reduction("sum", combines.add, 0, outputs="INT_TO_LONG", out="decides", like=_with_dtype(torch.sum))
+_sum = make_reduction(
+    "sum", combines.add, 0, outputs="INT_TO_LONG", out="decides", adds_rows=True, like=_with_dtype(torch.sum)
+)
 _mean = make_reduction(
     "mean", combines.add, 0, None, combines.average, dtypes=FLOATS, out="decides", like=_with_dtype(torch.mean)
 )

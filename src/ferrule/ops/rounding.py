@@ -1,4 +1,4 @@
-"""Rounding, and replacing what is not finite."""
+"""Rounding, and replacing NaN and infinities."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ferrule import math as fm
 from ferrule.errors import UnsupportedError
+from ferrule.ops.elementwise import FLOATS, NUMBERS
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, NUMBERS
 
 group = Group("Rounding")
 _DECIMALS = "decimals must lie between -308 and 308."

@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 import torch
 
+from ferrule.codegen.definition import GeneratedCall
+from ferrule.codegen.operands import Operand, Strided
+from ferrule.codegen.operator import Operator
+from ferrule.codegen.reduction import OverRows
+from ferrule.codegen.results import Results
+from ferrule.codegen.rows.axes import RowOptions, options_of
+from ferrule.codegen.rows.stages import COUNT, INDEX, OPTION_COUNT, REDUCTION_OPTIONS, SCAN_OPTIONS, Stage, Stages
+from ferrule.codegen.schema import Input, Limits, Output, Promotion, Schema
 from ferrule.errors import ArgumentError, DimensionError, OperandError, UnsupportedError
-from ferrule.generate.gradients import Backward, WithOutputs
-from ferrule.generate.operands import Operand, Strided
-from ferrule.generate.operator import Operator
-from ferrule.generate.results import Results
-from ferrule.generate.rows.axes import options_of
-from ferrule.generate.rows.operators import RowCalls
-from ferrule.generate.rows.planner import Plan
-from ferrule.generate.rows.stages import COUNT, INDEX, OPTION_COUNT, REDUCTION_OPTIONS, SCAN_OPTIONS, Stage, Stages
-from ferrule.generate.schema import Input, Limits, Output, Promotion, Schema
-from ferrule.ops.kernels import USUAL, Function, Rules, input_of, torch_backward, update_in_graph
+from ferrule.op.autograd import Backward, is_tracked
+from ferrule.ops.elementwise import USUAL, Function, Rules, input_of, torch_backward, update_in_graph
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.guards import MISSING
 
@@ -27,12 +27,13 @@ MOST_DIMENSIONS = 64
 
 @dataclass(frozen=True)
 class RowRules:
-    """What PyTorch asks of a call. Each function takes the inputs, then `dim`, `keepdim` or `reverse`, and `dtype`."""
+    """PyTorch's rules for a call. Each function takes the inputs, then `dim`, `keepdim` or `reverse`, and `dtype`."""
 
-    outputs: str = "DEFAULT"  # the promotion of each, from the first input
-    dtypes: Collection[torch.dtype] = USUAL  # for that input, after `dtype=`
+    outputs: str = "DEFAULT"  # each output's promotion, from the first input
+    dtypes: Collection[torch.dtype] = USUAL  # allowed for the first input, after `dtype=`
     single: bool = False  # whether `dim` cannot be a tuple
-    filled: bool = False  # whether a row needs an element
+    adds_rows: bool = False  # whether the results for a row's shards sum to the row's result
+    filled: bool = False  # whether an empty row is an error
     out: Literal["same", "decides", "casts"] = "same"  # what the dtype of `out=` does. "decides" makes it `dtype=`
     check: Function | None = None  # raises. It may look at types and layouts, but not at values
     dims: Function | None = None  # gives the dimensions, where `dim` carries something else
@@ -44,7 +45,7 @@ class RowRules:
 def _backward(schema: Schema, rules: RowRules) -> Backward | None:
     formula, own = rules.like and torch_backward(schema, rules.like, by_position=True), rules.backward
     if not formula or not own:
-        return formula
+        return formula and Backward(formula)
 
     def run(grads: Sequence[Any], kept: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
         if torch.is_grad_enabled():
@@ -52,19 +53,34 @@ def _backward(schema: Schema, rules: RowRules) -> Backward | None:
         found = own(grads[0], wanted, *kept)
         return [found[position] for position in wanted]
 
-    return WithOutputs(run)
+    # Only the statistics are read, so the caller may overwrite the first output.
+    count = len(schema.inputs)
+    read = set(range(count + len(schema.outputs))) - {count}
+    return Backward(run, lambda wanted: read, with_outputs=True, recordable=True, first_gradient_only=True)
 
 
-class _CheckedRowCalls(RowCalls):
+def _library_name(stages: Stages, rules: RowRules) -> str:
+    """The handle's name. An operator may have several kernels, which differ in their functions and rules."""
+    names = "+".join(function.__name__ for function in stages.functions)
+    return f"ops.{stages.schema.name}.{names}" + ".filled" * rules.filled
+
+
+def _with_tuples(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Turns lists into tuples: the rules expect dims as tuples, and ATen passes lists."""
+    return tuple(tuple(each) if isinstance(each, list) else each for each in args)
+
+
+class _CheckedRows(OverRows):
     def __init__(self, stages: Stages, rules: RowRules) -> None:
-        super().__init__(stages, _backward(stages.schema, rules))
-        self.rules, self.count = rules, len(stages.schema.inputs)
+        super().__init__(stages, _backward(stages.schema, rules), _library_name(stages, rules))
+        self.rules, self.count, self.adds_rows = rules, len(stages.schema.inputs), rules.adds_rows
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return super().bind(_with_tuples(args), kwargs)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(each, list) for each in args):  # the rules know dimensions as tuples
-            args = tuple(tuple(each) if isinstance(each, list) else each for each in args)
-            if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args):
-                return self(*args, **kwargs)  # a backward must not keep a list that the caller may change
+        if any(isinstance(each, list) for each in args) and is_tracked(args):
+            return self(*_with_tuples(args), **kwargs)  # a backward must not keep a list that the caller may change
         out: Any = kwargs.get("out")
         tracked = isinstance(out, torch.Tensor) and out.requires_grad and torch.is_grad_enabled()
         if tracked and self.stages.is_scan and out is args[0] and args[3:] in ((None,), (out.dtype,)):
@@ -72,7 +88,7 @@ class _CheckedRowCalls(RowCalls):
         return super().resolve(key, args, kwargs)
 
     def _as_generated(self, values: tuple[Any, ...], dtype: Any = None) -> tuple[Any, ...]:
-        """With the options as the generator means them."""
+        """The values, with `dim` and `dtype` translated to the generator's meaning."""
         first, inputs = self.count - OPTION_COUNT, values[: self.count]
         dim, flag, given = inputs[first:]
         options = self.rules.dims(*inputs) if self.rules.dims else dim, flag, None if self.rules.result else given
@@ -98,12 +114,12 @@ class _CheckedRowCalls(RowCalls):
         if rules.filled and (empty := [axis for axis in dims if input.shape[axis] == 0]):
             raise DimensionError(f"{name}: dimension {empty[0]} has no elements, so there is no result.")
 
-    def infer(self, values: tuple[Any, ...], operands: tuple[Operand, ...], default: torch.dtype) -> Results:
+    def results(self, values: tuple[Any, ...], operands: tuple[Operand, ...]) -> Results:
         self._check(values, operands)
         rules, inputs, outputs = self.rules, operands[: self.count], operands[self.count :]
-        # The outputs' dtypes are judged below, by stricter or looser rules than the generator's.
+        # The outputs' dtypes are checked below, by stricter or looser rules than the generator's.
         blank = tuple(each._replace(dtype=torch.float64) if isinstance(each, Strided) else each for each in outputs)
-        results = super().infer(self._as_generated(values), inputs + blank, default)
+        results = super().results(self._as_generated(values), inputs + blank)
         if rules.result and (dtype := rules.result(*values[: self.count])):
             results = results._replace(typings=tuple(each._replace(result=dtype) for each in results.typings))
         for output, (result, _) in zip(outputs, results.typings, strict=True):
@@ -111,13 +127,13 @@ class _CheckedRowCalls(RowCalls):
                 continue
             if rules.out == "decides" and values[self.count - 1] is None:
                 self._check_dtype(output.dtype, rules.dtypes)
-                return super().infer(self._as_generated(values, output.dtype), operands, default)
+                return super().results(self._as_generated(values, output.dtype), operands)
             if rules.out != "casts" or not torch.can_cast(result, output.dtype):
                 raise OperandError(f"{self.schema.name}: the output must have the dtype {result}, not {output.dtype}.")
         return results
 
-    def plan(self, values: tuple[Any, ...], operands: tuple[Operand, ...], results: Results) -> Plan:
-        return super().plan(self._as_generated(values), operands, results)
+    def options(self, call: GeneratedCall) -> RowOptions:
+        return options_of(self.stages, self._as_generated(call.values), len(call.results.shape))
 
 
 def _stage(function: JITFunction | None, leading: int) -> Stage | None:
@@ -153,11 +169,11 @@ def make_reduction(
 ) -> Operator:
     """As `ferrule.reduction`, with the options of `RowRules`. Parameters are annotated as for `make_kernel`."""
     rules = RowRules(**options)
-    return Operator(_CheckedRowCalls(_stages(name, False, combine, identity, (map, finalize, then), rules), rules))
+    return Operator(_CheckedRows(_stages(name, False, combine, identity, (map, finalize, then), rules), rules))
 
 
 def make_scan(
     name: str, combine: Any, identity: Any, map: Any = None, finalize: Any = None, **options: Any
 ) -> Operator:
     rules = RowRules(**options)
-    return Operator(_CheckedRowCalls(_stages(name, True, combine, identity, (map, None, finalize), rules), rules))
+    return Operator(_CheckedRows(_stages(name, True, combine, identity, (map, None, finalize), rules), rules))

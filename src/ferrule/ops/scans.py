@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ferrule.ops import combines
 from ferrule.ops.combines import comparable
+from ferrule.ops.elementwise import FLOATS, Function
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, Function
 from ferrule.ops.rows import make_scan
 
 group = Group("Scans")

@@ -1,4 +1,4 @@
-"""Shorter formulas for results that are rounded to a half type, where libdevice's would outlast the memory traffic.
+"""Fast approximations for half-precision results, where libdevice's functions would make a kernel compute-bound.
 
 Each takes x in its tensor's dtype, and returns fp32 or fp64.
 """
@@ -17,7 +17,7 @@ def _logistic(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def logistic(x: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """As accurate as the dtype of `like` needs."""
+    """sigmoid(x), as accurate as the dtype of `like` needs."""
     return _logistic(widened(x)) if like.dtype.primitive_bitwidth == 16 else fm.sigmoid(x)
 
 

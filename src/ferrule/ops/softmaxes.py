@@ -11,8 +11,8 @@ from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.ops import combines
 from ferrule.ops.combines import quick_exp
+from ferrule.ops.elementwise import FLOATS, Function
 from ferrule.ops.groups import Group
-from ferrule.ops.kernels import FLOATS, Function
 from ferrule.ops.rows import make_reduction
 
 group = Group("Softmax and norms")
@@ -59,7 +59,7 @@ def _log_share_gradient(total: tl.tensor, grad_output: tl.tensor, output: tl.ten
 
 
 def _backward_kernel(name: str, map: Any, then: Any) -> Function:
-    """`dtype` is that of the result."""
+    """Builds a softmax backward. Its `dtype` is the result's, and does not convert the inputs."""
 
     def check(grad_output: Tensor, output: Tensor, *options: Any) -> None:
         if (grad_output.shape, grad_output.dtype) != (output.shape, output.dtype):
@@ -72,27 +72,19 @@ def _backward_kernel(name: str, map: Any, then: Any) -> Function:
     return make_reduction(name, combines.add, 0, map, None, then, like=like, **rules)
 
 
-def _forward_kernel(name: str, finalize: Any, then: Any, gradient: Function) -> Function:
+def _forward_kernel(name: str, finalize: Any, then: Any) -> Function:
     def check(input: Tensor, dim: int | None, *options: Any) -> None:
         if dim is None:
             raise ArgumentError(f"{name}: dim must be a whole number, not None.")
 
-    def like(input: Tensor, dim: int, keepdim: bool, dtype: torch.dtype | None) -> Any:
-        return getattr(torch, name)(input, dim, dtype)
-
-    def backward(grad: Tensor, wanted: Any, input: Tensor, dim: int, keepdim: bool, dtype: Any, output: Tensor) -> Any:
-        return [gradient(grad, output, dim, False, dtype and input.dtype)]
-
     state = combines.add_exponentials, combines.NO_EXPONENTIALS, combines.one_exponential
-    return make_reduction(
-        name, *state, finalize, then, dtypes=FLOATS, single=True, check=check, like=like, backward=backward
-    )
+    return make_reduction(name, *state, finalize, then, dtypes=FLOATS, single=True, check=check)
 
 
 _gradient = _backward_kernel("_softmax_backward_data", _weighted, _share_gradient)
 _log_gradient = _backward_kernel("_log_softmax_backward_data", _unweighted, _log_share_gradient)
-_softmax = _forward_kernel("softmax", _peak_and_inverse, _share, _gradient)
-_log_softmax = _forward_kernel("log_softmax", _peak_and_log, _log_share, _log_gradient)
+_softmax = _forward_kernel("softmax", _peak_and_inverse, _share)
+_log_softmax = _forward_kernel("log_softmax", _peak_and_log, _log_share)
 
 
 def _for_aten(name: str, kernel: Function) -> Function:

@@ -91,7 +91,7 @@ def _scaled_bessel(size: tl.tensor, unscaled: tl.tensor, ORDER: tl.constexpr) ->
 
 @triton.jit
 def _unless_infinite(x: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """PyTorch's Bessel functions give NaN there."""
+    """NaN where x is infinite, as PyTorch's Bessel functions give."""
     return tl.where(fm.isinf(x), float("nan"), value)
 
 

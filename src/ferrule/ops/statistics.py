@@ -13,7 +13,7 @@ from ferrule.errors import ArgumentError, OperandError
 from ferrule.math.arithmetic import larger, smaller
 from ferrule.ops import combines
 from ferrule.ops.combines import add
-from ferrule.ops.kernels import FLOATS, Function
+from ferrule.ops.elementwise import FLOATS, Function
 from ferrule.ops.reductions import group
 from ferrule.ops.rows import Dims, make_reduction
 
@@ -145,7 +145,7 @@ _negative_norm = _norm(None, add, 0, _power, _inverse_power, filled=True)
 
 
 def norm_of_order(name: str, ord: Any) -> tuple[Function, tuple[float, ...]]:
-    """The operator, and what it takes between the input and `dim`."""
+    """The operator for this order, and the arguments that it takes between the input and `dim`."""
     if not isinstance(ord, int | float):
         raise (OperandError if isinstance(ord, complex) else ArgumentError)(f"{name}: ord cannot be {ord!r}.")
     for special, kernel in _NORMS.items():

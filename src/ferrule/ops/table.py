@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ferrule.errors import SettingError
+from ferrule.ops.autocast import with_autocast
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Each callable raises a `FerruleError` for what is invalid or unsupported, before it writes anything."""
+    """One operator. Each callable raises a `FerruleError` for a bad or unsupported call, before it writes anything."""
 
     name: str
     group: str  # a heading of the manual
     mirrors: str  # such as "torch.add"
-    function: Callable[..., Any]  # with the signature of that
+    function: Callable[..., Any]  # with the signature of PyTorch's function
     # By names such as "add.Tensor" and "relu.default". Each is a Python kernel, to be called with grad mode off.
     overloads: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     exceptions: Sequence[str] = ()  # sentences on how it differs from PyTorch's
@@ -22,9 +23,9 @@ class Entry:
     aliases: Sequence[str] = ()
 
     def functions(self) -> dict[str, Callable[..., Any]]:
-        """What it adds to `ferrule.ops`."""
+        """The functions that this entry adds to `ferrule.ops`, by name."""
         names = (self.name, *self.aliases)
-        found = dict.fromkeys(names, self.function)
+        found = dict.fromkeys(names, with_autocast(self.name, self.function))
         return found | {f"{name}_": self.inplace for name in names if self.inplace}
 
 

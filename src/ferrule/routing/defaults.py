@@ -1,4 +1,4 @@
-"""What `ferrule.enable()` routes when it is not told. The suite `models` measures each operator against PyTorch's.
+"""The operators that `ferrule.enable()` routes by default. The suite `models` measures each against PyTorch's.
 
 Each is no slower on the GPU in any layout measured, and much faster in one that models often use. The others that were
 measured gain only on rare layouts, which does not pay for the host time that routing adds to every call. That includes

@@ -10,7 +10,7 @@ Names = str | Iterable[str]
 
 
 def _meanings() -> dict[str, list[str]]:
-    """An operator's name wins over a group's."""
+    """Maps each accepted name to its operators. An operator's name wins over a group's."""
     groups: dict[str, list[str]] = {}
     for entry in table.TABLE.values():
         groups.setdefault(entry.group.lower(), []).append(entry.name)

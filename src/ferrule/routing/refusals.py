@@ -1,6 +1,6 @@
-"""Remembers the valid calls that an operator refused, so that the next like them goes straight to PyTorch.
+"""Caches the valid calls that an operator refused, so that similar calls go straight to PyTorch.
 
-A call that is wrongly taken for one of these still gets the right result.
+A false match still gets the right result.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ferrule.errors import CompileError
+from ferrule.torch_api.tensor_kinds import is_zero_tensor
 
 MOST = 512
 
@@ -27,7 +28,7 @@ def _tensors(values: Call) -> Iterator[Tensor]:
 def details(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         frozen = value.is_inference() and not torch.is_inference_mode_enabled()
-        return value.dtype, value.shape, value.stride(), value._is_zerotensor(), frozen
+        return value.dtype, value.shape, value.stride(), is_zero_tensor(value), frozen
     return tuple(map(details, value)) if isinstance(value, list | tuple) else value
 
 
@@ -43,8 +44,8 @@ def holds_for_any_layout(values: Call, error: Exception) -> bool:
 
 class Refusals:
     def __init__(self) -> None:
-        # For each outline, which csrc/routes.c makes of the dtypes, devices and options: the reason, or one for each
-        # layout that has been refused.
+        # Keyed by outline, csrc/routes.c's hash of the dtypes, devices and options. The value is the reason, or a dict
+        # with a reason for each refused layout.
         self.known: dict[int, str | dict[Hashable, str]] = {}
         self._count = 0
 

@@ -1,4 +1,4 @@
-"""Puts routes into PyTorch's dispatcher, and takes them out."""
+"""Registers routes with PyTorch's dispatcher, and removes them."""
 
 import time
 import warnings
@@ -9,10 +9,11 @@ import torch
 from ferrule.ops.table import Entry
 from ferrule.routing.original import Overload
 from ferrule.routing.route import Route
+from ferrule.torch_api.operators import unregister
 
 GRACE_SECONDS = 30
 
-# Another thread may have picked a kernel and be waiting for the GIL. PyTorch would free the kernel under it.
+# Removed kernels, kept for a while: another thread may have picked one and be waiting for the GIL.
 _retired: deque[tuple[float, list[object]]] = deque()
 
 
@@ -47,4 +48,4 @@ class Registration:
         while _retired and _retired[0][0] < now - GRACE_SECONDS:
             _retired.popleft()
         _retired.append((now, self._kernels))
-        self._library._destroy()
+        unregister(self._library)

@@ -5,17 +5,17 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from ferrule.errors import FerruleError, summarize
-from ferrule.launch.dynamo import frames, hidden_from_dynamo
 from ferrule.launch.layers import native
-from ferrule.launch.tensors import address_of
 from ferrule.log import warn_once
 from ferrule.ops.direct import direct_calls
 from ferrule.routing import refusals, wrapping
 from ferrule.routing.original import Overload
 from ferrule.routing.summary import Counts
+from ferrule.torch_api import autograd, modes
+from ferrule.torch_api.abi import address_of
+from ferrule.torch_api.dynamo import current_callback, hidden_from_dynamo
 
 MOST_REASONS = 16
 INVALID = "PyTorch refuses the call too"
@@ -32,7 +32,7 @@ class _Refusal(NamedTuple):
 
 
 class Route(native.Route):
-    """Calls are served in csrc/routes.c, which asks these methods about whatever it has not met before."""
+    """csrc/routes.c serves the calls, and calls these methods for errors and for new reasons to fall back."""
 
     def __init__(self, operator: str, overload: Overload, key: str, function: Callable[..., Any]) -> None:
         self.operator, self.overload = operator, overload
@@ -51,17 +51,17 @@ class Route(native.Route):
             written=overload.versioned,
             refused=self._refusals.known,
             fallbacks=self._fallbacks,
-            forward_ad=vars(forward_ad),
+            forward_ad=autograd.FORWARD_AD,
             dual=DUAL,
             bypassed=BYPASSED,
-            mode_count=torch._C._len_torch_dispatch_stack,
-            dynamo_callback=frames.get_eval_frame_callback,
-            set_versions=torch._C._autograd._unsafe_set_version_counter,
+            mode_count=modes.dispatch_mode_count,
+            dynamo_callback=current_callback,
+            set_versions=autograd.set_versions,
             grad_mode=(address_of("grad_mode_is_enabled"), address_of("grad_mode_set_enabled")),
         )
 
     def take_counts(self) -> Counts:
-        """Those since the last time. Nothing is reset, so a call in another thread is not lost."""
+        """The counts since the last call. The counters are never reset, so another thread's calls are not lost."""
         before, self._taken = self._taken, Counts(self.routed, dict(self._fallbacks))
         return Counts(self._taken.routed - before.routed, Counter(self._taken.fallbacks) - Counter(before.fallbacks))
 
@@ -80,7 +80,7 @@ class Route(native.Route):
         return reasons.get(refusals.details((*args, *kwargs.values())))
 
     def describe(self, error: BaseException, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Refusal | None:
-        """None to raise it: a fault may have left an argument half written, and a want of memory may pass."""
+        """None re-raises the error: a failure may have half written an argument, and out-of-memory may pass."""
         expected = isinstance(error, FerruleError)
         passing = isinstance(error, torch.OutOfMemoryError | MemoryError | Warning)
         if not isinstance(error, Exception) or (not expected and (self.overload.writes or passing)):

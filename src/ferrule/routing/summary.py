@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Counts:
-    """The calls of one operator: those that ferrule ran, and those that PyTorch ran, by reason."""
+    """Call counts of one operator: the calls that ferrule ran, and by reason the calls that fell back."""
 
     routed: int = 0
     fallbacks: Mapping[str, int] = field(default_factory=dict)

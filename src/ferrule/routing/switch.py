@@ -15,7 +15,7 @@ _registered: dict[str, dict[str, Registration]] = {device: {} for device in _KEY
 
 
 def _collect(device: str) -> None:
-    """Credits the calls since the last time to each routing that is in force."""
+    """Adds the calls since the last collection to each routing that is in force."""
     for name, registration in _registered[device].items():
         counts = sum((route.take_counts() for route in registration.routes), Counts())
         for routing in _in_force if counts.routed or counts.fallbacks else ():
@@ -24,7 +24,7 @@ def _collect(device: str) -> None:
 
 
 def _apply(device: str) -> None:
-    """For each operator, the newest routing that names it decides."""
+    """Updates the registrations. For each operator, the newest routing that names it decides."""
     wanted: set[str] = set()
     for routing in _in_force:
         if routing.device == device:
@@ -76,7 +76,7 @@ class Routing:
 def enable(include: Names | None = None, exclude: Names | None = None, *, device: str = "cuda") -> Routing:
     """Route PyTorch's operators to ferrule's. In a `with` statement, only for the block.
 
-    include  names of operators or groups, "default" or "all"; by default, those that are measured to be no loss
+    include  names of operators or groups, "default" or "all"; by default, the operators measured to be no slower
     exclude  names that PyTorch keeps, even if an earlier call routed them
     device   "cuda", or "cpu" to route CPU tensors through the interpreter, which is slow but needs no GPU
     """

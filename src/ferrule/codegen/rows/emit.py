@@ -1,0 +1,202 @@
+"""Generates the entry point of a reduction or scan, and the step functions that wrap the user's functions."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from ferrule.codegen import costs, emit, walks
+from ferrule.codegen.emit import OutputSpec, Parameter
+from ferrule.codegen.rows import chain, places, reducing, scanning, states
+from ferrule.codegen.rows.forms import RowForm
+from ferrule.codegen.rows.stages import COUNT, INDEX, Stage, Stages
+from ferrule.triton_api import JITFunction
+
+# A split reduction is two launches, "parts" and "merge". A split scan is one, "chained".
+Phase = Literal["whole", "looped", "parts", "merge", "chained"]
+
+_HELPERS = (
+    *(walks.unravel, walks.round_down, walks.offset_of),
+    *(places.locate, places.run_from, places.inside, places.peel, places.edges_of),
+    *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
+    *(states.merged, states.through_scalars, states.state_types),
+    *(reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.save_part, reducing.load_parts),
+    *(scanning.block_indices, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
+)
+
+
+class RowSpec(NamedTuple):
+    """The kernel's specification. With the stages, it determines the generated code."""
+
+    parameters: tuple[Parameter, ...]  # the inputs without the options, then the outputs
+    results: tuple[OutputSpec, ...]
+    form: RowForm  # has a pattern for each tensor, then one for the index if a function takes it
+    numbers: tuple[str, ...]
+    phase: Phase
+    strategy: str  # the suffix of the kernel's name
+    overlapped: bool = False  # PDL: the merge kernel starts while the parts still run, and waits for them
+
+
+def extra_parameters(is_scan: bool, phase: Phase) -> list[str]:
+    """The kernel parameters that follow `numbers`."""
+    shared = {"parts": ["scratch", "parts", "steps"], "merge": ["scratch", "parts", "steps"], "chained": ["scratch"]}
+    slots = ["SLOTS"] * (phase in ("merge", "chained"))
+    return [*shared.get(phase, ()), "ROWS", "BLOCK", *slots, *["REVERSE"] * is_scan]
+
+
+def _tuple(items: Iterable[object]) -> str:
+    listed = list(map(str, items))
+    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
+
+
+def _literal(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+class _Writer:
+    def __init__(self, stages: Stages, spec: RowSpec) -> None:
+        self.stages, self.spec, self.form = stages, spec, spec.form
+        self.operands = emit.operand_names(len(spec.parameters), len(spec.results))
+        self.tensors = [at for at, each in enumerate(spec.parameters) if each.dtype and not each.by_value]
+
+    def _strides(self, tensor: int) -> tuple[str, str]:
+        """The text of a tensor's strides across the rows, and along them."""
+        pattern, rank = self.form.patterns[tensor], self.form.along_rank
+        strides = [f"stride{tensor}_{axis}" if known is None else known for axis, known in enumerate(pattern)]
+        return _tuple(strides[rank:]), _tuple(strides[:rank])
+
+    def _offsets(self, tensor: int, vectors: bool) -> str:
+        form = self.form
+        vector = form.vector if vectors and form.patterns[tensor][form.leading_axis] == 1 else 1
+        lengths = f"{vector}, 1" if form.outer else f"1, {vector}"
+        if form.ragged and vector > 1:
+            return f"locate(across, (at,), {', '.join(self._strides(tensor))}, {lengths}, head)"
+        return f"locate(across, along, {', '.join(self._strides(tensor))}, {lengths})"
+
+    def row_start(self) -> str:
+        """The text of a ragged row's offset in the vectorized tensors."""
+        tensor = next(at for at, pattern in enumerate(self.form.patterns) if pattern[0] == 1)
+        return f"offset_of(unravel(tile, {self._divisors()['across']}), {self._strides(tensor)[0]}, 0)"
+
+    def _reads(self, vectors: bool) -> list[str]:
+        found, inputs = [], self.tensors[: -len(self.spec.results)]
+        repeats = [pattern.count(0) for pattern in self.form.patterns[: len(inputs)]]
+        for tensor, position in enumerate(inputs):
+            options = emit.storage_options(self.spec.parameters[position])
+            options += ", EVICTION=EVICTION" * (repeats[tensor] == min(repeats))  # broadcast inputs stay cached
+            found.append(f"read({self.operands[position]}, {self._offsets(tensor, vectors)}, mask, mask{options})")
+        return [*found, self._offsets(len(self.tensors), vectors=False)] if self.stages.uses_index else found
+
+    def _value(self, name: str) -> str:
+        if name in (INDEX, COUNT):
+            return f"values[{len(self.tensors) - len(self.spec.results)}]" if name == INDEX else "length"
+        return self._input([each.name for each in self.stages.inputs].index(name))
+
+    def _input(self, position: int) -> str:
+        source = f"values[{self.tensors.index(position)}]" if position in self.tensors else self.operands[position]
+        return emit.converted(source, self.spec.results[0].conversions[position])
+
+    def _call(self, function: str, stage: Stage | None, before: str) -> str:
+        if stage is None:
+            return before
+        arguments = [f"*{before}"] * (function != "map_function") + [self._value(name) for name in stage.named]
+        return f"tupled({function}({', '.join(arguments)}))"
+
+    def _writes(self, source: str, indices: range, vectors: bool, options: str = "") -> list[str]:
+        results, found = self.spec.results, []
+        for pick, index in enumerate(indices):
+            position = len(self.operands) - len(results) + index
+            offsets = self._offsets(self.tensors.index(position), vectors)
+            value = emit.written(f"{source}[{pick}]", self.spec.parameters[position], results[index])
+            found.append(f"write({self.operands[position]}, {offsets}, mask, {value}{options})")
+        return found
+
+    def _divisors(self) -> dict[str, str]:
+        axes, rank = range(len(self.form.patterns[0])), self.form.along_rank
+        return {
+            name: _tuple(f"(size{axis}, multiplier{axis}, shift{axis})" for axis in group[:-1])
+            for name, group in {"along": axes[:rank], "across": axes[rank:]}.items()
+        }
+
+    def steps(self) -> str:
+        stages, spec = self.stages, self.spec
+        variants = {"": True, "_edges": False} if self.form.ragged else {"": True}
+        plain = "" if stages.map else _tuple(map(self._input, range(len(stages.identity))))
+        # Streaming stores leave room in the cache for the rows that will be read again.
+        streaming = ', CACHING=".cs"' * (not stages.is_scan and spec.phase != "whole")
+        signature = [
+            name if each.dtype else emit.declared(name, each)
+            for name, each in zip(self.operands, spec.parameters, strict=True)
+        ]
+        return emit.fill(
+            "rows/steps",
+            is_scan=stages.is_scan,
+            ragged=self.form.ragged,
+            signature=[*signature, *spec.numbers, *["head"] * self.form.ragged],
+            divisors=self._divisors(),
+            reads={suffix: self._reads(vectors) for suffix, vectors in variants.items()},
+            state=self._call("map_function", stages.map, plain),
+            identity=list(map(_literal, stages.identity)),
+            reduced=self._call("finalize_function", stages.finalize, "state"),
+            reduced_count=stages.finalize.returned if stages.finalize else len(stages.identity),
+            reduced_writes=self._writes("reduced", range(stages.full_outputs, len(spec.results)), False),
+            results=self._call("then_function", stages.then, "reduced"),
+            full_writes={
+                suffix: self._writes("results", range(stages.full_outputs), vectors, streaming)
+                for suffix, vectors in variants.items()
+            },
+        )
+
+
+def stem_of(stages: Stages) -> str:
+    """The prefix of the operator's kernel names."""
+    name = stages.schema.name
+    return name if name.isascii() and name.isidentifier() else "scan" if stages.is_scan else "reduction"
+
+
+def render_steps(stages: Stages, spec: RowSpec) -> str:
+    return _Writer(stages, spec).steps()
+
+
+def visible_names(stages: Stages) -> dict[str, Any]:
+    """The globals of the generated steps and entry point."""
+    visible = {helper.__name__: helper for helper in _HELPERS} | {"combine": stages.combine}
+    named = {"map": stages.map, "finalize": stages.finalize, "then": stages.then}
+    return visible | {f"{name}_function": stage.function for name, stage in named.items() if stage}
+
+
+def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
+    """The kernel's name and text."""
+    writer, form, name = _Writer(stages, spec), spec.form, f"{stem_of(stages)}_{spec.strategy}"
+    extra = extra_parameters(stages.is_scan, spec.phase)
+    numbers = [*spec.numbers, *(each for each in extra if each in ("parts", "steps"))]
+    by_value = [operand for operand, each in zip(writer.operands, spec.parameters, strict=True) if each.by_value]
+    types = {each: f": {emit.number_type(each, form.index_bits)}" for each in numbers}
+    return name, emit.fill(
+        "rows/entry",
+        name=name,
+        form=form,
+        phase=spec.phase,
+        is_scan=stages.is_scan,
+        mapped=stages.then is not None,
+        steps=writer.steps(),
+        names=[*writer.operands, *spec.numbers, *["head"] * form.ragged],
+        row_start=form.ragged and writer.row_start(),
+        overlapped=spec.overlapped,
+        unspecialized=[*by_value, *numbers],
+        parameters=[
+            *map(emit.declared, writer.operands, spec.parameters),
+            *(each + types.get(each, ": tl.constexpr" * each.isupper()) for each in [*spec.numbers, *extra]),
+        ],
+        lanes=1 if form.outer or form.invariant else form.vector,
+        eviction=None if stages.full_outputs else '"evict_first"',
+    )
+
+
+def build(stages: Stages, spec: RowSpec) -> JITFunction:
+    kernel = emit.define(*render(stages, spec), visible_names(stages))
+    reads, writes = spec.phase != "merge", spec.phase != "parts"
+    functions = [stage.function for stage, used in ((stages.map, reads), (stages.then, writes)) if stage and used]
+    moved = ("in",) * (reads or stages.then is not None) + ("out",) * writes
+    kernel.launch_metadata = costs.declaration_of_rows([stages.combine] * reads + functions, moved)
+    kernel._ferrule_home = stages.combine.__module__
+    return kernel

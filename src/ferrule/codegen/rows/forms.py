@@ -1,0 +1,76 @@
+"""Splits a layout of rows into the kernel's specialization, called its form, and its run-time arguments."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ferrule.codegen.rows.axes import Rows
+from ferrule.codegen.rows.tiling import Tiling
+from ferrule.codegen.tiles import VECTOR_BYTES
+from ferrule.codegen.traversal import divisor_numbers
+from ferrule.op.layout import Ints
+from ferrule.symbolic.symbols import select
+
+# A tensor's strides, first along the rows and then across. Each is 0, 1 or, as None, a run-time argument.
+Pattern = tuple[int | None, ...]
+
+
+class RowForm(NamedTuple):
+    """The facts about a layout that are compiled into the kernel. No size is among them."""
+
+    along_rank: int
+    patterns: tuple[Pattern, ...]
+    outer: bool
+    vector: int
+    index_bits: int
+    invariant: bool
+    # Rows may start unaligned. The elements before a row's first whole vector and after its last are peeled.
+    ragged: bool = False
+
+    @property
+    def leading_axis(self) -> int:
+        """The axis along which loads and stores are vectorized."""
+        return self.along_rank if self.outer else 0
+
+
+def all_strides(rows: Rows) -> list[Ints]:
+    return [along + across for along, across in zip(rows.along.strides, rows.across.strides, strict=True)]
+
+
+def is_outer(rows: Rows, leader: int) -> bool:
+    along, across = (abs(layout.strides[leader][0]) for layout in rows)
+    return across != 0 and (along == 0 or across < along)
+
+
+def patterns_of(rows: Rows, known: bool) -> tuple[Pattern, ...]:
+    firsts = 0, len(rows.along.sizes)
+    return tuple(
+        tuple(each if known and each in (0, axis in firsts) else None for axis, each in enumerate(strides))
+        for strides in all_strides(rows)
+    )
+
+
+def with_vectors(rows: Rows, form: RowForm, itemsizes: Sequence[int], tile: Tiling, may_peel: bool) -> RowForm:
+    """Chooses the vector width. `itemsizes` is for the full-shaped tensors, which come first."""
+    axis, tensors = form.leading_axis, zip(all_strides(rows), form.patterns, itemsizes, strict=False)
+    running = [(strides, VECTOR_BYTES // itemsize) for strides, pattern, itemsize in tensors if pattern[axis] == 1]
+    longest = min(max((length for _, length in running), default=1), tile.rows if form.outer else tile.block)
+    others = [stride for strides, _ in running for stride in strides[:axis] + strides[axis + 1 :]]
+    bits = functools.reduce(operator.or_, others, longest | (rows.along.sizes + rows.across.sizes)[axis])
+    vector = bits & -bits  # the greatest common divisor, since `longest` is a power of two
+    may_peel = may_peel and form.along_rank == 1 and not form.outer and tile.walk != "whole" and tile.rows == 1
+    if may_peel and vector < longest and all(strides == running[0][0] for strides, _ in running):
+        return form._replace(vector=longest, ragged=True)
+    return form._replace(vector=vector)
+
+
+def numbers_of(rows: Rows, form: RowForm) -> dict[str, int]:
+    numbers = {"rows": math.prod(rows.across.sizes), "length": math.prod(rows.along.sizes)}
+    for first, layout in ((0, rows.along), (form.along_rank, rows.across)):
+        for axis, size in enumerate(layout.sizes[:-1], first):
+            numbers |= divisor_numbers(axis, select(size == 0, 1, size), form.index_bits)
+    for tensor, (strides, pattern) in enumerate(zip(all_strides(rows), form.patterns, strict=True)):
+        numbers |= {f"stride{tensor}_{axis}": strides[axis] for axis, known in enumerate(pattern) if known is None}
+    return numbers

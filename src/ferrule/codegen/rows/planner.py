@@ -1,0 +1,198 @@
+"""From a call's operands to the launches that serve a reduction or scan."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ferrule.codegen.emit import OutputSpec, Parameter
+from ferrule.codegen.operands import Operand, Strided
+from ferrule.codegen.planner import computations, converted, parameters_of, slot_of
+from ferrule.codegen.results import Results
+from ferrule.codegen.rows import chain, emit, forms, tiling
+from ferrule.codegen.rows.axes import RowOptions, Rows, index_strides, rows_of, strides_beside_rows
+from ferrule.codegen.rows.emit import Phase, RowSpec
+from ferrule.codegen.rows.forms import RowForm
+from ferrule.codegen.rows.stages import Stages
+from ferrule.codegen.rows.tiling import RowProblem, Tiling
+from ferrule.hardware import properties
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.launch.spans import reach
+from ferrule.op.layout import Ints, Layout, expanded_strides, spread_strides
+from ferrule.symbolic.symbols import pinned
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+# AMD's warps are twice as wide, and a program has at most 1,024 threads everywhere.
+_WARP = 64 if torch.version.hip else 32
+
+
+class RowLaunch(NamedTuple):
+    spec: RowSpec
+    programs: int
+    constants: dict[str, Any]  # the parameters after the scratch, and the launch options
+
+
+class RowPlan(NamedTuple):
+    numbers: dict[str, int]
+    launches: tuple[RowLaunch, ...]
+    scratch_words: int
+    rows: Rows
+    lengths: Ints  # of the dimensions that a row runs through
+
+
+def processors_of(device: torch.device) -> int:
+    """The number of SMs, or 1 for the interpreter, which runs one program at a time."""
+    return (properties.device(device).multiprocessors or 1) if device.type == "cuda" else 1
+
+
+def overlaps_launches(device: torch.device) -> bool:
+    return device.type == "cuda" and "pdl" in properties.device(device).features
+
+
+def _strategy(tile: Tiling, outer: bool) -> str:
+    if tile.walk == "whole":
+        return "small_outer" if outer else "row"
+    return "outer" if outer and tile.walk == "looped" else tile.walk
+
+
+def _index_bits(rows: Rows, tile: Tiling) -> int:
+    """The index width, 32 or 64. Indices run up to a tile past the end, and a scan prefetches one block further."""
+    sizes = rows.along.sizes + rows.across.sizes
+    farthest = [abs(end) for strides in forms.all_strides(rows) for end in reach(sizes, strides)]
+    farthest += math.prod(rows.across.sizes) + tile.rows, math.prod(rows.along.sizes) + (tile.steps + 2) * tile.block
+    return 32 if max(farthest) < 2**31 else 64
+
+
+class RowPlanner:
+    def __init__(self, stages: Stages) -> None:
+        self.stages = stages
+        self.kernel = functools.cache(functools.partial(emit.build, stages))
+
+    def _rows(self, tensors: Sequence[Strided], shape: Ints, dims: Ints, invariant: bool) -> tuple[Rows, int]:
+        """The layout of the rows, and the leader: the largest input, whose memory order the kernel follows."""
+        stages, inputs = self.stages, len(tensors) - len(self.stages.schema.outputs)
+        full = inputs + stages.full_outputs
+        strides = [expanded_strides(each.view, shape) for each in tensors[:full]]
+        strides += [strides_beside_rows(each.view, shape, dims) for each in tensors[full:]]
+        moving = [math.prod(size for size, stride in zip(shape, each, strict=True) if stride) for each in strides]
+        leader = max(range(max(inputs, 1)), key=moving.__getitem__)
+        strides += [index_strides(shape, dims)] * stages.uses_index
+        return rows_of(shape, strides, dims, leader, by_index=invariant), leader
+
+    def _typed(
+        self, operands: Sequence[Operand], results: Results
+    ) -> tuple[tuple[Parameter, ...], tuple[OutputSpec, ...], list[Strided]]:
+        """The kernel's parameters, how each output is computed, and the tensors in memory."""
+        stages = self.stages
+        parameters = parameters_of(stages.schema, operands, results)
+        pairs = zip(operands, parameters, strict=True)
+        tensors = [operand for operand, parameter in pairs if isinstance(operand, Strided) and not parameter.by_value]
+        computed = computations(stages.functions, stages.schema, parameters, results, exact=True)
+        return stages.without_options(parameters), computed, tensors
+
+    def plan(
+        self, operands: Sequence[Operand], results: Results, options: RowOptions, invariant: bool, shrink: int = 1
+    ) -> RowPlan:
+        """`operands` ends with the outputs, as allocated or resized. `shrink` divides the tile."""
+        stages, schema = self.stages, self.stages.schema
+        parameters, computed, tensors = self._typed(operands, results)
+        rows, leader = self._rows(tensors, results.shape, options.dims, invariant)
+        inputs = len(tensors) - len(schema.outputs)
+        wide = any(steps and steps[-1].itemsize == 8 for steps in computed[0].conversions)
+        problem = RowProblem(
+            rows=math.prod(rows.across.sizes),
+            length=math.prod(rows.along.sizes),
+            outer=forms.is_outer(rows, leader),
+            itemsize=tensors[leader].dtype.itemsize,
+            words=(len(stages.identity) if stages.is_scan else max(inputs, 1)) * (1 + wide),
+            processors=processors_of(results.device),
+        )
+        if stages.is_scan:
+            tile, plain = tiling.tile_scan(problem, invariant), problem.is_small or invariant
+        else:
+            tile, plain = tiling.tile_reduction(problem, stages.then is not None, invariant), problem.is_small
+        if shrink > 1:
+            tile = tiling.shrunk(problem, tile, shrink, is_scan=stages.is_scan, invariant=invariant)
+        # A scan's order of combining follows its block's register layout, which known strides would change.
+        patterns = forms.patterns_of(rows, known=not plain)
+        form = RowForm(
+            len(rows.along.sizes), patterns, problem.outer and not plain, 1, _index_bits(rows, tile), invariant
+        )
+        itemsizes = [each.dtype.itemsize for each in tensors[: inputs + stages.full_outputs]]
+        form = forms.with_vectors(rows, form, itemsizes, tile, may_peel=not (stages.is_scan or invariant))
+        numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
+        spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
+        if tile.walk == "split" and not stages.is_scan:
+            spec = spec._replace(overlapped=overlaps_launches(results.device))
+        lengths = tuple(results.shape[dim] for dim in options.dims)
+        return RowPlan(numbers, *self._launches(spec, problem, tile, options.flag), rows, lengths)
+
+    def fallback(self, operands: Sequence[Operand], results: Results, options: RowOptions) -> RowPlan:
+        """For any sizes, in an export: no axis is merged, every stride is an argument, and each row takes a loop."""
+        stages, shape, dims = self.stages, results.shape, options.dims
+        parameters, computed, tensors = self._typed(operands, results)
+        full = len(tensors) - len(stages.schema.outputs) + stages.full_outputs
+        strides = [spread_strides(each.view, len(shape)) for each in tensors[:full]]
+        strides += [strides_beside_rows(each.view, shape, dims) for each in tensors[full:]]
+        strides += [index_strides(shape, dims)] * stages.uses_index
+
+        def group(axes: Sequence[int]) -> Layout:
+            picked = [tuple(each[axis] for axis in reversed(axes)) for each in (shape, *strides)]
+            return Layout(picked[0] or (1,), tuple(each or (0,) for each in picked[1:]))
+
+        rows = Rows(group(dims), group([axis for axis in range(len(shape)) if axis not in dims]))
+        form = RowForm(len(rows.along.sizes), forms.patterns_of(rows, known=False), False, 1, 64, False)
+        numbers = forms.numbers_of(rows, form)
+        spec = RowSpec(parameters, computed, form, tuple(numbers), "looped", "looped")
+        problem = RowProblem(numbers["rows"], numbers["length"], False, 0, 0, 0)
+        return RowPlan(numbers, *self._launches(spec, problem, tiling.FALLBACK, options.flag), rows, ())
+
+    def _launches(
+        self, spec: RowSpec, problem: RowProblem, tile: Tiling, reverse: bool
+    ) -> tuple[tuple[RowLaunch, ...], int]:
+        """The launches, and the size of their scratch memory in words."""
+        stages, tiles = self.stages, cdiv(problem.rows, tile.rows)
+        warps = min(tile.num_warps, 1024 // _WARP)
+        known = {"parts": tile.parts, "steps": tile.steps, "ROWS": tile.rows, "BLOCK": tile.block, "REVERSE": reverse}
+
+        def launch(phase: Phase, programs: int, num_warps: int = warps, **changes: int) -> RowLaunch:
+            names = (name for name in emit.extra_parameters(stages.is_scan, phase) if name != "scratch")
+            constants = {name: (known | changes)[name] for name in names} | {"num_warps": num_warps}
+            # FMA fusion differs between binaries, which would break batch invariance.
+            constants["enable_fp_fusion"] = not spec.form.invariant
+            if spec.overlapped and phase == "merge":
+                constants["launch_pdl"] = True
+            strategy = "merge" if phase == "merge" else spec.strategy
+            return RowLaunch(spec._replace(phase=phase, strategy=strategy), programs, constants)
+
+        if tile.walk != "split":
+            return (launch(tile.walk, tiles),), 0
+        if stages.is_scan:
+            slots = max(warps * _WARP // tile.rows, min(tiling.WINDOW // tile.rows, warps * _WARP), 2)
+            words = chain.board_words(tiles, tile.rows, tile.parts, slots, len(stages.identity))
+            return (launch("chained", tiles * tile.parts, SLOTS=slots),), words
+        slots = next_power_of_2(tile.parts)
+        if stages.then:  # each part's program repeats the merge, then maps its share of the rows
+            merge = launch("merge", tiles * tile.parts, SLOTS=slots)
+        else:
+            narrower = min(tile.rows, max(tiling.MERGED_TILE // slots, 1))
+            merge = launch("merge", cdiv(problem.rows, narrower), 4, ROWS=narrower, SLOTS=slots)
+        return (launch("parts", tiles * tile.parts), merge), len(stages.identity) * tile.parts * problem.rows
+
+    def add(
+        self,
+        planned: RowPlan,
+        described: Sequence[Operand],
+        device: torch.device,
+        plan: LaunchPlan,
+        operands: list[Value],
+    ) -> None:
+        passed, parameters = self.stages.without_options, planned.launches[0].spec.parameters
+        arguments = converted(plan, map(slot_of, passed(described), parameters), passed(operands))
+        scratch = []
+        if planned.scratch_words:
+            scratch = [plan.allocate((planned.scratch_words,), (1,), torch.int64, device, zeroed=self.stages.is_scan)]
+        for spec, programs, constants in planned.launches:
+            plan.launch(self.kernel(spec), (programs,), *arguments, *planned.numbers.values(), *scratch, **constants)

@@ -1,0 +1,101 @@
+"""The loops of a reduction, and the scratch memory that holds the partial states of a split row.
+
+`steps.py.jinja` generates `fetch`, `begin`, `pad`, `fold` and `apply` for each operator.
+"""
+
+import triton
+import triton.language as tl
+
+from ferrule.codegen.rows.places import inside, run_from
+from ferrule.codegen.rows.states import from_bits, identity_state, merged, narrowed, to_bits
+
+
+@triton.jit
+def block_state(
+    pad: tl.constexpr, fold: tl.constexpr, state: tl.tuple, start: tl.tensor, length: tl.tensor, LANES: tl.constexpr
+) -> tl.tuple:
+    """Pads a block's state past `length`, a multiple of LANES. Rows past the last need none, as they are not stored."""
+    if LANES > 1:
+        state = narrowed(fold, state, LANES)
+    return pad(state, (start + tl.arange(0, state[0].shape[1]) * LANES < length)[None, :])
+
+
+@triton.jit
+def reduce_loop(
+    fetch: tl.constexpr,
+    begin: tl.constexpr,
+    pad: tl.constexpr,
+    combine: tl.constexpr,
+    fold: tl.constexpr,
+    arguments: tl.tuple,
+    like: tl.tuple,
+    row: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> tl.tuple:
+    """Combines the blocks from `first` up to `end` elementwise, into one block of states."""
+    state = identity_state(pad, like, row.shape[0], BLOCK // LANES)
+    for step in tl.range(first, end, num_stages=1):
+        at = run_from(step, BLOCK)
+        mask = inside(row, at, rows, length)
+        fresh = begin(fetch(row, at, mask, EVICTION, *arguments), mask, *arguments)
+        state = merged(combine, state, block_state(pad, fold, fresh, step * BLOCK, length, LANES))
+    return state
+
+
+@triton.jit
+def map_loop(
+    fetch: tl.constexpr,
+    apply: tl.constexpr,
+    arguments: tl.tuple,
+    reduced: tl.tuple,
+    row: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The second pass over a row. It runs backwards, to start with the blocks most likely still in the cache."""
+    for step in tl.range(0, end - first, num_stages=1):
+        at = run_from(end - 1 - step, BLOCK)
+        mask = inside(row, at, rows, length)
+        apply(reduced, fetch(row, at, mask, "evict_first", *arguments), row, at, mask, *arguments)
+
+
+@triton.jit
+def _words(
+    scratch: tl.tensor, PIECE: tl.constexpr, row: tl.tensor, rows: tl.tensor, part: tl.tensor, parts: tl.tensor
+) -> tl.tensor:
+    return scratch + (PIECE * parts + part) * rows + row[:, None]
+
+
+@triton.jit
+def save_part(
+    scratch: tl.tensor, state: tl.tuple, row: tl.tensor, rows: tl.tensor, part: tl.tensor, parts: tl.tensor
+) -> None:
+    for piece in tl.static_range(len(state)):
+        tl.store(_words(scratch, piece, row, rows, part, parts), to_bits(state[piece]), (row < rows)[:, None])
+
+
+@triton.jit
+def load_parts(
+    pad: tl.constexpr,
+    scratch: tl.tensor,
+    like: tl.tuple,
+    row: tl.tensor,
+    rows: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
+) -> tl.tuple:
+    mask = inside(row, part, rows, parts)
+    state = ()  # type: tl.tuple
+    for piece in tl.static_range(len(like)):
+        bits = tl.load(_words(scratch, piece, row, rows, part[None, :], parts), mask)
+        state = state + (from_bits(bits, like[piece].dtype),)
+    return pad(state, mask)

@@ -1,0 +1,148 @@
+"""How rows are shared among programs. The sizes here come from sweeps on an H100."""
+
+from typing import Literal, NamedTuple
+
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+# "whole": a row fits in one block. "looped": a program steps through its rows. "split": several programs share a row.
+RowWalk = Literal["whole", "looped", "split"]
+
+TILE = 2048
+LONGEST_WHOLE = 8192
+# An operator that maps each row after reducing it saves a read by keeping the row in registers. Past this length, one
+# program fills an SM and nothing hides its latency, so reading again from the cache is faster.
+LONGEST_KEPT = 16384
+LOOPED_TILE, REREAD_TILE = 8192, 16384
+OUTER_ROWS = 64
+# In an outer reduction, one thread reduces a whole row of up to this length.
+SHORT_OUTER = 8
+PROGRAMS_PER_PROCESSOR = {"inner": 8, "outer": 8, "mapped": 2}
+# A second launch costs more than this many steps of a loop.
+FEWEST_STEPS_TO_SPLIT = 8
+MOST_PARTS = 2048
+MERGED_TILE = 2048
+INVARIANT_BLOCK, INVARIANT_STEPS, INVARIANT_PARTS = 1024, 32, 512
+SCAN_TILE, CHAINED_TILE = 4096, 8192
+# The look-back window: how many earlier aggregates a program of a split scan reads at once.
+WINDOW = 1024
+# Up to these sizes launch overhead dominates, so one binary serves every layout.
+SMALL_LENGTH, SMALL_ROWS = 128, 1024
+# A tile that must shrink first loses length, down to this, and then rows.
+SHORTEST_SHRUNK = 32
+
+
+class RowProblem(NamedTuple):
+    rows: int
+    length: int
+    outer: bool  # adjacent elements belong to different rows
+    itemsize: int  # of the largest input
+    words: int  # how many registers an element occupies, roughly
+    processors: int
+
+    @property
+    def is_small(self) -> bool:
+        return self.length <= SMALL_LENGTH and self.rows <= SMALL_ROWS
+
+
+class Tiling(NamedTuple):
+    walk: RowWalk
+    rows: int  # of a tile
+    block: int  # the tile's length along a row
+    num_warps: int
+    parts: int = 1  # programs that share a row
+    steps: int = 1  # blocks in each part
+
+
+# The tiling for rows whose number and length are not known.
+FALLBACK = Tiling("looped", 4, 512, 4)
+
+
+def _within(size: int, longest: int) -> int:
+    return int(min(next_power_of_2(max(size, 1)), max(longest, 1)))
+
+
+def _floor_power(number: int) -> int:
+    return 1 << (max(number, 1).bit_length() - 1)
+
+
+def _tiling(problem: RowProblem, rows: int, block: int, parts: int = 1, per_thread: int = 16) -> Tiling:
+    steps = max(cdiv(problem.length, block), 1)
+    share = cdiv(steps, parts)
+    walk: RowWalk = "whole" if steps == 1 else "looped" if share == steps else "split"
+    return Tiling(walk, rows, block, min(max(rows * block // (32 * per_thread), 1), 32), cdiv(steps, share), share)
+
+
+def _parts(problem: RowProblem, rows: int, block: int, kind: str) -> int:
+    tiles, steps = cdiv(problem.rows, rows), cdiv(problem.length, block)
+    wanted = _floor_power(problem.processors * PROGRAMS_PER_PROCESSOR[kind]) // tiles
+    most = 2 * MERGED_TILE // rows if kind == "mapped" else MOST_PARTS
+    parts: int = max(min(wanted, steps // 2, most), 1) if steps >= FEWEST_STEPS_TO_SPLIT else 1
+    return parts
+
+
+def _invariant(problem: RowProblem) -> Tiling:
+    """The block and the steps fix the order of combining, so both depend on the row length alone."""
+    block = _within(problem.length, INVARIANT_BLOCK)
+    parts = min(cdiv(problem.length, block * INVARIANT_STEPS), INVARIANT_PARTS)
+    rows = max(TILE // block, 16) if problem.outer else SMALL_LENGTH // block
+    return _tiling(problem, _within(problem.rows, rows), block, max(parts, 1))
+
+
+def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling:
+    """`mapped` says that the operator makes a second pass over each row."""
+    if invariant:
+        tile = _invariant(problem)
+        # Triton would give a row kept in registers the layout of the tree's result, which can take thousands of them.
+        return tile._replace(walk="looped") if mapped and tile.walk == "whole" else tile
+    if problem.is_small:
+        return _tiling(problem, TILE // SMALL_LENGTH, SMALL_LENGTH)
+    length, longest = next_power_of_2(max(problem.length, 1)), LONGEST_WHOLE
+    if problem.outer:
+        if length <= SHORT_OUTER:
+            return _tiling(problem, _within(problem.rows, TILE // problem.itemsize), length)._replace(num_warps=4)
+        rows = _within(problem.rows, max(OUTER_ROWS, TILE // length))
+        if mapped and length * min(rows, 32) <= longest:
+            return _tiling(problem, min(rows, longest // length), length, per_thread=32)
+        block = _within(length, TILE * (1 + mapped) // rows)
+        parts = _parts(problem, rows, block, "mapped" if mapped else "outer")
+        return _tiling(problem, rows, block, parts, 16 * (1 + mapped))
+    if length <= (max(LONGEST_KEPT // _floor_power(problem.words), longest) if mapped else longest):
+        return _tiling(
+            problem, _within(problem.rows, TILE // (1 + mapped) // length), length, per_thread=max(length // 512, 16)
+        )
+    block = REREAD_TILE if mapped and problem.rows * 2 >= problem.processors else LOOPED_TILE
+    if problem.rows >= 2 * problem.processors:
+        return _tiling(problem, 1, block)
+    return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped" if mapped else "inner"))
+
+
+def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:
+    """In a split scan each program takes one block."""
+    shrink = _floor_power(problem.words)
+    length = next_power_of_2(problem.length)
+    if invariant:
+        block = _within(max(length, SMALL_LENGTH), SCAN_TILE // shrink)
+        steps = cdiv(problem.length, block)
+        return _tiling(problem, 1, block, steps if steps > INVARIANT_STEPS else 1)
+    if problem.is_small:
+        return _tiling(problem, TILE // SMALL_LENGTH, SMALL_LENGTH)
+    if not problem.outer and length <= LONGEST_WHOLE // shrink:
+        return _tiling(problem, _within(problem.rows, TILE // length), length, per_thread=32 // shrink or 1)
+    tile = SCAN_TILE // shrink
+    rows = _within(problem.rows, max(128 // problem.itemsize, tile // length)) if problem.outer else 1
+    block = _within(length, tile // rows)
+    if cdiv(problem.rows, rows) >= problem.processors or cdiv(problem.length, block) < FEWEST_STEPS_TO_SPLIT:
+        return _tiling(problem, rows, block, per_thread=32 // shrink or 1)
+    block = max(CHAINED_TILE // shrink // rows, 1)
+    return _tiling(problem, rows, block, cdiv(problem.length, block), 64 // shrink or 1)
+
+
+def shrunk(problem: RowProblem, tile: Tiling, factor: int, *, is_scan: bool, invariant: bool) -> Tiling:
+    """A tile up to `factor` times smaller, for a GPU that the usual one does not fit."""
+    if invariant:  # the block fixes the order of combining, and in a scan so do the warps
+        fewer = tile._replace(rows=max(tile.rows // factor, 1), num_warps=max(tile.num_warps // factor, 1))
+        return tile if is_scan else fewer
+    block = max(tile.block // factor, min(tile.block, SHORTEST_SHRUNK))
+    rows = max(tile.rows * tile.block // factor // block, 1)
+    chained = is_scan and tile.walk == "split"
+    return _tiling(problem, rows, block, cdiv(problem.length, block) if chained else tile.parts)

@@ -1,1 +1,0 @@
-"""Operators over lists of tensors of different sizes, in few launches."""

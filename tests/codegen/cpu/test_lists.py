@@ -1,0 +1,19 @@
+"""`op.foreach` on CPU tensors follows the back end, also after it has planned for another."""
+
+import pytest
+import torch
+
+import ferrule
+from ferrule import ops
+from ferrule.codegen.lists.calls import BaseListCalls
+
+
+@pytest.mark.parametrize(("name", "more"), [("_foreach_mul", [3.0]), ("_foreach_norm", [])])
+def test_only_the_interpreter_shares_launches(name, more, monkeypatch):
+    shared, launch = [], BaseListCalls._launch
+    monkeypatch.setattr(BaseListCalls, "_launch", lambda *args: shared.append(launch(*args)))
+    tensors = [torch.arange(5.0), torch.ones(70)]
+    for backend in ("interpreter", "halide"):
+        with ferrule.settings(cpu_backend=backend):
+            torch.testing.assert_close(getattr(ops, name)(tensors, *more), getattr(torch, name)(tensors, *more))
+        assert len(shared) == 1
