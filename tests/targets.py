@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import ferrule
-from ferrule.attention import launches as attention_launches
-from ferrule.attention import tiling
+from ferrule.attention import kernel_arguments, kernel_configs
+from ferrule.codegen.rows import planner as row_planner
+from ferrule.gemm import planner, spaces
 from ferrule.hardware import properties
-from ferrule.products import plans, spaces
+from ferrule.launch.launcher import Launcher
+from ferrule.op.plan_cache import RecordedFunction
 from ferrule.quant import fp4, fp8, tensor
 
+TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 KERNELS = [
-    *[(attention_launches, "merge_splits"), (tiling, "tuned_attend"), (plans, "merge_splits")],
+    *[(kernel_arguments, "merge_splits"), (kernel_configs, "tuned_attend"), (planner, "merge_splits")],
     *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
 ]
-KERNEL_MAKERS = [(tiling, "hopper_kernel"), (spaces, "tuned")]
+KERNEL_MAKERS = [(kernel_configs, "hopper_kernel"), (spaces, "tuned")]
 
 
 class Launch(NamedTuple):
@@ -31,16 +34,26 @@ class Launch(NamedTuple):
     def named(self, name):
         return self.arguments[name]
 
-    def compile(self, target):
-        """The binary of the first config that pruning leaves."""
-        kernel = self.kernel
-        if configs := getattr(kernel, "configs", None):
-            if kernel.early_config_prune:
-                with pretending(target):
-                    configs = kernel.early_config_prune(configs, self.arguments)
-            kernel = ferrule.autotune(configs[:1], [])(kernel.fn)
+    def configs(self, target):
+        """Those that pruning leaves, or one None for a kernel that is not tuned."""
+        configs = getattr(self.kernel, "configs", None) or [None]
+        if getattr(self.kernel, "early_config_prune", None):
+            with pretending(target):
+                return self.kernel.early_config_prune(configs, self.arguments)
+        return configs
+
+    def compile(self, target, config=None):
+        """The binary of this config, by default of the first that pruning leaves."""
+        config = config or self.configs(target)[0]
+        kernel = ferrule.autotune([config], [])(self.kernel.fn) if config else self.kernel
         [future] = ferrule.compile_async(kernel, *self.args, **self.kwargs, target=target)
         return future.result()
+
+
+def fits(binary, target):
+    """Shared memory, and on Blackwell the 512 columns of tensor memory."""
+    columns = getattr(binary.metadata, "tmem_size", None) or 0
+    return binary.metadata.shared <= ferrule.device(target).shared_memory and columns <= 512
 
 
 @contextlib.contextmanager
@@ -60,7 +73,24 @@ def pretending(target):
     with contextlib.ExitStack() as stack:
         stack.enter_context(ferrule.settings(verify=True))  # any change of settings drops the plans that are kept
         stack.enter_context(mock.patch.object(properties, "_look_up", lambda _: device))
+        stack.enter_context(mock.patch.object(RecordedFunction, "generalize", return_value=False))
         for places, wrap in ((KERNELS, Collecting), (KERNEL_MAKERS, collecting_from)):
             for module, name in places:
                 stack.enter_context(mock.patch.object(module, name, wrap(getattr(module, name))))
+        yield launches
+
+
+@contextlib.contextmanager
+def collecting(target):
+    """As `pretending`, but no kernel at all runs: those of generated operators are collected too."""
+
+    def collect(launcher, kernel, args, kwargs, *_):
+        launches.append(Launch(kernel, args, kwargs))
+
+    with (
+        pretending(target) as launches,
+        mock.patch.object(Launcher, "_interpret", collect),
+        mock.patch.object(row_planner, "processors_of", lambda _: 132),
+        mock.patch.object(row_planner, "overlaps_launches", lambda _: "pdl" in ferrule.device(target).features),
+    ):
         yield launches

@@ -11,6 +11,8 @@ from ferrule import FerruleError, quant
 from . import formats
 from .formats import BLOCKS, LAYOUTS, check_fp4, check_fp8, spread
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 
 @pytest.mark.parametrize("format", BLOCKS)
 def test_every_code_and_tie(format):

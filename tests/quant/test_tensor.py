@@ -13,7 +13,7 @@ SCALES = torch.zeros(128, 8, dtype=torch.float8_e4m3fn)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_tensors_that_share_scales(layout):
+def test_tensors_that_share_scales(layout, each_backend):
     data, scales = quant.fp4_quantize(spread(200, 80), 2.0, layout=layout)
     part = FP4Tensor(data[70:150], scales.flatten(), 2.0, start_row=70, layout=layout)
     assert torch.equal(part.dequantize(), quant.fp4_dequantize(data, scales, 2.0, layout=layout)[70:150])

@@ -1,4 +1,4 @@
-"""Checks of arguments, which products and attention share. `owner` is what an error names first."""
+"""Argument checks shared by quantizing, matmul and attention. `owner` is the name that starts an error message."""
 
 import numbers
 from collections.abc import Collection, Mapping
@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ferrule.codegen.dtypes import FP8, short_name
 from ferrule.errors import ArgumentError, OperandError, suggest
-from ferrule.generate.dtypes import FP8, short_name
-from ferrule.launch.tensors import is_intercepted
 
 _Value = TypeVar("_Value")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -28,7 +27,7 @@ def check_dtype(owner: str, name: str, dtype: Any, allowed: Collection[torch.dty
 
 
 def is_whole_number(value: Any) -> bool:
-    """NumPy's count, but no bool or tensor."""
+    """NumPy integers count, but bools and tensors do not."""
     return isinstance(value, numbers.Integral | torch.SymInt) and not isinstance(value, bool)
 
 
@@ -69,21 +68,15 @@ def check_tensor(
         raise OperandError(f"{owner}: {name!r} is on {value.device}, but the other tensors are on {device}.")
 
 
-def is_traced(owner: str, tensor: torch.Tensor) -> bool:
-    """Whether a launch on it must go through PyTorch's dispatcher: something records it, or there is no data."""
-    if is_dynamo_compiling():
-        return True
-    if torch._C._is_tracing():
-        raise OperandError(f"{owner}: torch.jit.trace cannot record this. Use torch.export or torch.compile.")
-    if torch._C._len_torch_dispatch_stack() or tensor.is_meta:
-        return True
-    return type(tensor) is not torch.Tensor and is_intercepted(tensor)
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """Flattens the leading axes. A matrix is returned as it is, so that a plan or an export accepts any strides."""
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
 def read_global_scale(
     owner: str, scale: Any, format: str, shape: tuple[int, ...], device: torch.device
 ) -> torch.Tensor | float:
-    """`shape` is that of the values."""
+    """Validates a global scale. `shape` is the shape of the unquantized values."""
     if format == "mxfp4":
         raise ArgumentError(f"{owner}: MXFP4 has no global scale, but it is {scale!r}.")
     if not isinstance(scale, torch.Tensor):

@@ -1,4 +1,4 @@
-"""The bits of FP4: e2m1 values, two to a byte with the even one low, and their blocks' scales."""
+"""FP4 encoding: e2m1 values, two per byte with the even one in the low nibble, and their block scales."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ import triton.language as tl
 from ferrule.hardware.properties import Properties, device
 from ferrule.math import float_to_fp8, fp8_to_float
 
-# The elements that share a scale. The kernels tell the formats by these.
+# The number of elements that share a scale. The kernels tell the formats apart by block size.
 NVFP4_BLOCK, MXFP4_BLOCK = tl.constexpr(16), tl.constexpr(32)
 # Adding this rounds an fp32 to an integer, ties to even, and leaves that in the low bits.
 _ROUNDER = tl.constexpr(2.0**23)
@@ -20,8 +20,8 @@ def converts_fp8(where: torch.device | Properties) -> bool:
 
 
 @triton.jit
-def moderation(scale: tl.tensor) -> tl.tuple:
-    """A power of two that brings a scale far enough from fp32's limits for `ratio`, and its inverse."""
+def prescaling(scale: tl.tensor) -> tl.tuple:
+    """A power of two that moves `scale` far enough from fp32's limits for `ratio`, and the inverse of that power."""
     large, small = scale > 2.0**64, scale < 2.0**-64
     return (
         tl.where(large, 2.0**-64, tl.where(small, 2.0**64, 1.0)),
@@ -31,7 +31,7 @@ def moderation(scale: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def ratio(top: tl.tensor, bottom: tl.tensor) -> tl.tuple:
-    """top / bottom as a sum of two floats, for `times`. It is 0 unless the bottom is positive."""
+    """top / bottom as a (high, low) pair of floats, for `times`. It is 0 unless bottom is positive."""
     reciprocal = tl.where(bottom > 0, 1.0 / bottom, 0.0)
     high = top * reciprocal
     return high, tl.fma(high, bottom * -1.0, top) * reciprocal
@@ -39,7 +39,7 @@ def ratio(top: tl.tensor, bottom: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def times(x: tl.tensor, factor: tl.tuple) -> tl.tensor:
-    """As good as a division, so that a tie stays one, for the price of two multiplications."""
+    """x times a `ratio`. As accurate as a division, so ties stay ties, at the cost of two multiplications."""
     return tl.fma(x, factor[0], x * factor[1])
 
 
@@ -49,13 +49,13 @@ def to_e4m3(x: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode(size: tl.tensor, power: tl.tensor, signed: tl.tensor) -> tl.tensor:
-    """The nearest code for a size times a power of two, with the sign of `signed`, in the low byte of a uint32.
+def encode(magnitude: tl.tensor, power: tl.tensor, signed: tl.tensor) -> tl.tensor:
+    """The nearest e2m1 code for magnitude * power, with the sign of `signed`, in the low byte of a uint32.
 
-    As a function of the value, the code is the least of four lines, so rounding it sends a tie to the even code.
+    The code is the minimum of four linear functions of the value, so rounding it sends a tie to the even code.
     """
-    code = tl.minimum(size * (power * 2.0) + _ROUNDER, size * power + (_ROUNDER + 2))
-    code = tl.minimum(code, tl.minimum(size * (power * 0.5) + (_ROUNDER + 4), _ROUNDER + 7))
+    code = tl.minimum(magnitude * (power * 2.0) + _ROUNDER, magnitude * power + (_ROUNDER + 2))
+    code = tl.minimum(code, tl.minimum(magnitude * (power * 0.5) + (_ROUNDER + 4), _ROUNDER + 7))
     return code.to(tl.uint32, bitcast=True) | (signed.to(tl.uint32, bitcast=True) >> 28 & 8)
 
 
@@ -67,17 +67,15 @@ def decode(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_scale(
-    largest: tl.tensor, global_scale: tl.tensor, BLOCK: tl.constexpr, IN_HARDWARE: tl.constexpr
-) -> tl.tensor:
-    """The scale's byte for a block whose largest size is this."""
+def encode_scale(amax: tl.tensor, global_scale: tl.tensor, BLOCK: tl.constexpr, IN_HARDWARE: tl.constexpr) -> tl.tensor:
+    """The scale byte for a block with this amax."""
     if BLOCK == NVFP4_BLOCK:
-        finite = tl.minimum(largest, 1e4 / global_scale, tl.PropagateNan.ALL)  # far past the largest scale
+        finite = tl.minimum(amax, 1e4 / global_scale, tl.PropagateNan.ALL)  # far past the largest scale
         # A bit operation on this byte makes ptxas 12.8 miscompile the conversion.
         return to_e4m3(times(finite, ratio(global_scale, tl.full((), 6.0, tl.float32))), IN_HARDWARE)
     else:
         # 6 is 1.5 * 2**2, so the exponent rounds up once the fraction is past a half.
-        bits = largest.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        bits = amax.to(tl.int32, bitcast=True) & 0x7FFFFFFF
         return tl.where(bits >= 0x7F800000, 0xFF, tl.maximum(((bits + 0x3FFFFF) >> 23) - 2, 0)).to(tl.uint8)
 
 
@@ -94,7 +92,7 @@ def decode_scale(byte: tl.tensor, BLOCK: tl.constexpr, IN_HARDWARE: tl.constexpr
 
 @triton.jit
 def scale_row_offset(row: tl.tensor, width: tl.tensor, TILE_ROWS: tl.constexpr) -> tl.tensor:
-    """With `scale_column_offset`, a scale's byte. `width` counts padded columns. A linear layout has tiles of 1 row."""
+    """Plus `scale_column_offset`, a scale's byte offset. `width` includes padding. A linear layout has TILE_ROWS=1."""
     first = (row // TILE_ROWS * TILE_ROWS).to(tl.int64) * width
     if TILE_ROWS == 128:
         return first + (row % 32 * 16 + row % 128 // 32 * 4)

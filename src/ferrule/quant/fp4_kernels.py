@@ -12,7 +12,7 @@ from ferrule.quant.codes import (
     decode_scale,
     encode,
     encode_scale,
-    moderation,
+    prescaling,
     ratio,
     scale_column_offset,
     scale_row_offset,
@@ -24,7 +24,7 @@ _TILE = 8192
 
 
 def tiling(rows: int, width: int, block: int, tile_rows: int) -> tuple[int, dict[str, int]]:
-    """The number of programs for rows of `width` scales, and the kernels' constants."""
+    """The grid size for `rows` rows of `width` scales, and the kernels' constexprs."""
     columns = min(next_power_of_2(width), 2048 // block)
     height = _TILE // (columns * block)
     constants = {"BLOCK": block, "TILE_ROWS": tile_rows, "ROWS": height, "COLUMNS": columns}
@@ -32,7 +32,7 @@ def tiling(rows: int, width: int, block: int, tile_rows: int) -> tuple[int, dict
 
 
 def split_global_scale(scale: torch.Tensor | float | None) -> tuple[torch.Tensor | None, float]:
-    """A tensor, or else a number: an operator's schema has no type for either."""
+    """Returns (tensor, 1.0) or (None, number), since an operator's schema has no union type."""
     return (scale, 1.0) if isinstance(scale, torch.Tensor) else (None, 1.0 if scale is None else float(scale))
 
 
@@ -41,7 +41,7 @@ def rows_per_scale(rows: int, global_scales: torch.Tensor | None) -> int | None:
 
 
 @triton.jit
-def _place(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _block_coords(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     across = tl.cdiv(width, COLUMNS)
     block = tl.arange(0, ROWS * COLUMNS)[:, None]
     return tl.program_id(0) // across * ROWS + block // COLUMNS, tl.program_id(0) % across * COLUMNS + block % COLUMNS
@@ -49,7 +49,7 @@ def _place(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _global_scale(given: tl.tensor, row: tl.tensor, rows: tl.tensor, rows_per_scale: tl.tensor) -> tl.tensor:
-    """`given` is a number or a pointer. Unless `rows_per_scale` is None, it points at one for each run of rows."""
+    """`given` is a number or a pointer. With `rows_per_scale`, it points at one scale for each that many rows."""
     if rows_per_scale is not None:
         return tl.load(given + row // rows_per_scale, row < rows, other=1.0)
     elif given.dtype.is_ptr():
@@ -79,41 +79,41 @@ def quantize_fp4(
     IN_HARDWARE: tl.constexpr,
 ) -> None:
     PIECE: tl.constexpr = 8
-    row, column = _place(width, ROWS, COLUMNS)
-    # A block is read in pieces of one vector each, so that one thread holds all of it and finds its scale once.
+    row, column = _block_coords(width, ROWS, COLUMNS)
+    # Each load takes one vector of a block, so that one thread holds the whole block and computes its scale once.
     pieces = ()  # type: tl.tuple
     for index in tl.static_range(BLOCK // PIECE):
         at = column * BLOCK + (index * PIECE + tl.arange(0, PIECE)[None, :])
         piece = tl.load(x + row.to(tl.int64) * row_stride + at.to(tl.int64) * stride, (row < rows) & (at < length), 0.0)
         pieces = pieces + (piece.to(tl.float32),)
-    sizes = tl.abs(pieces[0])
+    magnitudes = tl.abs(pieces[0])
     for index in tl.static_range(1, len(pieces)):
-        sizes = larger(sizes, tl.abs(pieces[index]))
-    largest = tl.reduce(sizes, 1, larger, keep_dims=True)
+        magnitudes = larger(magnitudes, tl.abs(pieces[index]))
+    amax = tl.reduce(magnitudes, 1, larger, keep_dims=True)
 
     if BLOCK == NVFP4_BLOCK:
-        whole = _global_scale(global_scale, row, rows, rows_per_scale)
-        inward, power = moderation(whole)
-        byte = encode_scale(largest * power, whole * inward, BLOCK, IN_HARDWARE)
-        factor = ratio(whole * inward, decode_scale(byte, BLOCK, IN_HARDWARE))
+        tensor_scale = _global_scale(global_scale, row, rows, rows_per_scale)
+        prescale, power = prescaling(tensor_scale)
+        byte = encode_scale(amax * power, tensor_scale * prescale, BLOCK, IN_HARDWARE)
+        factor = ratio(tensor_scale * prescale, decode_scale(byte, BLOCK, IN_HARDWARE))
     else:
-        byte, power = encode_scale(largest, None, BLOCK, IN_HARDWARE), 1.0
+        byte, power = encode_scale(amax, None, BLOCK, IN_HARDWARE), 1.0
         factor = ((254 - byte.to(tl.int32)) << 23).to(tl.float32, bitcast=True)
-    place = scale_row_offset(row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
-    tl.store(scales + place, byte, (row < padded_rows) & (column < width))
+    scale_offset = scale_row_offset(row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
+    tl.store(scales + scale_offset, byte, (row < padded_rows) & (column < width))
 
     packed = ()  # type: tl.tuple
     for index in tl.static_range(len(pieces)):
-        size = times(tl.abs(pieces[index]), factor) if BLOCK == NVFP4_BLOCK else tl.abs(pieces[index]) * factor
-        even, odd = encode(size, power, pieces[index]).reshape(ROWS * COLUMNS, PIECE // 2, 2).split()
+        magnitude = times(tl.abs(pieces[index]), factor) if BLOCK == NVFP4_BLOCK else tl.abs(pieces[index]) * factor
+        even, odd = encode(magnitude, power, pieces[index]).reshape(ROWS * COLUMNS, PIECE // 2, 2).split()
         packed = packed + ((even + odd * 16).to(tl.uint8),)
     if len(packed) == 4:
         joined = tl.join(tl.join(packed[0], packed[1]), tl.join(packed[2], packed[3])).permute(0, 3, 2, 1)
     else:
         joined = tl.join(packed[0], packed[1]).permute(0, 2, 1)
     at = column * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
-    inside = (row < rows) & (at < packed_length)
-    tl.store(data + row.to(tl.int64) * packed_length + at, joined.reshape(ROWS * COLUMNS, BLOCK // 2), inside)
+    mask = (row < rows) & (at < packed_length)
+    tl.store(data + row.to(tl.int64) * packed_length + at, joined.reshape(ROWS * COLUMNS, BLOCK // 2), mask)
 
 
 @jit(do_not_specialize=["rows", "start_row"])
@@ -133,11 +133,11 @@ def dequantize_fp4(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, column = _place(width, ROWS, COLUMNS)
+    row, column = _block_coords(width, ROWS, COLUMNS)
     at = column * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
     packed = tl.load(data + row.to(tl.int64) * packed_length + at, (row < rows) & (at < packed_length))
-    place = scale_row_offset(row + start_row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
-    scale = decode_scale(tl.load(scales + place, (row < rows) & (column < width)), BLOCK, False)
+    scale_offset = scale_row_offset(row + start_row, width, TILE_ROWS) + scale_column_offset(column, TILE_ROWS)
+    scale = decode_scale(tl.load(scales + scale_offset, (row < rows) & (column < width)), BLOCK, False)
     values = tl.interleave(decode(packed), decode(packed >> 4)) * scale
     if BLOCK == NVFP4_BLOCK:
         values = tl.div_rn(values, _global_scale(global_scale, row, rows, rows_per_scale))

@@ -1,13 +1,24 @@
-"""Where FP4's block scales lie, and the orders of rows that other libraries' kernels want. Each is one copy."""
+"""Swizzled layouts of FP4 block scales, and the row shuffles that other libraries' kernels expect. Each is one copy."""
 
 import torch
 
 from ferrule.errors import OperandError
+from ferrule.op.autograd import is_tracked
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
 from ferrule.quant.checks import check_tensor, chosen, whole_number
 
 # The rows of a tile of scales, which has four columns unless it is linear.
 TILE_ROWS = {"128x4": 128, "8x4": 8, "linear": 1}
 _SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
+_REORDER = Handwritten("quant.reorder", lambda out, source, codes: out.view(torch.uint8).copy_(codes))
+
+
+def _as_dtype_of(source: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    """`codes` holds the bytes of `source`, reordered. A plain view would silently drop the source's gradient."""
+    if is_tracked([source]):
+        return _REORDER([New(codes.shape, source.dtype)], source, codes)[0]
+    return codes.contiguous().view(source.dtype)
 
 
 def padded_shape(rows: int, columns: int, tile_rows: int) -> tuple[int, int]:
@@ -21,13 +32,13 @@ def _check_matrix(owner: str, scales: torch.Tensor) -> None:
 
 
 def _tile_axes(rows: int, columns: int, tile_rows: int) -> tuple[int, ...]:
-    """A linear matrix as tiles of 4 columns, whose rows come in runs of up to 32. Tiling swaps axes 1 and 3."""
+    """The 5-D shape of a matrix as tiles of 4 columns and runs of up to 32 rows. Tiling swaps axes 1 and 3."""
     run = min(tile_rows, 32)
     return rows // tile_rows, tile_rows // run, run, columns // 4, 4
 
 
 def tile_scales(scales: torch.Tensor, layout: str = "128x4") -> torch.Tensor:
-    """Linear scales in this layout, padded with zeros."""
+    """Swizzles linear scales into `layout`, padded with zeros."""
     tile_rows = chosen("tile_scales", "layout", layout, TILE_ROWS)
     _check_matrix("tile_scales", scales)
     if tile_rows == 1:
@@ -35,7 +46,7 @@ def tile_scales(scales: torch.Tensor, layout: str = "128x4") -> torch.Tensor:
     rows, columns = padded_shape(len(scales), scales.shape[1], tile_rows)
     padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, columns - scales.shape[1], 0, rows - len(scales)))
     tiled = padded.reshape(_tile_axes(rows, columns, tile_rows)).transpose(1, 3)
-    return tiled.reshape(rows, columns).contiguous().view(scales.dtype)
+    return _as_dtype_of(scales, tiled.reshape(rows, columns))
 
 
 def untile_scales(scales: torch.Tensor, rows: int, columns: int, layout: str = "128x4") -> torch.Tensor:
@@ -53,17 +64,17 @@ def untile_scales(scales: torch.Tensor, rows: int, columns: int, layout: str = "
     if tile_rows > 1:
         down, runs, run, across, width = _tile_axes(*padded, tile_rows)
         codes = codes.reshape(down, across, run, runs, width).transpose(1, 3)
-    return codes.reshape(padded)[:rows, :columns].contiguous().view(scales.dtype)
+    return _as_dtype_of(scales, codes.reshape(padded)[:rows, :columns])
 
 
 def _transpose_rows(owner: str, x: torch.Tensor, height: int, width: int) -> torch.Tensor:
-    """Each group of rows is written into a table of this size by rows, and read out by columns."""
+    """Permutes each group of height * width rows, by transposing it as a [height, width] table."""
     rows = x.shape[-2]
     if height and width and rows % (height * width):
         raise OperandError(f"{owner}: there are {rows} rows, which is no multiple of {height * width}.")
     bits = x.view(torch.uint8) if x.element_size() == 1 else x  # PyTorch cannot copy every 8-bit dtype
     table: torch.Tensor = bits.unflatten(-2, (rows // max(height * width, 1), height, width)).transpose(-2, -3)
-    return table.reshape(x.shape).contiguous().view(x.dtype)
+    return table.reshape(x.shape).contiguous() if bits is x else _as_dtype_of(x, table.reshape(x.shape))
 
 
 def _shuffle(owner: str, x: torch.Tensor, epilogue_tile_m: int) -> torch.Tensor:

@@ -6,12 +6,14 @@ from dataclasses import KW_ONLY, dataclass, fields
 import torch
 
 from ferrule.errors import ArgumentError, OperandError
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
+from ferrule.quant import reference
 from ferrule.quant.checks import (
     FLOATS,
     check_dtype,
     check_tensor,
     chosen,
-    is_traced,
     is_whole_number,
     read_global_scale,
     whole_number,
@@ -25,7 +27,7 @@ BLOCKS = {torch.float8_e4m3fn: 16, torch.float8_e8m0fnu: 32}
 _OWNER = "FP4Tensor"
 
 
-def fill(
+def _launch(
     out: torch.Tensor,
     data: torch.Tensor,
     scales: torch.Tensor,
@@ -37,11 +39,18 @@ def fill(
     tile_rows: int,
 ) -> None:
     if out.numel():
+        scales = scales.view(torch.uint8)
+        given = global_scale if global_scales is None else global_scales
+        if reference.serves(out):
+            reference.dequantize_fp4(out, data, scales, given, start_row, width, block, tile_rows)
+            return
         rows = math.prod(out.shape[:-1])
         programs, tile = tiling(rows, width, block, tile_rows)
-        given = global_scale if global_scales is None else global_scales
         sizes = rows, start_row, out.shape[-1], data.shape[-1], width, rows_per_scale(rows, global_scales)
-        dequantize_fp4[(programs,)](data, scales, given, out, *sizes, **tile)
+        dequantize_fp4[(programs,)](data, scales, given, out, *sizes, **tile, enable_fp_fusion=True)
+
+
+_DEQUANTIZE = Handwritten("quant.fp4_dequantize", _launch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +59,10 @@ class FP4Tensor:
 
     data            uint8 or float4_e2m1fn_x2, two values to a byte
     scales          one for each block of a row: float8_e4m3fn for NVFP4, float8_e8m0fnu for MXFP4
-    global_scale    NVFP4 only: what the values were multiplied by. One, or one for each index of the first axis
-    start_row       the row of `scales` that belongs to the first of `data`, where several tensors share them
+    global_scale    NVFP4 only: the values' multiplier. One, or one for each index of the first axis
+    start_row       the row of `scales` that belongs to the first row of `data`, where several tensors share them
     original_shape  needed only if the last size was odd
-    layout          that of `scales`: "128x4", "8x4" or "linear"
+    layout          of `scales`: "128x4", "8x4" or "linear"
     transposed      whether it stands for the values with their last two axes swapped, as `.T` does
     """
 
@@ -119,7 +128,7 @@ class FP4Tensor:
 
     @property
     def _scale_width(self) -> int:
-        """The scales in a row, with their padding."""
+        """The number of scales in a row, including padding."""
         return padded_shape(0, cdiv(self.original_shape[-1], BLOCKS[self.scales.dtype]), TILE_ROWS[self.layout])[1]
 
     @property
@@ -133,10 +142,10 @@ class FP4Tensor:
 
     @property
     def mT(self) -> "FP4Tensor":
-        """With the last two axes swapped, and no copy."""
+        """A view with the last two axes swapped."""
         if self.data.ndim < 2:
             raise OperandError(f"{_OWNER}: the shape {self.original_shape} has no two axes to swap.")
-        swapped = object.__new__(FP4Tensor)  # unchecked, since a product may ask on every call
+        swapped = object.__new__(FP4Tensor)  # skips the checks, since a caller may transpose for every matmul
         for name in _FIELDS:
             object.__setattr__(swapped, name, not self.transposed if name == "transposed" else getattr(self, name))
         return swapped
@@ -150,11 +159,9 @@ class FP4Tensor:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         check_dtype(_OWNER, "dtype", dtype, FLOATS)
-        out, launch = self.data.new_empty(self.original_shape, dtype=dtype), fill
-        if is_traced(_OWNER, self.data):
-            from ferrule.quant.tracing import fill_values as launch
         layout = self.start_row, self._scale_width, BLOCKS[self.scales.dtype], TILE_ROWS[self.layout]
-        launch(out, self.data, self.scales.view(torch.uint8), *split_global_scale(self.global_scale), *layout)
+        scales = self.scales, *split_global_scale(self.global_scale)
+        [out] = _DEQUANTIZE([New(self.original_shape, dtype)], self.data, *scales, *layout)
         return out.mT if self.transposed else out
 
 

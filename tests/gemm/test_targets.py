@@ -1,5 +1,6 @@
 """What would be launched on GPUs that are absent: the back end, the tiles, and real compiles."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -7,8 +8,12 @@ import torch
 
 import ferrule
 from ferrule import FerruleError, matmul, quant
-from ferrule.products import plans, spaces
-from tests.targets import pretending
+from ferrule.gemm import planner, spaces
+from ferrule.gemm.template import multiply
+from ferrule.hardware import properties
+from ferrule.triton_api import binary_loader
+from tests.families import product
+from tests.targets import TARGETS, fits, pretending
 
 from .cases import BF16, E4M3, FP32, silu, tf32
 
@@ -67,20 +72,58 @@ def test_k_is_split_only_where_the_tiles_are_few():
         assert (launches[0].named("splits"), len(launches)) == (splits, 1 + (splits > 1))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", [*TARGETS, "sm_86", "gfx942"])
 def test_every_family_has_configs_whose_steps_divide_a_split(target):
     device = ferrule.device(target)
     kinds = [(BF16, False, False), (BF16, True, False), (E4M3, False, False), (FP32, False, False), (FP32, False, True)]
     for (dtype, packed, exact), rows in itertools.product(kinds, (8, 32, 64, 128)):
         for grouped, invariant in ((True, False), (False, rows == 64)):
             options = False, packed, grouped, exact, invariant
-            space = spaces.space_of(spaces.Family(target, device.shared_memory, (dtype,) * 3, rows, *options))
+            space = spaces.space_of(spaces.TileFamily(target, device.shared_memory, (dtype,) * 3, rows, *options))
             steps = {config.kwargs["BK"] * config.kwargs.get("SLICES", 1) for config in space}
             assert all(spaces.longest_step(packed=packed) % step == 0 for step in steps)
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_space_that_the_estimate_empties_keeps_its_fallback(invariant):
+    family = spaces.TileFamily("sm_80", 16 << 10, (BF16,) * 3, 64, False, False, False, False, invariant)
+    assert [config.num_stages for config in spaces.space_of(family)] == [1]
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_binary_decides_what_fits(standin, monkeypatch, invariant):
+    """The estimate believes in an H100, and the driver grants a ninth of that."""
+    a, b, out = (standin.tensor(*shape, dtype=BF16) for shape in ((16, 1024), (1024, 64), (16, 64)))
+    family = spaces.TileFamily("sm_90", 227 << 10, (BF16,) * 3, 64 if invariant else 16, *[False] * 4, invariant)
+    default, *_, fallback = spaces.space_of(family)
+    monkeypatch.setattr(spaces, "tuned", lambda _: ferrule.autotune([default, fallback], [])(multiply))
+    monkeypatch.setattr(binary_loader, "max_shared_mem", lambda device: 25 << 10)
+    with ferrule.settings(mode="deterministic", batch_invariant=invariant):
+        matmul(a, b, out=out, backend="portable")
+    [launch] = standin.take()
+    assert 0 < launch.shared <= 25 << 10
+    assert not invariant or (fallback.kwargs, fallback.num_warps) == (default.kwargs, default.num_warps)
+
+
+@pytest.mark.parametrize("features", ["", "bf16 fp4 fp8 pdl tma"])
+def test_a_gpu_newer_than_the_table_gets_the_portable_kernel(features, monkeypatch):
+    """Nor are its FP8 accumulators trusted: the factors are widened, or the sums promoted."""
+    newer = dataclasses.replace(ferrule.device("sm_137"), features=frozenset(features.split()), shared_memory=None)
+    with pretending("sm_90") as launches, monkeypatch.context() as patch:
+        patch.setattr(properties, "_look_up", lambda _: newer)
+        for kind in (BF16, (BF16, "nvfp4"), E4M3):
+            product(kind, 512)
+    assert [launch.named("DESCRIPTORS") for launch in launches] == [False] * 3
+    assert (launches[-1].named("PROMOTES"), bool(launches[-1].named("A_FP8"))) == (bool(features), not features)
+
+
+def test_a_gpu_without_tf32_compiles_other_dtypes():
+    [launch] = launches_of(zeros(16, 64), zeros(64, 64), target="gfx950")
+    assert fits(launch.compile("gfx950"), "gfx950")
+
+
 def test_the_token_tile_follows_the_tokens_of_an_expert():
-    tiles = [plans.token_tile(tokens, 8) for tokens in (1, 48, 64, 100, 190, 384, 400, 10**6)]
+    tiles = [planner.token_tile(tokens, 8) for tokens in (1, 48, 64, 100, 190, 384, 400, 10**6)]
     assert tiles == [8, 8, 16, 16, 32, 64, 128, 128]
     [launch] = launches_of(zeros(190, 64), zeros(8, 64, 16), offsets=zeros(8, dtype=torch.int32))
     assert launch.named("BM") == 32

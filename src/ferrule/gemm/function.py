@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ferrule.codegen.pointwise import Pointwise
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.generate.pointwise import Pointwise
-from ferrule.products.arguments import MAX_OPERANDS
-from ferrule.products.calls import CALLS
+from ferrule.gemm.definition import HANDLE, MATMUL
+from ferrule.gemm.inference import MAX_OPERANDS
+from ferrule.op.modes import untraced
 from ferrule.quant.tensor import FP4Tensor
+from ferrule.triton_api import JITFunction
+from ferrule.triton_api.inlining import inline_form
+
+_outside_the_graph = untraced(MATMUL.multiply)
 
 
 def matmul(
@@ -32,10 +37,11 @@ def matmul(
 
     a, b      shaped as for `torch.matmul`. b may be the transpose of an FP4Tensor
     scale_a   one number, or one for each row of a; scale_b likewise for b's columns. FP8 needs both
-    epilogue  a scalar `@triton.jit` function. Its `operands` are numbers, or tensors that broadcast to the result
-    offsets   for a grouped product, where each group's rows of a end. b has a matrix for each group
-    split_k   how many programs share each sum; by default, as many as fill the GPU
-    backend   "auto", "portable" or "hopper"
+    epilogue  a scalar `@triton.jit` function, or an elementwise operator of `ferrule.ops`
+    operands  the epilogue's other arguments: numbers, or tensors that broadcast to the result
+    offsets   for a grouped GEMM, where each group's rows of a end. b has a matrix for each group
+    split_k   how many programs split K; by default, as many as fill the GPU
+    backend   "auto", "portable", "hopper" or "torch"
     """
     if not isinstance(operands, tuple | list) or len(operands) > MAX_OPERANDS:
         shown = len(operands) if isinstance(operands, tuple | list) else f"a {type(operands).__name__}"
@@ -53,9 +59,25 @@ def matmul(
     options = backend, split_k, out_dtype, packing, len(operands)
     inputs = a, b, block_scales, global_scale, scale_a, scale_b, bias, offsets, *operands
     if is_dynamo_compiling():
-        from ferrule.products import tracing
+        return _under_dynamo(epilogue, options, inputs, out)
+    if epilogue is not None and type(epilogue) is not JITFunction:
+        if isinstance(epilogue, Pointwise):
+            epilogue = epilogue._definition.functions[0]
+        elif form := inline_form(epilogue):
+            epilogue = form.epilogue
+    return MATMUL.multiply(epilogue, options, inputs, out)
 
-        return tracing.under_dynamo(epilogue, options, inputs, out)
-    return CALLS.run(
-        epilogue._calls.functions[0] if isinstance(epilogue, Pointwise) else epilogue, options, inputs, out
-    )
+
+def _under_dynamo(epilogue: Any, options: tuple[Any, ...], inputs: tuple[Any, ...], out: Any) -> torch.Tensor:
+    """Dynamo gives no way to name a bare jit function, so one breaks the graph."""
+    from ferrule.op.dynamo import call_method
+
+    result: torch.Tensor
+    if epilogue is None or isinstance(epilogue, Pointwise):
+        handle = None if epilogue is None else epilogue._graph_handle
+        result = call_method(HANDLE, "multiply_in_graph", handle, options, inputs, out)
+    elif (form := inline_form(epilogue)) is not None:
+        result = call_method(HANDLE, "multiply_in_graph", form.handle, options, inputs, out)
+    else:
+        result = _outside_the_graph(epilogue, options, inputs, out)
+    return result

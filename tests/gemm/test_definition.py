@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import ferrule
 from ferrule import FerruleError, matmul, quant
-from ferrule.products import calls
+from ferrule.gemm import definition
 
 from . import tracing
 from .cases import E4M3, Bench, gated, silu
@@ -16,6 +16,12 @@ from .cases import E4M3, Bench, gated, silu
 A, B = torch.ones(4, 32), torch.ones(32, 6)
 EXPERTS, OFFSETS = B.expand(2, 32, 6), torch.tensor([1, 4])
 FP4 = quant.FP4Tensor(torch.zeros(6, 16, dtype=torch.uint8), torch.zeros(128, 4, dtype=E4M3))
+
+
+@pytest.fixture(autouse=True, params=["interpreter", "auto"], ids=["portable", "torch"])
+def each_backend(request):
+    with ferrule.settings(cpu_backend=request.param):
+        yield
 
 
 @triton.jit
@@ -56,7 +62,6 @@ def constant_first(x, KIND: tl.constexpr, y):
         (A, B, {"backend": "hoper"}, "Did you mean 'hopper'"),
         (A[:0], B, {"backend": "hoper"}, "Did you mean 'hopper'"),
         (A, B, {"backend": "hopper"}, "sm_90, not cpu"),
-        (A.clone().requires_grad_(), B, {}, "'a' requires grad"),
         (A, B, {"epilogue": torch.relu}, "must be a @triton.jit function"),
         (A, B, {"epilogue": centred}, "is not elementwise"),
         (A, B, {"epilogue": two_results}, "return one value"),
@@ -85,10 +90,10 @@ def test_a_warm_call_is_not_checked_again_unless_grad_mode_changes(monkeypatch):
     with torch.no_grad():
         matmul(A, weight, scale_a=2.0)
         with monkeypatch.context() as patch:
-            patch.setattr(calls, "check", None)
+            patch.setattr(definition, "check", None)
             assert (matmul(A, weight, scale_a=3.0) == 96).all()
-    with pytest.raises(FerruleError, match="'b' requires grad"):
-        matmul(A, weight, scale_a=3.0)
+    with pytest.raises(FerruleError, match="matmul has no backward"):
+        matmul(A, weight, scale_a=3.0).sum().backward()
 
 
 def test_a_warm_call_still_refuses_an_out_that_it_may_not_write():
@@ -100,11 +105,6 @@ def test_a_warm_call_still_refuses_an_out_that_it_may_not_write():
         out = matmul(room[:4], square, out=A.clone())
     with pytest.raises(FerruleError, match="'out' is an inference tensor"):
         matmul(room[:4], square, out=out)
-
-
-def test_autocast_converts_nothing():
-    with torch.autocast("cpu"):
-        assert matmul(A, B).dtype == torch.float32
 
 
 def test_each_epilogue_is_checked_for_itself():
@@ -139,4 +139,5 @@ def test_meta_and_fake_tensors_give_shapes():
 
 
 def test_torch_compile():
-    tracing.check_compiled(Bench("cpu"), "aot_eager")
+    with ferrule.settings(mode="deterministic"):  # an epilogue then keeps to one back end
+        tracing.check_compiled(Bench("cpu"), "aot_eager")

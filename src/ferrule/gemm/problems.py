@@ -1,32 +1,32 @@
-"""A checked call in the kernel's terms: sizes, and strides over as few batch axes as will do."""
+"""Normalizes a checked call to a GEMM problem: M, N, K, and strides over as few batch axes as possible."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.generate.layout import Ints, View, expanded_strides, normalize, packed_strides
-from ferrule.products import finishing
-from ferrule.products.arguments import FIXED_INPUTS, Options, Result
+from ferrule.gemm import epilogues
+from ferrule.gemm.inference import FIXED_INPUTS, GemmOptions, GemmResult
+from ferrule.op.layout import Ints, View, contiguous_strides, expanded_strides, normalize
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.quant.tensor import BLOCKS
 from ferrule.triton_api.host_math import cdiv
 
 _ROLES = {
-    "global_scale": finishing.DIVISOR,
-    "scale_a": finishing.SCALE,
-    "scale_b": finishing.SCALE,
-    "bias": finishing.BIAS,
+    "global_scale": epilogues.DIVISOR,
+    "scale_a": epilogues.SCALE,
+    "scale_b": epilogues.SCALE,
+    "bias": epilogues.BIAS,
 }
 
 
 class Matrices(NamedTuple):
     dtype: torch.dtype
-    strides: Ints  # of the batch's axes, the rows and the columns. An axis of size 1 has 0
+    strides: Ints  # of the batch axes, rows and columns. An axis of size 1 has stride 0
 
 
 class Extra(NamedTuple):
-    """A scale, the bias, or an operand of the epilogue. finishing.py has the roles and forms."""
+    """A scale, the bias, or an operand of the epilogue. epilogues.py has the roles and forms."""
 
     position: int  # among the inputs
     role: int
@@ -41,11 +41,11 @@ class Packing(NamedTuple):
     start_row: int
 
 
-class Problem(NamedTuple):
+class GemmProblem(NamedTuple):
     M: int
     N: int
     K: int
-    sizes: Ints  # of the batch's axes
+    sizes: Ints  # of the batch axes
     a: Matrices
     b: Matrices
     out: Matrices
@@ -58,23 +58,19 @@ class Problem(NamedTuple):
     invariant: bool
 
 
-def new_strides(shape: Ints) -> Ints:
-    return packed_strides(shape, reversed(range(len(shape))), 1)
-
-
 def _with_axis(view: View, before_end: int) -> View:
-    """With one more axis, of size 1."""
+    """Inserts an axis of size 1, with `before_end` axes after it."""
     at = max(len(view.shape) - before_end, 0)
     return View((*view.shape[:at], 1, *view.shape[at:]), (*view.strides[:at], 0, *view.strides[at:]))
 
 
 def _as_matrices(name: str, view: View, inputs: dict[str, Any], packed: bool) -> View:
-    """So that the last two axes are rows and columns."""
+    """Reshapes an input's view so that its last two axes are rows and columns."""
     if name == "a" or name.startswith("scale_"):
         return view
     if name == "b":
         if packed:
-            strides = new_strides(view.shape)
+            strides = contiguous_strides(view.shape)
             return View((*view.shape[:-2], *view.shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]))
         return view if len(view.shape) > 1 else _with_axis(view, 0)
     if name == "global_scale":
@@ -88,7 +84,7 @@ def _as_matrices(name: str, view: View, inputs: dict[str, Any], packed: bool) ->
 
 
 def _merged(batch: Ints, M: int, strides: dict[str, Ints]) -> tuple[Ints, int, dict[str, Ints]]:
-    """Batch axes that run on become one, and the last joins the rows if its matrices share b."""
+    """Coalesces the batch axes, and folds the last one into M if b is broadcast along it."""
     layout = normalize(batch, [each[:-2] for each in strides.values()], list(strides).index("out"))
     count = 0 if layout.sizes == (1,) else len(layout.sizes)
     sizes = layout.sizes[:count][::-1]
@@ -106,32 +102,32 @@ def _merged(batch: Ints, M: int, strides: dict[str, Ints]) -> tuple[Ints, int, d
 
 
 def _extra(position: int, name: str, strides: Ints | None) -> Extra:
-    role = _ROLES.get(name, finishing.OPERAND).value
+    role = _ROLES.get(name, epilogues.OPERAND).value
     if strides is None:
-        return Extra(position, role, finishing.BY_VALUE.value, (0,))
-    # A stride that is not known may be anything.
+        return Extra(position, role, epilogues.BY_VALUE.value, (0,))
+    # A symbolic stride may be nonzero.
     along_rows, along_columns = (type(stride) is not int or stride != 0 for stride in strides[-2:])
-    form = along_rows * finishing.ALONG_ROWS.value + along_columns * finishing.ALONG_COLUMNS.value
+    form = along_rows * epilogues.ALONG_ROWS.value + along_columns * epilogues.ALONG_COLUMNS.value
     return Extra(position, role, form, strides)
 
 
 def _spread(view: View, shape: Ints, kept: bool) -> Ints:
-    """Its strides over this shape. Unless they are `kept`, an axis of size 1 has 0."""
+    """The view's strides, broadcast to `shape`. Unless `kept`, an axis of size 1 gets stride 0."""
     return tuple(
         stride if kept or size != 1 else 0 for size, stride in zip(shape, expanded_strides(view, shape), strict=True)
     )
 
 
 def describe(
-    options: Options,
+    options: GemmOptions,
     inputs: dict[str, Any],
     out: Any,
-    result: Result,
+    result: GemmResult,
     allows_tf32: bool,
     invariant: bool,
     spread: Callable[[View, Ints, bool], Ints] | None = None,
-) -> Problem:
-    """The result has elements. For sizes that are not known, `spread` gives the strides, and no axes are merged."""
+) -> GemmProblem:
+    """The result must not be empty. For symbolic sizes, `spread` gives the strides and no axes are coalesced."""
     grouped, packing = inputs["offsets"] is not None, None
     if options.packing:
         length, start_row, layout = options.packing
@@ -145,7 +141,7 @@ def describe(
     ]
     named = {name: inputs[name] for name in ("a", "b", *(name for _, name in extras))}
     views = {name: View(tuple(x.shape), x.stride()) for name, x in named.items() if isinstance(x, torch.Tensor)}
-    views["out"] = View(result.shape, new_strides(result.shape) if out is None else out.stride())
+    views["out"] = View(result.shape, contiguous_strides(result.shape) if out is None else out.stride())
     strides = {}
     for name, given in views.items():
         view = _as_matrices(name, given, inputs, packing is not None)
@@ -154,7 +150,7 @@ def describe(
     sizes, M = result.batch, result.M
     if not (grouped or spread):
         sizes, M, strides = _merged(sizes, M, strides)
-    return Problem(
+    return GemmProblem(
         M,
         result.N,
         result.K,

@@ -1,15 +1,16 @@
-"""Checks a product's arguments, and finds the shape and dtype of its result. Sizes may be symbolic."""
+"""Checks matmul's arguments, and infers the shape and dtype of its result. Sizes may be symbolic."""
 
 from typing import Any, NamedTuple
 
 import torch
 
+from ferrule.codegen.dtypes import FP8, STORABLE, short_name
+from ferrule.codegen.inspection import scalar_function
+from ferrule.codegen.schema import make_schema
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.generate.dtypes import FP8, STORABLE, short_name
-from ferrule.generate.inspection import scalar_function
-from ferrule.generate.layout import Ints, broadcast
-from ferrule.generate.schema import make_schema
+from ferrule.op.layout import Ints, broadcast
 from ferrule.quant.checks import FLOATS, FP8_DTYPES, check_dtype, check_tensor, whole_number
+from ferrule.symbolic.symbols import Symbol
 from ferrule.triton_api.guards import MISSING
 
 MAX_OPERANDS = 8
@@ -17,10 +18,10 @@ MAX_OPERANDS = 8
 FIXED_INPUTS = ("a", "b", "block_scales", "global_scale", "scale_a", "scale_b", "bias", "offsets")
 INPUTS = (*FIXED_INPUTS, *(f"operands[{index}]" for index in range(MAX_OPERANDS)))
 _OWNER = "matmul"
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, Symbol)
 
 
-class Options(NamedTuple):
+class GemmOptions(NamedTuple):
     backend: str
     split_k: int | None
     out_dtype: torch.dtype | None
@@ -28,21 +29,21 @@ class Options(NamedTuple):
     operand_count: int
 
 
-class Result(NamedTuple):
+class GemmResult(NamedTuple):
     shape: Ints  # without the axis of an operand that is a vector
     dtype: torch.dtype
     batch: Ints
     M: int
     N: int
     K: int
-    constant_count: int = 0  # of the epilogue's operands, at their end
+    constant_count: int = 0  # how many trailing operands of the epilogue are constexprs
 
 
-def _shape_of_b(b: torch.Tensor, options: Options) -> Ints:
+def _shape_of_b(b: torch.Tensor, options: GemmOptions) -> Ints:
     return (*b.shape[:-2], options.packing[0], b.shape[-2]) if options.packing else tuple(b.shape)
 
 
-def _check_factors(inputs: dict[str, Any], options: Options) -> None:
+def _check_a_and_b(inputs: dict[str, Any], options: GemmOptions) -> None:
     a, b = inputs["a"], inputs["b"]
     dtypes = FLOATS + FP8_DTYPES
     check_tensor(_OWNER, "a", a, dtypes, least_rank=1)
@@ -57,7 +58,7 @@ def _check_factors(inputs: dict[str, Any], options: Options) -> None:
         raise OperandError(f"{_OWNER}: 'a' is {short_name(a.dtype)}, but 'b' is {short_name(b.dtype)}. Convert one.")
 
 
-def _check_groups(offsets: Any, a: torch.Tensor, b_shape: Ints, options: Options) -> None:
+def _check_groups(offsets: Any, a: torch.Tensor, b_shape: Ints, options: GemmOptions) -> None:
     check_tensor(_OWNER, "offsets", offsets, [torch.int32, torch.int64], device=a.device)
     if a.ndim != 2 or len(b_shape) != 3 or not b_shape[0]:
         raise OperandError(
@@ -73,7 +74,7 @@ def _check_groups(offsets: Any, a: torch.Tensor, b_shape: Ints, options: Options
         raise ArgumentError(f"{_OWNER}: a grouped product is not split along K, but split_k is {options.split_k}.")
 
 
-def _result(inputs: dict[str, Any], options: Options, out: Any) -> Result:
+def _result(inputs: dict[str, Any], options: GemmOptions, out: Any) -> GemmResult:
     a, b_shape = inputs["a"], _shape_of_b(inputs["b"], options)
     grouped = inputs["offsets"] is not None
     if grouped:
@@ -94,7 +95,7 @@ def _result(inputs: dict[str, Any], options: Options, out: Any) -> Result:
         if tuple(out.shape) != shape:
             raise OperandError(f"{_OWNER}: 'out' has the shape {tuple(out.shape)}, but the result has {shape}.")
         dtype = out.dtype
-    return Result(shape, dtype, batch, (*rows, 1)[0], (*columns, 1)[0], inner)
+    return GemmResult(shape, dtype, batch, (*rows, 1)[0], (*columns, 1)[0], inner)
 
 
 def _check_broadcast(name: str, tensor: torch.Tensor, shape: Ints, meaning: str) -> None:
@@ -104,7 +105,7 @@ def _check_broadcast(name: str, tensor: torch.Tensor, shape: Ints, meaning: str)
         )
 
 
-def _check_scales_and_bias(inputs: dict[str, Any], result: Result) -> None:
+def _check_scales_and_bias(inputs: dict[str, Any], result: GemmResult) -> None:
     device, grouped = inputs["a"].device, inputs["offsets"] is not None
     for name, shape, meaning in (
         ("scale_a", (*(() if grouped else result.batch), result.M, 1), "one for each row of a"),
@@ -121,8 +122,8 @@ def _check_scales_and_bias(inputs: dict[str, Any], result: Result) -> None:
             _check_broadcast("bias", bias, result.shape, "the result's")
 
 
-def _check_epilogue(epilogue: Any, operands: list[Any], result: Result, device: torch.device) -> int:
-    """Returns the number of constants."""
+def _check_epilogue(epilogue: Any, operands: list[Any], result: GemmResult, device: torch.device) -> int:
+    """Returns the number of constexpr operands."""
     if epilogue is None:
         if operands:
             raise ArgumentError(f"{_OWNER}: there are {len(operands)} operands, but no epilogue to take them.")
@@ -131,8 +132,8 @@ def _check_epilogue(epilogue: Any, operands: list[Any], result: Result, device: 
         raise ArgumentError(f"{_OWNER}: the epilogue must be a @triton.jit function, not {epilogue!r}.")
     schema = make_schema(function, *[None] * 6)
     owner = f"{_OWNER}: the epilogue {schema.name}"
-    product, *declared = schema.inputs
-    if schema.returned != 1 or product.role == "constant":
+    accumulator, *declared = schema.inputs
+    if schema.returned != 1 or accumulator.role == "constant":
         raise ArgumentError(f"{owner} must take the product first, and return one value.")
     if len(operands) > len(declared) or any(each.default is MISSING for each in declared[len(operands) :]):
         names = ", ".join(each.name for each in declared) or "nothing"
@@ -148,20 +149,17 @@ def _check_epilogue(epilogue: Any, operands: list[Any], result: Result, device: 
         elif type(value) not in (bool, *_NUMBERS):
             check_tensor(owner, each.name, value, sorted(STORABLE - FP8, key=str), device=device)
             _check_broadcast(each.name, value, result.shape, "the result's")
+            if value.dtype == torch.float64 and function.__module__ == "ferrule.ops.epilogues":
+                # Promotion would depend on whether the operand is 0-dim, which the kernel cannot tell.
+                raise OperandError(f"{owner} works on the fp32 accumulator, but {each.name!r} is float64. Convert it.")
     return constants
 
 
-def check(epilogue: Any, options: Options, inputs: dict[str, Any], out: Any) -> Result:
+def check(epilogue: Any, options: GemmOptions, inputs: dict[str, Any], out: Any) -> GemmResult:
     if options.split_k is not None:
         whole_number(_OWNER, "split_k", options.split_k, 1)
-    _check_factors(inputs, options)
+    _check_a_and_b(inputs, options)
     result = _result(inputs, options, out)
     _check_scales_and_bias(inputs, result)
     constants = _check_epilogue(epilogue, list(inputs.values())[len(FIXED_INPUTS) :], result, inputs["a"].device)
-    for name, value in {**inputs, "out": out}.items():
-        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise OperandError(
-                f"{_OWNER}: {name!r} requires grad, but this product has no backward. Call it under torch.no_grad(), "
-                "or detach the tensor."
-            )
     return result._replace(constant_count=constants)

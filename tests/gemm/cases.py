@@ -147,6 +147,13 @@ def scaled_fp8(bench):
         assert bench.check(a, b.T, expected, noise=4e-3, scale_a=scale_a, scale_b=scale_b) == BF16
 
 
+def fp8_that_ends_within_a_step(bench):
+    """Small integers, whose sums are exact. A step is several dots, of which the last ones lie past K."""
+    for K, split_k in ((144, 1), (384, 1), (1168, 2)):
+        a, b = (torch.randint(-2, 3, (rows, K), device=bench.device).to(E4M3) for rows in (5, 40))
+        bench.check(a, b.T, noise=0, scale_a=1, scale_b=1, out_dtype=FP32, split_k=split_k)
+
+
 def odd_sizes_and_strides(bench):
     bench.check(bench.random(35, 134)[2:, 1::2], bench.random(67, 19))
     bench.check(bench.random(1, 33).expand(70, 33), bench.random(33, 1).expand(33, 9))
@@ -180,6 +187,34 @@ def nvfp4_weights(bench):
 def mxfp4_weights(bench):
     for M, K, dtype in ((5, 1120, BF16), (140, 256, FP16)):
         bench.check(bench.random(M, K, dtype=dtype), bench.weight(bench.size(24, 72), K, format="mxfp4").T)
+
+
+def weights_beyond_the_range_of_fp16(bench):
+    """Huge and tiny blocks share each row of weights, and each token meets only one kind."""
+    N, K = bench.size((24, 256), (72, 1024))
+    huge = torch.arange(K, device=bench.device) // 32 % 2 == 0
+    x = bench.random(N, K, dtype=FP32) * torch.where(huge, 1e5, 1e-8)
+    cases = [("mxfp4", x, M) for M in (2, 70)] + [("nvfp4", x * part, 2) for part in (huge, ~huge)]
+    for format, weights, M in cases:
+        scale = quant.fp4_global_scale(weights) if format == "nvfp4" else None
+        b = quant.FP4Tensor(*quant.fp4_quantize(weights, scale, format=format), scale)
+        values = formats.quantized(weights, format, 1.0 if scale is None else scale.item())[2].to(bench.device)
+        a = bench.random(M, K, dtype=FP32)
+        a[0::2], a[1::2] = a[0::2] * huge * 1e-3, a[1::2] * ~huge * 1e4
+        a = a.to(FP16)
+        for dtype in (FP32, FP16):
+            found = ferrule.matmul(a, b.T, out_dtype=dtype)
+            for tokens in (slice(0, None, 2), slice(1, None, 2)):
+                assert_near(found[tokens], wide(a[tokens]) @ values.T, 3e-5 if dtype == FP32 else 1e-4)
+
+
+def every_fp16_activation_beside_mxfp4(bench):
+    a = torch.arange(-(2**15), 2**15, bench.size(61, 1), device=bench.device).to(torch.int16).view(FP16)
+    a = torch.cat([a, a.new_tensor([torch.inf, -torch.inf, 65504.0])])
+    a = torch.nn.functional.pad(a[:, None], (0, 31))
+    b = quant.FP4Tensor(*quant.fp4_quantize(torch.full((1, 32), 3 * 2.0**40, device=bench.device), format="mxfp4"))
+    found = ferrule.matmul(a, b.T, out_dtype=FP32)
+    torch.testing.assert_close(found, a[:, :1].float() * (3 * 2.0**40), rtol=0, atol=0, equal_nan=True)
 
 
 def nan_in_the_padding_of_fp4_scales(bench):
@@ -234,6 +269,7 @@ ON_BOTH = [
     split_k,
     an_epilogue_with_operands,
     scaled_fp8,
+    fp8_that_ends_within_a_step,
 ]
 PORTABLE_ONLY = [
     odd_sizes_and_strides,
@@ -242,6 +278,8 @@ PORTABLE_ONLY = [
     fp8_that_is_widened,
     nvfp4_weights,
     mxfp4_weights,
+    weights_beyond_the_range_of_fp16,
+    every_fp16_activation_beside_mxfp4,
     nan_in_the_padding_of_fp4_scales,
     fp4_batched_split_and_sharing_scales,
     groups_of_which_some_are_empty,

@@ -1,10 +1,10 @@
-"""Both back ends in the interpreter."""
+"""Both Triton back ends in the interpreter."""
 
 import functools
 
 import pytest
 
-from ferrule.products import choice
+from ferrule.gemm import backend_choice
 
 from .cases import ON_BOTH, PORTABLE_ONLY, Bench
 
@@ -16,5 +16,5 @@ def test_portable(case):
 
 @pytest.mark.parametrize("case", ON_BOTH)
 def test_hopper(case, monkeypatch):
-    monkeypatch.setattr(choice, "matmul", functools.partial(choice.matmul, skip_check=True))
+    monkeypatch.setattr(backend_choice, "matmul", functools.partial(backend_choice.matmul, skip_check=True))
     case(Bench("cpu", "hopper"))

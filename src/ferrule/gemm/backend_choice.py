@@ -1,0 +1,90 @@
+"""The back ends of `ferrule.matmul`. Each returns a plan, which later calls with the same layouts run directly."""
+
+from typing import Any
+
+import torch
+
+from ferrule.backends.dispatcher import dispatch
+from ferrule.errors import BackendError
+from ferrule.gemm import descriptors
+from ferrule.gemm.planner import GemmPlan, Target, runs_natively
+from ferrule.gemm.problems import GemmProblem
+from ferrule.gemm.reference import TorchPlan
+from ferrule.hardware import properties
+from ferrule.quant.checks import chosen
+from ferrule.quant.reference import forces_interpreter
+from ferrule.symbolic.trace import active
+
+HOPPER = "sm_90"
+
+
+def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> str | None:
+    if problem.invariant:
+        return "batch_invariant needs the same kernel for every layout, which only 'portable' has"
+    if problem.grouped or problem.packing:
+        return f"it has no {'grouped form' if problem.grouped else 'FP4 weights'}"
+    if problem.a.dtype == torch.float32 or not runs_natively(problem, device):
+        return f"it takes fp16, bf16, e4m3fn and e5m2, not {problem.a.dtype} and {problem.b.dtype}"
+    if not problem.K:
+        return "K is 0"
+    if not aligned:
+        return "the address of a, b or out is no multiple of 16"
+    for name, matrices, layout in zip(
+        "ab", (problem.a, problem.b), descriptors.layouts_of_a_and_b(problem), strict=True
+    ):
+        if layout is None:
+            return f"{name} has the strides {matrices.strides}: one must be 1, and the others multiples of 16 bytes"
+        if matrices.dtype.itemsize == 1 and not layout.along_last:
+            return f"{name} is FP8, and so must be contiguous along K"
+    return None
+
+
+def _suits_torch(problem: GemmProblem) -> str | None:
+    if problem.invariant:
+        return "batch_invariant needs one order of summation, but PyTorch's BLAS chooses it by the number of rows"
+    return None
+
+
+def _rank(names: list[str]) -> list[str]:
+    return sorted(names, key=lambda name: name == "torch") if forces_interpreter() else names
+
+
+@dispatch(rank=_rank)
+def matmul(problem: GemmProblem, aligned: bool, device: torch.device) -> Any:
+    """`aligned` says whether a, b and out are all 16-byte aligned."""
+
+
+@matmul.register("hopper", targets=HOPPER, features="tma", check=suits_descriptors)
+def _hopper(problem: GemmProblem, aligned: bool, device: torch.device) -> GemmPlan:
+    return GemmPlan(problem, device, with_descriptors=True)
+
+
+@matmul.register("torch", targets="cpu", check=_suits_torch)
+def _torch(problem: GemmProblem, aligned: bool, device: torch.device) -> TorchPlan:
+    return TorchPlan(problem)
+
+
+@matmul.register("portable", targets=["sm_80+", "amd", "cpu"])
+def _portable(problem: GemmProblem, aligned: bool, device: torch.device) -> GemmPlan:
+    return GemmPlan(problem, device, with_descriptors=False)
+
+
+_NAMES = dict.fromkeys(("auto", *matmul.backends))
+
+
+def check_backend(backend: str) -> None:
+    chosen("matmul", "back end", backend, _NAMES)
+    if backend == "torch" and active():
+        raise BackendError("matmul: the back end 'torch' has no kernel to export. Pass backend='auto'.")
+
+
+def plan_for(problem: GemmProblem, aligned: bool, device: torch.device, backend: str) -> GemmPlan | TorchPlan:
+    """An export repeats the dispatcher's rule for its target, since the dispatcher cannot take symbolic sizes."""
+    if not active():
+        plan: GemmPlan | TorchPlan = matmul(problem, aligned, device, backend=backend)
+        return plan
+    is_hopper = properties.device(device).matches(HOPPER)
+    refusal = suits_descriptors(problem, aligned, device) if is_hopper else f"it needs {HOPPER}"
+    if refusal and backend == "hopper":
+        raise BackendError(f"matmul: the back end 'hopper' cannot run this: {refusal}.")
+    return GemmPlan(problem, device, with_descriptors=not refusal and backend != "portable")

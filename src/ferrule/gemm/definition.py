@@ -1,0 +1,155 @@
+"""`ferrule.matmul`, as a definition for the operator layer."""
+
+import functools
+import pkgutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ferrule.codegen.dtypes import FP8
+from ferrule.codegen.pointwise import pointwise
+from ferrule.gemm import backend_choice
+from ferrule.gemm.fallback import FallbackPlan, unmerged_strides
+from ferrule.gemm.inference import FIXED_INPUTS, INPUTS, GemmOptions, GemmResult, check
+from ferrule.gemm.problems import GemmProblem, describe
+from ferrule.gemm.sharding import axes_of
+from ferrule.launch import signature
+from ferrule.launch.layers import native
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.op import autocast, registry
+from ferrule.op.definition import Definition, Planning
+from ferrule.op.inference import Inferred, New
+from ferrule.op.packing import constant
+from ferrule.op.sharding import Axes
+from ferrule.settings import current
+from ferrule.torch_api.modes import fp32_precision, is_any_autocast_enabled
+from ferrule.triton_api import JITFunction
+from ferrule.triton_api.inlining import inline_form
+
+_NAMES = ("epilogue", "options", *INPUTS, "out")
+_FIRST_INPUT, _BIAS = _NAMES.index("a"), INPUTS.index("bias")
+_ABSENT = (None,) * len(INPUTS)
+_fp32_precision = functools.partial(fp32_precision, "cuda", "matmul")
+
+
+@dataclass
+class MatmulCall(Inferred):
+    options: GemmOptions
+    named: dict[str, Any]  # the inputs, without the epilogue's operands that were not passed
+    result: GemmResult
+
+
+def _handle_of(epilogue: Any) -> str | None:
+    """The handle of a pointwise operator made from the epilogue. The graph keeps that operator alive."""
+    if epilogue is not None and not hasattr(epilogue, "_ferrule_handle"):
+        operator = pointwise(epilogue)
+        epilogue._ferrule_handle = registry.find(operator._graph_handle).handle
+    return None if epilogue is None else str(epilogue._ferrule_handle)
+
+
+def _epilogue_named(handle: str | None) -> Any:
+    if handle is None:
+        return None
+    if ":" not in handle and (form := inline_form(pkgutil.resolve_name(f"ferrule.{handle}"))):  # as "ops.silu"
+        return form.epilogue
+    epilogue = registry.find(handle).functions[0]
+    epilogue._ferrule_handle = handle
+    return epilogue
+
+
+def _under_autocast(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Casts a, b and the bias as autocast does for `torch.nn.functional.linear`."""
+    a, b, *scales, bias = inputs[: _BIAS + 1]
+    if not isinstance(a, torch.Tensor) or a.device.type not in ("cpu", "cuda") or a.dtype in FP8:
+        return inputs
+    a, b, bias = autocast.converted("lower", a.device.type, (a, b, bias))
+    return a, b, *scales, bias, *inputs[_BIAS + 1 :]
+
+
+def _problem(call: MatmulCall, spread: Any = None) -> GemmProblem:
+    allows_tf32 = call.named["a"].dtype == torch.float32 and _fp32_precision() == "tf32"
+    return describe(
+        call.options, call.named, call.given[0], call.result, allows_tf32, current().batch_invariant, spread
+    )
+
+
+class Matmul(Definition[MatmulCall]):
+    name = "matmul"
+
+    def __init__(self) -> None:
+        self.handle = registry.register(self.name, self)
+        kinds = bytes(signature.CONSTEXPR if name == "options" else signature.INFERRED for name in _NAMES)
+        super().__init__(_NAMES, {}, kinds, (None,) * len(_NAMES), len(_NAMES) - 1)
+        self.key_alignment()  # TMA descriptors need aligned addresses
+
+    @staticmethod
+    def fingerprint(value: Any) -> tuple[tuple[Any, ...], int, int] | None:
+        """Plans ignore an epilogue's constants and code. Each call passes them on, and the kernel's key covers them."""
+        if type(value) is str:
+            return (), 0, 0
+        return ((id(value),), 0, 0) if isinstance(value, JITFunction) else None
+
+    def held(self, call: MatmulCall) -> tuple[Any, ...]:
+        return call.values[:1]
+
+    def multiply(self, epilogue: Any, options: tuple[Any, ...], inputs: tuple[Any, ...], out: Any) -> torch.Tensor:
+        if is_any_autocast_enabled() and out is None:  # PyTorch leaves calls with out= alone too
+            inputs = _under_autocast(inputs)
+        result: torch.Tensor = native.run_operands(self, epilogue, options, *inputs, *_ABSENT[len(inputs) :], out)
+        return result
+
+    def multiply_in_graph(self, handle: str | None, options: Any, inputs: Any, out: Any) -> torch.Tensor:
+        return self.multiply(_epilogue_named(handle), tuple(options), tuple(inputs), out)
+
+    def fill(self, arguments: Sequence[Any], outputs: Sequence[Any]) -> torch.Tensor:
+        return self.multiply_in_graph(arguments[0], arguments[1], arguments[2:], outputs[0])
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return (*args, None)[: len(_NAMES)]
+
+    def infer(self, values: tuple[Any, ...]) -> MatmulCall:
+        options = GemmOptions(*values[1])
+        named = dict(zip(INPUTS[: len(FIXED_INPUTS) + options.operand_count], values[_FIRST_INPUT:], strict=False))
+        result = check(values[0], options, named, values[-1])
+        backend_choice.check_backend(options.backend)
+        outputs = [New(result.shape, result.dtype)]
+        return MatmulCall(self.name, _NAMES, values, named["a"].device, outputs, options, named, result)
+
+    def aliasable(self, call: MatmulCall, output: int) -> Collection[int]:
+        """The output may alias an input that the epilogue reads elementwise, such as a residual."""
+        operands = range(_FIRST_INPUT + len(FIXED_INPUTS), len(_NAMES) - 1)
+        return operands if call.named["offsets"] is not None else [*operands, _FIRST_INPUT + _BIAS]
+
+    def generalizes(self, call: MatmulCall) -> bool:
+        return False  # the back end and the config are chosen for the sizes
+
+    def plan(self, call: MatmulCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
+        a, b, [out] = call.named["a"], call.named["b"], call.given
+        if a.dtype == torch.float32:
+            plan.conditions.append((_fp32_precision, _fp32_precision()))
+        aligned = not (a.data_ptr() | b.data_ptr() | (0 if out is None else out.data_ptr())) % 16
+        gemm = backend_choice.plan_for(_problem(call), aligned, call.device, call.options.backend)
+        gemm.add(plan, operands[0], operands[_FIRST_INPUT:-1], operands[-1])
+
+    def fallback_plans(self, call: MatmulCall) -> list[list[Planning]]:
+        def add(smallest: bool, plan: LaunchPlan, operands: list[Value]) -> None:
+            gemm = FallbackPlan(_problem(call, unmerged_strides), call.device, smallest=smallest)
+            gemm.add(plan, operands[0], operands[_FIRST_INPUT:-1], operands[-1])
+
+        return [[functools.partial(add, False), functools.partial(add, True)]]
+
+    def graph_arguments(self, call: MatmulCall) -> list[Any]:
+        """Python numbers become constants, so the graph specializes on their values."""
+        inputs = (x if isinstance(x, torch.Tensor) else constant(x) for x in call.named.values())
+        return [_handle_of(call.values[0]), tuple(call.options._replace(out_dtype=call.result.dtype)), *inputs]
+
+    def axes(self, call: MatmulCall) -> Axes:
+        is_linear = call.values[0] is None and call.named["bias"] is None
+        found = axes_of(call.options, call.named, call.result, is_linear=is_linear)
+        return found._replace(inputs=[(), (), *found.inputs])
+
+
+MATMUL = Matmul()
+HANDLE = MATMUL.handle  # a separate global, since Dynamo cannot read attributes of a native table

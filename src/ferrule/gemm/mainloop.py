@@ -1,0 +1,180 @@
+"""The GEMM mainloops. Each iterates over K and returns a [BM, BN] fp32 accumulator.
+
+With SWAP they compute the transpose. That makes b the MMA's left operand, which has 64 rows and may come from
+registers. Each loop runs at least once: a path that skips it makes ptxas serialize the wgmmas.
+"""
+
+import triton
+import triton.language as tl
+
+from ferrule.gemm.unpacking import residual_scale, unpack
+from ferrule.math import fp8_to_float
+from ferrule.quant.codes import scale_column_offset
+
+# Ada's and Hopper's tensor cores accumulate FP8 with 13 fraction bits, so the accumulator is promoted to fp32 after
+# this many products, as in cuBLAS. `max_num_imprecise_acc` alone does nothing on Ada, and serializes Hopper's wgmmas.
+PROMOTION_INTERVAL = tl.constexpr(128)
+
+
+@triton.jit
+def _mma(
+    acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr, PRECISION: tl.constexpr, PROMOTES: tl.constexpr
+) -> tl.tensor:
+    """Returns acc + x @ w.T, or with SWAP acc + w @ x.T."""
+    left, right = (w, x) if SWAP else (x, w)
+    if PROMOTES:  # without the option, Triton would fold this addition back into the dot
+        return acc + tl.dot(left, right.trans(), max_num_imprecise_acc=left.shape[-1])
+    else:
+        return tl.dot(left, right.trans(), acc, input_precision=PRECISION)
+
+
+@triton.jit
+def _split_into_bfloat16(x: tl.tensor) -> tl.tuple:
+    """Two bf16 tiles whose sum is exactly the fp16 tile: the upper 8 bits of each significand, and the lower 3."""
+    high = (x.to(tl.uint16, bitcast=True) & 0xFFF8).to(tl.float16, bitcast=True)
+    low = tl.where(x == high, 0.0, x - high)  # inf - inf is NaN
+    return high.to(tl.float32).to(tl.bfloat16), low.to(tl.float32).to(tl.bfloat16)
+
+
+@triton.jit
+def _k_offsets(COUNT: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+    """K offsets for one mainloop iteration, shaped [1, COUNT] or [SLICES, 1, COUNT]."""
+    if SLICES == 1:
+        return tl.arange(0, COUNT)[None, :]
+    else:
+        return tl.arange(0, SLICES)[:, None, None] * COUNT + tl.arange(0, COUNT)[None, None, :]
+
+
+@triton.jit
+def _load(
+    pointers: tl.tensor,
+    mask: tl.tensor,
+    k_offsets: tl.tensor,
+    k_remaining: tl.tensor,
+    EVEN_K: tl.constexpr,
+    FP8: tl.constexpr = None,
+) -> tl.tensor:
+    x = tl.load(pointers, mask if EVEN_K else mask & (k_offsets < k_remaining), 0.0)
+    return x if FP8 is None else fp8_to_float(x, FP8).to(tl.float16)
+
+
+@triton.jit
+def _reduce_slices(acc: tl.tensor) -> tl.tensor:
+    """Sums the warps' accumulators. `split` needs one exchange between threads, where `tl.sum` needs several."""
+    if acc.shape[0] == 1:
+        return acc.reshape(acc.shape[1:])
+    else:
+        even, odd = acc.reshape(acc.shape[0] // 2, 2, acc.shape[1], acc.shape[2]).permute(0, 2, 3, 1).split()
+        return _reduce_slices(even + odd)
+
+
+@triton.jit
+def pointer_mainloop(
+    a_lines: tl.tuple,
+    b_lines: tl.tuple,
+    scale_rows: tl.tensor,
+    scale_width: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    BK: tl.constexpr,
+    SLICES: tl.constexpr,
+    SWAP: tl.constexpr,
+    K_MULTIPLE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PROMOTES: tl.constexpr,
+    A_FP8: tl.constexpr,
+    B_FP8: tl.constexpr,
+    FP4_BLOCK: tl.constexpr,
+    SCALE_TILE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """`a_lines` and `b_lines` are each (row pointers, row mask, stride along K, length along K).
+
+    With SLICES (sliced-K), each warp accumulates one slice of every K tile, and reads only that slice of a from shared
+    memory.
+    """
+    a, a_mask, a_stride, a_length = a_lines
+    b, b_mask, b_stride, b_length = b_lines
+    BM: tl.constexpr = a.shape[0]
+    BN: tl.constexpr = b.shape[0]
+    PACKING: tl.constexpr = 2 if FP4_BLOCK else 1
+    DOT_K: tl.constexpr = min(BK, PROMOTION_INTERVAL) if PROMOTES else BK  # the K of one dot
+    DOTS: tl.constexpr = BK // DOT_K
+    STEP: tl.constexpr = SLICES * DOT_K
+    EVEN_K: tl.constexpr = K_MULTIPLE % (DOTS * STEP) == 0
+    a_k, b_k = _k_offsets(DOT_K, SLICES), _k_offsets(DOT_K // PACKING, SLICES)
+    a += (start + a_k).to(tl.int64) * a_stride
+    b += (start // PACKING + b_k).to(tl.int64) * b_stride
+    if FP4_BLOCK:
+        scale_k = _k_offsets(DOT_K // FP4_BLOCK, SLICES)
+        scales = scale_rows + start // FP4_BLOCK * SCALE_TILE + scale_column_offset(scale_k, SCALE_TILE)
+        if SCALE_TILE > 1:
+            scale_width = scale_width // 4 * 4  # a no-op that tells the compiler the divisibility
+    acc = tl.zeros((SLICES, BN, BM) if SLICES > 1 else (BN, BM) if SWAP else (BM, BN), tl.float32)
+    for iteration in range(tl.maximum(tl.cdiv(length, DOTS * STEP), 1)):
+        for dot in tl.static_range(DOTS):
+            step = start // STEP + iteration * DOTS + dot
+            x = _load(a, a_mask, a_k, a_length - step * STEP, EVEN_K, A_FP8)
+            w = _load(b, b_mask, b_k, b_length - step * (STEP // PACKING), EVEN_K, B_FP8)
+            if FP4_BLOCK:
+                scale_bytes = _load(scales, b_mask, scale_k, scale_width - step * (STEP // FP4_BLOCK), EVEN_K)
+                if SCALE_TILE > 1 and K_MULTIPLE % (4 * FP4_BLOCK) != 0:
+                    # Padding scales may be NaN, and 0 * NaN is NaN.
+                    scale_bytes = tl.where(scale_k * FP4_BLOCK < a_length - step * STEP, scale_bytes, 0)
+                w = unpack(w, scale_bytes, x.dtype, FP4_BLOCK, PTX)
+                scales += STEP // FP4_BLOCK * SCALE_TILE
+                if w.dtype != x.dtype:  # MXFP4 needs bf16's range, and fp16 activations have more bits than bf16
+                    x, low = _split_into_bfloat16(x)
+                    acc = _mma(acc, low, w, SWAP, PRECISION, PROMOTES)
+            acc = _mma(acc, x, w, SWAP, PRECISION, PROMOTES)
+            a += tl.cast(a_stride, tl.int64) * STEP
+            b += tl.cast(b_stride, tl.int64) * (STEP // PACKING)
+    if SLICES > 1:
+        acc = _reduce_slices(acc)
+    if residual_scale(FP4_BLOCK, PTX) != 1:
+        acc *= residual_scale(FP4_BLOCK, PTX)
+    return acc.trans() if SWAP else acc
+
+
+@triton.jit
+def _load_tile(
+    matrices: tl.tensor_descriptor,
+    plane: tl.tensor,
+    first: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    BK: tl.constexpr,
+    ALONG_K: tl.constexpr,
+) -> tl.tensor:
+    if ALONG_K:
+        return matrices.load([plane, first, k]).reshape(ROWS, BK)
+    else:
+        return matrices.load([plane, k, first]).reshape(BK, ROWS).trans()
+
+
+@triton.jit
+def tma_mainloop(
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    origins: tl.tuple,
+    start: tl.tensor,
+    steps: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    SWAP: tl.constexpr,
+    A_ALONG_K: tl.constexpr,
+    B_ALONG_K: tl.constexpr,
+) -> tl.tensor:
+    a_plane, start_m, b_plane, start_n = origins
+    acc = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
+    DOT_K: tl.constexpr = min(BK, PROMOTION_INTERVAL) if a.dtype.is_fp8() else BK  # the K of one dot
+    for step in range(steps):
+        xs, ws = (), ()  # type: tl.tuple, tl.tuple
+        for dot in tl.static_range(BK // DOT_K):  # loads issued before the first dot share a barrier
+            k = start + step * BK + dot * DOT_K
+            xs += (_load_tile(a, a_plane, start_m, k, BM, DOT_K, A_ALONG_K),)
+            ws += (_load_tile(b, b_plane, start_n, k, BN, DOT_K, B_ALONG_K),)
+        for dot in tl.static_range(BK // DOT_K):
+            acc = _mma(acc, xs[dot], ws[dot], SWAP, None, a.dtype.is_fp8())
+    return acc.trans() if SWAP else acc
