@@ -199,7 +199,7 @@ class Batch:
         )
         assert (out.dtype, lse.dtype) == (case.out_dtype or case.dtype, SINGLE)
         torch.testing.assert_close(out.double(), right_out, atol=tolerance * max(1, *case.scales), rtol=tolerance)
-        # Only turning rounds the queries and keys again.
+        # Only RoPE rounds the queries and keys again.
         tolerance = 4 * tolerance if case.positions == "ROPE_LLAMA" else 1e-4
         torch.testing.assert_close(lse.double(), right_lse, atol=tolerance, rtol=1e-5)
 

@@ -82,7 +82,7 @@ APPENDS = [
 ]
 
 
-def turning(device, backend, dims=None, interleave=False):
+def rotary(device, backend, dims=None, interleave=False):
     q, k = (
         noise(5, 3, 24, device=device, dtype=torch.float32),
         noise(5, 2, 48, device=device, dtype=torch.float32)[..., :24],

@@ -13,13 +13,13 @@ def slopes(heads):
 
 
 def rotated(x, positions, scale=1.0, theta=1e4, dims=None, interleave=False):
-    """x is [tokens, heads, dims]. Each pair is turned as a complex number."""
+    """x is [tokens, heads, dims]. Each pair is rotated as a complex number."""
     x, dims = x.double().clone(), dims or x.shape[-1]
     pairs = torch.arange(dims // 2, device=x.device)
     first, second = (2 * pairs, 2 * pairs + 1) if interleave else (pairs, pairs + dims // 2)
     angles = positions.double()[:, None, None] / scale * theta ** (-2 * pairs.double() / dims)
-    turned = torch.complex(x[..., first], x[..., second]) * torch.polar(torch.ones_like(angles), angles)
-    x[..., first], x[..., second] = turned.real, turned.imag
+    result = torch.complex(x[..., first], x[..., second]) * torch.polar(torch.ones_like(angles), angles)
+    x[..., first], x[..., second] = result.real, result.imag
     return x
 
 

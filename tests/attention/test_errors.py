@@ -53,7 +53,7 @@ def refused(message):
         ({"kv_data_type": "bfloat16"}, "kv_data_type must be one of torch.float16, torch.float8"),
         ({"block_tables": torch.zeros(2, 2)}, "does not support block_tables"),
         ({"causal": True}, "no option 'causal'"),
-        ({"fixed_split_size": 1, "backend": "triton"}, "needs 288 bytes of float_workspace_buffer, which has 0"),
+        ({"fixed_split_size": 1, "backend": "triton"}, "needs 320 bytes of float_workspace_buffer, which has 0"),
         ({"backend": "hopper"}, "it is for sm_90, not cpu"),
         ({"backend": "cudnn"}, "no backend 'cudnn'"),
     ],

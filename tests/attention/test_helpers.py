@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import ferrule
 from ferrule import attention
 
 from . import helpers, reference
@@ -35,7 +36,7 @@ def test_appending(backend, changes):
 @BOTH
 @pytest.mark.parametrize(("dims", "interleave"), [(None, False), (12, True)])
 def test_rope(backend, dims, interleave):
-    helpers.turning("cpu", backend, dims, interleave)
+    helpers.rotary("cpu", backend, dims, interleave)
 
 
 @BOTH
@@ -60,8 +61,18 @@ def test_a_token_with_no_page(backend, request_, position, page):
     )
     with pytest.raises(ValueError, match=f"Token 0 has positions = {position} and batch_indices = {request_}"):
         attention.append_paged_kv_cache(*arguments, backend=backend)
-    attention.append_paged_kv_cache(*arguments, backend=backend, check=False)
+    with pytest.raises(ferrule.FerruleError, match="no page"):
+        attention.append_paged_kv_cache(*arguments, backend=backend, check=False)
     assert not cache.any()
+
+
+@BOTH
+def test_a_cache_without_pages_takes_only_padding(backend):
+    cache, token, zero = torch.zeros(0, 2, 4, 1, 8), torch.ones(1, 1, 8), torch.tensor([0])
+    others = zero, cache, zero[:0], indptr([0]), zero
+    attention.append_paged_kv_cache(token, token, zero - 1, *others, backend=backend, check=False)
+    with pytest.raises(ferrule.FerruleError, match="no page"):
+        attention.append_paged_kv_cache(token, token, zero, *others, backend=backend, check=False)
 
 
 @BOTH

@@ -1,4 +1,4 @@
-"""Which keys each program takes. The interpreter is too slow to meet every edge of a large tile."""
+"""The KV range of each work item. The interpreter is too slow to meet every edge of a large tile."""
 
 import random
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ferrule.attention.schedule import Machine, make_schedule
+from ferrule.attention.work_items import WorkItem
 
 from . import reference
 from .cases import Batch, Case
@@ -34,10 +35,10 @@ def test_each_visible_key_is_taken_once_and_no_hidden_one_goes_unmasked(mask):
         )
         seen = (weights[:, 0] > 0).repeat_interleave(group, 0).numpy()
         taken = 0 * seen
-        for first_row, _, low, high, clear_low, clear_high, _, prefix, gap in schedule.records[:, 4:13].tolist():
-            tile = slice(first_row, first_row + rows)
-            for step in range(low, high):
-                key = step if step < prefix else step + gap
+        for work in map(WorkItem._make, schedule.records[:, : len(WorkItem._fields)].tolist()):
+            tile = slice(work.first_row, work.first_row + rows)
+            for step in range(work.kv_start, work.kv_end):
+                key = step if step < work.prefix else step + work.gap
                 taken[tile, key] += 1
-                assert seen[tile, key].all() or not clear_low <= step < clear_high
+                assert seen[tile, key].all() or not work.unmasked_start <= step < work.unmasked_end
         assert (taken[seen] == 1).all()

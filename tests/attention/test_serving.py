@@ -82,7 +82,7 @@ def test_a_graph_keeps_its_queries_per_request_though_the_first_batch_is_empty()
 
 def test_a_graphs_fixed_split_must_fit_the_workspace():
     batch = Batch(SMALL.but(lengths=((1, 8),), split=1))
-    options = {"workspace": 2 * 2 * 17 * 4, "use_cuda_graph": True, "backend": "triton"}
+    options = {"workspace": 2 * 2 * 18 * 4, "use_cuda_graph": True, "backend": "triton"}
     wrapper = batch.plan(batch.wrapper(**options, **serving.buffers("decode", "cpu")))
     with pytest.raises(ferrule.FerruleError, match=r"needs 3 split parts, .* room for 2"):
         Batch(batch.case.but(lengths=((1, 9),))).plan(wrapper)

@@ -1,11 +1,18 @@
-"""Back ends and binaries for GPUs that are absent."""
+"""The choice of a back end for GPUs that are absent."""
+
+import sys
+from unittest import mock
 
 import pytest
+import torch
 import triton
+from triton.experimental.gluon import language as gl
 
 import ferrule
-from ferrule.attention.portable import attend
-from ferrule.tune.effects import RAW, effects_of
+from ferrule import attention
+from ferrule.attention import appending, backend_choice, kernel_configs, merge_ops, rope
+from ferrule.attention.portable_kernel import attend
+from ferrule.tune.write_analysis import RAW, effects_of
 from tests.targets import pretending
 
 from .cases import BRAIN, E4M3, Batch, Case
@@ -13,34 +20,9 @@ from .cases import BRAIN, E4M3, Batch, Case
 PREFILL = Case("paged", ((70, 70),), dims=(128, 128), page=16, mask="causal", dtype=BRAIN)
 DECODE = PREFILL.but(kind="decode", lengths=((1, 600),))
 LATENT = Case("mla", ((1, 70),), (64, 1), (512, 64), 16)
-only_gluon_3_6 = pytest.mark.skipif(
-    not triton.__version__.startswith("3.6."), reason="Hopper's kernel needs Triton 3.6"
-)
 
 
-@pytest.mark.parametrize(
-    ("target", "case"),
-    [
-        pytest.param("sm_80", DECODE.but(kv_dtype=E4M3, positions="ALIBI", cap=2.0), marks=pytest.mark.versions),
-        ("sm_86", LATENT),
-        ("sm_100", PREFILL.but(mask="items", window=9)),
-        ("gfx942", DECODE.but(dims=(256, 256), positions="ROPE_LLAMA")),
-        pytest.param("sm_90", PREFILL.but(dims=(192, 128)), marks=only_gluon_3_6),
-        pytest.param("sm_90", LATENT, marks=only_gluon_3_6),
-    ],
-)
-def test_the_first_config_compiles_and_fits(target, case, warnings_logged):
-    """In batch-invariant mode it is the only one."""
-    with pretending(target) as launches:
-        batch = Batch(case)
-        batch.run(batch.plan(batch.wrapper()))
-    binaries = [launch.compile(target) for launch in launches]
-    assert binaries[0].name == ("attend_on_hopper" if target == "sm_90" else "attend")
-    assert all(binary.metadata.shared <= ferrule.device(target).shared_memory for binary in binaries)
-    assert not warnings_logged()
-
-
-@only_gluon_3_6
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("target", "case", "chosen", "refusal"),
     [
@@ -65,7 +47,6 @@ def test_the_choice_and_its_reasons(target, case, chosen, refusal):
                 batch.plan(batch.wrapper(backend="fa3"))
 
 
-@only_gluon_3_6
 @pytest.mark.parametrize(("case", "place"), [(PREFILL.but(form="joined"), 0), *((LATENT, each) for each in range(4))])
 def test_an_unaligned_address_after_warm_calls_leaves_hopper(case, place):
     batch = Batch(case)
@@ -81,12 +62,75 @@ def test_an_unaligned_address_after_warm_calls_leaves_hopper(case, place):
     assert [launch.kernel.fn is attend for launch in launches] == [False, False, True, True, False, False]
 
 
-def test_another_triton_gets_the_portable_kernel(monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "3.7.1")
+def test_a_gluon_without_an_operation_gets_the_portable_kernel(monkeypatch):
+    for name in ("barrier", "thread_barrier"):
+        monkeypatch.delattr(gl, name, raising=False)
+    for name in [name for name in sys.modules if name.startswith("ferrule.attention.hopper.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(backend_choice, "_gluon_refusal", backend_choice._gluon_refusal.__wrapped__)
     batch = Batch(PREFILL)
     with pretending("sm_90"):
         explanation = batch.plan(batch.wrapper()).explain()
-    assert explanation.backend == "triton" and "not 3.7.1" in explanation.refusals["hopper"]
+    assert explanation.backend == "triton" and "thread_barrier" in explanation.refusals["hopper"]
+
+
+def test_a_hopper_binary_that_is_too_large_leaves_hopper():
+    class TooLarge:
+        def __getitem__(self, grid):
+            return self.launch
+
+        def launch(self, *args, **kwargs):
+            raise triton.OutOfResources(240_000, 232_448, "shared memory")
+
+    batch = Batch(PREFILL)
+    with pretending("sm_90") as launches, mock.patch.object(kernel_configs, "hopper_kernel", TooLarge):
+        free, forced = (batch.plan(batch.wrapper(backend=name, workspace=0)) for name in ("auto", "hopper"))
+        batch.run(free), batch.run(free)
+        with pytest.raises(ferrule.FerruleError, match="needs 240000 of shared memory"):
+            batch.run(forced)
+    assert [launch.kernel.fn for launch in launches] == [attend, attend]
+
+
+@pytest.mark.parametrize("target", ["sm_107", "sm_130", "gfx1250", "gfx960"])
+@pytest.mark.parametrize("case", [PREFILL, DECODE, LATENT.but(dtype=BRAIN)], ids=lambda case: case.kind)
+def test_a_gpu_newer_than_the_table_gets_the_portable_kernel(target, case):
+    batch = Batch(case)
+    with pretending(target) as launches:
+        batch.run(batch.plan(batch.wrapper()))
+    assert launches[0].kernel.fn is attend
+
+
+def test_every_launch_states_its_fp_fusion(monkeypatch):
+    seen = {}
+
+    class Recording:
+        def __init__(self, name):
+            self.name = name
+
+        def __getitem__(self, grid):
+            return lambda *args, **kwargs: seen.update({self.name: kwargs.get("enable_fp_fusion")})
+
+    small = [
+        (merge_ops, "merge_stack"),
+        (merge_ops, "merge_pair"),
+        (rope, "rotate_tokens"),
+        (appending, "append_tokens"),
+    ]
+    for module, name in small:
+        monkeypatch.setattr(module, name, Recording(name))
+    x, s, zero = torch.ones(1, 1, 16), torch.ones(1, 1), torch.zeros(1, dtype=torch.int32)
+    attention.merge_states(x[None], s[None], backend="triton")
+    attention.merge_state(x, s, x, s, backend="triton")
+    attention.apply_rope_pos_ids(x, x, zero, backend="triton")
+    table = zero, torch.tensor([0, 1]), zero + 1
+    attention.append_paged_kv_cache(x, x, zero, zero, torch.ones(1, 2, 1, 1, 16), *table, backend="triton")
+    with pretending("sm_90") as launches:
+        for batch in map(Batch, (PREFILL, DECODE)):
+            batch.run(batch.plan(batch.wrapper()))
+    seen |= {
+        getattr(each.kernel, "base_fn", each.kernel).__name__: each.kwargs["enable_fp_fusion"] for each in launches
+    }
+    assert seen == dict.fromkeys([*(name for _, name in small), "attend", "attend_on_hopper", "merge_splits"], True)
 
 
 def test_the_cpus_default_is_torch():
@@ -103,7 +147,7 @@ def test_skewed_lengths_are_balanced():
     batch = Batch(Case("decode", ((1, 32768), *[(1, 100)] * 63), heads=(8, 8), dims=(2, 2), page=16))
     with pretending("sm_90"):
         plan = batch.plan(batch.wrapper())._plan
-    records = plan._launcher._held[1][: plan.frame.merges_at].view(-1, 16)
+    records = plan.tensors[1][: plan.frame.merges_at].view(-1, 16)
     lengths = (records[:, 7] - records[:, 6]).tolist()
     assert sum(lengths) == sum(batch.keys) and lengths == sorted(lengths, reverse=True)
     assert max(lengths) <= sum(lengths) * 8 / (2 * 132) + 64

@@ -7,7 +7,7 @@ import torch
 
 import ferrule
 from ferrule import attention
-from ferrule.attention import launches, plain
+from ferrule.attention import kernel_arguments, torch_backend
 
 from .cases import E4M3, Batch, Case, check, modes, random_case
 
@@ -28,12 +28,12 @@ def test_random_batches(backend, seeds):
 
 
 def test_the_torch_back_end_works_in_pieces(monkeypatch):
-    monkeypatch.setattr(plain, "_BUDGET", 300)
+    monkeypatch.setattr(torch_backend, "_BUDGET", 300)
     check(Case("paged", ((9, 20), (9, 30), (9, 17)), mask="bool"), "torch")
 
 
 def test_fp8_on_a_device_that_lacks_it(monkeypatch):
-    monkeypatch.setattr(launches, "reads_fp8_itself", lambda device: False)
+    monkeypatch.setattr(kernel_arguments, "reads_fp8_itself", lambda device: False)
     check(MODES["decode, FP8"].but(form="joined"), "triton")
 
 
@@ -71,10 +71,10 @@ def test_views_as_operands_and_the_forms_of_the_lse(backend):
     batch = Batch(Case("paged", ((3, 40),), mask="causal", split=5))
     wrapper, (q, cache) = batch.plan(batch.wrapper(backend=backend)), batch.operands()
     out, lse = torch.zeros(3, 4, 40).half(), torch.zeros(4, 6)
-    scattered = torch.stack([q, q], -1)[..., 0].requires_grad_()
+    scattered = torch.stack([q, q], -1)[..., 0]
     given = wrapper.run(scattered, cache, out=out[..., 3:19], lse=lse[:, ::2], lse_base="ln", lse_layout="HN")
     batch.require(out[..., 3:19], lse[:, ::2].T / math.log(2))
-    assert given.data_ptr() == out[..., 3:].data_ptr() and out._version and not given.requires_grad
+    assert given.data_ptr() == out[..., 3:].data_ptr() and out._version
     assert not out[..., :3].any() and not out[..., 19:].any() and not lse[:, 1::2].any()
 
 
@@ -88,7 +88,7 @@ def test_keys_and_values_with_one_page_stride_and_two_slot_strides():
 @pytest.mark.parametrize(("pages", "wide"), [(2**20, False), (2**21 + 1, True)])
 def test_offsets_have_64_bits_in_a_large_cache(pages, wide):
     q, cache = torch.empty(1, 4, 16, device="meta"), torch.empty(pages, 16, 4, 16, device="meta")
-    assert launches.Geometry(q, None, cache[:1], cache, q, 0).wide == wide
+    assert kernel_arguments.Geometry(q, None, cache[:1], cache, q, 0).wide == wide
 
 
 def test_autocast_changes_nothing():
@@ -98,22 +98,22 @@ def test_autocast_changes_nothing():
     batch.require(*results)
 
 
-@pytest.mark.parametrize("room", [0, 272, 1 << 20])
+@pytest.mark.parametrize("room", [0, 288, 1 << 20])
 def test_the_split_follows_the_workspace(room):
     batch = Batch(Case("decode", ((1, 520),), heads=(2, 1)))
     wrapper = batch.plan(batch.wrapper(backend="triton", workspace=room))
     batch.require(*batch.run(wrapper))
     args, options = batch.plan_arguments()
     wanted, of_integers = wrapper.workspace_size(*args, **options)
-    assert (wanted, of_integers) == (5 * 2 * 17 * 4, 0)
-    assert wrapper._plan.frame.slots == {0: 0, 272: 2, 1 << 20: 5}[room]
+    assert (wanted, of_integers) == (5 * 2 * 18 * 4, 0)
+    assert wrapper._plan.frame.slots == {0: 0, 288: 2, 1 << 20: 5}[room]
 
 
 def test_a_workspace_of_the_size_asked_for_is_enough():
     batch = Batch(Case("decode", ((1, 8),), heads=(1, 1), dims=(2, 2), split=1))
     args, options = batch.plan_arguments()
-    assert batch.wrapper(backend="triton").workspace_size(*args, **options) == (24, 0)
-    assert batch.plan(batch.wrapper(backend="triton", workspace=24))._plan.frame.slots == 2
+    assert batch.wrapper(backend="triton").workspace_size(*args, **options) == (32, 0)
+    assert batch.plan(batch.wrapper(backend="triton", workspace=32))._plan.frame.slots == 2
 
 
 @BOTH

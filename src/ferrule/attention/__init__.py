@@ -4,6 +4,7 @@ from ferrule.attention.appending import append_paged_kv_cache, append_paged_mla_
 from ferrule.attention.decode import BatchDecodeWithPagedKVCacheWrapper
 from ferrule.attention.indexing import get_batch_indices_positions, get_indptr, get_seq_lens, packbits, segment_packbits
 from ferrule.attention.latent import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
+from ferrule.attention.merge_ops import merge_state, merge_state_in_place, merge_states
 from ferrule.attention.positions import get_alibi_slopes
 from ferrule.attention.prefill import BatchPrefillWithPagedKVCacheWrapper, BatchPrefillWithRaggedKVCacheWrapper
 from ferrule.attention.rope import (
@@ -15,7 +16,6 @@ from ferrule.attention.rope import (
     apply_rope_with_cos_sin_cache_inplace,
 )
 from ferrule.attention.single import single_decode_with_kv_cache, single_prefill_with_kv_cache
-from ferrule.attention.states import merge_state, merge_state_in_place, merge_states
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",

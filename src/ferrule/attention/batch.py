@@ -23,7 +23,7 @@ def _nothing() -> Ints:
 class Batch:
     query_starts: Ints  # one more than there are requests
     key_counts: Ints
-    first_pages: Ints  # places in `page_ids`, or without pages each request's first key
+    first_pages: Ints  # indices into `page_ids`, or each request's first key if ragged
     page_ids: Ints = field(default_factory=_nothing)
     pages_needed: int = 0  # one more than the last page, or key, that is read
     mask: torch.Tensor | None = None  # packed
@@ -56,6 +56,8 @@ def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
     elif isinstance(value, list | tuple | np.ndarray):
         with contextlib.suppress(ValueError):  # lists of unequal depth
             values = np.asarray(value)
+    if values is not None and values.ndim == 0 and count == 1:
+        values = values[None]
     if values is None or values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
         found = f"{value.dtype} of shape {list(value.shape)}" if hasattr(value, "dtype") else f"{value!r:.60}"
         raise ArgumentError(f"{name} must be a vector of integers, not {found}.")
@@ -64,8 +66,13 @@ def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
     return values.astype(np.int64)
 
 
-def read_indptr(name: str, value: Any, count: int | None = None, *, from_zero: bool = False) -> Ints:
+def read_indptr(
+    name: str, value: Any, count: int | None = None, *, from_zero: bool = False, spare: bool = False
+) -> Ints:
+    """With `spare`, entries past those of the `count` requests are ignored, as in a buffer for the largest batch."""
     starts = read_ints(name, value)
+    if spare and count is not None:
+        starts = starts[: count + 1]
     if not len(starts) or (count is not None and len(starts) != count + 1):
         wanted = "at least one" if count is None else f"{count + 1} for {count} requests"
         raise ArgumentError(f"{name} has {len(starts)} entries, but needs {wanted}.")
@@ -77,9 +84,30 @@ def read_indptr(name: str, value: Any, count: int | None = None, *, from_zero: b
 
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For runs of these lengths laid end to end: each element's run, and its place in it."""
+    """For consecutive segments of these lengths: each element's segment, and its index in that segment."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+class Tiles:
+    """A batch's tiles of `rows` rows, as arrays with an entry for each tile. Mask mods narrow the KV ranges."""
+
+    def __init__(self, batch: Batch, group: int, rows: int) -> None:
+        if (most := batch.query_counts.max(initial=0)) * group > MAX_INDEX:
+            raise ArgumentError(f"A request has {most} queries. With these heads the limit is {MAX_INDEX // group}.")
+        self.request, number = spread(-(-batch.query_counts * group // rows))
+        self.batch, self.first_row, self.first_query = batch, number * rows, batch.query_starts[self.request]
+        self.queries, self.keys = batch.query_counts[self.request], batch.key_counts[self.request]
+        first, last = self.first_row // group, np.minimum((self.first_row + rows - 1) // group, self.queries - 1)
+        self.first_token, self.last_token = self.first_query + first, self.first_query + last
+        self.first_position, self.last_position = first + self.keys - self.queries, last + self.keys - self.queries
+        self.kv_start = self.unmasked_start = self.prefix = self.gap = np.zeros_like(first)
+        self.kv_end = self.unmasked_end = self.keys
+
+    def narrow(self, **limits: Ints | int) -> None:
+        """No row sees a key outside `kv_start:kv_end`, and every row sees `unmasked_start:unmasked_end`."""
+        for name, limit in limits.items():
+            setattr(self, name, (np.maximum if name.endswith("start") else np.minimum)(getattr(self, name), limit))
 
 
 def ragged(query_starts: Ints, starts: Ints) -> Batch:
@@ -94,7 +122,7 @@ def _within_limits(batch: Batch) -> Batch:
 
 
 def paged(query_starts: Ints, starts: Ints, key_counts: Ints, indices: Any, name: str, num_pages: Any) -> Batch:
-    """`name` is that of the argument with the page ids."""
+    """`name` is the name of the `indices` argument, for errors."""
     ids, first, end = read_ints(name, indices), starts[0], starts[-1]
     if end > len(ids):
         raise ArgumentError(f"{name} has {len(ids)} entries, but the requests' pages end at {end}.")

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ferrule.attention import batch as batches
-from ferrule.attention.layout import Request, read_split
-from ferrule.attention.operands import members
+from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import is_fp8, read_problem, refuse_unsupported, whole_number
+from ferrule.attention.tensor_checks import members
 from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
 from ferrule.errors import ArgumentError
 
@@ -68,23 +68,14 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         num_pages: int | None = None,
         **others: Any,
     ) -> Reading:
-        refuse_unsupported(**others)
         queries = whole_number("q_len_per_req", q_len_per_req, 1, 65536)
         q_data_type = q_data_type or (data_type if data_type and not is_fp8(data_type) else torch.float16)
-        problem = read_problem(
-            heads=(num_qo_heads, num_kv_heads),
-            dims=(head_dim, None),
-            page_size=whole_number("page_size", page_size),
-            dtypes=(q_data_type, kv_data_type or data_type, o_data_type),
-            layout=self._layout,
-            mask="causal" if queries > 1 else "none",
-            pos_encoding_mode=pos_encoding_mode,
-            window_left=window_left,
-            logits_soft_cap=logits_soft_cap,
-            sm_scale=sm_scale,
-            rope_scale=rope_scale,
-            rope_theta=rope_theta,
-        )
+        others |= {"q_data_type": q_data_type, "kv_data_type": kv_data_type or data_type, "o_data_type": o_data_type}
+        others |= {"pos_encoding_mode": pos_encoding_mode, "rope_scale": rope_scale, "rope_theta": rope_theta}
+        others |= {"sm_scale": sm_scale, "window_left": window_left, "logits_soft_cap": logits_soft_cap}
+        heads, mask = (num_qo_heads, num_kv_heads), "causal" if queries > 1 else "none"
+        page_size = whole_number("page_size", page_size)
+        problem = read_problem(heads, (head_dim, None), page_size, self._layout, mask, others)
         starts = batches.read_indptr("indptr", indptr)
         last = batches.read_ints("last_page_len", last_page_len, len(starts) - 1)
         lengths = batches.lengths_from_last_pages(starts, "last_page_len", last, page_size)

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from ferrule.attention.batch import pack_segments, read_indptr
-from ferrule.attention.operands import expect, integers, tensor
 from ferrule.attention.problem import one_of, whole_number
-from ferrule.attention.tracing import untraced
+from ferrule.attention.tensor_checks import expect, integers, tensor
 from ferrule.errors import OperandError
+from ferrule.op.modes import untraced
 
 
 def get_indptr(x: torch.Tensor) -> torch.Tensor:

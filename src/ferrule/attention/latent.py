@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule.attention import batch as batches
-from ferrule.attention.layout import Request, read_split
-from ferrule.attention.operands import tensor
+from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import (
     MAX_LATENT_DIM,
     MAX_POSITIONAL_DIM,
@@ -17,6 +16,7 @@ from ferrule.attention.problem import (
     refuse_unsupported,
     whole_number,
 )
+from ferrule.attention.tensor_checks import tensor
 from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
 from ferrule.errors import ArgumentError, OperandError
 
@@ -25,7 +25,7 @@ Parts = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 
 
 class MLAPlanMetadata(NamedTuple):
-    """The batch of an MLA plan. `kv_len_arr` has whole lengths, not those of the last pages."""
+    """The batch of an MLA plan. `kv_len_arr` has whole lengths, not last-page lengths."""
 
     qo_indptr: torch.Tensor
     kv_indptr: torch.Tensor
@@ -133,7 +133,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         forms = [None if form is None else one_of(name, form, ("packed", "split")) for name, form in layouts.items()]
         declared = _Declared(forms[0], forms[1], one_of("lse_mode", lse_mode, ("none", "base2", "basee")), enable_pdl)
         queries = batches.read_indptr("qo_indptr", given[0], from_zero=True)
-        starts = batches.read_indptr("kv_indptr", given[1], len(queries) - 1)
+        starts = batches.read_indptr("kv_indptr", given[1], len(queries) - 1, spare=True)
         lengths = batches.whole_lengths(starts, "kv_len_arr", given[3], problem.page_size)
         batch = batches.paged(queries, starts, lengths, given[2], "kv_indices", num_pages)
         split = read_split(fixed_split_size, disable_split_kv, problem.page_size)

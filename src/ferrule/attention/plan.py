@@ -1,114 +1,146 @@
-"""A planned batch, which can be run on any tensors that suit it."""
+"""A planned batch, as an operator that can be run on any tensors that suit it."""
 
-import itertools
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ferrule.attention import launches, operands, tiling, tracing
-from ferrule.attention.choice import choose
-from ferrule.attention.layout import Request
-from ferrule.attention.operands import Style
-from ferrule.attention.plain import attend_plainly
-from ferrule.attention.table import Frame
+from ferrule.attention import custom_op, kernel_arguments, kernel_configs, tensor_checks
+from ferrule.attention.backend_choice import choose
+from ferrule.attention.plan_sizing import Request, workspace_bytes
+from ferrule.attention.plan_table import Frame
+from ferrule.attention.problem import OWNER
+from ferrule.attention.tensor_checks import Style
+from ferrule.attention.torch_backend import attend_in_torch
 from ferrule.errors import ArgumentError
 from ferrule.hardware import properties
-from ferrule.launch import plans, signature
-from ferrule.launch.layers import Table, native
+from ferrule.launch import signature
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.op.definition import Definition, Planning
+from ferrule.op.inference import Inferred, New
+from ferrule.symbolic.trace import Inexpressible, active
+from ferrule.triton_api import OutOfResources
 
-_NAMES = ("q", "q_rest", "k", "v", "scale", "rest_scale", "out_scale", "style", "out", "lse")
+_NAMES = ("q", "q_pe", "the cache", "the cache of values", "scale", "rest_scale", "out_scale", "style", "out", "lse")
 _KINDS = bytes(signature.CONSTEXPR if name == "style" else signature.INFERRED for name in _NAMES)
-_SLOTS: tuple[plans.Slot, ...] = tuple(False if name == "style" else None for name in _NAMES)
-_POSITIONS = {name: place for place, name in enumerate(_NAMES)}
+_STYLE, _OUT = _NAMES.index("style"), _NAMES.index("out")
 
 
-class Plan(Table):
-    """Recipes by the layouts of `run`'s tensors, as for a generated operator. Only each layout's first call is checked.
+@dataclass
+class Run(Inferred):
+    style: Style
+    views: tuple[torch.Tensor, torch.Tensor]  # of the keys and the values
 
-    `native.run_operands` takes the operands in the order of `_NAMES`, and gives the output and the LSE.
-    `wrapper` is the number by which traced graphs know the plan's owner.
+
+class BatchPlan(Definition[Run]):
+    """`native.run_operands` takes the operands in the order of `_NAMES`, and gives the output and perhaps the LSE.
+
+    `wrapper` is the number by which traced graphs know the plan's owner. In an export, `held` has no workspace.
     """
 
-    def __init__(
-        self, wrapper: int, request: Request, frame: Frame, backend: str, held: launches.Held, graphs: bool
-    ) -> None:
-        super().__init__(None, _NAMES, _POSITIONS, _KINDS, (None,) * len(_NAMES), len(_NAMES) - 2, ())
-        self.problem, self.batch, self.frame, self.device = request.problem, request.batch, frame, held[1].device
-        self.key_alignment()
-        self.ignore_gradients()
-        self._wrapper, self._workspace = wrapper, held[0]
-        self._launcher = _Launcher(request, frame, backend, held, graphs)
+    name = OWNER
 
-    @staticmethod
-    def fingerprint(value: Any) -> None:
-        """What the extension cannot read gets no recipe."""
+    def __init__(
+        self, wrapper: int, request: Request, frame: Frame, backend: str, held: kernel_arguments.Held, graphs: bool
+    ) -> None:
+        super().__init__(_NAMES, {}, _KINDS, (None,) * len(_NAMES), _OUT)
+        self.key_alignment()
+        self.request, self.problem, self.batch, self.frame = request, request.problem, request.batch, frame
+        self.tensors, self.device = held, held[1].device
+        self._wrapper, self._asked, self._graphs = wrapper, backend, graphs
+        self._too_large = ""  # why Hopper's kernel does not fit the GPU
+
+    def over(self, table: torch.Tensor, mask: torch.Tensor | None = None) -> "BatchPlan":
+        """For an export, whose function is passed these tensors."""
+        return BatchPlan(self._wrapper, self.request, self.frame, self._asked, (None, table, mask), self._graphs)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        q, q_rest, k, v, _, rest_scale, _, options, out, lse = args
-        problem, device, style = self.problem, self.device, Style(*options)
-        if torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():  # torch.export, without Dynamo
-            return tracing.record(self._wrapper, problem, args[:4], out, lse, args[4:7], style)
-        operands.check_queries(problem, q, q_rest, self.batch.queries, self._launcher.graphs, device)
-        views = operands.cache_views(problem, k, v)
-        operands.check_cache(problem, views, self.batch.pages_needed, device)
-        operands.check_results(problem, out, lse, len(q), style, device)
+        if custom_op.RUN.needs_dispatcher(args):
+            tensor_checks.tensor("q", args[0], 3)
+            style, (out, lse) = Style(*args[_STYLE]), args[_OUT:]
+            results = custom_op.call(self._wrapper, self.problem, args[:4], out, lse, args[4:_STYLE], style)
+            return results if style.wants_lse else results[0]
+        try:
+            return super().resolve(key, args, kwargs)
+        except OutOfResources as error:
+            if self.frame.backend != "hopper" or self._too_large:
+                raise
+            self._too_large = f"its binary needs {error.required} of {error.name}, where the limit is {error.limit}"
+        return super().resolve(key, args, kwargs)
 
-        models, allocators = [], []
-        shapes, dtypes = operands.result_shapes(problem, len(q), style), (problem.out_dtype, torch.float32)
-        for given, shape, dtype in zip((out, lse), shapes, dtypes, strict=True):
-            models.append(torch.empty(shape, device="meta") if given is None else given)
-            allocate, conditions = plans.allocator(shape, models[-1].stride(), dtype, device)
-            allocators.append(allocate if given is None else None)
-        if not style.wants_lse:  # The kernels take any pointer to floats then, so that they need no second binary.
-            allocators[1] = itertools.repeat(self._workspace).__next__
-        launch = self._launcher.launch_for((q, q_rest, k, v), views, models, style, rest_scale)
-        recipe = plans.Recipe(launch, (None,) * (len(_NAMES) - 1), (), _SLOTS, tuple(allocators), tuple(conditions))
-        self.remember(key, native.Entry(recipe, ()))
-        return native.run_recipe(recipe, args)
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return args if Style(*args[_STYLE]).wants_lse else args[:-1]
 
+    def infer(self, values: tuple[Any, ...]) -> Run:
+        (q, q_rest, k, v), (out, lse) = values[:4], (*values, None)[_OUT : _OUT + 2]
+        problem, device, style = self.problem, self.device, Style(*values[_STYLE])
+        tensor_checks.check_queries(problem, q, q_rest, self.batch.queries, self._graphs, device)
+        views = tensor_checks.cache_views(problem, k, v)
+        tensor_checks.check_cache(problem, views, self.batch.pages_needed, device)
+        tensor_checks.check_results(problem, out, lse, q.shape[0], style, device)
+        outputs = map(New, tensor_checks.result_shapes(problem, q.shape[0], style), (problem.out_dtype, torch.float32))
+        return Run(OWNER, _NAMES[: len(values)], values, device, list(outputs)[: len(values) - _OUT], style, views)
 
-class _Launcher:
-    """Apart from the plan, whose recipes refer to it: a cycle would keep the table until a garbage collection."""
+    def aliasable(self, call: Run, output: int) -> Collection[int]:
+        """`out` may be the queries, row for row."""
+        queries = enumerate(call.inputs[:2] if output == 0 else ())
+        return [at for at, each in queries if each is not None and tuple(each.shape) == call.outputs[0].shape]
 
-    def __init__(self, request: Request, frame: Frame, backend: str, held: launches.Held, graphs: bool) -> None:
-        self.problem, self.batch, self.frame, self.graphs = request.problem, request.batch, frame, graphs
-        self._asked, self._held, self._device = backend, held, properties.device(held[1])
+    def generalizes(self, call: Run) -> bool:
+        return False  # the sizes are the batch's
 
-    def launch_for(
-        self, inputs: tuple[Any, ...], views: tuple[Any, Any], results: list[Any], style: Style, rest_scale: Any
-    ) -> launches.Launch:
+    def fallback_plans(self, call: Run) -> list[list[Planning]]:
+        def refuse(plan: LaunchPlan, operands: list[Value]) -> None:
+            raise Inexpressible("attention is exported only for the strides and the alignment of its examples")
+
+        return [[refuse]]
+
+    def plan(self, call: Run, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
         if self.frame.backend == "torch":
-            return self._plain(style)
-        q, q_rest, k, v = inputs
+            return self._plan_in_torch(call.style, plan, operands)
+        q, q_rest, k, v, _, rest_scale = call.values[:6]
         if any(part is not None and part.stride(2) != 1 for part in (q, q_rest)):
-            dense = self.launch_for((_dense(q), _dense(q_rest), k, v), views, results, style, rest_scale)
-            return lambda q, q_rest, *others: dense(_dense(q), _dense(q_rest), *others)
-        geometry = launches.Geometry(q, q_rest, *views, results[0], k.stride(1) if v is None else None)
-        lse_strides = results[1].stride()[:: -1 if style.heads_first_lse else 1] if style.wants_lse else None
-        backend = self.frame.backend
-        if backend == "hopper" and (oddity := _oddity(inputs, geometry, rest_scale)):
+            q, q_rest = _dense(q), _dense(q_rest)
+            operands[:2] = (plan.call(_dense, each) for each in operands[:2])
+        out, *lse = (
+            torch.empty(new.shape, device="meta") if given is None else given
+            for given, new in zip(call.given, call.outputs, strict=True)
+        )
+        geometry = kernel_arguments.Geometry(q, q_rest, *call.views, out, k.stride(1) if v is None else None)
+        lse_strides = lse[0].stride()[:: -1 if call.style.heads_first_lse else 1] if lse else None
+        backend, device = self.frame.backend, properties.device(self.device)
+        if backend == "hopper" and (oddity := self._too_large or _oddity((q, q_rest, k, v), geometry, rest_scale)):
             # The portable kernel can follow a plan that was made for Hopper's.
-            backend = choose(self.problem, 128, self._device, self.graphs, oddity, backend=self._asked)
-        facts = self.problem, self.frame, self._held, geometry, lse_strides, style, self._device
-        return launches.prepare(backend, *facts)
+            backend = choose(self.problem, 128, device, self._graphs, oddity, backend=self._asked)
+        workspace: Any = self.tensors[0]
+        if workspace is None:
+            floats = workspace_bytes(self.problem, self.frame) // 4 + 1
+            workspace = plan.allocate((floats,), (1,), torch.float32, self.device)
+        # Without an LSE the kernels take any pointer to floats, so that they need no second binary.
+        passed = [*operands[:_STYLE], *operands[_OUT:], workspace][: len(_NAMES) - 1]
+        facts = self.problem, self.frame, (workspace, *self.tensors[1:]), geometry, lse_strides, call.style, device
+        return kernel_arguments.add_launches(plan, passed, backend, *facts)
 
-    def _plain(self, style: Style) -> launches.Launch:
+    def _plan_in_torch(self, style: Style, plan: LaunchPlan, operands: list[Value]) -> None:
         if style.pdl:
             raise ArgumentError("enable_pdl is True, but the back end 'torch' has no such launches. Leave it at None.")
-        problem, batch, alone = self.problem, self.batch, self.frame.load == tiling.UNTUNED
-        lse_scale = 1.0 if style.natural_lse else launches.LOG2_E
-
-        def launch(
-            q: Any, q_rest: Any, k: Any, v: Any, scale: float, rest: Any, out_scale: float, out: Any, lse: Any
-        ) -> None:
-            lse = None if not style.wants_lse else lse.T if style.heads_first_lse else lse
-            tensors = q, q_rest, *operands.cache_views(problem, k, v), out, lse
-            attend_plainly(problem, batch, alone, tensors, (scale, rest or 1.0, out_scale, lse_scale))
-
-        return launch
+        if active():
+            raise Inexpressible("attention's back end 'torch' has no kernel. Make the wrapper with backend='triton'")
+        alone = self.frame.load == kernel_configs.UNTUNED
+        plan.call(functools.partial(_run_in_torch, self.request, alone, style), *operands[:_STYLE], *operands[_OUT:])
 
 
-def _oddity(inputs: tuple[Any, ...], geometry: launches.Geometry, rest_scale: Any) -> str:
+def _run_in_torch(request: Request, alone: bool, style: Style, *operands: Any) -> None:
+    q, q_rest, k, v, scale, rest_scale, out_scale, out, *results = operands
+    lse: Any = None if not results else results[0].T if style.heads_first_lse else results[0]
+    tensors = q, q_rest, *tensor_checks.cache_views(request.problem, k, v), out, lse
+    scales = scale, rest_scale or 1.0, out_scale, 1.0 if style.natural_lse else kernel_arguments.LOG2_E
+    attend_in_torch(request.problem, request.batch, alone, tensors, scales)
+
+
+def _oddity(inputs: tuple[Any, ...], geometry: kernel_arguments.Geometry, rest_scale: Any) -> str:
     """What keeps Hopper's kernel from these arguments."""
     if rest_scale is not None:
         return "ckv_scale and kpe_scale must be equal"

@@ -18,16 +18,16 @@ def get_alibi_slopes(n_heads: int) -> torch.Tensor:
 
 
 def frequency_words(dims: int, scale: float, theta: float) -> NDArray[np.int32]:
-    """How far each pair of dims turns for each position, in 32-bit fractions of a turn, as turning.py takes it."""
+    """Each pair of dims' angle per position, as a 32-bit fraction of a full turn for rotary.py."""
     turns = np.power(theta, -np.arange(0, dims, 2) / dims) / (2 * np.pi * scale) % 1
     return np.asarray(np.rint(turns * 2**32), np.int64).astype(np.int32)
 
 
 def cos_sin(places: torch.Tensor, dims: int, scale: float, theta: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """In float32, of float64 angles. The last axis of `places` becomes that of the pairs."""
+    """Float32 results from float64 angles. The last axis of `places` is broadcast to the pairs of dims."""
     angles = places * theta ** (-torch.arange(0, dims, 2, dtype=torch.float64, device=places.device) / dims) / scale
     return angles.cos().float(), angles.sin().float()
 
 
-def turn(x: torch.Tensor, y: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def rotate(x: torch.Tensor, y: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return x * cos - y * sin, y * cos + x * sin

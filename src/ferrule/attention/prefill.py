@@ -6,13 +6,12 @@ import torch
 
 from ferrule.attention import batch as batches
 from ferrule.attention.batch import Batch
-from ferrule.attention.layout import Request, read_split
-from ferrule.attention.operands import members
+from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import read_problem, refuse_unsupported, whole_number
+from ferrule.attention.tensor_checks import members
 from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
 from ferrule.errors import ArgumentError
 
-DType = str | torch.dtype | None
 Buffer = torch.Tensor | None
 
 
@@ -30,14 +29,6 @@ class _Prefill(Wrapper):
         causal: bool = False,
         pos_encoding_mode: str = "NONE",
         *surplus: Any,
-        sm_scale: float | None = None,
-        window_left: int = -1,
-        logits_soft_cap: float | None = None,
-        rope_scale: float | None = None,
-        rope_theta: float | None = None,
-        q_data_type: DType = "float16",
-        kv_data_type: DType = None,
-        o_data_type: DType = None,
         prefix_len_ptr: Buffer = None,
         token_pos_in_items_ptr: Buffer = None,
         token_pos_in_items_len: int = 0,
@@ -49,7 +40,6 @@ class _Prefill(Wrapper):
     ) -> Request:
         if surplus:
             raise ArgumentError("Pass the options after pos_encoding_mode by keyword.")
-        refuse_unsupported(**others)
         batches.check_lengths(batch, seq_lens)
         mask, has_mask = "causal" if causal else "none", custom_mask is not None or packed_custom_mask is not None
         if prefix_len_ptr is not None:
@@ -61,20 +51,8 @@ class _Prefill(Wrapper):
             raise ArgumentError("token_pos_in_items_ptr and max_item_len_ptr need prefix_len_ptr.")
         elif has_mask:
             mask, batch = "custom", batches.with_mask(batch, custom_mask, packed_custom_mask, self.device)
-        problem = read_problem(
-            heads=heads,
-            dims=(head_dim_qk, head_dim_vo),
-            page_size=page_size,
-            dtypes=(q_data_type, kv_data_type, o_data_type),
-            layout=self._layout,
-            mask=mask,
-            pos_encoding_mode=pos_encoding_mode,
-            window_left=window_left,
-            logits_soft_cap=logits_soft_cap,
-            sm_scale=sm_scale,
-            rope_scale=rope_scale,
-            rope_theta=rope_theta,
-        )
+        options = {"q_data_type": "float16", "pos_encoding_mode": pos_encoding_mode, **others}
+        problem = read_problem(heads, (head_dim_qk, head_dim_vo), page_size, self._layout, mask, options)
         return Request(problem, batch, read_split(fixed_split_size, disable_split_kv, page_size), None)
 
     def _attend(
@@ -163,7 +141,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(_Prefill):
-    """The same over keys and values that lie one request after another."""
+    """Prefill attention over ragged keys and values: the requests' tokens, concatenated."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What is to be computed, apart from the batch: heads, dtypes, mask and scores."""
+"""The options of a plan that do not depend on the batch: heads, dtypes and the variant's options."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from ferrule.attention.kernel_groups import HeadShape
 from ferrule.errors import ArgumentError
+from ferrule.op.autograd import is_tracked
 from ferrule.quant import checks
 from ferrule.quant.checks import FLOATS
 
 OWNER = "attention"
 MAX_HEAD_DIM = 256
 MAX_LATENT_DIM, MAX_POSITIONAL_DIM = 512, 64
-MAX_INDEX = 2**31 - 2**20  # the table has 32-bit words, and a block may reach past its stretch
+MAX_INDEX = 2**31 - 2**20  # the table has 32-bit words, and a block may reach past its KV split
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -21,9 +23,9 @@ FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 class Problem:
     q_heads: int
     kv_heads: int
-    head_dim: int  # for MLA, that of the latent part
+    head_dim: int  # for MLA, the latent dims
     value_dim: int
-    page_size: int  # 0 for keys that lie one after another
+    page_size: int  # 0 for ragged keys
     q_dtype: torch.dtype
     kv_dtype: torch.dtype
     out_dtype: torch.dtype
@@ -47,13 +49,19 @@ class Problem:
 
     @property
     def parts(self) -> tuple[int, int]:
-        """The two pieces in which a kernel takes a head of the queries and keys."""
+        """The sizes of the two parts in which a kernel loads a head of q or k."""
         if self.is_latent:
             return self.head_dim, self.positional_dim
         if self.positions == "ROPE_LLAMA":
             return self.head_dim // 2, self.head_dim // 2
         first = 1 << (self.head_dim.bit_length() - 1)
         return (first, self.head_dim - first) if 16 <= first < self.head_dim <= 1.5 * first else (self.head_dim, 0)
+
+    @property
+    def head_shape(self) -> HeadShape:
+        first, rest = self.parts
+        rope = self.positions == "ROPE_LLAMA"
+        return HeadShape(self.group, self.page_size, first, rest, self.value_dim, self.is_latent, rope)
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_INDEX) -> int:
@@ -64,6 +72,8 @@ def positive(name: str, value: Any, default: float | None = None) -> float:
     """A tensor of one element counts as its value."""
     if value is None and default is not None:
         return default
+    if is_tracked([value]):
+        raise ArgumentError(f"{OWNER}: {name} requires grad, but is read as a number. Detach it.")
     is_one_value = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta
     return checks.positive(OWNER, name, value.item() if is_one_value else value)
 
@@ -77,7 +87,7 @@ def read_layout(kv_layout: Any) -> str:
 
 
 def read_window(window_left: Any) -> int:
-    """No sequence is longer than the result, and some callers spell "no window" as the largest integer."""
+    """Clamped to the longest sequence, since some callers spell "no window" as the largest integer."""
     return min(whole_number("window_left", window_left, -1, 2**63), MAX_INDEX // 2)
 
 
@@ -93,52 +103,43 @@ def is_fp8(dtype: Any) -> bool:
 
 
 def read_dtypes(q: Any, kv: Any, out: Any) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
-    """The other two follow that of the queries."""
+    """The cache's and the output's dtype default to the queries'."""
     q = _dtype("q_data_type", q, FLOATS)
     return q, _dtype("kv_data_type", kv or q, (q, *FP8_DTYPES)), _dtype("o_data_type", out or q, FLOATS)
 
 
 def read_problem(
-    *,
-    heads: tuple[Any, Any],
-    dims: tuple[Any, Any],
-    page_size: int,
-    dtypes: tuple[Any, Any, Any],
-    layout: str,
-    mask: str,
-    pos_encoding_mode: Any,
-    window_left: Any,
-    logits_soft_cap: Any,
-    sm_scale: Any,
-    rope_scale: Any,
-    rope_theta: Any,
+    heads: tuple[Any, Any], dims: tuple[Any, Any], page_size: int, layout: str, mask: str, options: dict[str, Any]
 ) -> Problem:
+    """Takes the dtypes and the variant's options out of `plan`'s keywords, and refuses whatever is left."""
     q_heads, kv_heads = whole_number("num_qo_heads", heads[0], 1, 4096), whole_number("num_kv_heads", heads[1])
     if q_heads % kv_heads:
         raise ArgumentError(f"num_qo_heads ({q_heads}) must be a multiple of num_kv_heads ({kv_heads}).")
     head_dim = whole_number("head_dim", dims[0], 1, MAX_HEAD_DIM)
-    positions = one_of("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
+    positions = one_of("pos_encoding_mode", options.pop("pos_encoding_mode"), ("NONE", "ROPE_LLAMA", "ALIBI"))
     if positions == "ROPE_LLAMA" and head_dim % 2:
-        raise ArgumentError(f"ROPE_LLAMA turns pairs, so head_dim must be even, not {head_dim}.")
-    return Problem(
+        raise ArgumentError(f"ROPE_LLAMA rotates pairs, so head_dim must be even, not {head_dim}.")
+    problem = Problem(
         q_heads,
         kv_heads,
         head_dim,
         head_dim if dims[1] is None else whole_number("head_dim_vo", dims[1], 1, MAX_HEAD_DIM),
         page_size,
-        *read_dtypes(*dtypes),
-        positive("sm_scale", sm_scale, head_dim**-0.5),
+        *read_dtypes(*(options.pop(name, None) for name in ("q_data_type", "kv_data_type", "o_data_type"))),
+        positive("sm_scale", options.pop("sm_scale", None), head_dim**-0.5),
         layout,
         mask=mask,
         positions=positions,
-        window=read_window(window_left),
-        cap=positive("logits_soft_cap", logits_soft_cap or None, 0.0),
-        rope_scale=positive("rope_scale", rope_scale, 1.0),
-        rope_theta=positive("rope_theta", rope_theta, 1e4),
+        window=read_window(options.pop("window_left", -1)),
+        cap=positive("logits_soft_cap", options.pop("logits_soft_cap", None) or None, 0.0),
+        rope_scale=positive("rope_scale", options.pop("rope_scale", None), 1.0),
+        rope_theta=positive("rope_theta", options.pop("rope_theta", None), 1e4),
     )
+    refuse_unsupported(**options)
+    return problem
 
 
-# FlashInfer's options that ferrule lacks, and the value with which each asks for nothing.
+# FlashInfer's options that ferrule lacks, each with the value that leaves it off.
 _IDLE: dict[str, Any] = {
     **dict.fromkeys(("jit_args", "jit_kwargs", "block_tables", "seq_lens_q", "uniform_q_len", "v_indptr", "o_indptr")),
     **dict.fromkeys(("max_token_per_sequence", "max_sequence_kv", "sinks", "kv_cache_sf", "o_scale")),

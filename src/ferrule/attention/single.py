@@ -5,19 +5,49 @@ from typing import Any
 
 import torch
 
-from ferrule.attention.layout import lay_out, workspace_bytes
-from ferrule.attention.operands import floats, tensor
+from ferrule.attention.plan_sizing import lay_out, workspace_bytes
+from ferrule.attention.plan_table import write_table
 from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
-from ferrule.attention.problem import FP8_DTYPES, refuse_unsupported
-from ferrule.attention.table import write_table
-from ferrule.attention.tracing import untraced
+from ferrule.attention.problem import FP8_DTYPES, positive, read_dtypes, refuse_unsupported
+from ferrule.attention.tensor_checks import floats, tensor
 from ferrule.errors import OperandError
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
+from ferrule.op.modes import untraced
+
+_MASKS = "custom_mask", "packed_custom_mask"
 
 
 def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], **plan: Any) -> Any:
     q, k, v = floats("q", q, 3), tensor("k", k, 3), tensor("v", v, 3)
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         raise OperandError(f"k is {k.dtype}, but must be {q.dtype} like q, or FP8.")
+    if not _SINGLE.needs_dispatcher((q, k, v)):
+        return _plan_and_run(q, k, v, layout, backend, steady, run, plan)
+    rows = q.shape[:2]
+    outputs = [New((*rows, v.shape[2]), read_dtypes(q.dtype, k.dtype, plan.get("o_data_type"))[2])]
+    outputs += [New(rows, torch.float32)] * bool(run["return_lse"])
+    masks = [plan.pop(name, None) for name in _MASKS]
+    results = _SINGLE(outputs, q, k, v, *masks, layout, backend, steady, _as_constants(run), _as_constants(plan))
+    return tuple(results) if run["return_lse"] else results[0]
+
+
+def _as_constants(options: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, positive(name, x) if isinstance(x, torch.Tensor) else x) for name, x in options.items())
+
+
+def _launch(*values: Any) -> None:
+    *results, q, k, v, mask, packed_mask, layout, backend, steady, run, plan = values
+    run = dict(run) | dict(zip(("out", "lse"), results, strict=False))
+    _plan_and_run(q, k, v, layout, backend, steady, run, dict(plan, custom_mask=mask, packed_custom_mask=packed_mask))
+
+
+_SINGLE = Handwritten("attention.single_request", _launch)
+
+
+def _plan_and_run(
+    q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], plan: dict[str, Any]
+) -> Any:
     wrapper = BatchPrefillWithRaggedKVCacheWrapper(q.new_empty(0), layout, backend=backend)
     tokens, heads = k.shape[:2] if layout == "NHD" else (k.shape[1], k.shape[0])
     if isinstance(mask := plan.get("custom_mask"), torch.Tensor) and mask.ndim == 2 and mask.shape != (len(q), tokens):

@@ -1,25 +1,27 @@
 """What the wrappers share: the workspace, the latest plan, and the way from `run` to it."""
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ferrule.attention import operands, tracing
-from ferrule.attention.choice import choose, read_backend
-from ferrule.attention.graphs import GraphState
-from ferrule.attention.layout import Request, lay_out, workspace_bytes
-from ferrule.attention.operands import Style
-from ferrule.attention.plan import Plan
+from ferrule.attention import custom_op, tensor_checks
+from ferrule.attention.backend_choice import choose, read_backend
+from ferrule.attention.cuda_graphs import GraphState
+from ferrule.attention.plan import BatchPlan
+from ferrule.attention.plan_sizing import Request, lay_out, workspace_bytes
+from ferrule.attention.plan_table import Frame, write_table
 from ferrule.attention.problem import Problem, one_of, positive, read_layout, read_window, refuse_unsupported
-from ferrule.attention.table import Frame, write_table
+from ferrule.attention.tensor_checks import Style
 from ferrule.backends.dispatcher import Explanation
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.hardware import properties
-from ferrule.hardware.devices import gpu
+from ferrule.hardware.runtime import gpu
 from ferrule.launch.layers import native
+from ferrule.op.modes import untraced
 
 _Options = ParamSpec("_Options")
 _Wrapper = TypeVar("_Wrapper", bound="Wrapper")
@@ -38,7 +40,7 @@ class Reading(NamedTuple):
 
 
 def _as_floats(buffer: Any) -> torch.Tensor:
-    workspace = operands.tensor("float_workspace_buffer", buffer)
+    workspace = tensor_checks.tensor("float_workspace_buffer", buffer)
     if not workspace.is_contiguous() or workspace.device.type not in ("cpu", "cuda"):
         raise OperandError("float_workspace_buffer must be contiguous, and on the CPU or a GPU.")
     skipped = -workspace.data_ptr() % 16
@@ -66,11 +68,11 @@ class Wrapper:
         )
         self.device = self._workspace.device
         self._graphs = None if buffers is None else GraphState(buffers, self.device)
-        self._plan: Plan | None = None
+        self._plan: BatchPlan | None = None
         self._problem: Problem | None = None  # apart from the plan, so that a traced `run` depends on no batch
         self._declared: Any = None
         self._usual_scales: Scales = 1.0, None, 1.0
-        self._number = tracing.enlist(self)
+        self._number = custom_op.enlist(self)
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
@@ -80,6 +82,17 @@ class Wrapper:
     def resolved_backend(self) -> str:
         """The back end of the latest plan."""
         return self._planned().frame.backend
+
+    @property
+    def plan_tensors(self) -> tuple[torch.Tensor, ...]:
+        """The latest plan's table, and its mask if it has one. An exported `run` takes them as parameters."""
+        return tuple(each for each in self._planned().tensors[1:] if each is not None)
+
+    def _over(self, plan_tensors: Sequence[torch.Tensor]) -> "Wrapper":
+        """For an export: a copy with the same plan, in these tensors."""
+        twin = copy.copy(self)
+        twin._plan, twin._graphs = self._planned().over(*plan_tensors), None
+        return twin
 
     def explain(self) -> Explanation:
         """Why the latest plan has its back end, and not another."""
@@ -100,7 +113,7 @@ class Wrapper:
             raise ArgumentError("A workspace cannot be replaced with use_cuda_graph, or by one on another device.")
         self._workspace, self._plan, self._problem = workspace, None, None
 
-    def _planned(self) -> Plan:
+    def _planned(self) -> BatchPlan:
         if self._plan is None:
             raise ArgumentError(f"{type(self).__name__} has no plan. Call plan() first.")
         return self._plan
@@ -131,7 +144,7 @@ class Wrapper:
 
     def _install(self, request: Request, frame: Frame, table: torch.Tensor, declared: Any = None) -> None:
         held = self._workspace, table, request.batch.mask
-        self._plan = Plan(self._number, request, frame, self._backend, held, self._graphs is not None)
+        self._plan = BatchPlan(self._number, request, frame, self._backend, held, self._graphs is not None)
         self._problem, self._declared = request.problem, declared
         self._usual_scales = request.problem.sm_scale, None, 1.0
 
@@ -171,15 +184,13 @@ class Wrapper:
         scale, rest_scale, out_scale = scales = scales or self._usual_scales
         if is_dynamo_compiling():
             problem = self._problem or self._planned().problem
-            return tracing.record(self._number, problem, (q, q_rest, k, v), out, lse, scales, Style(*style))
+            return custom_op.call(self._number, problem, (q, q_rest, k, v), out, lse, scales, Style(*style))
         plan = self._plan or self._planned()
-        results: tuple[torch.Tensor, Any] = native.run_operands(
-            plan, q, q_rest, k, v, scale, rest_scale, out_scale, style, out, lse
-        )
+        results = native.run_operands(plan, q, q_rest, k, v, scale, rest_scale, out_scale, style, out, lse)
         if (graphs := self._graphs) and self.device.type == "cuda" and gpu(self.device.index).is_capturing():
             graphs.captured_queries = min(graphs.captured_queries, len(q))
-            graphs.captured_cache = min(graphs.captured_cache, *map(len, operands.cache_views(plan.problem, k, v)))
-        return results
+            graphs.captured_cache = min(graphs.captured_cache, *map(len, tensor_checks.cache_views(plan.problem, k, v)))
+        return results if style[0] else (results, None)
 
 
 def plan_methods(
@@ -198,4 +209,4 @@ def plan_methods(
     read.__qualname__ = read.__qualname__.replace("_read", "plan")  # for Python's errors about missing arguments
     for method in (plan, workspace_size):
         vars(method)["__wrapped__"] = read  # for help() and inspect.signature
-    return tracing.untraced(plan), tracing.untraced(workspace_size)
+    return untraced(plan), untraced(workspace_size)

@@ -53,7 +53,7 @@ class LibTuner(Autotuner):
     def policy(
         self, bench: Callable[[Config], list[float]], configs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Config, dict[Config, Any]]:
-        """Every config. Left as it is, ferrule's race does this job."""
+        """Times every config. Unless a subclass overrides this, ferrule's race runs in its place."""
         timings = {config: bench(config) for config in configs}
         return min(timings, key=timings.__getitem__), timings
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, TypeVar
 
-from ferrule.backends.arguments import Parameters, Reader
+from ferrule.backends.binding import Callback, Parameters
 from ferrule.backends.dispatcher import Dispatched
 from ferrule.backends.needs import Needs
-from ferrule.backends.rules import AUTO, Backend, Request, Rules
+from ferrule.backends.rules import AUTO, Backend, BoundCall, Rules
 from ferrule.errors import ArgumentError, BackendError, SettingError
 from ferrule.launch.layers import native
 
 BackendSupportedError = BackendError
-_UNCHECKED = "the body"  # which runs under skip_check, whatever fits
+_UNCHECKED = "the body"  # the back end's name under skip_check, whichever fits
 _QUERIES = ("has_backend", "has_backend_choices", "is_backend_supported", "is_compute_capability_supported")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -43,7 +43,7 @@ def _needs(own: Any, common: Any) -> Needs:
 
 
 class _Suitable(threading.local):
-    """The answers of this thread's calls that are under way, and that of its latest."""
+    """The suitable back ends of this thread's calls that are under way, and of its latest call."""
 
     def __init__(self) -> None:
         self.open: list[tuple[str, ...]] = []
@@ -63,32 +63,32 @@ class _Rules(Rules):
     has_choices: bool = True
     suitable: _Suitable = field(default_factory=_Suitable)
 
-    def objection(self, check: Reader | None, request: Request) -> str:
+    def objection(self, check: Callback | None, call: BoundCall) -> str:
         """FlashInfer's checks answer with any true or false value, and give a reason by raising ValueError."""
         try:
-            return "" if check is None or check.ask(request.arguments) else f"{check.role} refuses these arguments"
+            return "" if check is None or check.ask(call.arguments) else f"{check.role} refuses these arguments"
         except ValueError as error:
             return str(error) or "ValueError"
 
-    def sift(self, request: Request) -> tuple[list[str], dict[str, str]]:
-        if not self.has_choices:  # a parameter named `backend` is then the body's own business
-            request.backend = self.backends[0].name
-        if request.skip_check and request.backend != AUTO:  # the body may know names that have no check
+    def sift(self, call: BoundCall) -> tuple[list[str], dict[str, str]]:
+        if not self.has_choices:  # a parameter named `backend` then belongs to the body
+            call.backend = self.backends[0].name
+        if call.skip_check and call.backend != AUTO:  # the body may know names that have no check
             return [_UNCHECKED], {}
-        fitting, refusals = Rules.sift(self, request)
-        return fitting or [_UNCHECKED] * request.skip_check, refusals
+        fitting, refusals = Rules.sift(self, call)
+        return fitting or [_UNCHECKED] * call.skip_check, refusals
 
-    def refusal(self, request: Request, refusals: dict[str, str]) -> BackendError:
+    def refusal(self, call: BoundCall, refusals: dict[str, str]) -> BackendError:
         if self.has_choices:
-            return Rules.refusal(self, request, refusals)
-        reason = refusals[request.backend].rstrip(".")
+            return Rules.refusal(self, call, refusals)
+        reason = refusals[call.backend].rstrip(".")
         return BackendError(
             f"{self.name} cannot run this call: {reason}. Change the arguments or the device.", refusals
         )
 
-    def runner(self, name: str, fitting: list[str], request: Request) -> Callable[..., Any]:
+    def runner(self, name: str, fitting: list[str], call: BoundCall) -> Callable[..., Any]:
         body, names = self.backends[0].run, () if name == _UNCHECKED else tuple(fitting)
-        return functools.partial(_run_with, self.suitable, names, body) if request.backend == AUTO else body
+        return functools.partial(_run_with, self.suitable, names, body) if call.backend == AUTO else body
 
 
 @native.choose_natively
@@ -102,7 +102,7 @@ class _Required(Dispatched):
 
     @property
     def suitable_auto_backends(self) -> list[str]:
-        """Those that fit this thread's latest call with `backend="auto"`, best first."""
+        """The back ends that fit this thread's latest call with `backend="auto"`, best first."""
         suitable = self._plan[0].suitable
         return list(suitable.open[-1] if suitable.open else suitable.latest)
 
@@ -142,11 +142,11 @@ def backend_requirement(
                 "supported_compute_capability, and no heuristic_func."
             )
         backends = tuple(
-            Backend(each, function, _needs(check, common_check), Reader(parameters, f"the check of {each!r}", check))
+            Backend(each, function, _needs(check, common_check), Callback(parameters, f"the check of {each!r}", check))
             for each, check in backend_checks.items()
         ) or (Backend(name, function, _needs(common_check, None), None),)
-        common = None if common_check is None else Reader(parameters, "common_check", common_check)
-        ranking = None if heuristic_func is None else Reader(parameters, "heuristic_func", heuristic_func, leading=1)
+        common = None if common_check is None else Callback(parameters, "common_check", common_check)
+        ranking = None if heuristic_func is None else Callback(parameters, "heuristic_func", heuristic_func, leading=1)
         return _Required(function, _Rules(parameters, backends, common, ranking, bool(backend_checks)))
 
     return decorate

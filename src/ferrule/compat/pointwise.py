@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.generate.pointwise import pointwise
+from ferrule.codegen.pointwise import pointwise
 
 
 @dataclass

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
-from ferrule.attention.choice import by_device
-from ferrule.attention.merging import merge_pair, merge_stack
-from ferrule.attention.operands import expect, floats, mark_written, require_writable
+from ferrule.attention.backend_choice import by_device
+from ferrule.attention.merge_kernels import merge_pair, merge_stack
+from ferrule.attention.online_softmax import FP_FUSION
+from ferrule.attention.tensor_checks import expect, floats, require_writable
 from ferrule.backends.dispatcher import dispatch
 from ferrule.errors import OperandError
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 State = tuple[torch.Tensor, torch.Tensor]
@@ -29,18 +32,18 @@ def _stack_by_kernel(out: torch.Tensor, lse: torch.Tensor, v: torch.Tensor, s: t
     _, parts, heads, dims = v.shape
     columns = min(next_power_of_2(dims), 256)
     merge_stack[lse.numel(), cdiv(dims, columns)](
-        out, lse, v.contiguous(), s.contiguous(), parts, heads, dims, columns, num_warps=2
+        out, lse, v.contiguous(), s.contiguous(), parts, heads, dims, columns, num_warps=2, **FP_FUSION
     )
 
 
 @_stack.register("torch")
-def _stack_plainly(out: torch.Tensor, lse: torch.Tensor, v: torch.Tensor, s: torch.Tensor) -> None:
-    peak = torch.nn.functional.pad(s, (0, 0, 0, 1), value=-math.inf).amax(1, keepdim=True).nan_to_num(neginf=0.0)
-    weights = (s - peak).exp2()
-    total = weights.sum(1)
-    shares = torch.where(s[..., None] == -math.inf, 0, weights[..., None] * v).sum(1)
-    out.copy_(shares / total.masked_fill(total == 0, 1)[..., None])
-    lse.copy_(peak[:, 0] + total.log2())
+def _stack_in_torch(out: torch.Tensor, lse: torch.Tensor, v: torch.Tensor, s: torch.Tensor) -> None:
+    row_max = torch.nn.functional.pad(s, (0, 0, 0, 1), value=-math.inf).amax(1, keepdim=True).nan_to_num(neginf=0.0)
+    weights = (s - row_max).exp2()
+    row_sum = weights.sum(1)
+    acc = torch.where(s[..., None] == -math.inf, 0, weights[..., None] * v).sum(1)
+    out.copy_(acc / row_sum.masked_fill(row_sum == 0, 1)[..., None])
+    lse.copy_(row_max[:, 0] + row_sum.log2())
 
 
 @_pair.register("triton")
@@ -49,20 +52,42 @@ def _pair_by_kernel(out: torch.Tensor, lse: torch.Tensor, states: tuple[torch.Te
     columns = next_power_of_2(dims)
     rows = max(2048 // columns, 1)
     dense = [each if each is None else each.contiguous() for each in (*states, mask)]
-    merge_pair[(cdiv(lse.numel(), rows),)](out, lse, *dense, lse.numel(), heads, dims, rows, columns)
+    merge_pair[(cdiv(lse.numel(), rows),)](out, lse, *dense, lse.numel(), heads, dims, rows, columns, **FP_FUSION)
 
 
 @_pair.register("torch")
-def _pair_plainly(out: torch.Tensor, lse: torch.Tensor, states: tuple[torch.Tensor, ...], mask: Any) -> None:
+def _pair_in_torch(out: torch.Tensor, lse: torch.Tensor, states: tuple[torch.Tensor, ...], mask: Any) -> None:
     with torch.autocast(out.device.type, enabled=False):  # under which stack refuses the other 16-bit dtype
         v, s = torch.stack(states[0::2], 1), torch.stack(states[1::2], 1)
-    _stack_plainly(out, lse, v, s)
+    _stack_in_torch(out, lse, v, s)
     if mask is not None:
         out.copy_(torch.where(mask[:, None, None], out, v[:, 0]))
         lse.copy_(torch.where(mask[:, None], lse, s[:, 0]))
 
 
-def _check_pair(names: tuple[str, ...], v: Any, s: Any, v_other: Any, s_other: Any) -> tuple[torch.Tensor, ...]:
+def _launch_pair(out: torch.Tensor, lse: torch.Tensor, *arguments: Any) -> None:
+    *states, backend = arguments
+    _pair(out, lse, tuple(states), None, backend=backend)
+
+
+def _launch_in_place(v: torch.Tensor, s: torch.Tensor, v_other: Any, s_other: Any, mask: Any, backend: str) -> None:
+    dense = v.contiguous(), s.contiguous()
+    _pair(*dense, (*dense, v_other, s_other), mask, backend=backend)
+    for given, merged in zip((v, s), dense, strict=True):
+        if merged is not given:
+            given.copy_(merged)
+
+
+def _launch_stack(out: torch.Tensor, lse: torch.Tensor, v: torch.Tensor, s: torch.Tensor, backend: str) -> None:
+    _stack(out, lse, v, s, backend=backend)
+
+
+_MERGE_PAIR = Handwritten("attention.merge_state", _launch_pair)
+_MERGE_IN_PLACE = Handwritten("attention.merge_state_in_place", _launch_in_place)
+_MERGE_STACK = Handwritten("attention.merge_states", _launch_stack)
+
+
+def _check_pair(names: tuple[str, ...], v: Any, s: Any, v_other: Any, s_other: Any) -> None:
     if not 0 < floats(names[0], v, 3).shape[2] <= _MAX_PAIR_DIM:
         raise OperandError(
             f"The last axis of {names[0]} must have from 1 to {_MAX_PAIR_DIM} elements, not {v.shape[2]}."
@@ -70,16 +95,14 @@ def _check_pair(names: tuple[str, ...], v: Any, s: Any, v_other: Any, s_other: A
     expect(names[1], s, v.shape[:2], torch.float32, v.device)
     expect(names[2], v_other, v.shape, v.dtype, v.device)
     expect(names[3], s_other, v.shape[:2], torch.float32, v.device)
-    return tuple(each.detach() for each in (v, s, v_other, s_other))
 
 
 def merge_state(
     v_a: torch.Tensor, s_a: torch.Tensor, v_b: torch.Tensor, s_b: torch.Tensor, *, backend: str = "auto"
 ) -> State:
     """The state over both sets of keys. Each v is [tokens, heads, dims], and each s float32 [tokens, heads]."""
-    states = _check_pair(("v_a", "s_a", "v_b", "s_b"), v_a, s_a, v_b, s_b)
-    out, lse = v_a.new_empty(v_a.shape), s_a.new_empty(s_a.shape)
-    _pair(out, lse, states, None, backend=backend)
+    _check_pair(("v_a", "s_a", "v_b", "s_b"), v_a, s_a, v_b, s_b)
+    out, lse = _MERGE_PAIR([New(v_a.shape, v_a.dtype), New(s_a.shape, s_a.dtype)], v_a, s_a, v_b, s_b, backend)
     return out, lse
 
 
@@ -93,17 +116,12 @@ def merge_state_in_place(
     backend: str = "auto",
 ) -> None:
     """Merges the other state into v and s, for the tokens where `mask` is true, or for all."""
-    states = _check_pair(("v", "s", "v_other", "s_other"), v, s, v_other, s_other)
+    _check_pair(("v", "s", "v_other", "s_other"), v, s, v_other, s_other)
     require_writable("v", v)
     require_writable("s", s)
     if mask is not None:
         expect("mask", mask, v.shape[:1], torch.bool, v.device)
-    dense = [each.contiguous() for each in states[:2]]
-    _pair(*dense, (*dense, *states[2:]), mask, backend=backend)
-    for given, merged in zip(states, dense, strict=False):
-        if not given.is_contiguous():
-            given.copy_(merged)
-    mark_written(v, s)
+    _MERGE_IN_PLACE([v, s], v_other, s_other, mask, backend)
 
 
 def merge_states(v: torch.Tensor, s: torch.Tensor, *, backend: str = "auto") -> State:
@@ -112,6 +130,5 @@ def merge_states(v: torch.Tensor, s: torch.Tensor, *, backend: str = "auto") -> 
     expect("s", s, v.shape[:3], torch.float32, v.device)
     if not dims:
         raise OperandError("The last axis of v is empty.")
-    out, lse = v.new_empty((tokens, heads, dims)), s.new_empty((tokens, heads))
-    _stack(out, lse, v.detach(), s.detach(), backend=backend)
+    out, lse = _MERGE_STACK([New((tokens, heads, dims), v.dtype), New((tokens, heads), s.dtype)], v, s, backend)
     return out, lse

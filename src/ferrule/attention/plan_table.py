@@ -1,39 +1,39 @@
-"""The one tensor through which a plan reaches the kernels, and the sizes that their launches are given."""
+"""The plan's table, which is the one tensor through which a plan reaches the kernels, and its sections' sizes."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ferrule.attention import positions
+from ferrule.attention import variants
 from ferrule.attention.batch import Batch
-from ferrule.attention.merging import MERGE_RECORD
+from ferrule.attention.merge_kernels import MERGE_RECORD
 from ferrule.attention.problem import MAX_INDEX, Problem
 from ferrule.attention.schedule import Machine, Schedule
-from ferrule.attention.steps import RECORD
+from ferrule.attention.work_items import RECORD
+from ferrule.codegen.lists.address_table import upload
 from ferrule.errors import ArgumentError
-from ferrule.generate.lists.table import upload
 
 
 @dataclass(frozen=True)
 class Frame:
-    """What launches depend on. A CUDA graph keeps one, and each later plan must fit into it."""
+    """The back end and sizes that launches depend on. A CUDA graph keeps its first frame, so later plans must fit."""
 
     backend: str
     machine: Machine
-    tile_rows: int  # the most that any tile has
+    tile_rows: int  # the rows of the fullest tile
     split: int | None
-    stretches: int
+    work_items: int
     merges: int
     slots: int
-    queries: int  # those that have an item's start
+    queries: int  # entries in the section of item starts, for multi-item scoring
     pages: int
     load: int  # a coarse class of the batch, by which the kernel is tuned
     many_parts: bool
 
     @property
     def merges_at(self) -> int:
-        return self.stretches * int(RECORD.value)
+        return self.work_items * int(RECORD.value)
 
     @property
     def items_at(self) -> int:
@@ -44,27 +44,19 @@ class Frame:
         return self.items_at + self.queries
 
 
-def constants(problem: Problem) -> np.ndarray:
-    if problem.positions == "ALIBI":
-        return positions.alibi_slopes(problem.q_heads).astype(np.float32).view(np.int32)
-    if problem.positions == "ROPE_LLAMA":
-        return positions.frequency_words(problem.head_dim, problem.rope_scale, problem.rope_theta)
-    return np.zeros(0, np.int32)
-
-
 def pages_at(problem: Problem, frame: Frame) -> int:
-    return frame.constants_at + max(problem.q_heads, problem.head_dim) * (problem.positions != "NONE")
+    return frame.constants_at + len(variants.variant_of(problem).constants)
 
 
 def table_size(problem: Problem, frame: Frame) -> int:
     size = pages_at(problem, frame) + frame.pages + 2
-    if size > MAX_INDEX or frame.stretches * problem.kv_heads > MAX_INDEX:
+    if size > MAX_INDEX or frame.work_items * problem.kv_heads > MAX_INDEX:
         raise ArgumentError(f"The plan takes {size} words, and the limit is {MAX_INDEX}. Plan fewer requests at once.")
     return size
 
 
 def write_table(problem: Problem, batch: Batch, schedule: Schedule, frame: Frame, device: torch.device) -> torch.Tensor:
-    """Up to the last page id. Records that the schedule does not fill are zero, and have no rows."""
+    """The table up to its last page id. Records that the schedule does not fill are zero, and so have no rows."""
     table_size(problem, frame)
     first_page = pages_at(problem, frame)
     words = np.zeros((first_page + len(batch.page_ids) + 2) // 2 * 2, np.int32)
@@ -72,7 +64,7 @@ def write_table(problem: Problem, batch: Batch, schedule: Schedule, frame: Frame
         (0, schedule.records),
         (frame.merges_at, schedule.merges),
         (frame.items_at, batch.item_starts),
-        (frame.constants_at, constants(problem)),
+        (frame.constants_at, variants.variant_of(problem).constants),
         (first_page, batch.page_ids),
     ]
     for start, values in sections:

@@ -1,4 +1,4 @@
-"""Plans for CUDA graphs: each is written over the last, in the memory and for the launches that a graph has kept."""
+"""Graph mode: each plan overwrites the same table, so that captured launches follow it."""
 
 import math
 from dataclasses import replace
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule.attention.batch import Batch
-from ferrule.attention.layout import NEVER, Request, lay_out
+from ferrule.attention.plan_sizing import NEVER, Request, lay_out
+from ferrule.attention.plan_table import Frame, table_size, write_table
 from ferrule.attention.schedule import Schedule, make_schedule, most_splits, slot_bytes
-from ferrule.attention.table import Frame, table_size, write_table
 from ferrule.errors import ArgumentError
 from ferrule.settings import current
 
@@ -25,7 +25,7 @@ class _FirstPlan(NamedTuple):
 
 
 class GraphState:
-    """`buffers` are the caller's, by role: each has its argument's name, and the tensor if one was given."""
+    """`buffers` maps each role to the constructor argument's name and its tensor, or None."""
 
     def __init__(self, buffers: dict[str, tuple[str, Any]], device: torch.device) -> None:
         for role, (name, buffer) in buffers.items():
@@ -38,7 +38,7 @@ class GraphState:
         self._buffers, self._device = buffers, device
         self._requests = len(buffers["kv_indptr"][1]) - 1
         self._first: _FirstPlan | None = None
-        # The least that a captured run was given. A replay checks nothing, so each plan must fit.
+        # The smallest q and cache of any captured run. A replay checks nothing, so each plan must fit.
         self.captured_queries = self.captured_cache = math.inf
 
     def _roomy(self, request: Request, tight: Frame, room: float) -> tuple[Frame, int]:
@@ -56,17 +56,15 @@ class GraphState:
         else:
             extra = 0 if tight.split == NEVER else max(_MOST_FIXED_PROGRAMS // problem.kv_heads, tight.slots)
         slots = int(min(min(tiles, extra) + extra, room // slot_bytes(problem, tile_rows)))
-        queries = rows // problem.group
         return replace(
             tight,
             tile_rows=tile_rows,
-            stretches=tiles + min(extra, slots),
+            work_items=tiles + min(extra, slots),
             merges=min(tiles, extra, slots // 2),
             slots=slots,
-            queries=queries * (problem.mask == "items"),
             pages=pages,
             many_parts=tight.load < 0 or tight.many_parts or extra > 8 * tiles,
-        ), queries
+        ), rows // problem.group
 
     def frame_for(self, request: Request, backend: str, room: float) -> tuple[Frame, int]:
         if self._first:
@@ -116,7 +114,7 @@ class GraphState:
             "queries, and a captured run was given": (batch.queries, self.captured_queries),
             "pages or tokens of the cache, and a captured run was given": (batch.pages_needed, self.captured_cache),
             "split parts, and the workspace and first plan have room for": (schedule.slots, frame.slots),
-            "stretches of keys, and the first plan made room for": (len(schedule.records), frame.stretches),
+            "work items, and the first plan made room for": (len(schedule.records), frame.work_items),
         }
         for what, (needed, limit) in limits.items():
             if needed > limit:
@@ -124,7 +122,7 @@ class GraphState:
 
 
 def _options(request: Request) -> dict[str, Any]:
-    """All that a frame depends on, but the batch."""
+    """Everything but the batch that a frame depends on."""
     problem, _, split, steady_rows = request
     queries = steady_rows and steady_rows // problem.group
     return {**vars(problem), "split": split, "q_len_per_req": queries, "batch_invariant": current().batch_invariant}

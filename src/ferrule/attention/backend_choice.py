@@ -1,18 +1,19 @@
 """The back ends of attention, and what each can run."""
 
 import functools
+import importlib
 from typing import Any
 
 import torch
-import triton
 
+from ferrule.attention import kernel_configs
 from ferrule.attention.problem import Problem, one_of
 from ferrule.backends.dispatcher import dispatch
+from ferrule.errors import summarize
 from ferrule.hardware.properties import Properties
 
-# FlashInfer's names for the like of each.
+# FlashInfer's names for its corresponding back ends.
 _ALIASES = {"fa2": "triton", "fa3": "hopper"}
-_GLUON_RELEASES = ("3.6.",)
 _HOPPER_DIMS = ((64, 0, 64), (128, 0, 128), (128, 64, 128), (256, 0, 256))
 
 
@@ -39,24 +40,34 @@ def _rank(names: list[str], problem: Problem, rows: int, device: Properties) -> 
 
 @dispatch(rank=_rank)
 def choose(problem: Problem, rows: int, device: Properties, graphs: bool, oddity: str = "") -> Any:
-    """The name of the back end. A typical request has `rows` rows; an `oddity` is one of `run`'s arguments."""
+    """The back end's name. A typical request has `rows` rows; `oddity` is why `run`'s tensors rule out Hopper."""
+
+
+@functools.cache
+def _gluon_refusal() -> str:
+    try:
+        importlib.import_module("ferrule.attention.hopper.kernel")
+    except (ImportError, AttributeError) as error:
+        return f"this Triton's Gluon lacks an operation that it uses ({summarize(error)})"
+    return ""
 
 
 def _hopper_refusal(problem: Problem, oddity: str) -> str:
-    if not triton.__version__.startswith(_GLUON_RELEASES):
-        return f"it is written in Gluon, which changes with each release, for Triton 3.6 and not {triton.__version__}"
     if problem.q_dtype.itemsize != 2 or problem.kv_dtype != problem.q_dtype or problem.out_dtype.itemsize != 2:
         return "it takes only float16 and bfloat16"
     if problem.mask in ("custom", "items") or problem.positions == "ROPE_LLAMA":
         return "it has no custom mask, multi-item scoring or RoPE"
     if (*problem.parts, problem.value_dim) not in ([(512, 64, 512)] if problem.is_latent else _HOPPER_DIMS):
         return "it takes head dims of 64, 128, 256, 192 with 128 for the values, and 512 + 64 for MLA"
-    return oddity
+    return oddity or _gluon_refusal()
 
 
 def _triton_refusal(problem: Problem, device: Properties) -> str:
     lacks_bf16 = device.vendor != "cpu" and "bf16" not in device.features
-    return f"{device} lacks bfloat16" if lacks_bf16 and torch.bfloat16 in (problem.q_dtype, problem.out_dtype) else ""
+    if lacks_bf16 and torch.bfloat16 in (problem.q_dtype, problem.out_dtype):
+        return f"{device} lacks bfloat16"
+    shortage = kernel_configs.least_shortage(problem, kernel_configs.LEAST_ROWS, device)
+    return shortage and f"its smallest tile needs {shortage}"
 
 
 def _torch_refusal(graphs: bool, device: Properties) -> str:

@@ -1,4 +1,4 @@
-"""The `torch` back end: dense products in float32, over requests of like size together."""
+"""The `torch` back end: dense matmuls in float32, batched over requests of similar size."""
 
 import collections
 import math
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ferrule.attention import positions
+from ferrule.attention import positions, variants
 from ferrule.attention.batch import Batch, Ints
 from ferrule.attention.problem import Problem
 
@@ -14,7 +14,7 @@ from ferrule.attention.problem import Problem
 _BUDGET = 1 << 24
 
 
-def _groups(problem: Problem, batch: Batch, alone: bool) -> Iterator[list[int]]:
+def _groups(problem: Problem, batch: Batch, invariant: bool) -> Iterator[list[int]]:
     """Requests with equally many queries, and keys within a factor of two."""
     alike = collections.defaultdict(list)
     for request, (queries, keys) in enumerate(zip(batch.query_counts.tolist(), batch.key_counts.tolist(), strict=True)):
@@ -22,7 +22,7 @@ def _groups(problem: Problem, batch: Batch, alone: bool) -> Iterator[list[int]]:
             alike[queries, keys.bit_length()].append(request)
     for (queries, bits), requests in alike.items():
         size = max(problem.kv_heads * problem.head_dim, problem.q_heads * queries) << bits
-        step = 1 if alone else max(_BUDGET // size, 1)
+        step = 1 if invariant else max(_BUDGET // size, 1)
         yield from (requests[start : start + step] for start in range(0, len(requests), step))
 
 
@@ -34,7 +34,7 @@ class _Group:
         self.query_count = int(batch.query_counts[requests[0]])
         self.key_counts, self.first_queries = self._each(batch.key_counts), self._each(batch.query_starts)
         self.keys = torch.arange(int(batch.key_counts[requests].max()), device=self.device)
-        # A request's last key stands in for those that it lacks or has left behind its window: they may hold NaN.
+        # Slots past a request's end or behind its window may hold NaN, so its last key is read in their place.
         counts = self.key_counts[:, 0, 0, 0]
         keys = torch.minimum(self.keys, counts - 1)
         if problem.window >= 0:
@@ -50,47 +50,41 @@ class _Group:
         found = cache.view(torch.uint8)[self.places].view(cache.dtype) if cache.itemsize == 1 else cache[self.places]
         return found.transpose(1, 2).float()
 
-    def turned(self, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    def rotated(self, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         problem = self.problem
         if problem.positions != "ROPE_LLAMA":
             return x
         first, second = x.chunk(2, -1)
         cos, sin = positions.cos_sin(places, problem.head_dim, problem.rope_scale, problem.rope_theta)
-        return torch.cat(positions.turn(first, second, cos, sin), -1)
+        return torch.cat(positions.rotate(first, second, cos, sin), -1)
 
-    def visible(self, queries: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        problem, batch, keys = self.problem, self.batch, self.keys
-        seen = keys < self.key_counts
-        if problem.mask in ("causal", "items"):
-            seen = seen & (keys <= places)
-        if problem.mask == "items":
-            starts = torch.from_numpy(batch.item_starts).to(self.device)[self.first_queries + queries]
-            seen = seen & ((keys < self._each(batch.prefixes)) | (keys >= starts))
-        if batch.mask is not None:
-            bits = queries * self.key_counts + keys * seen
-            seen = seen & ((batch.mask[self._each(batch.mask_starts) + bits // 8] >> bits % 8) & 1 == 1)
-        return seen & (keys >= places - problem.window) if problem.window >= 0 else seen
-
-    def shaped(
+    def apply_mods(
         self, scores: torch.Tensor, queries: torch.Tensor, places: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        """The final scores less a shift of each row, which keeps their bits, and that shift."""
-        problem = self.problem
-        shift: torch.Tensor | float = 0.0
-        if problem.positions == "ALIBI":
-            slopes = positions.get_alibi_slopes(problem.q_heads).to(self.device).view(problem.kv_heads, -1, 1, 1)
-            origins = queries if problem.cap else places
-            scores, shift = scores + slopes * (self.keys - origins), slopes * (origins - queries)
-        if problem.cap:
-            scores = problem.cap * torch.tanh(scores / problem.cap)
-        return scores.masked_fill(~self.visible(queries, places), -math.inf), shift
+        """The final scores, and the term that each row's scores lack and its LSE needs."""
+        variant = variants.variant_of(self.problem)
+        block = variants.TorchBlock(self.batch, self.requests, queries, places, self.keys)
+        visible = self.keys < self.key_counts
+        for mod in variant.scores:
+            scores = mod.on_torch(scores, block)
+        for mask in variant.masks:
+            visible = visible & mask.on_torch(block)
+        return scores.masked_fill(~visible, -math.inf), sum(mod.lse_shift(block) for mod in variant.scores)
+
+
+def _softmax(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The probabilities and the LSE. Dividing by the sum is exact where subtracting a huge LSE would not be."""
+    row_max = scores.amax(-1, keepdim=True) if scores.shape[-1] else scores.new_zeros(*scores.shape[:-1], 1)
+    probs = (scores - row_max.masked_fill(row_max == -math.inf, 0)).exp_()
+    row_sum = probs.sum(-1, keepdim=True)
+    return probs.div_(row_sum.masked_fill(row_sum == 0, 1)), row_max + row_sum.log()
 
 
 @torch.no_grad()
-def attend_plainly(
+def attend_in_torch(
     problem: Problem,
     batch: Batch,
-    alone: bool,
+    invariant: bool,
     operands: tuple[torch.Tensor, ...],
     scales: tuple[float, float, float, float],
 ) -> None:
@@ -99,24 +93,21 @@ def attend_plainly(
     scale, rest_scale, out_scale, lse_scale = scales
     page_ids = torch.from_numpy(batch.page_ids).to(q.device)
     with torch.autocast(q.device.type, enabled=False):
-        for requests in _groups(problem, batch, alone):
+        for requests in _groups(problem, batch, invariant):
             group = _Group(problem, batch, requests, page_ids)
-            keys, values = group.turned(group.gather(k), group.keys[:, None]), group.gather(v)
+            keys, values = group.rotated(group.gather(k), group.keys[:, None]), group.gather(v)
             if problem.is_latent:
                 keys, values = torch.cat([keys, values * rest_scale], -1), keys
             step = max(_BUDGET // (len(requests) * problem.q_heads * max(len(group.keys), 1)), 1)
             for queries in torch.arange(group.query_count, device=q.device)[:, None].split(step):
-                tokens, places = (
-                    (group.first_queries + queries)[:, 0, 0, :, 0],
-                    queries + group.key_counts - group.query_count,
-                )
+                tokens = (group.first_queries + queries)[:, 0, 0, :, 0]
+                places = queries + group.key_counts - group.query_count
                 rows = torch.cat([q[tokens], q_rest[tokens]], -1) if problem.is_latent else q[tokens]
-                rows = group.turned(rows.float().unflatten(2, (problem.kv_heads, -1)).permute(0, 2, 3, 1, 4), places)
-                products = (rows.flatten(2, 3) @ keys.mT).unflatten(2, rows.shape[2:4])
-                scores, shift = group.shaped(products * scale, queries, places)
-                logs = scores.logsumexp(-1, keepdim=True)
-                weights = (scores - logs.masked_fill(logs == -math.inf, 0)).exp_()
-                mixed = (weights.flatten(2, 3) @ values).unflatten(2, rows.shape[2:4]) * out_scale
-                out[tokens] = mixed.flatten(1, 2).transpose(1, 2).to(out.dtype)
+                rows = group.rotated(rows.float().unflatten(2, (problem.kv_heads, -1)).permute(0, 2, 3, 1, 4), places)
+                qk = (rows.flatten(2, 3) @ keys.mT).unflatten(2, rows.shape[2:4])
+                scores, shift = group.apply_mods(qk * scale, queries, places)
+                probs, logs = _softmax(scores)
+                acc = (probs.flatten(2, 3) @ values).unflatten(2, rows.shape[2:4]) * out_scale
+                out[tokens] = acc.flatten(1, 2).transpose(1, 2).to(out.dtype)
                 if lse is not None:
                     lse[tokens] = ((logs + shift) * lse_scale)[..., 0].flatten(1, 2).transpose(1, 2)

@@ -1,15 +1,15 @@
-"""From what `plan` was asked for to a back end, a schedule and the sizes of the launches."""
+"""Chooses a plan's back end, schedule and launch sizes."""
 
 from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.attention import tiling
+from ferrule.attention import kernel_configs
+from ferrule.attention.backend_choice import choose
 from ferrule.attention.batch import Batch
-from ferrule.attention.choice import choose
+from ferrule.attention.plan_table import Frame
 from ferrule.attention.problem import MAX_INDEX, Problem, whole_number
 from ferrule.attention.schedule import Schedule, make_schedule, slot_bytes
-from ferrule.attention.table import Frame
 from ferrule.hardware import properties
 from ferrule.settings import current
 
@@ -17,7 +17,7 @@ NEVER = MAX_INDEX // 2  # a split that no request reaches
 
 
 class Request(NamedTuple):
-    """What a `plan` call asks for."""
+    """The checked arguments of one `plan` call."""
 
     problem: Problem
     batch: Batch
@@ -35,19 +35,19 @@ def lay_out(request: Request, backend: str, device: torch.device, room: float, g
     """The tightest frame for a batch, with at most `room` bytes of workspace if the split is free."""
     problem, batch, split, steady_rows = request
     invariant = current().batch_invariant
-    typical = tiling.typical_rows(problem, batch) or steady_rows or 0
+    typical = kernel_configs.typical_rows(problem, batch) or steady_rows or 0
     if invariant:  # Nothing that decides a row's arithmetic may depend on the other requests.
         typical = steady_rows or NEVER
     found = properties.device(device)
     name = choose(problem, min(typical, 128), found, graphs, backend=backend)
-    machine = tiling.machine_for(name, problem, typical, found)
+    machine = kernel_configs.machine_for(name, problem, typical, found)
     tile_rows = min(machine.rows, max(int(batch.query_counts.max(initial=1)), 1) * problem.group)
     if name == "torch" or (invariant and split is None):
         split = max(512, 32 * min(machine.rows, steady_rows)) if steady_rows and name != "torch" else NEVER
     schedule = make_schedule(problem, batch, machine, tile_rows, split, room / slot_bytes(problem, tile_rows))
     programs = len(schedule.records) * problem.kv_heads
     short = not len(schedule.records) or schedule.records[0, 7] - schedule.records[0, 6] <= 256
-    load = tiling.UNTUNED if invariant else 0 if short else 1 if programs <= 1.5 * machine.width else 2
+    load = kernel_configs.UNTUNED if invariant else 0 if short else 1 if programs <= 1.5 * machine.width else 2
     sizes = len(schedule.records), len(schedule.merges), schedule.slots, len(batch.item_starts), len(batch.page_ids)
     many_parts = invariant or int(schedule.merges[:, 4].max(initial=0)) > 8
     return Frame(name, machine, tile_rows, split, *sizes, load, many_parts), schedule

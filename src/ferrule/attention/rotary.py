@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def cos_sin(positions: tl.tensor, frequencies: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of each position times each frequency. Negative positions turn backwards."""
+    """The cosine and sine of each position times each frequency. Positions may be negative."""
     phase = positions.to(tl.uint32)[:, None] * frequencies.to(tl.uint32)[None, :]
     half = phase.to(tl.int32).to(tl.float32) * (3.141592653589793 / 2**32)  # within a quarter turn of zero
     z = half * half
@@ -20,12 +20,12 @@ def cos_sin(positions: tl.tensor, frequencies: tl.tensor) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def turned_by(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def rotate_by(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     wide_x, wide_y = x.to(tl.float32), y.to(tl.float32)
     return (wide_x * cos - wide_y * sin).to(x.dtype), (wide_y * cos + wide_x * sin).to(x.dtype)
 
 
 @triton.jit
-def turned(x: tl.tensor, y: tl.tensor, positions: tl.tensor, frequencies: tl.tensor) -> tl.tuple:
+def rotate(x: tl.tensor, y: tl.tensor, positions: tl.tensor, frequencies: tl.tensor) -> tl.tuple:
     cos, sin = cos_sin(positions, frequencies)
-    return turned_by(x, y, cos, sin)
+    return rotate_by(x, y, cos, sin)

@@ -8,6 +8,7 @@ import torch
 from ferrule.attention.problem import OWNER, Problem
 from ferrule.errors import OperandError
 from ferrule.quant.checks import FLOATS, check_tensor
+from ferrule.symbolic.symbols import select, some
 
 
 class Style(NamedTuple):
@@ -33,16 +34,10 @@ def floats(name: str, value: Any, *ranks: int) -> torch.Tensor:
 
 
 def integers(name: str, value: Any, count: int | None = None, device: torch.device | None = None) -> torch.Tensor:
-    """A dense vector, left where it is."""
+    """A dense vector of integers, on its own device."""
     found = tensor(name, value, 1, dtypes=(torch.int32, torch.int64))
     expect(name, found, found.shape if count is None else (count,), None, device or found.device)
     return found.contiguous()
-
-
-def mark_written(*tensors: torch.Tensor) -> None:
-    """So that autograd notices if it had saved one of them."""
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(tensors)
 
 
 def expect(name: str, value: Any, shape: Sequence[int], dtype: torch.dtype | None, device: torch.device) -> None:
@@ -56,12 +51,13 @@ def expect(name: str, value: Any, shape: Sequence[int], dtype: torch.dtype | Non
 
 
 def require_dense_heads(name: str, value: torch.Tensor) -> None:
-    if value.shape[-1] > 1 and value.stride(-1) != 1 and value.numel():
+    if (value.shape[-1] > 1) & (value.stride(-1) != 1) & (value.numel() > 0):
         raise OperandError(f"The last axis of {name} must have the stride 1, not {value.stride(-1)}.")
 
 
 def require_writable(name: str, value: torch.Tensor) -> None:
-    if value.numel() and any(size > 1 and not stride for size, stride in zip(value.shape, value.stride(), strict=True)):
+    repeats = some((size > 1) & (stride == 0) for size, stride in zip(value.shape, value.stride(), strict=True))
+    if repeats & (value.numel() > 0):
         raise OperandError(f"{name} is expanded, so several of its elements share memory. Pass one that is not.")
 
 
@@ -75,7 +71,7 @@ def members(paged_kv_cache: Any) -> tuple[Any, Any]:
 
 
 def paged_views(k: Any, v: Any, layout: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each as [pages, slots, heads, dims]."""
+    """The keys and the values, each as [pages, slots, heads, dims]."""
     if v is None:
         if isinstance(k, list):
             raise OperandError("paged_kv_cache must be a tensor or a tuple of two, not a list.")
@@ -95,7 +91,7 @@ def latent_views(ckv_cache: Any, kpe_cache: Any) -> tuple[torch.Tensor, torch.Te
 
 
 def cache_views(problem: Problem, k: Any, v: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Without pages, each key is one. For MLA these are the latent and the positional cache."""
+    """A ragged key counts as a page of one token. For MLA the views are the latent and the positional cache."""
     if problem.is_latent:
         return latent_views(k, v)
     if problem.page_size:
@@ -117,9 +113,10 @@ def check_cache(problem: Problem, views: tuple[torch.Tensor, ...], pages_needed:
         for (what, size), found in zip(planned.items(), view.shape[1:], strict=True):
             if found != size:
                 raise OperandError(f"In {name} as {problem.layout} the {what} is {found}, but the plan has {size}.")
-        if len(view) < pages_needed:
+        if view.shape[0] < pages_needed:
             unit = "pages" if problem.page_size else "tokens"
-            raise OperandError(f"There are {len(view)} {unit} in {name}, but the plan reads number {pages_needed - 1}.")
+            present = f"There are {view.shape[0]} {unit} in {name}"
+            raise OperandError(f"{present}, but the plan reads number {pages_needed - 1}.")
         if view.dtype != problem.kv_dtype:
             raise OperandError(
                 f"The dtype of {name} is {view.dtype}, but the plan's kv_data_type is {problem.kv_dtype}."
@@ -134,7 +131,13 @@ def check_queries(problem: Problem, q: Any, q_rest: Any, rows: int, padded: bool
     for name, (part, dims) in (parts if problem.is_latent else {"q": (q, problem.head_dim)}).items():
         if tensor(name, part, 3).dtype != problem.q_dtype:
             raise OperandError(f"{name} is {part.dtype}, but the plan's q_data_type is {problem.q_dtype}.")
-        expect(name, part, (max(rows, len(q)) if padded else rows, problem.q_heads, dims), None, device)
+        expect(
+            name,
+            part,
+            (select(q.shape[0] < rows, rows, q.shape[0]) if padded else rows, problem.q_heads, dims),
+            None,
+            device,
+        )
 
 
 def result_shapes(problem: Problem, rows: int, style: Style) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -1,15 +1,17 @@
-"""The buffers in shared memory, and the barriers that say when each is filled and when it is free again."""
+"""The shared-memory pipeline: its buffers, their full and empty barriers, and the persistent tile scheduler."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ferrule.attention.hopper.dialect import thread_barrier
+
 STAGES = gl.constexpr(2)
 GROUP_ROWS, GROUP_THREADS = gl.constexpr(64), gl.constexpr(128)
-# Places in the arrays of barriers: the queries, then each stage of the keys and of the values.
+# Indices into the arrays of barriers: the queries, then each stage of the keys and of the values.
 QUERIES, KEYS_AT, VALUES_AT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(3)
-# MLA's values are its keys, and their barriers serve for the weights that one group hands to the other.
-WEIGHTS = VALUES_AT
+# MLA's values are its keys, so the values' barriers guard the probabilities that one consumer hands to the other.
+PROBS = VALUES_AT
 # Each thread has 16 bytes of a row, and eight threads a cache line.
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -31,22 +33,22 @@ def barriers(ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def await_block(filled: gl.shared_memory_descriptor, at: gl.constexpr, count: gl.tensor) -> None:
-    """`count` numbers the blocks of keys across all of a grid block's programs."""
-    mbarrier.wait(filled.index(at + count % STAGES), count // STAGES & 1)
+def await_block(full: gl.shared_memory_descriptor, at: gl.constexpr, count: gl.tensor) -> None:
+    """`count` numbers the KV blocks across all of a CTA's programs."""
+    mbarrier.wait(full.index(at + count % STAGES), count // STAGES & 1)
 
 
 @gluon.jit
 def release(barrier: gl.shared_memory_descriptor, ARRIVALS: gl.constexpr = 1) -> None:
-    gl.thread_barrier()  # one thread arrives for the group
+    thread_barrier()  # one thread arrives for the warpgroup
     mbarrier.arrive(barrier, count=ARRIVALS)
 
 
 @gluon.jit
 def program_of(turn: gl.tensor) -> gl.tensor:
-    """Programs are sorted by length, so going back and forth over the blocks evens out their shares."""
-    block, blocks = gl.program_id(0), gl.num_programs(0)
-    return turn * blocks + gl.where(turn % 2 == 0, block, blocks - 1 - block)
+    """Programs are sorted by length, so dealing them to the CTAs in snake order balances the load."""
+    cta, ctas = gl.program_id(0), gl.num_programs(0)
+    return turn * ctas + gl.where(turn % 2 == 0, cta, ctas - 1 - cta)
 
 
 @gluon.jit

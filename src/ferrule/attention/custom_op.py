@@ -1,0 +1,44 @@
+"""`run` as an operator, for graphs and autograd. It finds its wrapper's latest plan when it is executed."""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+
+from ferrule.attention.problem import Problem
+from ferrule.attention.tensor_checks import Style, result_shapes
+from ferrule.errors import OperandError
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
+
+_wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def _launch(*values: Any) -> None:
+    *results, q, q_rest, k, v, scale, rest_scale, out_scale, style, number = values
+    if (wrapper := _wrappers.get(number)) is None:
+        raise OperandError("The graph runs an attention wrapper that no longer exists.")
+    out, lse = (*results, None)[:2]
+    wrapper._run(q, q_rest, k, v, out, lse, (scale, rest_scale, out_scale), style)
+
+
+RUN = Handwritten("attention.run", _launch, stateful=True)
+
+
+def enlist(wrapper: Any) -> int:
+    """The number by which graphs know the wrapper."""
+    _wrappers[number := next(_numbers)] = wrapper
+    return number
+
+
+def call(
+    number: int, problem: Problem, inputs: tuple[Any, ...], out: Any, lse: Any, scales: tuple[Any, ...], style: Style
+) -> tuple[torch.Tensor, Any]:
+    out_shape, lse_shape = result_shapes(problem, inputs[0].shape[0], style)
+    outputs = [New(out_shape, problem.out_dtype) if out is None else out]
+    if lse is not None or style.wants_lse:
+        outputs.append(New(lse_shape, torch.float32) if lse is None else lse)
+    out, *others = RUN(outputs, *inputs, *scales, (len(outputs) > 1, *style[1:]), number)
+    return out, others[0] if others else None

@@ -1,0 +1,79 @@
+"""The producer warpgroup, which copies queries, keys and values into shared memory."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from ferrule.attention import work_items
+from ferrule.attention.hopper import pipeline
+from ferrule.attention.hopper.dialect import async_load
+from ferrule.attention.hopper.pipeline import BY_ROWS, GROUP_ROWS, KEYS_AT, QUERIES, STAGES, VALUES_AT
+from ferrule.attention.kernel_groups import Grid, Inputs, Shared
+from ferrule.attention.work_items import WorkItem
+
+
+@gluon.jit
+def _copy(buffer: gl.shared_memory_descriptor, starts: gl.tensor, live: gl.tensor) -> None:
+    """Rows that are not live are filled with zeros."""
+    columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, BY_ROWS))
+    async_load(buffer, starts[:, None] + columns[None, :], live[:, None])
+
+
+@gluon.jit
+def _copy_queries(shared: Shared, inputs: Inputs, work: WorkItem, SHAPE: gl.constexpr, UNIT: gl.constexpr) -> None:
+    """Each consumer has 64 rows. For MLA both have the same rows, stored as two halves of the columns."""
+    WIDTH: gl.constexpr = shared.q_first.shape[2]
+    strides, offsets = inputs.q_strides, gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, BY_ROWS))
+    for part in gl.static_range(2):
+        rows = work_items.describe_rows(offsets if SHAPE.LATENT else part * GROUP_ROWS + offsets, work, SHAPE.GROUP)
+        starts = inputs.q + (rows.tokens * strides.q_token + rows.q_heads * strides.q_head) * UNIT
+        _copy(shared.q_first.index(part), starts + part * WIDTH if SHAPE.LATENT else starts, rows.valid)
+        if SHAPE.REST and not SHAPE.LATENT:
+            _copy(shared.q_second.index(part), starts + WIDTH, rows.valid)
+    if SHAPE.LATENT:
+        starts = inputs.q_rest + (rows.tokens * strides.rest_token + rows.q_heads * strides.rest_head) * UNIT
+        _copy(shared.q_second.index(0), starts, rows.valid)
+
+
+@gluon.jit
+def produce(
+    shared: Shared, grid: Grid, inputs: Inputs,
+    SHAPE: gl.constexpr, GAP: gl.constexpr, UNIT: gl.constexpr, WIDE: gl.constexpr, ALIKE: gl.constexpr,
+) -> None:  # fmt: skip
+    full, empty, strides = shared.full, shared.empty, inputs.kv_strides
+    KEYS: gl.constexpr = shared.k_first.shape[1]
+    WIDTH: gl.constexpr = shared.k_first.shape[2]
+    PAGE: gl.constexpr = SHAPE.PAGE
+    k_strides = work_items.element_strides(strides.k_page, strides.k_slot, UNIT, WIDE)
+    v_strides = work_items.element_strides(strides.v_page, strides.v_slot, UNIT, WIDE)
+    columns = gl.arange(0, KEYS, gl.SliceLayout(1, BY_ROWS))
+    count, tiles = 0, 0
+    for turn in range(pipeline.turns(grid.programs)):
+        work = work_items.read_work_item(grid.table, pipeline.program_of(turn), grid.heads)
+        pages = work_items.find_pages(work.kv_start + columns, work, inputs.page_ids, PAGE, GAP)
+        k = inputs.k + work.head * strides.k_head * UNIT
+        v = inputs.v + (work.head * strides.v_head + strides.v_start) * UNIT
+        if work.kv_start < work.kv_end:
+            mbarrier.wait(empty.index(QUERIES), tiles & 1 ^ 1)
+            _copy_queries(shared, inputs, work, SHAPE, UNIT)
+            async_copy.mbarrier_arrive(full.index(QUERIES), increment_count=False)
+            tiles += 1
+        for start in range(work.kv_start, work.kv_end, KEYS):
+            stage, phase, live = count % STAGES, count // STAGES & 1 ^ 1, start + columns < work.kv_end
+            k_rows = work_items.find_offsets(start, columns, pages, work, k_strides, PAGE, GAP)
+            v_rows = k_rows if ALIKE else work_items.find_offsets(start, columns, pages, work, v_strides, PAGE, GAP)
+            pages = work_items.find_pages(start + KEYS + columns, work, inputs.page_ids, PAGE, GAP)
+            mbarrier.wait(empty.index(KEYS_AT + stage), phase)
+            _copy(shared.k_first.index(stage), k + k_rows, live)
+            if SHAPE.LATENT:
+                _copy(shared.v.index(stage), k + k_rows + WIDTH, live)
+            if SHAPE.REST:
+                _copy(shared.k_second.index(stage), v + v_rows if SHAPE.LATENT else k + k_rows + WIDTH, live)
+            async_copy.mbarrier_arrive(full.index(KEYS_AT + stage), increment_count=False)
+            if not SHAPE.LATENT:
+                mbarrier.wait(empty.index(VALUES_AT + stage), phase)
+                _copy(shared.v.index(stage), v + v_rows, live)
+                async_copy.mbarrier_arrive(full.index(VALUES_AT + stage), increment_count=False)
+            count += 1
+    async_copy.commit_group()
+    async_copy.wait_group(0)

@@ -1,0 +1,60 @@
+"""The online softmax of both GPU kernels, in base 2, around the variant's score and mask mods."""
+
+import triton
+import triton.language as tl
+
+from ferrule.attention.variants import Context, apply_mask_mods, apply_score_mods, shift_lse, softmax_scale
+
+# From this base-2 score on, neighbouring floats are at least 16 apart, so the softmax is a maximum at any scale.
+HUGE = tl.constexpr(2.0**28)
+# A launch option of every attention kernel. Triton's default depends on its release and on the environment.
+FP_FUSION = {"enable_fp_fusion": True}
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+@triton.jit
+def finite_shift(row_max: tl.tensor) -> tl.tensor:
+    """The value to subtract before an exponential. It is 0 for a fully masked row, where -inf would give NaN."""
+    return tl.where(row_max == float("-inf"), 0.0, row_max)
+
+
+@triton.jit
+def _scales(context: Context, MODS: tl.constexpr) -> tl.tuple:
+    """The softmax scale, and that scale rounded up to a power of 2."""
+    scale = softmax_scale(context, MODS)
+    bits = (scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
+    return scale, bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def update(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, start: tl.tensor, context: Context,
+    mask_data: tl.tensor, MODS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """One mainloop step: the unnormalized probabilities, the accumulator's rescale factor, the new maximum and sum."""
+    scores, work = apply_score_mods(scores, start, context, MODS), context.work
+    if scores.shape[0] < 64 or ((start < work.unmasked_start) | (start + scores.shape[1] > work.unmasked_end)):
+        scores = tl.where(apply_mask_mods(start, context, mask_data, MODS), scores, float("-inf"))
+    # An FMA subtracts the rounded maximum from unrounded products. The difference is common to the row and cancels,
+    # but past HUGE it would overflow exp2. Such rows are scaled by a power of 2, whose products are exact.
+    scale, power = _scales(context, MODS)
+    block_max = tl.max(scores, 1)
+    row_scales = tl.where(tl.abs(block_max * scale) < HUGE, scale, power)
+    new_max = tl.maximum(row_max, block_max * row_scales)
+    shift = finite_shift(new_max)
+    probs, rescale = tl.exp2(tl.fma(scores, row_scales[:, None], -shift[:, None])), tl.exp2(row_max - shift)
+    return probs, rescale, new_max, row_sum * rescale + tl.sum(probs, 1)
+
+
+@triton.jit
+def finish(
+    row_max: tl.tensor, row_sum: tl.tensor, out_scale: tl.tensor, context: Context, MODS: tl.constexpr
+) -> tl.tuple:
+    """The factor that normalizes each row's accumulator, and the row's maximum. The LSE is that plus log2(row_sum)."""
+    scale, power = _scales(context, MODS)
+    row_max = shift_lse(tl.where(tl.abs(row_max) < HUGE, row_max, row_max * (scale / power)), context, MODS)
+    return tl.where(row_sum == 0, 0.0, out_scale / row_sum), row_max

@@ -1,0 +1,115 @@
+"""The portable attention kernel.
+
+A head's dims come in two parts, FIRST and REST, each padded to a power of two: the halves that RoPE pairs, the latent
+and positional parts of MLA, or 64 and 32 of 96. kernel_groups.py describes the parameters.
+"""
+
+import triton
+import triton.language as tl
+
+from ferrule import math
+from ferrule.attention import online_softmax, work_items
+from ferrule.attention.kernel_groups import UNSPECIALIZED, Mods
+from ferrule.attention.online_softmax import padded
+from ferrule.attention.rotary import rotate
+from ferrule.attention.variants import LOG2_E, Context, load_slopes
+from ferrule.kernel.decorators import jit
+
+
+@triton.jit
+def _read(starts: tl.tensor, live: tl.tensor, dtype: tl.constexpr, SIZE: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
+    """SIZE elements from each pointer. A row that is not live reads as zero, so that a stale NaN has no effect."""
+    columns = tl.arange(0, padded(SIZE))[None, :]
+    mask = live[:, None] if padded(SIZE) == SIZE else live[:, None] & (columns < SIZE)
+    if FP8 == "":
+        return tl.load(starts[:, None] + columns, mask, 0.0).to(dtype)
+    else:  # bytes of a format that Triton lacks on this device
+        return math.fp8_to_float(tl.load(starts[:, None] + columns, mask, 0), FP8).to(dtype)
+
+
+@jit(do_not_specialize=UNSPECIALIZED)
+def attend(
+    q: tl.tensor, q_rest: tl.tensor, k: tl.tensor, v: tl.tensor,
+    scale: tl.tensor, rest_scale: tl.tensor, out_scale: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    partials: tl.tensor, table: tl.tensor, mask: tl.tensor, score_args: tl.tuple, mask_args: tl.tuple,
+    SCORE_MODS: tl.constexpr, MASK_MODS: tl.constexpr, GAP: tl.constexpr,
+    q_token: tl.int64, q_head: tl.int64, rest_token: tl.int64, rest_head: tl.int64,
+    k_page: tl.int64, k_slot: tl.int64, k_head: tl.int64,
+    v_page: tl.int64, v_slot: tl.int64, v_head: tl.int64, v_start: tl.int64,
+    out_token: tl.int64, out_head: tl.int64, lse_token: tl.int64, lse_head: tl.int64,
+    lse_scale: tl.tensor, stats_at: tl.int64, tile_rows: tl.int32,
+    load: tl.int32, constants_at: tl.int32, items_at: tl.int32, pages_at: tl.int32, programs: tl.int32, heads: tl.int32,
+    GROUP: tl.constexpr, PAGE: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr, VALUE: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr,
+    FP8: tl.constexpr, UNIT: tl.constexpr, WIDE: tl.constexpr, ALIKE: tl.constexpr,
+    PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, AHEAD: tl.constexpr,
+) -> None:  # fmt: skip
+    dtype: tl.constexpr = q.dtype.element_ty
+    MODS: tl.constexpr = Mods(SCORE_MODS, MASK_MODS, GAP)
+    if PDL:  # Wait before reading the table: under graph capture, an earlier kernel writes it.
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    work = work_items.read_work_item(table, tl.program_id(0), heads)
+    rows, columns = work_items.describe_rows(tl.arange(0, ROWS), work, GROUP), tl.arange(0, KEYS)
+    valid, tokens, q_heads = rows.valid, rows.tokens, rows.q_heads
+    if AHEAD:  # With the page ids prefetched, Triton gives all its pipeline stages to the keys and values.
+        next_pages = work_items.find_pages(work.kv_start + columns, work, table + pages_at, PAGE, GAP)
+    if work.query_count == 0:  # a program that a CUDA graph launches and this plan does not need
+        return
+
+    q_rows = q + (tokens * q_token + q_heads * q_head) * UNIT
+    q_first = _read(q_rows, valid, dtype, FIRST, "")
+    if REST:
+        rest_rows = q_rest + (tokens * rest_token + q_heads * rest_head) * UNIT if LATENT else q_rows + FIRST
+        q_second = _read(rest_rows, valid, dtype, REST, "")
+    if ROPE:
+        pairs = tl.arange(0, padded(FIRST))
+        frequencies = tl.load(table + constants_at + pairs, pairs < FIRST, 0)
+        q_first, q_second = rotate(q_first, q_second, rows.positions, frequencies)
+    slopes = load_slopes(table + constants_at, rows, MODS)
+
+    k += work.head * k_head * UNIT
+    v += (work.head * v_head + v_start) * UNIT
+    k_strides = work_items.element_strides(k_page, k_slot, UNIT, WIDE)
+    v_strides = work_items.element_strides(v_page, v_slot, UNIT, WIDE)
+    context = Context(work, rows, columns, scale * LOG2_E, slopes, score_args, mask_args)
+    mask_data = table + items_at if GAP else mask
+    row_max, row_sum = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, padded(VALUE)], tl.float32)
+    for start in range(work.kv_start, work.kv_end, KEYS):
+        if AHEAD:
+            pages = next_pages
+            next_pages = work_items.find_pages(start + KEYS + columns, work, table + pages_at, PAGE, GAP)
+        else:
+            pages = work_items.find_pages(start + columns, work, table + pages_at, PAGE, GAP)
+        live = start + columns < work.kv_end
+        k_offsets = work_items.find_offsets(start, columns, pages, work, k_strides, PAGE, GAP)
+        v_offsets = k_offsets if ALIKE else work_items.find_offsets(start, columns, pages, work, v_strides, PAGE, GAP)
+        k_first = _read(k + k_offsets, live, dtype, FIRST, FP8)
+        if REST:
+            k_second = _read(v + v_offsets if LATENT else k + k_offsets + FIRST, live, dtype, REST, FP8)
+        if ROPE:
+            k_first, k_second = rotate(k_first, k_second, work_items.keys_at(start + columns, work, GAP), frequencies)
+        if REST:
+            scores = tl.dot(q_second, k_second.T, input_precision="ieee")
+            if rest_scale is not None:
+                scores *= rest_scale
+            scores = tl.dot(q_first, k_first.T, scores, input_precision="ieee")
+        else:
+            scores = tl.dot(q_first, k_first.T, input_precision="ieee")
+        probs, rescale, row_max, row_sum = online_softmax.update(
+            scores, row_max, row_sum, start, context, mask_data, MODS
+        )
+        values = k_first if LATENT else _read(v + v_offsets, live, dtype, VALUE, FP8)
+        acc = tl.dot(probs.to(dtype), values, acc * rescale[:, None], input_precision="ieee")
+
+    factors, row_max = online_softmax.finish(row_max, row_sum, out_scale, context, MODS)
+    acc, dims = acc * factors[:, None], tl.arange(0, padded(VALUE))[None, :]
+    if work.slot < 0:
+        work_items.write_rows(acc, out + (tokens * out_token + q_heads * out_head) * UNIT, valid, dims, VALUE)
+        logs = row_max + tl.log2(row_sum)
+        tl.store(lse + tokens * lse_token + q_heads * lse_head, logs * lse_scale, valid & (lse_scale != 0))
+    else:
+        partial = work_items.partial_rows(work.slot, work.head, heads, tile_rows, tl.arange(0, ROWS))
+        work_items.write_rows(acc, partials + partial * VALUE, valid, dims, VALUE)
+        work_items.write_stats(partials + stats_at, partial, row_max, row_sum, valid)
