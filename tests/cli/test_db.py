@@ -9,11 +9,11 @@ import types
 import pytest
 
 import ferrule
-from ferrule.store import catalog, merging
+from ferrule.store import catalog, result_merge
 from ferrule.store.current import current_store
 from ferrule.store.database import Database
 from ferrule.store.records import History, Problem, Timing
-from ferrule.store.results import Selection
+from ferrule.store.tuning_results import ResultFilter
 from tests.cli.commands import as_json, command, refuse, succeed
 from tests.store.results import (
     A100,
@@ -136,12 +136,12 @@ def test_equal_contents_give_equal_bytes_and_come_back_exactly(db_url, tmp_path,
 
 
 def test_winners_only_keeps_what_a_launch_needs():
-    store({**SOME, Problem.of_incidents(family()): history(None, {8: "fatal", 4: "interrupted"})})
+    store({**SOME, Problem.of_crashes(family()): history(None, {8: "fatal", 4: "interrupted"})})
     assert succeed("db", "export", "-", "--winners-only", "--device", "H100") == exported(
         {
             problem(1024): history(64, {64: 10.0, 128: "rejected"}),
             problem(128): history(32, {32: 20.0}),
-            Problem.of_incidents(family()): history(None, {8: "fatal"}),
+            Problem.of_crashes(family()): history(None, {8: "fatal"}),
         }
     )
 
@@ -162,6 +162,10 @@ def merged_by_hand(ours, theirs, replace):
         condemned = [text for text, timing in old.timings.items() if timing.status in ("rejected", "fatal")]
         takes = new.winner and (replace or (not old.winner and new.winner.config not in condemned))
         timings = {**old.timings, **{text: t for text, t in new.timings.items() if replace or text not in old.timings}}
+        for text in old.timings.keys() & new.timings.keys():
+            sides = {timing.status: timing for timing in (old.timings[text], new.timings[text])}
+            if sides.keys() == {"timed", "rejected"}:
+                timings[text] = sides["rejected"]
         expected[key] = History(new.winner if takes else old.winner, timings)
     return expected
 
@@ -172,7 +176,7 @@ def test_import_merges_and_stamps_what_it_changes(db_url, file_of, replace, monk
     keys = [random_problem(rng) for _ in range(200)]
     ours, theirs = ({key: random_history(rng, configs) for key in rng.sample(keys, 150)} for _ in range(2))
     store(ours, updated=1.7e9)
-    monkeypatch.setattr(merging, "time", types.SimpleNamespace(time=lambda: 1.7e9 + 0.001))  # a coarse clock
+    monkeypatch.setattr(result_merge, "time", types.SimpleNamespace(time=lambda: 1.7e9 + 0.001))  # a coarse clock
     arguments = "db", "import", file_of(theirs), *["--replace"] * replace
     outcome, expected = as_json(*arguments), merged_by_hand(ours, theirs, replace)
     assert (after := stored()) == expected
@@ -228,7 +232,7 @@ def test_import_merges_with_a_result_that_arrives_meanwhile(postgres, file_of):
             while importer.is_alive() and not postgres.execute(url, "SELECT 1 FROM pg_locks WHERE NOT granted"):
                 time.sleep(0.01)
 
-        merging.merge(rival, results(), replace=False)
+        result_merge.merge(rival, results(), replace=False)
         importer.join()
         assert outcomes[0].status == 0 and stored()[problem()] == history(64, {16: 1.0, 32: 20.0, 64: 10.0})
 
@@ -266,7 +270,7 @@ def test_diff_of_two_files_in_any_order(file_of, cache_dir):
 def test_a_reader_that_pauses_does_not_keep_a_tuner_from_writing(db_url):
     store({problem(size): history() for size in range(100)})
     with catalog.opened(db_url) as opened:
-        results = opened.results(Selection())
+        results = opened.results(ResultFilter())
         next(results)
         Database(db_url).record(problem(99), [], history(32).winner, fresh=True, seen=history().winner)
         assert dict(results)[problem(99)] == history(32, {})

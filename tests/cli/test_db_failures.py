@@ -13,7 +13,7 @@ import time
 import pytest
 
 import ferrule
-from ferrule.store import catalog, engines, exchange, merging
+from ferrule.store import catalog, engines, exchange, result_merge
 from tests.cli.commands import as_json, command, refuse, succeed
 from tests.store.results import exported, history, problem, store, stored
 from tests.store.test_format import load
@@ -197,7 +197,7 @@ def test_an_export_follows_a_link_and_keeps_the_permissions(file):
 
 
 def test_an_interrupted_import_leaves_nothing(db_url, file, monkeypatch):
-    monkeypatch.setattr(merging, "timing_row", raising(KeyboardInterrupt))
+    monkeypatch.setattr(result_merge, "timing_row", raising(KeyboardInterrupt))
     assert refuse("db", "import", file, status=130) == "ferrule: Interrupted.\n" and stored() == {}
 
 

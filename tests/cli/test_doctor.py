@@ -3,6 +3,7 @@ import importlib.metadata
 import re
 import sqlite3
 import sys
+import textwrap
 
 import pytest
 from typer.testing import CliRunner
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 import ferrule
 from ferrule import cli
 from ferrule.cli.doctor import _CHECKS
+from ferrule.cli.families import back_ends
 from ferrule.compiler import pool
 from ferrule.store import database, engines
 from ferrule.triton_api.disk_cache import prepare_disk_cache
@@ -37,6 +39,60 @@ def test_a_healthy_machine(standin):
     assert not failed
     for finding in ("cuda:0: Stand-in GPU", "a worker compiled a kernel for sm_90", "format 2, 1 winner\n"):
         assert finding in report
+
+
+def families(lines):
+    """Each family's back end and reasons, on one line."""
+    found = []
+    for line in lines:
+        if line.startswith(" "):
+            found[-1][1] += f"; {line.strip()}"
+        else:
+            found.append(re.split(r" {2,}", line))
+    return dict(found)
+
+
+def test_the_back_ends_of_this_machine(standin):
+    report = textwrap.dedent(doctor()[1].partition("for typical calls on cuda:0 (Stand-in GPU, sm_90)\n")[2])
+    assert families(report.splitlines()) == {
+        "attention, decode": "triton; not hopper: it fits, but is no faster for such a call",
+        **dict.fromkeys(("attention, prefill", "attention, MLA", "matmul, 16 bits", "matmul, FP8"), "hopper"),
+        **dict.fromkeys(("attention, append", "attention, merge", "attention, RoPE"), "triton"),
+        "matmul, FP4 weights": "portable; not hopper: it has no FP4 weights",
+        **dict.fromkeys(("quantizing", "generated, GPU"), "triton"),
+        "generated, CPU": "interpreter; as the setting cpu_backend asks",
+    }
+
+
+@pytest.mark.parametrize(
+    ("target", "family", "verdict"),
+    [
+        ("sm_107", "attention, prefill", "triton; not hopper: it is for sm_90, not sm_107$"),
+        ("sm_130", "matmul, FP8", "portable; not hopper: it is for sm_90, not sm_130$"),
+        ("gfx1250", "attention, MLA", "triton; not hopper"),
+        ("gfx1250", "matmul, FP8", "portable; not hopper: .*; widened to fp16"),
+        ("sm_80", "quantizing", "triton; FP8 is converted in software"),
+        ("sm_75", "attention, MLA", r"torch; .*not triton: its smallest tile needs \d+ bytes of shared memory"),
+        ("sm_75", "matmul, 16 bits", r"none; .*not portable: it is for sm_80\+"),
+        ("cpu", "attention, RoPE", "torch$"),
+    ],
+)
+def test_the_back_ends_of_other_devices(target, family, verdict):
+    assert re.match(verdict, families(back_ends(ferrule.device(target)))[family])
+
+
+@pytest.mark.parametrize("family", ["matmul, FP8", "quantizing"])
+def test_the_cpu_takes_pytorch_unless_the_interpreter_is_forced(family):
+    assert families(back_ends(ferrule.device("cpu")))[family].endswith("as the setting cpu_backend asks")
+    with ferrule.settings(cpu_backend="auto"):
+        assert families(back_ends(ferrule.device("cpu")))[family] == "torch"
+
+
+def test_why_generated_operators_are_interpreted(monkeypatch):
+    monkeypatch.setattr("ferrule.codegen.cpu.machine_code._halide_version", lambda: "")
+    with ferrule.settings(cpu_backend="auto"):
+        verdict = families(back_ends(ferrule.device("cpu")))["generated, CPU"]
+    assert verdict.startswith("interpreter; not halide: Halide cannot be imported")
 
 
 def test_having_no_gpu_is_only_a_note(monkeypatch):

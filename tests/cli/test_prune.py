@@ -6,7 +6,7 @@ import pytest
 from ferrule.store import pruning
 from ferrule.store.catalog import opened
 from ferrule.store.database import Database
-from ferrule.store.results import Selection
+from ferrule.store.tuning_results import ResultFilter
 from tests.cli.commands import as_json, command, refuse, succeed
 from tests.store.results import A100, history, problem, store, stored
 from tests.store.test_format import load
@@ -126,7 +126,7 @@ def test_expired_leases_go_and_others_stay(db_url):
 def test_what_is_written_after_the_verdict_stays(db_url):
     aged(50, size=1)
     with opened(db_url) as catalog:
-        verdicts = pruning.judge(catalog.tallies(Selection()), pruning.Rules(older_than_days=30))
+        verdicts = pruning.judge(catalog.tallies(ResultFilter()), pruning.Rules(older_than_days=30))
         aged(0, size=2)
         assert pruning.carry_out(catalog, verdicts, dry_run=False).results == 1
     assert list(stored()) == [problem(2)]

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from ferrule.report import keys, page, plots
+from ferrule.report import key_details, page, plots
 from ferrule.store.records import History, Problem, Timing, Winner, to_json
 from tests.cli.commands import command, succeed
 from tests.report.recorded import recorded
@@ -84,7 +84,7 @@ def test_how_the_winner_changes_and_why_configs_were_dropped(view):
             problem(128): history(32, {32: 2.0, 64: "rejected", 16: "failed", 8: "failed"}),
             problem(4096): history(64, {64: 40.0}),
             problem(8192): history(None, {32: 90.0}),
-            Problem.of_incidents(family()): history(None, {256: "fatal", 32: 1.0}),
+            Problem.of_crashes(family()): history(None, {256: "fatal", 32: 1.0}),
         }
     )
     assert rows(tab.locator(".shapes")) == [
@@ -156,9 +156,9 @@ def test_a_key_with_144_configs_costs_the_browser_little():
 
 def test_past_its_limits_the_page_is_shared_evenly_and_says_so(monkeypatch, tmp_path):
     monkeypatch.setattr(page, "MAX_KEYS", 7)
-    monkeypatch.setattr(keys, "MAX_CONFIGS", 3)
+    monkeypatch.setattr(key_details, "MAX_CONFIGS", 3)
     store({problem(size): history() for size in range(101)})
-    store({Problem.of_incidents(family()): history(None, {8: "fatal"})})
+    store({Problem.of_crashes(family()): history(None, {8: "fatal"})})
     store(
         {problem(size, kernel="small"): history(9, {block: float(block) for block in range(1, 10)}) for size in (1, 2)}
     )

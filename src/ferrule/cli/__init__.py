@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import ferrule
-from ferrule.cli import db, export, report, workloads
+from ferrule.cli import db, export, report, warm_and_tune
 from ferrule.cli.console import refusing
 from ferrule.cli.output import quiet_endings
 from ferrule.errors import SettingError
@@ -50,6 +50,9 @@ def run(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the program.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     record: Annotated[Path | None, _file("Add every kernel variant used to this workload.")] = None,
+    record_contents: Annotated[
+        bool, typer.Option("--record-contents", help="Record small integer tensors as they are, token ids included.")
+    ] = False,
     warm: Annotated[Path | None, _file("First load the binaries of this workload.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each launch, and list the kernels' rates.")] = False,
     profile_filter: Annotated[
@@ -73,13 +76,15 @@ def run(
         current()
     except SettingError as error:
         raise typer.BadParameter(str(error), param_hint="the environment") from None
+    if record_contents and not record:
+        raise typer.BadParameter("it only serves --record. Add that.", param_hint="--record-contents")
     if problem := check_program(program, module=module):
         raise typer.BadParameter(problem, param_hint="SCRIPT")
     with refusing():
         if ops or ops_include or ops_exclude or ops_device:
             route_operators(ops_include, ops_exclude, ops_device or "cuda")
         profiled = profile or profile_filter or profile_json
-        prepare(record, warm, (profile_filter or []) if profiled else None, profile_json)
+        prepare(record, warm, (profile_filter or []) if profiled else None, profile_json, contents=record_contents)
     _to_run.append((program, arguments or [], module))
 
 
@@ -93,13 +98,13 @@ def doctor() -> None:
     raise typer.Exit(0 if healthy else 1)
 
 
-app.command(short_help="Compile a recorded workload's binaries.")(workloads.warm)
-app.command(short_help="Tune a recorded workload, on every GPU.")(workloads.tune)
+app.command(short_help="Compile a recorded workload's binaries.")(warm_and_tune.warm)
+app.command(short_help="Tune a recorded workload, on every GPU.")(warm_and_tune.tune)
 app.command(short_help="Write kernels as a C++ library.")(export.export)
 app.add_typer(db.app, name="db")
 app.command(short_help="Write the results as one HTML page.")(report.report)
 
-# The program runs after typer has returned, which would otherwise turn its interrupts and errors into its own.
+# The program runs after typer has returned, since typer would intercept its interrupts and errors.
 _to_run: list[tuple[str, list[str], bool]] = []
 
 

@@ -30,10 +30,10 @@ _WinnersOnly = Annotated[
 def list_results(kernel: Kernels = None, device: Device = "", as_json: _Json = False) -> None:
     """List each tuned key with its winner."""
     with quiet_endings():
-        from ferrule.cli import browsing
-        from ferrule.store.results import Selection
+        from ferrule.cli import db_browse
+        from ferrule.store.tuning_results import ResultFilter
 
-        browsing.list_results(Selection(kernel or (), device), as_json=as_json)
+        db_browse.list_results(ResultFilter(kernel or (), device), as_json=as_json)
 
 
 @app.command()
@@ -44,9 +44,9 @@ def show(
 ) -> None:
     """Show every config's time, or why it has none."""
     with quiet_endings():
-        from ferrule.cli import browsing
+        from ferrule.cli import db_browse
 
-        browsing.show(what, device, as_json=as_json)
+        db_browse.show(what, device, as_json=as_json)
 
 
 @app.command()
@@ -61,10 +61,10 @@ def export(
     if file == "-" and as_json:
         raise typer.BadParameter("the results take up standard output. Name a file.", param_hint="--json")
     with quiet_endings():
-        from ferrule.cli import transfers
-        from ferrule.store.results import Selection
+        from ferrule.cli import db_transfer
+        from ferrule.store.tuning_results import ResultFilter
 
-        transfers.export(file, Selection(kernel or (), device), winners_only=winners_only, as_json=as_json)
+        db_transfer.export(file, ResultFilter(kernel or (), device), winners_only=winners_only, as_json=as_json)
 
 
 @app.command("import")
@@ -79,10 +79,10 @@ def import_results(
 ) -> None:
     """Merge a file into the database, all or nothing."""
     with quiet_endings():
-        from ferrule.cli import transfers
-        from ferrule.store.results import Selection
+        from ferrule.cli import db_transfer
+        from ferrule.store.tuning_results import ResultFilter
 
-        transfers.import_results(file, Selection(kernel or (), device), replace=replace, as_json=as_json)
+        db_transfer.import_results(file, ResultFilter(kernel or (), device), replace=replace, as_json=as_json)
 
 
 @app.command()
@@ -101,11 +101,11 @@ def diff(
     if file == other == "-":
         raise typer.BadParameter("only one of the files can be standard input.", param_hint="OTHER")
     with quiet_endings(failure=2):
-        from ferrule.cli import transfers
-        from ferrule.store.results import Selection
+        from ferrule.cli import db_transfer
+        from ferrule.store.tuning_results import ResultFilter
 
-        selection = Selection(kernel or (), device)
-        differ = transfers.diff(file, other, selection, winners_only=winners_only, as_json=as_json)
+        selection = ResultFilter(kernel or (), device)
+        differ = db_transfer.diff(file, other, selection, winners_only=winners_only, as_json=as_json)
     raise typer.Exit(int(differ))
 
 
@@ -150,9 +150,9 @@ def prune(
         typer.echo(_CHOOSE, err=True)
         raise typer.Exit(2)
     with quiet_endings():
-        from ferrule.cli import pruning
+        from ferrule.cli import db_prune
         from ferrule.store.pruning import Rules
-        from ferrule.store.results import Selection
+        from ferrule.store.tuning_results import ResultFilter
 
-        rules = Rules(stale_code, pruning.codes_in(workload or []), triton_before, older_than)
-        pruning.prune(Selection(kernel or (), device), rules, dry_run=dry_run, as_json=as_json)
+        rules = Rules(stale_code, db_prune.codes_in(workload or []), triton_before, older_than)
+        db_prune.prune(ResultFilter(kernel or (), device), rules, dry_run=dry_run, as_json=as_json)

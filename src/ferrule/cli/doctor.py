@@ -16,10 +16,11 @@ from ferrule.settings import Settings, current, unknown_variables
 
 _NO_DRIVER = "For a GPU, check that nvidia-smi works and that torch is a CUDA or ROCm build."
 _NO_HALIDE = "Run: pip install 'ferrule[cpu]'"
+_SPLIT_STORE = "Locks here reach no other machine, so each has its own database. To share one, set FERRULE_DB_URL."
 
 
 class _Notice(Exception):
-    """Worth knowing, but nothing is broken. Its arguments are the lines to show."""
+    """A finding that is worth showing, but is no failure. Its arguments are the lines to show."""
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -58,7 +59,7 @@ def _extension() -> str:
 
 
 def _driver() -> str:
-    from ferrule.hardware.devices import default_device
+    from ferrule.hardware.runtime import default_device
 
     device = default_device()
     if device.target is None:
@@ -85,7 +86,7 @@ def _c_compiler() -> str:
 def _compiler() -> str:
     from ferrule.compiler.pool import worker_limit
     from ferrule.compiler.probe import compile_probe
-    from ferrule.hardware.devices import default_device, parse_target, target_name
+    from ferrule.hardware.runtime import default_device, parse_target, target_name
 
     target = default_device().target or parse_target("sm_90")
     compile_probe(target)
@@ -101,9 +102,10 @@ def _binaries() -> str:
 
 
 def _store() -> str:
-    from ferrule.store import schema
-    from ferrule.store.current import is_on_a_server, local_file, location
+    from ferrule.store import tables
+    from ferrule.store.current import is_on_a_server, location
     from ferrule.store.database import Database
+    from ferrule.store.folder import is_split_by_machine, local_file
     from ferrule.store.labels import counted
     from ferrule.store.passwords import explain, without_password
 
@@ -115,8 +117,17 @@ def _store() -> str:
             count = Database(where).examine()
         except Exception as error:
             raise OSError(explain(where, error)) from None
-        findings.append(f"{without_password(where, where)}: format {schema.VERSION}, {counted(count, 'winner')}")
+        findings.append(f"{without_password(where, where)}: format {tables.VERSION}, {counted(count, 'winner')}")
+    if not current().db_url and is_split_by_machine():
+        raise _Notice(*findings, _SPLIT_STORE)
     return "; local copy ".join(findings)
+
+
+def _back_ends() -> str:
+    from ferrule.cli.families import back_ends
+    from ferrule.hardware.properties import device
+
+    return "\n".join([f"for typical calls on {device()}", *back_ends(device())])
 
 
 _CHECKS: list[tuple[str, Callable[[], str], str]] = [
@@ -135,20 +146,26 @@ _CHECKS: list[tuple[str, Callable[[], str], str]] = [
         "If its format is newer, upgrade ferrule. If a module is missing, install that database driver. "
         "Otherwise start the server, or correct FERRULE_DB_URL or FERRULE_CACHE_DIR.",
     ),
+    ("back ends", _back_ends, "Install ferrule again with this Python."),
 ]
+# The dispatchers cannot answer once one of these has failed.
+_BACK_ENDS_NEED = {"versions", "extension", "driver", "compiler"}
 
 
 def examine() -> bool:
-    """Print one line for each check. True if nothing is broken."""
-    healthy = True
+    """Print each check's finding. True if nothing is broken."""
+    failed: set[str] = set()
     for name, check, advice in _CHECKS:
+        if check is _back_ends and failed & _BACK_ENDS_NEED:
+            continue
         try:
-            mark, lines = typer.style("ok  ", "green"), [check()]
+            mark, lines = typer.style("ok  ", "green"), check().splitlines()
         except _Notice as notice:
             mark, lines = typer.style("note", "yellow"), list(notice.args)
         except Exception as error:
-            mark, lines, healthy = typer.style("FAIL", "red", bold=True), [summarize(error), advice], False
+            mark, lines = typer.style("FAIL", "red", bold=True), [summarize(error), advice]
+            failed.add(name)
         typer.echo(f"{mark}  {name:<10} " + f"\n{'':17}".join(lines))
-        if name == "settings" and not healthy:
+        if "settings" in failed:
             break  # every other check reads them
-    return healthy
+    return not failed

@@ -1,4 +1,4 @@
-"""Output of any length: printed as it comes, to a reader that may leave at any time."""
+"""Streams output of any length, to a pipe that may close at any time."""
 
 import contextlib
 import io
@@ -16,12 +16,12 @@ from ferrule.errors import FerruleError
 
 _ROWS_ALIGNED = 1000
 _WIDEST_COLUMN = 100
-# What a shell reports for a program that the signal ended.
+# The exit statuses that a shell reports after SIGINT and SIGPIPE.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def _discard_output() -> None:
-    """Python flushes at exit, and would fail again."""
+    """Redirect stdout to /dev/null, since Python flushes it at exit and would fail again."""
     with contextlib.suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
@@ -52,7 +52,7 @@ def quiet_endings(failure: int = 1) -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Stored text must not move the cursor or start a line of its own."""
+    """Escape control characters, so that stored text cannot move the cursor or start a new line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

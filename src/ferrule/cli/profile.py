@@ -1,4 +1,4 @@
-"""What `ferrule run --profile` shows when the program ends."""
+"""The table that `ferrule run --profile` shows when the program ends."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import json
 import os
 
 from ferrule.cli.console import make_console, make_table
-from ferrule.fleet.profiler import Profiler, Row
+from ferrule.workloads.profiler import Profiler, Row
 
 KIND, VERSION = "ferrule profile", 1
 _TITLES = ("kernel", "device", "calls", "total ms", "mean us", "GB/s", "of peak", "TFLOP/s", "of peak")

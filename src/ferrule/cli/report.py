@@ -15,12 +15,12 @@ def report(
 ) -> None:
     """Write one HTML page with each kernel's winners, timings and rejected configs."""
     with quiet_endings():
-        from ferrule.cli.database import check_output, nothing_in, reading, writing
+        from ferrule.cli.db_access import check_output, nothing_in, reading, writing
         from ferrule.report.page import MAX_KEYS, gather, render
         from ferrule.store.labels import counted
-        from ferrule.store.results import Selection
+        from ferrule.store.tuning_results import ResultFilter
 
-        selection = Selection(kernel or (), device)
+        selection = ResultFilter(kernel or (), device)
         with reading() as catalog:
             check_output(output, catalog)
             page = gather(catalog, selection)

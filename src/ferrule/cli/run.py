@@ -16,22 +16,23 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 import ferrule
-from ferrule.cli.summary import Summary
+from ferrule.cli.run_summary import Summary
 from ferrule.errors import DeviceError
-from ferrule.hardware.devices import gpu_count
+from ferrule.hardware.runtime import gpu_count
 from ferrule.launch import activity
-from ferrule.store.formats import FormatError
+from ferrule.store.json_files import FormatError
 
 
 class _PatchedChildren:
     """Patches the process that unpickles it. A child that multiprocessing spawns gets one with its configuration."""
 
-    def __init__(self, record: str | None) -> None:
+    def __init__(self, record: tuple[str, bool] | None) -> None:
+        """`record` is the workload's path, and whether to keep tensors' contents."""
         self._record = record
         if record and activity.recorder is None:
-            from ferrule.fleet.recorder import Recorder
+            from ferrule.workloads.launch_recorder import Recorder
 
-            activity.recorder = Recorder(record)
+            activity.recorder = Recorder(record[0], contents=record[1])
         ferrule.patch()
 
     def __reduce__(self) -> Any:
@@ -55,7 +56,7 @@ def _lead_path_with(folder: str) -> None:
 
 
 def check_program(program: str, *, module: bool) -> str | None:
-    """What is wrong with the name, if anything."""
+    """An error message if the script or module does not exist, or else None."""
     if not module:
         if re.fullmatch(r"python[\d.]*", os.path.basename(program)) and not os.path.isdir(program):
             return f"leave out {program}, as in `ferrule run program.py`."
@@ -66,7 +67,8 @@ def check_program(program: str, *, module: bool) -> str | None:
 
 
 def _execute(program: str, *, module: bool) -> None:
-    """runpy's public functions take `__main__` away again, while threads and exit handlers may still need it."""
+    """Run the program as `__main__`. runpy's public functions remove that module afterwards, while threads and exit
+    handlers may still need it."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     run_as_main = vars(runpy)["_run_module_as_main"]  # what `python -m` calls
@@ -121,8 +123,15 @@ def route_operators(include: list[str] | None, exclude: list[str] | None, device
                 print(children.routing.summary(), file=sys.stderr)
 
 
-def prepare(record: Path | None, warm: Path | None, profile: list[str] | None, profile_json: Path | None) -> None:
-    """Patch, unless a file will not do. `profile` has the patterns of the kernels to time."""
+def prepare(
+    record: Path | None,
+    warm: Path | None,
+    profile: list[str] | None,
+    profile_json: Path | None,
+    *,
+    contents: bool = False,
+) -> None:
+    """Validate the file options, then patch Triton. `profile` has the patterns of the kernels to time."""
     json_file = _check_writable(profile_json) if profile_json else None
     if json_file and any(each and os.path.realpath(each) == os.path.realpath(json_file) for each in (record, warm)):
         raise FormatError(f"{profile_json} is the workload. Give --profile-json another file.")
@@ -131,22 +140,22 @@ def prepare(record: Path | None, warm: Path | None, profile: list[str] | None, p
             raise DeviceError(
                 "--warm loads binaries on a GPU, and there is none. Leave it out, or run `ferrule doctor`."
             )
-        from ferrule.fleet import warming
+        from ferrule.workloads import warming
 
         rank = os.environ.get("LOCAL_RANK", "")  # from torchrun, whose programs take the GPU of that number
         warming.warm(warm, device=int(rank) if rank.isdecimal() and int(rank) < gpu_count() else None)
-    children = _PatchedChildren(os.path.abspath(record) if record else None)
+    children = _PatchedChildren((os.path.abspath(record), contents) if record else None)
     vars(multiprocessing.current_process())["_config"]["ferrule"] = children
     if profile is not None:
         from ferrule.cli.profile import show_profile
-        from ferrule.fleet.profiler import Profiler
+        from ferrule.workloads.profiler import Profiler
 
         profiler = activity.profiler = Profiler(profile)
         atexit.register(show_profile, profiler, json_file, os.getpid())
 
 
 def run_program(program: str, arguments: list[str], *, module: bool) -> None:
-    """What the program raises is left to Python, so the exit status is Python's, also after Ctrl-C."""
+    """The program's exceptions propagate, so the exit status is Python's, also after Ctrl-C."""
     summary = activity.listener = Summary()
     atexit.register(summary.show)  # after the program's own threads and exit handlers
     sys.argv = ["-m" if module else program, *arguments]

@@ -1,4 +1,4 @@
-"""Chooses what fits on a page, and renders it."""
+"""Selects the keys that fit on the page, and renders it."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import jinja2
 
-from ferrule.report import keys, plots, sections
+from ferrule.report import key_details, plots, sections
 from ferrule.report.sections import Section
 from ferrule.store import labels
 from ferrule.store.catalog import Catalog, Tally
 from ferrule.store.records import Family, Problem
-from ferrule.store.results import Selection, is_incidents
+from ferrule.store.tuning_results import ResultFilter, is_crash_record
 
 MAX_KEYS = 600
 
@@ -19,7 +19,7 @@ MAX_KEYS = 600
 @dataclass(frozen=True)
 class Page:
     sections: list[Section]
-    selection: Selection
+    selection: ResultFilter
     left_out: int
 
     @property
@@ -45,10 +45,10 @@ def _spread(problems: Iterator[Problem], count: int, share: int) -> Iterator[Pro
     """`share` of `count` keys, evenly from the smallest shape to the largest."""
     chosen = {round(step * (count - 1) / max(share - 1, 1)) for step in range(share)}
     places = itertools.count()
-    return (problem for problem in problems if is_incidents(problem) or next(places) in chosen)
+    return (problem for problem in problems if is_crash_record(problem) or next(places) in chosen)
 
 
-def gather(catalog: Catalog, selection: Selection) -> Page:
+def gather(catalog: Catalog, selection: ResultFilter) -> Page:
     tallies = catalog.tallies(selection)
     counts, shares = {tally.family: tally.keys for tally in tallies}, _shares(tallies)
     found = []
@@ -66,7 +66,7 @@ def render(page: Page) -> Iterator[str]:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"counted": labels.counted, "day": labels.day, "shortened": keys.shortened}
-    limits = {"MAX_KEYS": MAX_KEYS, "MAX_CONFIGS": keys.MAX_CONFIGS, "MAX_RIVALS": sections.MAX_RIVALS}
+    environment.filters |= {"counted": labels.counted, "day": labels.day, "shortened": key_details.shortened}
+    limits = {"MAX_KEYS": MAX_KEYS, "MAX_CONFIGS": key_details.MAX_CONFIGS, "MAX_RIVALS": sections.MAX_RIVALS}
     template = environment.get_template("page.html.jinja")
     return template.generate(page=page, HEIGHT=plots.HEIGHT, SHORT_ID=labels.SHORT_ID, **limits)

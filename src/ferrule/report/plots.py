@@ -20,7 +20,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Plot:
-    """Each point has a column one unit wide. All of a style share two paths, which keeps a large page light."""
+    """Each point has a column one unit wide. All points of a style share two SVG paths, which keeps the page small."""
 
     ticks: list[tuple[float, str]]
     layers: list[tuple[str, str, str]]  # a style, its spreads and its medians

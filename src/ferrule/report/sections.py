@@ -1,16 +1,16 @@
-"""What the page says about one family: its keys in order of shape, and how the winner changes among them."""
+"""The report's section for one family: its keys in order of shape, and how the winner changes among them."""
 
 import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ferrule.report import keys
-from ferrule.report.keys import Detail, Fault, cells, name_of, shortened, values_of, varying
+from ferrule.report import key_details
+from ferrule.report.key_details import Detail, Fault, cells, name_of, shortened, values_of, varying
 from ferrule.report.plots import Plot, plot
 from ferrule.store.labels import dtypes_label, figure, shape_label
 from ferrule.store.records import Family, History, Problem
-from ferrule.store.results import Result, is_incidents, winning_time
+from ferrule.store.tuning_results import Result, is_crash_record, winning_time
 
 MAX_RIVALS = 8  # the page has a colour for each
 _WORTH_A_PLOT = 8  # fewer keys are easier to read from the table
@@ -31,7 +31,7 @@ class Key:
     badge: Badge | None
     checked: str
     time: str
-    values: list[tuple[str, bool]]  # the winner's, and whether each is another than in the row above
+    values: list[tuple[str, bool]]  # the winner's values, each with whether it differs from the row above
     rivals: list[tuple[str, str]]  # how other keys' winners do here, and a CSS class
     detail: Detail
 
@@ -40,7 +40,7 @@ class Key:
 class Section:
     family: Family
     updated: float
-    shared: list[tuple[str, str]]  # what all of its keys have in common
+    shared: list[tuple[str, str]]  # the fields that all its keys have in common
     parameters: list[str]
     rivals: list[Badge]
     winners: int
@@ -57,7 +57,7 @@ class Section:
 
 
 def _labels(problems: Sequence[Problem]) -> list[str]:
-    """Each shape, with whatever else differs among these."""
+    """A label for each problem: its shape, and any other fields that differ among the problems."""
     constants = varying(problem.constants for problem in problems)
     mixed = len({problem.dtypes for problem in problems}) > 1
 
@@ -92,7 +92,7 @@ def _letters(index: int) -> str:
 
 
 def _badges(winners: Sequence[str]) -> tuple[dict[str, Badge], list[str]]:
-    """Lettered as they first appear. Those that win most often get a colour, and are compared on every key."""
+    """A letter for each winner, in order of appearance. The commonest get a colour, and are compared on all keys."""
     frequent = {config for config, _ in Counter(winners).most_common(MAX_RIVALS)}
     rivals = [config for config in dict.fromkeys(winners) if config in frequent]
     styles = {config: f"w{index}" for index, config in enumerate(rivals)}
@@ -108,12 +108,12 @@ def _rival(history: History, config: str) -> tuple[str, str]:
         return timing.status, "bad"
     if timing is None or timing.median_us is None or not best:
         return "-", "faint"
-    return keys.ratio(timing.median_us, best), f"s{sum(timing.median_us > best * step for step in _SLOWDOWNS)}"
+    return key_details.ratio(timing.median_us, best), f"s{sum(timing.median_us > best * step for step in _SLOWDOWNS)}"
 
 
 def section(results: Sequence[Result], left_out: int) -> Section:
     """`results` are of one family, in order."""
-    tuned = [(problem, history) for problem, history in results if not is_incidents(problem)]
+    tuned = [(problem, history) for problem, history in results if not is_crash_record(problem)]
     problems = [problem for problem, _ in tuned]
     winners = [history.winner.config for _, history in tuned if history.winner]
     badges, rivals = _badges(winners)
@@ -129,12 +129,16 @@ def section(results: Sequence[Result], left_out: int) -> Section:
         above = values if winner else above
         checked = winner.checked.partition(" ")[0] if winner else ""
         compared = [_rival(history, config) for config in rivals]
-        rows.append(Key(problem.id, label, badge, checked, figure(time), changes, compared, keys.detail(history)))
+        rows.append(
+            Key(problem.id, label, badge, checked, figure(time), changes, compared, key_details.detail(history))
+        )
         if winner and badge and time is not None:
             subject = f"{label}\n{badge.name}: {badge.config}"
-            points.append(keys.point(history.timings[winner.config], badge.style, subject))
+            points.append(key_details.point(history.timings[winner.config], badge.style, subject))
             plotted.append(label)
-    ended = [timing for problem, history in results if is_incidents(problem) for timing in keys.untimed(history)]
+    ended = [
+        timing for problem, history in results if is_crash_record(problem) for timing in key_details.untimed(history)
+    ]
     return Section(
         family=results[0][0].family,
         updated=max(history.updated for _, history in results),
@@ -145,6 +149,6 @@ def section(results: Sequence[Result], left_out: int) -> Section:
         plot=plot(points) if len(points) >= _WORTH_A_PLOT else None,
         ends=(plotted[0], plotted[-1]) if plotted else ("", ""),
         keys=rows,
-        incidents=keys.faults_of(ended[: keys.MAX_CONFIGS]),
+        incidents=key_details.faults_of(ended[: key_details.MAX_CONFIGS]),
         left_out=left_out,
     )
