@@ -100,6 +100,22 @@ def batched_product_with_an_epilogue(new):
     return _fused, [call(2, 2, 16, 64, 2048), call(3, 1, 5, 24, 40), call(1, 1, 1, 1, 1), call(2, 2, 9, 20, 2056)]
 
 
+@ferrule.pointwise
+@triton.jit
+def swiglu(x, y):
+    return ferrule.ops.silu(x) * y
+
+
+def _with_operators(a, b, gate, slope):
+    hidden = ferrule.matmul(a, b, epilogue=ferrule.ops.leaky_relu, operands=(slope,), out_dtype=torch.float32)
+    return swiglu(hidden, gate)
+
+
+def product_with_inlined_operators(new):
+    sizes = [(16, 64, 32), (5, 24, 40)]
+    return _with_operators, [(new(M, K, dtype=HALF), new(K, N, dtype=HALF), new(M, N), 0.25) for M, N, K in sizes]
+
+
 def product_with_fp4_weights(new):
     values = new(64, 256, dtype=HALF)
     scale = ferrule.quant.fp4_global_scale(values)
@@ -118,11 +134,62 @@ def grouped_product(new):
     return (lambda a, b, offsets: ferrule.matmul(a, b, offsets=offsets)), [call(10), call(3, 3, 80)]
 
 
+def _statistics(x):
+    return ferrule.ops.sum(x, (0, 2)), ferrule.ops.argmax(x, 1, keepdim=True)
+
+
+def reductions(new):
+    calls = [new(3, 5, 8), new(4, 6, 12), new(1, 600, 2), new(1, 1, 1), new(7, 2, 5).permute(2, 1, 0), new(0, 3, 4)]
+    return _statistics, [(x,) for x in calls]
+
+
+def _normed(x, weight):
+    return ferrule.ops.cumsum(ferrule.ops.softmax(ferrule.ops.rms_norm(x, (160,), weight), 0), 1)
+
+
+def a_norm_a_softmax_and_a_scan(new):
+    return _normed, [(x, new(160)) for x in (new(10, 160), new(12, 160), new(1, 160), new(160, 9).T, new(0, 160))]
+
+
+def long_rows(new):
+    return (lambda x: ferrule.ops.softmax(x, 1)), [(new(2, 70_000),), (new(2, 70_016),)]
+
+
+def _quantized(x):
+    data, scales = ferrule.quant.fp4_quantize(x, ferrule.quant.fp4_global_scale(x), layout="linear")
+    codes, scale = ferrule.quant.fp8_quantize(x)
+    return data, scales, codes, scale
+
+
+def quantizing(new):
+    return _quantized, [(new(6, 64, dtype=HALF),), (new(9, 64, dtype=HALF),), (new(64, 3, dtype=HALF).T,)]
+
+
+def planned_wrapper(new, lengths, **options):
+    """With pages of 4, in descending order."""
+    wrapper = ferrule.attention.BatchDecodeWithPagedKVCacheWrapper(new(1 << 16), **options)
+    pages = torch.tensor([0, *(-(-length // 4) for length in lengths)]).cumsum(0).int()
+    last = torch.tensor([(length - 1) % 4 + 1 for length in lengths], dtype=torch.int32)
+    wrapper.plan(pages, torch.arange(pages[-1]).flip(0).int(), last, 4, 2, 32, 4, q_data_type=HALF)
+    return wrapper
+
+
+def _decode(wrapper, q, cache):
+    return wrapper.run(q, cache, return_lse=True)
+
+
+def decoding(new):
+    wrapper = planned_wrapper(new, (5, 30), backend="triton")
+    return _decode, [(wrapper, new(2, 4, 32, dtype=HALF), new(pages, 2, 4, 2, 32, dtype=HALF)) for pages in (10, 13)]
+
+
 def flat(arguments):
     """As the exported function takes them."""
     for each in arguments:
-        is_weight = isinstance(each, ferrule.quant.FP4Tensor)
-        yield from (each.data, each.scales, each.global_scale) if is_weight else [each]
+        if isinstance(each, ferrule.quant.FP4Tensor):
+            yield from (each.data, each.scales, each.global_scale)
+        else:
+            yield from getattr(each, "plan_tensors", [each])
 
 
 def results_of(function, arguments):
@@ -131,4 +198,11 @@ def results_of(function, arguments):
 
 
 OPERATORS = [broadcasting, transposed_with_two_outputs, a_chain_with_temporaries]
-PRODUCTS = [product, batched_product_with_an_epilogue, product_with_fp4_weights, grouped_product]
+OTHERS = [reductions, a_norm_a_softmax_and_a_scan, quantizing, decoding]
+PRODUCTS = [
+    product,
+    batched_product_with_an_epilogue,
+    product_with_inlined_operators,
+    product_with_fp4_weights,
+    grouped_product,
+]

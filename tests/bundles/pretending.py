@@ -2,13 +2,12 @@
 
 import contextlib
 import ctypes
-import functools
 
 import torch
 import triton
 
 from ferrule.bundles import foreign
-from ferrule.bundles.tracing import paths, tensors
+from ferrule.bundles.tracing import allocations, paths
 from ferrule.launch import plans
 
 _kept = []  # so that no two allocations have one address
@@ -25,7 +24,7 @@ def pretend(standin, patch):
         if not str(options.get("device")).startswith("cuda"):
             return real_empty(*sizes, **options)
         if paths.active():  # torch would convert the sizes in this frame
-            return tensors._empty(*sizes, **options)
+            return allocations._empty(*sizes, **options)
         return placed(real_empty(*sizes, **{**options, "device": "cpu"}), torch.device(options["device"]).index or 0)
 
     def memory_at(address, size, device):
@@ -37,9 +36,12 @@ def pretend(standin, patch):
         yield
         standin.streams[device] = before
 
-    def allocator(shape, strides, dtype, device):
-        new = functools.partial(torch.empty_strided, shape, strides, dtype=dtype)
-        return new if device.type == "cpu" else lambda: placed(new(), device.index), []
+    def allocator(device):
+        def new(shape, strides, dtype):
+            tensor = torch.empty_strided(shape, strides, dtype=dtype)
+            return tensor if device.type == "cpu" else placed(tensor, device.index)
+
+        return new, []
 
     def allocate(size, device):
         memory = real_empty(size + 256, dtype=torch.uint8)

@@ -6,11 +6,11 @@ import struct
 
 import torch
 
-from ferrule.bundles.tracing.binaries import Binary
+from ferrule.bundles.tracing.launch_records import Binary
 from ferrule.triton_api.interpreter import interpret
 
 FORMATS = {"u1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
-DTYPES = {"fp16": "float16", "fp32": "float32", "u1": "bool", "u8": "uint8", "i32": "int32"}
+DTYPES = {"fp16": "float16", "fp32": "float32", "u1": "bool", "u8": "uint8", "i32": "int32", "i64": "int64"}
 
 
 def digest(image):

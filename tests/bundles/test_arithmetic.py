@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 
 import ferrule
-from ferrule.bundles.sources import RUNTIME
-from ferrule.bundles.tracing.expressions import OPERATIONS, apply, evaluate, variable
-from ferrule.bundles.tracing.symbols import node_of, value_of
+from ferrule.bundles.cpp_sources import RUNTIME
+from ferrule.codegen.traversal import divisor
 from ferrule.errors import ArgumentError
-from ferrule.generate.traversal import divisor
+from ferrule.symbolic.expressions import OPERATIONS, apply, evaluate, variable
+from ferrule.symbolic.symbols import node_of, value_of
 
 from .compiled import compile_bundle
 from .kernels import meta

@@ -11,7 +11,7 @@ import torch
 
 import ferrule
 from ferrule.errors import ArgumentError, DeviceError, ExportError
-from ferrule.store.formats import FormatError
+from ferrule.store.json_files import FormatError
 from tests.cli.commands import refuse, succeed
 
 from . import kernels
@@ -133,6 +133,7 @@ def test_a_loaded_function_checks_its_arguments(standin, folder):
         ((x.half(), 8), ArgumentError, r"takes x: float32\*, which cannot be a 1-d torch.float16 tensor"),
         ((x, 0.5), ArgumentError, "takes n: int, which cannot be 0.5"),
         ((x, 2**63), ArgumentError, "takes n: int"),
+        ((x, 2**64), OverflowError, "takes n: int"),
         ((torch.empty(8), 8), DeviceError, "'x' is on cpu"),
     ]:
         with pytest.raises(error, match=message):

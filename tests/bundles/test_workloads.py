@@ -9,9 +9,9 @@ import triton
 
 import ferrule
 from ferrule.errors import ArgumentError, ExportError
-from ferrule.fleet.recorder import Recorder
-from ferrule.fleet.workload import Workload
 from ferrule.launch import activity
+from ferrule.workloads.launch_recorder import Recorder
+from ferrule.workloads.workload import Workload
 
 from . import kernels
 from .test_functions import copy, same_launches, scale, tuned
@@ -101,9 +101,20 @@ def test_each_dtype_gets_a_name_and_a_tuple_grid_is_the_callers(standin, bundled
 
 
 def test_a_workload_from_before_formulas_exports_as_tables(bundled):
-    sample = Path(__file__).parents[1] / "fleet/samples/version_1.jsonl"
+    sample = Path(__file__).parents[1] / "workloads/samples/version_1.jsonl"
     with pytest.raises(ExportError, match="fill cannot be exported: it was not recorded, because a Handle cannot be"):
         bundled(sample)
     names = {each.kernel for each in Workload.read(sample).variants.values()}
     assert {"gather", "kernel_double", "negate_flat"} <= set(bundled(sample, only=names))
     assert any("only the sizes and integers" in each for each in bundled.last.limits)
+
+
+def test_a_kernel_named_like_a_macro_gets_a_prefix(standin, bundled, recording):
+    @ferrule.jit
+    def EOF(x):
+        pass
+
+    with recording() as file:
+        EOF[(1,)](standin.tensor(64))
+    bundled(file)
+    assert [each.partition("(")[0] for each in bundled.last.functions] == ["kernel_EOF"]

@@ -7,7 +7,7 @@ from ferrule.bundles import lowering
 from ferrule.bundles.functions import Function
 from ferrule.bundles.tracing.statements import Block
 from ferrule.bundles.tracing.tracer import Tracer
-from ferrule.hardware.devices import target_name
+from ferrule.hardware.runtime import target_name
 
 
 class Traced(NamedTuple):
@@ -21,7 +21,7 @@ class Built(NamedTuple):
 
 
 def trace(functions: list[Function], tracer: Tracer) -> Traced:
-    """Also starts the compiles."""
+    """Traces each function, and starts its compiles."""
     blocks = []
     for function in functions:
         blocks.append(function.trace(tracer))

@@ -8,28 +8,28 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.bundles.tracing.launches import Unsigned, mapped
+from ferrule.codegen import operands
+from ferrule.codegen.operator import Operator
 from ferrule.errors import ExportError, FerruleError
-from ferrule.fleet import formulas
-from ferrule.generate import operands
-from ferrule.generate.buffers import StridedBuffer
-from ferrule.generate.operator import Operator
 from ferrule.launch.launcher import known_options
 from ferrule.launch.layers import base_function
 from ferrule.launch.signature import bind, check_keywords
+from ferrule.op.buffers import StridedBuffer
+from ferrule.symbolic.symbols import Unsigned, mapped
 from ferrule.triton_api import KernelInterface, sources
 from ferrule.triton_api.code import describe
+from ferrule.workloads import formulas
 
 _GRID = ("grid_x", "grid_y", "grid_z")
 
 
 class Source(NamedTuple):
-    """An example in the terms that all kinds have in common."""
+    """An example, in the form that functions, kernels and operators share."""
 
     run: Callable[[dict[str, Any]], Any]  # takes the arguments by name
     arguments: dict[str, Any]
-    identity: object  # equal for those whose `run` does the same
-    table: str = ""  # why it holds for its own sizes and integers alone, if it does
+    identity: object  # equal for examples whose `run` does the same
+    table: str = ""  # if it is valid only for its own sizes and integers, the reason
     unsigned: frozenset[str] = frozenset()
     options: tuple[str, ...] = ()  # arguments that are compiled in, unless other examples have other values
     formula: object = None  # equal for grid functions that compute the same
@@ -40,7 +40,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _with_real_bools(value: Any) -> Any:
-    """A symbol would fail `flag is True`, so the function runs for each value."""
+    """Branches on each symbolic bool, since a symbol would fail `flag is True`."""
     if type(value) in (list, dict):
         is_list = type(value) is list
         return list(map(_with_real_bools, value)) if is_list else {k: _with_real_bools(v) for k, v in value.items()}
@@ -50,14 +50,14 @@ def _with_real_bools(value: Any) -> Any:
 
 
 def _spelling(code: Any) -> object:
-    """What a function's code says, wherever it was written."""
+    """A code object's contents, without its file and line numbers."""
     if not isinstance(code, CodeType):
         return code
     return code.co_code, code.co_names, code.co_freevars, tuple(map(_spelling, code.co_consts))
 
 
 def _meaning(function: Any) -> object:
-    """Equal for callables that are sure to do the same."""
+    """A key that is equal for callables that are sure to do the same."""
     if isinstance(function, functools.partial):
         return _meaning(function.func), describe((function.args, function.keywords))
     if isinstance(function, FunctionType):
@@ -67,7 +67,7 @@ def _meaning(function: Any) -> object:
 
 
 def _as_pointer(value: Any) -> Any:
-    """A kernel sees only where a buffer starts."""
+    """Replaces a StridedBuffer with a tensor of the same alignment, since a kernel sees only its address."""
     if not isinstance(value, StridedBuffer):
         return value
     return torch.empty(16, dtype=value.dtype, device="meta")[value.data_ptr() % 16 // value.element_size()]
@@ -103,7 +103,7 @@ def kernel_source(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gr
 
 def _function_source(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Source:
     if isinstance(function, Operator):
-        schema = function._calls.schema
+        schema = function._definition.schema
         values = operands.bind(schema, args, kwargs)
         count, names = len(schema.inputs), list(map(schema.operand_name, range(len(values))))
         given = {name: value for name, value in zip(names, values, strict=True) if value is not None}
@@ -122,7 +122,7 @@ def _function_source(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 class Example:
-    """A call to export: of a function that launches kernels, of a kernel, of an elementwise operator or of `matmul`.
+    """A call to export: of a function that launches kernels, of a kernel, or of an operator.
 
     Tensors and numbers become parameters in C++. The rest is compiled in, as is a number inside `tl.constexpr(...)`.
     Only a tensor's dtype, sizes, strides and alignment count, so it may be on any device, "meta" too.
@@ -156,7 +156,7 @@ class Example:
 
 
 def _check_one_function(name: str, examples: list[Example]) -> None:
-    """Or else the first would serve the calls that were meant for another."""
+    """Refuses different functions under one name, where the first would serve calls meant for another."""
     first, *others = (each._function for each in examples)
     grids = {each._source.formula for each in examples} - {None}
     if len(grids) > 1 or any(each is not first and _meaning(each) != _meaning(first) for each in others):
@@ -167,7 +167,7 @@ def _check_one_function(name: str, examples: list[Example]) -> None:
 
 
 def by_name(exports: Any) -> dict[str, list[Source]]:
-    """From an example, a list of them, or a mapping of names to either."""
+    """Groups examples by export name. `exports` is an example, a list of them, or a mapping of names to either."""
     named: dict[str, list[Example]] = {}
     for name, given in exports.items() if isinstance(exports, Mapping) else [(None, exports)]:
         examples = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]

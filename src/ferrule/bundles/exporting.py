@@ -8,13 +8,13 @@ from typing import Any
 
 import ferrule
 from ferrule import log, triton_api
-from ferrule.bundles import building, examples, manifest, sources, workloads
+from ferrule.bundles import building, cpp_names, cpp_sources, examples, manifest, workloads
 from ferrule.bundles.building import Traced
 from ferrule.bundles.functions import Function
 from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.tracing.tracer import Tracer
 from ferrule.errors import ExportError, suggest
-from ferrule.hardware.devices import default_device, parse_target, target_name
+from ferrule.hardware.runtime import default_device, parse_target, target_name
 from ferrule.store.current import current_store
 from ferrule.store.shipped import shipped_devices
 from ferrule.triton_api import GPUTarget
@@ -23,7 +23,7 @@ from ferrule.triton_api.binaries import compiler_build
 
 @dataclass(frozen=True)
 class Exported:
-    """What `ferrule.export` wrote."""
+    """A summary of the bundle that `ferrule.export` wrote."""
 
     folder: Path
     functions: tuple[str, ...]  # each with its parameters
@@ -33,15 +33,15 @@ class Exported:
     limits: tuple[str, ...]  # calls that Python would run, and for which the bundle gives an error
 
 
-def _targets(names: Any) -> dict[GPUTarget, list[str]]:
-    """Each with the models that have results."""
-    if names is None:
+def _targets(given: Any) -> dict[GPUTarget, list[str]]:
+    """The targets. The current GPU's comes with its model, and a named one with an empty list."""
+    if given is None:
         here = default_device()
         if here.target is None:
             raise ExportError("There is no GPU to export for. Name a target, such as sm_90.")
         found = {here.target: [here.model]}
     else:
-        targets = map(parse_target, [names] if isinstance(names, str | GPUTarget) else names)
+        targets = map(parse_target, [given] if isinstance(given, str | GPUTarget) else given)
         found = {each: [] for each in targets}
     if not found:
         raise ExportError("There are no targets. Name one, such as sm_90.")
@@ -52,7 +52,7 @@ def _targets(names: Any) -> dict[GPUTarget, list[str]]:
 
 
 def _trace(functions: list[Function], target: GPUTarget, models: list[str], tracers: list[Tracer]) -> list[Traced]:
-    """The first serves the GPUs of this architecture that have no results of their own."""
+    """A trace for each model. The first also serves this architecture's GPUs that have no tuning results."""
 
     def traced_for(model: str) -> Traced:
         tracers.append(Tracer(target, model))
@@ -68,10 +68,10 @@ def _trace(functions: list[Function], target: GPUTarget, models: list[str], trac
     return ranked[:1] + [each for each in ranked[1:] if each.tracer.has_winners]
 
 
-def _chosen(exports: Any, only: Iterable[str] | None) -> dict[str, list[examples.Source]]:
+def _chosen(exports: Any, only: Iterable[str] | None, bundle: str) -> dict[str, list[examples.Source]]:
     only = None if only is None else [only] if isinstance(only, str) else list(only)
     if isinstance(exports, str | os.PathLike):
-        return workloads.by_name(exports, only)
+        return workloads.by_name(exports, only, bundle)
     named = examples.by_name(exports)
     for name in only or ():
         if name not in named:
@@ -87,11 +87,10 @@ def export_with_progress(
     only: Iterable[str] | None,
     progress: Callable[[int, int], None] | None,
 ) -> Exported:
-    sources.check_name(name, "a bundle", "Give another name.")
+    cpp_names.check_name(name, "a bundle", "Give another name.")
     manifest.own_files(folder)
-    named, places = _chosen(exports, only), _targets(targets)
-    for each in named:
-        sources.check_name(each, "a function", "Name it, as in {'my_name': example}.")
+    named, places = _chosen(exports, only, name), _targets(targets)
+    cpp_names.check_functions(name, list(named))
     first = next(iter(places))
     functions = [Function(*item, Tracer(first, target_name(first))) for item in named.items()]
     tracers: list[Tracer] = []
@@ -102,7 +101,7 @@ def export_with_progress(
         for tracer in tracers:
             tracer.pause_compiles()
     about = {"name": name, "ferrule": ferrule.__version__, "triton": triton_api.VERSION}
-    manifest.write(folder, about | contents, images | sources.files_of(name, contents))
+    manifest.write(folder, about | contents, images | cpp_sources.files_of(name, contents))
     described = contents["functions"]
     return Exported(
         folder,

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import torch
 
+from ferrule.torch_api import devices
 
-def current_stream(device: int) -> int:
-    return int(torch._C._cuda_getCurrentRawStream(device))
+current_stream = devices.current_stream
 
 
 def allocate(size: int, device: int) -> torch.Tensor:
@@ -16,7 +16,7 @@ def allocate(size: int, device: int) -> torch.Tensor:
 
 
 def memory_at(address: int, size: int, device: int) -> torch.Tensor:
-    """These bytes, which stay the caller's."""
+    """A byte tensor over the caller's memory, which it does not own."""
     if not size:
         return allocate(0, device)
     described = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}

@@ -9,15 +9,18 @@ import torch
 from ferrule.bundles.examples import Source
 from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.tracing import paths
-from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, WORKSPACE, Node, Values, evaluate, parts
+from ferrule.bundles.tracing.allocations import Allocating
 from ferrule.bundles.tracing.inputs import Inputs, concrete, evaluated, inputs_of, symbolic
 from ferrule.bundles.tracing.interception import intercepting
-from ferrule.bundles.tracing.paths import Exploration, Inexpressible, Path
+from ferrule.bundles.tracing.operator_calls import call_operator
+from ferrule.bundles.tracing.paths import Exploration, Path
 from ferrule.bundles.tracing.statements import Block, First, refusal_of
-from ferrule.bundles.tracing.symbols import Symbol, every, node_of, require
-from ferrule.bundles.tracing.tensors import Allocating, SymbolicTensor, lies_as
 from ferrule.bundles.tracing.tracer import Tracer
-from ferrule.errors import ExportError
+from ferrule.errors import ExportError, FerruleError
+from ferrule.symbolic.expressions import MULTIPROCESSORS, WORKSPACE, Node, Values, evaluate, parts
+from ferrule.symbolic.proxies import SymbolicTensor, lies_as
+from ferrule.symbolic.symbols import Symbol, every, node_of, require
+from ferrule.symbolic.trace import Inexpressible
 from ferrule.triton_api import sources
 from ferrule.triton_api.code import describe
 
@@ -61,25 +64,25 @@ def _returned(result: Any, path: Path) -> dict[int, SymbolicTensor]:
         address = tensor.data_ptr().node
         place = next((at for at, each in enumerate(path.allocated) if each.data_ptr().node is address), None)
         if place is None and WORKSPACE not in parts(address):
-            continue  # the caller has it
+            continue  # the caller passed it in
         if place is None or found.setdefault(place, tensor) is not tensor:
             raise Inexpressible("it returns part of a new tensor, or two views of one. Return the whole")
     return found
 
 
 def signature_of(source: Source) -> object:
-    """Equal for examples that one C++ function can serve."""
+    """A key that is equal for examples that one C++ function can serve."""
     inputs = Inputs(source.arguments, source.unsigned)
     return inputs.parameters, inputs.constants
 
 
 class Function:
-    """The tensors that Python returns are its last parameters."""
+    """An exported function. The tensors that Python returns become its last parameters."""
 
     def __init__(self, name: str, given: list[Source], tracer: Tracer) -> None:
         self.name, self.sources = name, _with_options_fixed(given)
         self._outputs: list[int] = []
-        self._positions: list[int] = []  # of those among the tensors of a result
+        self._positions: list[int] = []  # of the outputs, among the tensors of a result
         self._real: list[Inputs] = []
         self._traced: list[tuple[Source, Inputs, Block]] = []
         self.inputs: list[Inputs] = []
@@ -116,10 +119,19 @@ class Function:
         def on_numbers() -> None:
             source.run(inputs.arguments([concrete(each, example) for each in inputs.parameters]))
 
+        def followed(work: Any) -> Any:
+            exploration = Exploration([example], tracer, call_operator, launches=False)
+            _check(_explore(work, exploration, [], example), example)
+            return evaluated(exploration.calls, example)
+
         calls = []
         for work in (run, on_numbers):
-            _check(_explore(work, exploration := Exploration([example], tracer, launches=False), [], example), example)
-            calls.append(evaluated(exploration.calls, example))
+            try:
+                calls.append(followed(work))
+            except ExportError as error:
+                if isinstance(error.__cause__, FerruleError) and work is run:
+                    followed(on_numbers)  # the same error, with the example's sizes in place of their names
+                raise
         if calls[0] != calls[1]:
             raise ExportError(
                 "it launches something else on its example's numbers than on symbols for them. It may draw a random "
@@ -166,7 +178,9 @@ class Function:
         for members in groups.values():
             examples = [_completed(inputs, tracer) for inputs in (*self._real, *(inputs for _, inputs in members))]
             run = functools.partial(self._run, *members[0])
-            self._traced.append((*members[0], _explore(run, Exploration(examples, tracer), assumed, None)))
+            self._traced.append(
+                (*members[0], _explore(run, Exploration(examples, tracer, call_operator), assumed, None))
+            )
         blocks = [block for _, _, block in self._traced]
         block: Block = blocks[0] if len(blocks) == 1 else [First(blocks)]
         self.check(block, tracer)
@@ -186,7 +200,7 @@ class Function:
             out.copy_(results[position])
 
     def check(self, block: Block, tracer: Tracer) -> None:
-        """Every example has to run."""
+        """Raises if the program refuses any example."""
         for given, verdict in ((self._real, "cannot run this call"), (self.inputs, "cannot be exported")):
             try:
                 for inputs in given:

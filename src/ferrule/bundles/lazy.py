@@ -19,7 +19,7 @@ from ferrule.bundles.functions import Function
 from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.tracing.tracer import Tracer
 from ferrule.errors import ArgumentError, ExportError
-from ferrule.hardware.devices import Device, gpu
+from ferrule.hardware.runtime import Device, gpu
 from ferrule.kernel.patching import patch
 from ferrule.launch.spans import span_of
 from ferrule.locks import Lock, start_thread
@@ -31,7 +31,7 @@ _Argument = tuple[int, int, str, bytes, bytes]  # the kind, the word, the elemen
 
 
 class _Backlog:
-    """Compiles that were begun ahead. They leave the workers' queue while a first call waits for its own."""
+    """Compiles begun ahead of time. They leave the workers' queue while a first call waits for its compiles."""
 
     def __init__(self) -> None:
         self._lock, self._first_calls = Lock(), 0
@@ -62,7 +62,7 @@ class _Backlog:
 class _Kernel:
     def __init__(self, name: str, given: list[Source]) -> None:
         self.name, self.sources, self.lock = name, given, Lock()
-        self.bundles: dict[int, Any] = {}  # by device. C++ holds their addresses for good
+        self.bundles: dict[int, Any] = {}  # by device. C++ keeps their addresses forever
 
 
 _backlog, _lock = _Backlog(), Lock()
@@ -88,7 +88,7 @@ def _compile_ahead(kernels: list[_Kernel], index: int) -> None:
 
 
 def start(module: str, device: int, abi: int) -> list[str]:
-    """Returns the names of its kernels."""
+    """Imports the module and starts compiling ahead. Returns the names of its kernels."""
     if abi != native.ABI:
         raise ExportError("This program was built with another release of ferrule than Python has. Build it again.")
     imported = importlib.import_module(module)
@@ -107,14 +107,14 @@ def start(module: str, device: int, abi: int) -> list[str]:
 
 
 def stop() -> None:
-    """For a host that exits with Python still running. Triton's and torch's static objects are about to go."""
+    """Joins the compile threads, before a host that never finalized Python destroys Triton's and torch's statics."""
     _ending.set()
     for thread in filter(None, _threads):
         thread.join()
 
 
 def _tensors(given: dict[int, tuple[int, torch.dtype, list[int], list[int]]], device: int) -> dict[int, torch.Tensor]:
-    """Those that overlap share a storage, by which the tuner knows of aliases."""
+    """Tensors over the caller's memory. Overlapping ones share a storage, so that the tuner sees the aliasing."""
     spans = {
         at: span_of(a, shape, steps, dtype.itemsize) if all(shape) else (a, a)
         for at, (a, dtype, shape, steps) in given.items()
@@ -175,14 +175,14 @@ def _values(function: Function, arguments: list[_Argument], device: int) -> list
 
 
 def _run(function: Function, values: list[Any], tracer: Tracer, device: int) -> None:
-    """As any call from Python, which tunes what it has to."""
+    """Runs the call as Python would, tuning as needed."""
     sources.set_allocator(lambda size, alignment, stream: foreign.allocate(size, device))
     with torch.no_grad():
         function.run(values, tracer)
 
 
 def first_call(module: str, name: str, index: int, stream: int, arguments: list[_Argument]) -> tuple[int, bool]:
-    """The address of the kernel's bundle, and whether the call has been made. Another thread may have been first."""
+    """The address of the kernel's bundle, and whether this made the call. If another thread was first, it did not."""
     kernel = _modules[module][name]
     with kernel.lock:
         if index in kernel.bundles:

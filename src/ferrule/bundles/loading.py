@@ -14,9 +14,9 @@ import torch
 
 from ferrule.bundles import foreign, manifest, native
 from ferrule.bundles.parameters import RUNTIME_INPUTS, Parameter
-from ferrule.bundles.tracing.expressions import word_of
-from ferrule.errors import ArgumentError, DeviceError, ExportError, LaunchError, suggest
-from ferrule.store.formats import FormatError
+from ferrule.errors import ArgumentError, ArgumentOverflowError, DeviceError, ExportError, LaunchError, suggest
+from ferrule.store.json_files import FormatError
+from ferrule.symbolic.expressions import word_of
 
 _Allocate = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_size_t, c_void_p)
 _LAUNCH = 0  # of `ferrule::Mode`
@@ -73,8 +73,8 @@ def _check(status: int, held: list[Any]) -> None:
         raise _ERRORS.get(status, LaunchError)(_runtime().ferrule_last_error().decode(errors="replace"))
 
 
-class Function:
-    """Takes what the C++ function does, by position or by name, and launches on torch's current stream."""
+class LoadedFunction:
+    """Takes the C++ function's arguments, by position or by name, and launches on torch's current stream."""
 
     def __init__(self, address: int, number: int, described: dict[str, Any]) -> None:
         self._address, self._number, self._name = address, number, described["name"]
@@ -92,7 +92,9 @@ class Function:
 
     def _refusal(self, parameter: Parameter, value: Any) -> ArgumentError:
         shown = f"a {value.ndim}-d {value.dtype} tensor" if isinstance(value, torch.Tensor) else repr(value)
-        return ArgumentError(f"{self._name} takes {parameter}, which cannot be {shown}.")
+        overflows = isinstance(value, numbers.Integral) and not parameter.is_tensor and parameter.type in _RANGES
+        error = ArgumentOverflowError if overflows else ArgumentError
+        return error(f"{self._name} takes {parameter}, which cannot be {shown}.")
 
     def _word(self, parameter: Parameter, value: Any) -> int:
         if parameter.type == "float" and isinstance(value, numbers.Real):
@@ -138,17 +140,17 @@ class Bundle:
     def __init__(self, structure: Any, described: dict[str, Any]) -> None:
         self._address, self._name = ctypes.addressof(structure), described["name"]
         self._functions = {
-            each["name"]: Function(self._address, at, each) for at, each in enumerate(described["functions"])
+            each["name"]: LoadedFunction(self._address, at, each) for at, each in enumerate(described["functions"])
         }
 
-    def __getitem__(self, name: str) -> Function:
+    def __getitem__(self, name: str) -> LoadedFunction:
         if name not in self._functions:
             raise _UnknownNameError(
                 f"The bundle {self._name} has no function {name!r}. {suggest(str(name), self._functions)}"
             )
         return self._functions[name]
 
-    def __getattr__(self, name: str) -> Function:
+    def __getattr__(self, name: str) -> LoadedFunction:
         return self[name] if "_functions" in vars(self) else object.__getattribute__(self, name)
 
     def __iter__(self) -> Any:
@@ -158,7 +160,7 @@ class Bundle:
         return f"<bundle {self._name}: {', '.join(map(repr, self._functions.values()))}>"
 
     def preload(self, device: int | None = None) -> None:
-        """Load every binary on this GPU, or on the current one. Otherwise a call loads those that it needs."""
+        """Load every binary on this GPU, or on the current one. Otherwise a call loads the binaries that it needs."""
         queue = _Queue(has_device=True, device=torch.cuda.current_device() if device is None else device)
         _check(_runtime().ferrule_preload(self._address, ctypes.byref(queue)), [])
 
@@ -168,7 +170,7 @@ class _UnknownNameError(ExportError, AttributeError):
 
 
 def load_bundle(folder: str | os.PathLike[str]) -> Bundle:
-    """Open what `ferrule.export` wrote, and check it. A bundle is code: trust it as you would a library."""
+    """Open and check a bundle that `ferrule.export` wrote. A bundle is code: trust it as you would a library."""
     described, images = manifest.read(Path(folder))
     _runtime()
     if (checksum := described["checksum"]) not in _opened:

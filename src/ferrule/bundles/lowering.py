@@ -7,22 +7,22 @@ from typing import Any
 from ferrule.bundles.functions import Function, extents_of
 from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.programs import Program, size_of
-from ferrule.bundles.tracing.binaries import Binary
-from ferrule.bundles.tracing.expressions import MULTIPROCESSORS, TRUE, WORKSPACE, Node, parts, word_of
 from ferrule.bundles.tracing.inputs import inputs_of
+from ferrule.bundles.tracing.launch_records import Binary
+from ferrule.bundles.tracing.requirements import Require
 from ferrule.bundles.tracing.statements import (
+    BinaryLaunch,
     Block,
     Cases,
     First,
-    Launch,
-    Require,
     Reserve,
     Statement,
     is_refusal,
     statements,
 )
-from ferrule.bundles.tracing.symbols import Symbol, node_of
 from ferrule.errors import ExportError
+from ferrule.symbolic.expressions import MULTIPROCESSORS, TRUE, WORKSPACE, Node, parts, word_of
+from ferrule.symbolic.symbols import Symbol, node_of
 
 # The runtime keeps a call on the stack.
 MAX_LAUNCHES, MAX_WORDS, MAX_REGISTERS = 256, 8192, 16384
@@ -31,7 +31,7 @@ MAX_LAUNCHES, MAX_WORDS, MAX_REGISTERS = 256, 8192, 16384
 def _nodes(statement: Statement) -> list[Node]:
     if isinstance(statement, Require):
         return [statement.condition, *filter(None, [statement.shown])]
-    if isinstance(statement, Launch):
+    if isinstance(statement, BinaryLaunch):
         return [*statement.grid, *statement.words]
     if isinstance(statement, Cases):
         return [condition for condition, _ in statement.cases]
@@ -39,7 +39,7 @@ def _nodes(statement: Statement) -> list[Node]:
 
 
 def measured(parameters: list[Parameter], blocks: list[Block]) -> list[Parameter]:
-    """Says of each tensor whether any of the programs reads its sizes or strides."""
+    """The parameters, with `is_measured` set on each tensor whose sizes or strides a program reads."""
     used: set[Node] = set()
     for node in (node for block in blocks for statement in statements(block) for node in _nodes(statement)):
         used.update(list(parts(node, used)))
@@ -47,8 +47,8 @@ def measured(parameters: list[Parameter], blocks: list[Block]) -> list[Parameter
 
 
 def limits(block: Block) -> list[str]:
-    """The calls that Python would run and this program refuses, in words."""
-    refusals = (each.binary.refusal if isinstance(each, Launch) else each for each in statements(block))
+    """Descriptions of the calls that Python would run and this program refuses."""
+    refusals = (each.binary.refusal if isinstance(each, BinaryLaunch) else each for each in statements(block))
     return list(
         dict.fromkeys(each.why for each in refusals if isinstance(each, Require) and each.is_limit and each.why)
     )
@@ -101,7 +101,7 @@ class Lowering:
             return registers[node]
 
         for statement in block:
-            if isinstance(statement, Launch) and statement.binary.refusal:
+            if isinstance(statement, BinaryLaunch) and statement.binary.refusal:
                 statement = statement.binary.refusal
             if isinstance(statement, Require) and statement.condition is not TRUE:
                 shown = None if statement.shown is None else register(statement.shown)
@@ -114,7 +114,7 @@ class Lowering:
                 program.append(["first", *(self._block(inner, registers) for inner in statement.blocks)])
             elif isinstance(statement, Reserve):
                 program.append(["reserve", register(statement.end)])
-            elif isinstance(statement, Launch):
+            elif isinstance(statement, BinaryLaunch):
                 grid, words = list(map(register, statement.grid)), list(map(register, statement.words))
                 program.append(["launch", self._record(statement.binary), grid, words])
             if is_refusal(statement):

@@ -9,8 +9,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ferrule.store import formats
-from ferrule.store.formats import FormatError
+from ferrule.store import json_files
+from ferrule.store.json_files import FormatError
 
 KIND, VERSION = "ferrule bundle", 1
 NAME = "manifest.json"
@@ -18,15 +18,15 @@ MAX_BYTES = 256 << 20
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
-    """Of its meaning, so that line ends and spacing may change."""
+    """A checksum of the parsed contents, so that line ends and spacing may change."""
     rest = {key: value for key, value in manifest.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def _header(folder: Path) -> dict[str, Any]:
     path = folder / NAME
-    manifest = formats.parse(path, formats.read_text(path, MAX_BYTES))
-    formats.check_header(path, manifest, KIND, VERSION)
+    manifest = json_files.parse(path, json_files.read_text(path, MAX_BYTES))
+    json_files.check_header(path, manifest, KIND, VERSION)
     return dict(manifest)
 
 
@@ -47,7 +47,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
 
 
 def own_files(folder: Path) -> list[str]:
-    """Those of the bundle that is there. A folder with anything but a bundle is refused, so that nothing is lost."""
+    """The files of the bundle in `folder`. A non-empty folder without a bundle is refused, so that nothing is lost."""
     try:
         if not folder.exists() or not any(folder.iterdir()):
             return []

@@ -9,7 +9,7 @@ from typing import Any
 
 from ferrule.bundles.parameters import RUNTIME_INPUTS, Parameter
 from ferrule.bundles.programs import Program, blocks_of, operands_of, read_once, size_of
-from ferrule.bundles.tracing.expressions import OPERATIONS
+from ferrule.symbolic.expressions import OPERATIONS
 
 ABI = 1
 # In the order of `ferrule_type` in runtime.h, and of `Opcode` in interpreter.cpp.
@@ -87,7 +87,7 @@ def _bytes(text: str) -> bytes:
 
 
 def form_fields(parameter: dict[str, Any]) -> list[int]:
-    """Those of a `ferrule_parameter`."""
+    """The fields of a `ferrule_parameter`."""
     box = parameter.get("box", [])
     return [
         _TYPES.index(parameter["type"]),
@@ -109,7 +109,7 @@ def _record(record: dict[str, Any], image: bytes) -> Any:
 
 
 def _with_tests_fused(block: Program, zeros: set[int]) -> Program:
-    """Most of a program is requirements. Each takes over its comparison: [kind, a, b, outcome, why, shown]."""
+    """Fuses each requirement with its comparison, as [kind, a, b, outcome, why, shown]. They are most of a program."""
     once, zeros = read_once(block), zeros | {each[1] for each in block if each[0] == "constant" and not each[2]}
     tests = {each[1]: each for each in block if each[0] in ("equal", "less") and each[1] in once}
     fused, taken = Program(), set[int]()
@@ -126,7 +126,7 @@ def _with_tests_fused(block: Program, zeros: set[int]) -> Program:
 
 
 def _program(program: Program, input_count: int) -> Any:
-    """Constants get registers of their own, counting down from -1, which are filled all at once."""
+    """Encodes a program. Constants get negative registers, counting down from -1, which are filled all at once."""
     texts, constants, registers = dict[str, int](), {0: -1}, [input_count - 1]
 
     def encode(block: Program, outer: dict[int, int]) -> list[int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 RUNTIME_INPUTS = 2
 MAX_RANK = 16
 
-# By PyTorch's name, the C++ type. include/ferrule/lazy.hpp has the way back.
+# The C++ type for each PyTorch dtype name. include/ferrule/lazy.hpp has the inverse.
 ELEMENTS = {
     "bool": "bool",
     "float32": "float",

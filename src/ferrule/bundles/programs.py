@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from ferrule.bundles.tracing.expressions import OPERATIONS
+from ferrule.symbolic.expressions import OPERATIONS
 
 Program = list[list[Any]]
 
@@ -19,7 +19,7 @@ def blocks_of(statement: list[Any]) -> list[Program]:
 
 
 def size_of(program: Program) -> Size:
-    """At most, for one call."""
+    """The most launches and parameter words that one call can need."""
     total = Size()
     for statement in program:
         sizes = [
@@ -31,7 +31,7 @@ def size_of(program: Program) -> Size:
 
 
 def operands_of(statement: list[Any]) -> list[int]:
-    """The registers that it reads itself, and not within its blocks."""
+    """The registers that a statement reads directly, outside its inner blocks."""
     kind, *fields = statement
     if kind == "launch":
         return [*fields[1], *fields[2]]
@@ -47,7 +47,7 @@ def _inner_reads(statement: list[Any]) -> set[int]:
 
 
 def read_once(program: Program) -> set[int]:
-    """A block's registers that one of its statements reads, and no later inner block. Earlier ones reuse numbers."""
+    """The registers that just one statement of a block reads, and no later inner block. Earlier ones reuse numbers."""
     reads = Counter(each for statement in program for each in operands_of(statement))
     inner, found = set[int](), set[int]()
     for statement in reversed(program):

@@ -4,26 +4,26 @@ import json
 import re
 from typing import Any
 
-from ferrule.bundles import sources
+from ferrule.bundles import cpp_names
 from ferrule.bundles.examples import Source, kernel_source
 from ferrule.bundles.functions import signature_of
 from ferrule.bundles.tracing.tuners import Identity
 from ferrule.errors import ExportError, FerruleError, suggest, summarize
-from ferrule.fleet import formulas
-from ferrule.fleet.replay import Programs, Replay
-from ferrule.fleet.workload import OPAQUE, File, Workload
 from ferrule.kernel.decorators import autotune, heuristics
 from ferrule.launch.signature import bind
 from ferrule.triton_api import JITFunction
 from ferrule.tune import buckets
-from ferrule.tune.keys import Keys
-from ferrule.tune.neighbours import is_log
+from ferrule.tune.distances import is_log
+from ferrule.tune.tuning_key import Keys
+from ferrule.workloads import formulas
+from ferrule.workloads.replay import Programs, Replay
+from ferrule.workloads.workload import OPAQUE, File, Workload
 
 _NO_FORMULAS = "its grid function, heuristics or pruning read values that the workload does not have"
 
 
 def _keys(replay: Replay) -> Keys:
-    """A custom strategy is not recorded. Its buckets are compared with the values themselves."""
+    """The tuner's keys. A custom strategy is not recorded, so its buckets are compared with the raw values."""
     named = json.loads(replay.tuning.buckets)
     found = {
         key: buckets.find_bucket("log" if is_log(name) else name if name == "align32" else None, "")
@@ -75,11 +75,16 @@ class _Rebuilder:
         return formulas.rebound(found.grid, found.bindings, bind(replay.fn, args, kwargs, partial=True))
 
 
-def _usable(kernel: str) -> str:
-    return kernel if sources.is_usable(kernel) else "kernel_" + re.sub(r"\W", "_", kernel, flags=re.ASCII)[:100]
+def _function_names(kernels: list[str], bundle: str) -> dict[str, str]:
+    """A recorded kernel cannot be renamed, so one whose name C++ cannot have gets a prefix."""
+    usable = list(filter(cpp_names.is_usable, kernels))
+    kept = set(usable).difference(cpp_names.clashing(bundle, usable))
+    return {
+        each: each if each in kept else "kernel_" + re.sub(r"\W", "_", each, flags=re.ASCII)[:100] for each in kernels
+    }
 
 
-def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
+def by_name(file: File, only: list[str] | None, bundle: str) -> dict[str, list[Source]]:
     """A kernel's variants with other dtypes, constants or grid functions get the names kernel_2, kernel_3 and so on."""
     workload = Workload.read(file)
     kernels = {variant.kernel for variant in workload.variants.values()} | workload.omitted.keys()
@@ -91,12 +96,13 @@ def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
             raise ExportError(
                 f"{kernel} cannot be exported: it was not recorded, because {why}. Name the others to export."
             )
+    stems = _function_names(sorted(only or kernels), bundle)
     programs, rebuilder = Programs(workload.programs), _Rebuilder()
     named: dict[str, list[Source]] = {}
     kinds: dict[str, object] = {}
     grids: dict[str, object] = {}
     for variant in workload.variants.values():
-        # What an opaque tuner launched is a variant too.
+        # The launches of an opaque tuner are recorded as variants too.
         if variant.obstacle == OPAQUE or (only and variant.kernel not in only):
             continue
         try:
@@ -106,10 +112,10 @@ def by_name(file: File, only: list[str] | None) -> dict[str, list[Source]]:
             why = f"it cannot be rebuilt from {file}: {summarize(error)}"
             why = str(error) if isinstance(error, FerruleError) else why
             raise ExportError(f"{variant.kernel} cannot be exported: {why.rstrip('.')}.") from error
-        name, number = _usable(variant.kernel), 1
+        name, number = stems[variant.kernel], 1
         formula = source.formula  # a table, which has none, can share a name with any
         while kinds.setdefault(name, kind) != kind or (formula and grids.setdefault(name, formula) != formula):
-            name = f"{_usable(variant.kernel)}_{(number := number + 1)}"
+            name = f"{stems[variant.kernel]}_{(number := number + 1)}"
         named.setdefault(name, []).append(source)
     if not named:
         raise ExportError(f"{file} has no launches, so there is nothing to export.")

@@ -1,4 +1,4 @@
-"""Splits an example's arguments into the parameters of a C++ function and what is compiled in."""
+"""Splits an example's arguments into the parameters of a C++ function and the constants that are compiled in."""
 
 import copy
 import numbers
@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from ferrule.attention.wrapper import Wrapper
 from ferrule.bundles.parameters import ELEMENTS, MAX_RANK, Parameter
-from ferrule.bundles.tracing.expressions import INT64, Node, Values, evaluate, variable, word_of
-from ferrule.bundles.tracing.launches import Unsigned
-from ferrule.bundles.tracing.symbols import Symbol, every, is_symbol, require
-from ferrule.bundles.tracing.tensors import SymbolicTensor, lies_as, row_major
+from ferrule.codegen.dtypes import short_name
 from ferrule.errors import ExportError
-from ferrule.fleet.formulas import closed_over
-from ferrule.generate.dtypes import short_name
 from ferrule.launch.arguments import is_descriptor
 from ferrule.quant.tensor import FP4Tensor
+from ferrule.symbolic.expressions import INT64, Node, Values, evaluate, variable, word_of
+from ferrule.symbolic.proxies import SymbolicTensor, lies_as, row_major
+from ferrule.symbolic.symbols import Symbol, Unsigned, every, is_symbol, require
 from ferrule.triton_api import TensorWrapper, sources
 from ferrule.triton_api.code import MAX_NESTING, describe
+from ferrule.workloads.formulas import closed_over
 
 # An example's tensors lie this far apart. Only their alignment is kept.
 _SPACING = 1 << 48
@@ -44,7 +44,7 @@ def symbolic(parameter: Parameter) -> Any:
 
 
 def concrete(parameter: Parameter, example: Values) -> Any:
-    """With the example's numbers. A tensor's address stays a symbol."""
+    """The parameter's value in the example. A tensor's address stays a symbol."""
     nodes = inputs_of(parameter)
     first, *rest = (example[node] for node in nodes)
     if parameter.is_tensor:
@@ -54,7 +54,7 @@ def concrete(parameter: Parameter, example: Values) -> Any:
 
 
 def evaluated(value: Any, example: Values) -> Any:
-    """The numbers and strings in it, as they are for the example, in a form that can be compared."""
+    """The numbers and strings inside `value`, evaluated for the example, in a form that can be compared."""
     if isinstance(value, SymbolicTensor):
         value = value._address, value.shape, value.stride(), str(value.dtype)
     elif is_descriptor(value):
@@ -74,7 +74,7 @@ def _changed(model: Any, **fields: Any) -> Any:
 
 
 def _as_fixed(name: str, given: Any, shape: tuple[int, ...]) -> Any:
-    """A weight's sizes are compiled in."""
+    """Requires a weight to be contiguous and of this shape, which is compiled in."""
     if not isinstance(given, SymbolicTensor):
         return given
     fits = every(a == b for a, b in zip(given.shape, shape, strict=True)) & lies_as(
@@ -85,7 +85,7 @@ def _as_fixed(name: str, given: Any, shape: tuple[int, ...]) -> Any:
 
 
 class Inputs:
-    """`unsigned` names the arguments that are 64 bits without a sign, whatever their values."""
+    """An example's inputs. `unsigned` names the arguments that are uint64, whatever their values."""
 
     def __init__(self, arguments: dict[str, Any], unsigned: frozenset[str] = frozenset()) -> None:
         self.parameters: list[Parameter] = []
@@ -95,7 +95,7 @@ class Inputs:
         self._builds = {name: self._split(name, value, 0) for name, value in arguments.items()}
 
     def arguments(self, given: list[Any]) -> dict[str, Any]:
-        """The example's, with these in place of the parameters."""
+        """The example's arguments, with `given` in place of the parameters."""
         remaining = iter(given)
         return {name: build(remaining) for name, build in self._builds.items()}
 
@@ -146,6 +146,14 @@ class Inputs:
             model, **{k: _as_fixed(f"{name}.{k}", b(given), shapes[k]) for k, b in builds.items()}
         )
 
+    def _wrapper(self, name: str, model: Wrapper) -> Build:
+        plan = model._planned()
+        self.constants[name] = repr((plan.problem, plan.frame, model.is_cuda_graph_enabled))
+        tensors = dict(zip((f"{name}.table", f"{name}.mask"), model.plan_tensors, strict=False))
+        builds = {key: self._split(key, each, 0) for key, each in tensors.items()}
+        shapes = {key: tuple(each.shape) for key, each in tensors.items()}
+        return lambda given: model._over([_as_fixed(key, build(given), shapes[key]) for key, build in builds.items()])
+
     def _split(self, name: str, value: Any, depth: int) -> Build:
         if depth > MAX_NESTING:
             raise ExportError(f"{name.partition('[')[0]!r} is nested more than {MAX_NESTING} deep")
@@ -167,6 +175,8 @@ class Inputs:
             return self._descriptor(name, value)
         if isinstance(value, FP4Tensor):
             return self._weight(name, value, depth)
+        if isinstance(value, Wrapper):
+            return self._wrapper(name, value)
         if isinstance(value, TensorWrapper):
             base, dtype, self.constants[name] = self._split(name, value.base, depth + 1), value.dtype, str(value.dtype)
             return lambda given: TensorWrapper(base(given), dtype)

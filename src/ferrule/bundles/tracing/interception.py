@@ -1,6 +1,6 @@
-"""Hands a tracing thread's launches and questions to its tracer. Other threads' go on as before.
+"""Redirects a tracing thread's launches and device queries to its tracer. Other threads are unaffected.
 
-Methods are replaced for the while, since Triton's own kernels have no hook, and one would slow ferrule's warm calls.
+Methods are patched during the trace, since Triton's own kernels have no hook, and one would slow ferrule's fast path.
 """
 
 import contextlib
@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from ferrule import triton_api
-from ferrule.bundles.tracing import paths, queries
-from ferrule.bundles.tracing.tensors import DEVICE
+from ferrule.bundles.tracing import kernel_layers, paths, queries
 from ferrule.bundles.tracing.tracer import Tracer
 from ferrule.hardware import properties
 from ferrule.kernel import decorators
-from ferrule.launch import layers
 from ferrule.locks import Lock
+from ferrule.symbolic.proxies import DEVICE
+from ferrule.symbolic.trace import frame_outside, package_of
 from ferrule.triton_api import driver
 
 _GO_BETWEENS = ("contextlib", "functools", "torch", "triton")
@@ -31,20 +31,20 @@ _undoing = contextlib.ExitStack()
 
 
 def _with_grid(tracer: Tracer, layer: Any, grid: Any) -> Any:
-    return functools.partial(tracer.launch, layer, grid)
+    return functools.partial(kernel_layers.launch, tracer, layer, grid)
 
 
 def _traced_frames() -> list[FrameType]:
-    """Those of the function that is being traced and of what it has called, innermost first."""
+    """The frames of the traced function and its callees, innermost first."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return list(itertools.takewhile(lambda frame: frame.f_code is not paths.Path.explore.__code__, frames))
 
 
 def _keep_from_caches() -> None:
-    """Helpers such as `is_hopper()` are often cached, and the answer holds for this target alone."""
+    """Clears the callers' caches after the trace: helpers such as `is_hopper()` cache answers for one target."""
     for frame in _traced_frames():
         clear = getattr(frame.f_globals.get(frame.f_code.co_name), "cache_clear", None)
-        if clear and paths.package_of(frame) != "ferrule":
+        if clear and package_of(frame) != "ferrule":
             _undoing.callback(clear)
 
 
@@ -57,12 +57,12 @@ def _device(tracer: Tracer, which: Any) -> Any:
 
 
 def _for_the_function(answer: Callable[..., Any]) -> Callable[..., Any]:
-    """ferrule itself means this machine, and so does a module that is being imported."""
+    """Answers only the traced function. ferrule itself, and a module being imported, ask about this machine."""
 
     def replacement(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-        asker = paths.frame_outside(_GO_BETWEENS, sys._getframe(2))
+        asker = frame_outside(_GO_BETWEENS, sys._getframe(2))
         is_import = any(frame.f_code.co_name == "<module>" for frame in _traced_frames())
-        if asker is None or paths.package_of(asker) == "ferrule" or is_import:
+        if asker is None or package_of(asker) == "ferrule" or is_import:
             return NotImplemented
         _keep_from_caches()
         return answer(tracer, *args, **kwargs)
@@ -70,13 +70,12 @@ def _for_the_function(answer: Callable[..., Any]) -> Callable[..., Any]:
     return replacement
 
 
-# Triton's three have a `__getitem__` of their own only under `ferrule.patch()`.
+# Triton's three classes define `__getitem__` only under `ferrule.patch()`.
 _KERNELS = [
     getattr(home, name) for home in (triton_api, decorators) for name in ("JITFunction", "Heuristics", "Autotuner")
 ]
 _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
     *((cls, "__getitem__", _with_grid) for cls in (triton_api.KernelInterface, *_KERNELS)),
-    (layers.Table, "miss", Tracer.call),
     (properties, "_look_up", _device),
     (type(vars(driver)["_config"]), "active", _for_the_function(queries.triton_driver)),
     (torch.cuda, "get_device_properties", _for_the_function(queries.torch_properties)),
@@ -88,7 +87,7 @@ _REPLACEMENTS: list[tuple[Any, str, Callable[..., Any]]] = [
 
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Where the replacement gives NotImplemented, the original answers."""
+    """Patches a method or property. Where the replacement returns NotImplemented, the original answers."""
     original = vars(owner)[name]
     ordinary = getattr(original, "fget", original)
 

@@ -1,43 +1,36 @@
 """A jit function's launch on symbols: the binaries to choose from, and when each may run.
 
-Triton's own binder says what a binary assumes. It is shown stand-ins for the arguments, first like an example's, then
-with less and less to specialize on, and whatever it assumes of a stand-in becomes a condition on the real argument.
+Triton's own binder gives a binary's specialization. It runs on stand-ins for the arguments, first like an example's,
+then with less and less to specialize on. Each assumption about a stand-in becomes a condition on the real argument.
 """
 
 import copy
 import enum
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ferrule.bundles.tracing.expressions import FALSE, Node, Values, constant, evaluate, word_of
-from ferrule.bundles.tracing.paths import Inexpressible, current
-from ferrule.bundles.tracing.statements import Launch
-from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, require, value_of
+from ferrule.bundles.tracing.launch_records import Binary
+from ferrule.bundles.tracing.paths import current
+from ferrule.bundles.tracing.statements import BinaryLaunch
+from ferrule.bundles.tracing.tracer import Tracer
 from ferrule.errors import GridError
 from ferrule.launch.arguments import is_descriptor, leaves
 from ferrule.launch.launcher import make_request
 from ferrule.launch.signature import bind
+from ferrule.symbolic.expressions import FALSE, Node, Values, constant, evaluate, word_of
+from ferrule.symbolic.symbols import Symbol, Unsigned, is_symbol, mapped, node_of, pinned, real, require, value_of
+from ferrule.symbolic.trace import Inexpressible
 from ferrule.triton_api import JITFunction, driver, sources
-
-if TYPE_CHECKING:
-    from ferrule.bundles.tracing.binaries import Binary
-    from ferrule.bundles.tracing.tracer import Tracer
 
 _ALIGNMENT = 16
 _SOME_ADDRESS = 1 << 12
 
 
-class Unsigned(NamedTuple):
-    """An integer that may be past 2**63, and so can only be passed on. Its node has its bits."""
-
-    node: Node
-
-
 class _Likeness(enum.Enum):
-    """What a stand-in has in common with the example, besides its width."""
+    """The properties that a stand-in shares with the example, besides its integer width."""
 
     WHOLE = enum.auto()
     ONES_AND_ADDRESSES = enum.auto()
@@ -60,13 +53,13 @@ class _Limit(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    ones: tuple[Node, ...]  # this and the next are what it is specialized on
+    ones: tuple[Node, ...]  # the arguments specialized as 1, and next as multiples of 16
     multiples: tuple[Node, ...]
-    ranges: tuple[_Limit, ...]  # those of the 32-bit integers
-    limits: tuple[_Limit, ...]  # those of the other parameters' types
+    ranges: tuple[_Limit, ...]  # the limits of the 32-bit integers
+    limits: tuple[_Limit, ...]  # the limits of the other parameters' types
     words: tuple[Node, ...]
     wide: int
-    binary: "Binary"
+    binary: Binary
 
     @property
     def assumptions(self) -> list[Node]:
@@ -76,29 +69,10 @@ class _Variant(NamedTuple):
         ]
 
 
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Applies it within nested tuples."""
-    if not isinstance(value, tuple) or isinstance(value, Unsigned):
-        return function(value)
-    items = [mapped(function, item) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-
-
-def pinned(name: str, value: Any) -> Any:
-    def pin(leaf: Any) -> Any:
-        if isinstance(leaf, sources.constexpr):
-            return sources.constexpr(pinned(name, leaf.value))
-        if isinstance(leaf, Unsigned):
-            return current().pin(leaf.node, name) % 2**64
-        return current().pin(leaf.node, name) if is_symbol(leaf) else leaf
-
-    return mapped(pin, value)
-
-
 def with_constants(
     fn: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Whatever the compiler sees the value of is given one."""
+    """Pins every argument whose value the compiler sees."""
     at_run_time = {p.name for p in fn.params if not p.is_constexpr}
 
     def settle(name: str, leaf: Any) -> Any:
@@ -155,7 +129,7 @@ def _typed(name: str, value: Any, kind: Any, hint: Any) -> Iterator[tuple[str, A
 
 
 def _descriptor(name: str, descriptor: Any) -> tuple[list[tuple[Any, str, Any]], list[Any]]:
-    """Its limits and its words."""
+    """A descriptor's limits and its parameter words."""
     address, size = _address(name, descriptor.base), descriptor.base.dtype.itemsize
     *outer, last = descriptor.strides
     owner = f"the descriptor {name}"
@@ -168,7 +142,7 @@ def _descriptor(name: str, descriptor: Any) -> tuple[list[tuple[Any, str, Any]],
 
 
 def _variant(
-    tracer: "Tracer", fn: JITFunction, arguments: dict[str, Any], options: dict[str, Any], like: Any
+    tracer: Tracer, fn: JITFunction, arguments: dict[str, Any], options: dict[str, Any], like: Any
 ) -> _Variant:
     shown = {
         p.name: mapped(functools.partial(_stand_in, p.name, bool(p.annotation_type), *like), arguments[p.name])
@@ -210,11 +184,11 @@ def _variant(
 
 
 def _all_bits(nodes: Iterable[Node]) -> Any:
-    """One test of these then serves for all."""
+    """The bitwise OR of the values, so that one test covers them all."""
     return functools.reduce(operator.or_, map(value_of, dict.fromkeys(nodes)), 0)
 
 
-def _launch(tracer: "Tracer", variant: _Variant, grid: tuple[Node, ...]) -> None:
+def _launch(tracer: Tracer, variant: _Variant, grid: tuple[Node, ...]) -> None:
     def check_ranges() -> None:
         values = [limit.value for limit in variant.ranges if limit.value]
         if any(limit.holds is FALSE for limit in variant.ranges) or _all_bits(values) >> 31:
@@ -228,7 +202,7 @@ def _launch(tracer: "Tracer", variant: _Variant, grid: tuple[Node, ...]) -> None
         current().require(*limit)
     with current().unguided():
         current().aside(check_ranges)
-    current().record(Launch(variant.binary, grid, variant.words))
+    current().record(BinaryLaunch(variant.binary, grid, variant.words))
     tracer.want(variant.binary)
 
 
@@ -243,9 +217,7 @@ def _grid(name: str, grid: Any, arguments: dict[str, Any]) -> tuple[Node, ...]:
     return *nodes, *[constant(1)] * (3 - len(nodes))
 
 
-def launch_function(
-    tracer: "Tracer", fn: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
+def launch_function(tracer: Tracer, fn: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     args, kwargs = with_constants(fn, args, kwargs)
     arguments, path = bind(fn, args, kwargs), current()
     for hook in fn.pre_run_hooks:

@@ -1,23 +1,24 @@
 """Follows a function down every branch that its symbols allow, by running it once for each."""
 
 import contextlib
+import math
 import os
-import sys
-import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from ferrule.bundles.tracing import expressions
-from ferrule.bundles.tracing.expressions import FALSE, TRUE, Node, Values, apply, constant, evaluate, negation
+import torch
+
+from ferrule.bundles.tracing.requirements import Require
 from ferrule.bundles.tracing.sampling import Sampler
-from ferrule.bundles.tracing.statements import Block, Cases, First, Require, Result, Statement, is_refusal
-from ferrule.errors import ExportError, FerruleError
-
-if TYPE_CHECKING:
-    from ferrule.bundles.tracing.tracer import Tracer
+from ferrule.bundles.tracing.statements import Block, Cases, First, PathResult, Reserve, Statement, is_refusal
+from ferrule.errors import FerruleError
+from ferrule.symbolic import expressions, trace
+from ferrule.symbolic.expressions import FALSE, TRUE, WORKSPACE, Node, Values, apply, constant, evaluate, negation
+from ferrule.symbolic.proxies import SymbolicTensor
+from ferrule.symbolic.symbols import Symbol, node_of, value_of
+from ferrule.symbolic.trace import Inexpressible, Trace, package_of
 
 MAX_PATHS = 4096
 MAX_DEPTH = 100
@@ -25,29 +26,7 @@ _MOST_LISTED = 8
 _LONGEST_REASON = 600
 # A power of two is compiled in up to this many times the largest that an example has.
 _HEADROOM = 8
-OWN_PACKAGES = ("ferrule", "triton", "torch")
-
-_thread = threading.local()
-
-
-def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
-
-
-def frame_outside(packages: tuple[str, ...], frame: FrameType | None) -> FrameType | None:
-    """This frame, or the nearest of its callers."""
-    while frame and package_of(frame) in packages:
-        frame = frame.f_back
-    return frame
-
-
-class Inexpressible(BaseException):
-    """Python did something that C++ cannot repeat. The traced code's own `except Exception` must not hide that."""
-
-    def __init__(self, what: str, frame: FrameType | None = None) -> None:
-        if frame := frame_outside(OWN_PACKAGES, frame or sys._getframe(1)):
-            what += f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
-        super().__init__(what)
+WORKSPACE_ALIGNMENT = 256
 
 
 class _Refused(BaseException):
@@ -60,19 +39,20 @@ class _TooLarge(BaseException):
 
 class _Decision(NamedTuple):
     subject: Node
-    options: list[tuple[Node, Any]]  # conditions that exclude each other, with what each makes of the subject
+    options: list[tuple[Node, Any]]  # mutually exclusive conditions, each with the subject's value
     otherwise: Require | None  # None if they cover every case
     taken: int = 0
 
 
 @dataclass
 class Exploration:
-    """What all the paths of one function share."""
+    """The state that all paths of one function share."""
 
     examples: list[Values]
-    tracer: "Tracer"
-    launches: bool = True  # without them, it only finds what the function allocates and returns
-    calls: list[Any] = field(default_factory=list)  # and with what it calls kernels and operators
+    tracer: Any  # only carried here, for `interception` to find
+    intercept: Callable[..., Any]  # traces a call of an operator
+    launches: bool = True  # if False, only find the tensors that the function allocates and returns
+    calls: list[Any] = field(default_factory=list)  # if not `launches`, its calls of kernels and operators
     paths: int = 0
     sampler: Sampler = field(init=False)
 
@@ -80,25 +60,23 @@ class Exploration:
         self.sampler = Sampler(self.examples)
 
 
-class Path:
-    """One run. With a `guide`, it takes only the branches which that example takes, and requires them."""
+class Path(Trace):
+    """One run. With a `guide` example, it takes only that example's branches, and requires them."""
 
     def __init__(self, exploration: Exploration, conditions: list[Node], guide: Values | None = None) -> None:
+        super().__init__()
         self.exploration, self.conditions, self.guide = exploration, dict.fromkeys(conditions), guide
         self.workspace_end = constant(0)
         self.allocated: list[Any] = []
-        self.homes: dict[int, Any] = {}  # the addresses of those among them that the caller supplies
+        self.homes: dict[int, Any] = {}  # the addresses of the allocations that the caller supplies
         self.depth = 0
-        self.origin: object = None  # stands for one run of the function, with all that is explored aside from it
-        self.conversions: list[tuple[FrameType, int, Inexpressible]] = []  # see `Symbol.__index__`
-        self.made_text: Inexpressible | None = None  # see `Symbol.__format__`
         self._script: list[_Decision] = []
         self._decisions: list[_Decision] = []
         self._between: list[Block] = [[]]  # before, between and after the decisions that are not scripted
 
     @property
     def is_replaying(self) -> bool:
-        """Whether an earlier run has recorded what happens here."""
+        """Whether an earlier run has already recorded this part of the path."""
         return len(self._decisions) < len(self._script)
 
     def record(self, statement: Statement) -> None:
@@ -111,8 +89,28 @@ class Path:
         if not self.exploration.launches:
             self.exploration.calls.append(call)
 
+    def allocate(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
+        """A new tensor. It lies in the workspace, unless the function returns it."""
+        if (address := self.homes.get(len(self.allocated))) is None:
+            start = value_of(self.workspace_end)
+            blocks = (math.prod(shape) * dtype.itemsize + WORKSPACE_ALIGNMENT - 1) // WORKSPACE_ALIGNMENT
+            address, self.workspace_end = Symbol(WORKSPACE) + start, node_of(start + blocks * WORKSPACE_ALIGNMENT)
+            self.record(Reserve(self.workspace_end))
+        tensor = SymbolicTensor(address, shape, strides, dtype)
+        tensor.origin = self.origin
+        self.allocated.append(tensor)
+        return tensor
+
+    def fill(self, tensor: Any, value: Any) -> Any:
+        from ferrule.ops.copies import filled
+
+        return filled(tensor, value, out=tensor)
+
+    def intercept(self, table: Any, *call: Any) -> Any:
+        return self.exploration.intercept(table, *call)
+
     def examples(self) -> list[Values]:
-        """Those that come this way."""
+        """The examples that meet this path's conditions."""
         return [each for each in self.exploration.examples if all(evaluate(c, each) for c in self.conditions)]
 
     def _equalities(self) -> Values:
@@ -125,7 +123,7 @@ class Path:
         return known
 
     def known(self, node: Node) -> Any:
-        """Its value, if the branches so far fix that."""
+        """The node's value if the branches so far fix it, and otherwise None."""
         return node.value if node.is_constant else evaluate(node, self._equalities())
 
     def is_possible(self, condition: Node) -> bool:
@@ -173,7 +171,7 @@ class Path:
         return bool(self._decide(condition, make))
 
     def _seen(self, node: Node) -> list[Any]:
-        """Its values in the examples, or in those among them that agree with what is compiled in so far."""
+        """The node's values in the examples that agree with the constants so far or, if none does, in all."""
         fixed = {each: value for each, value in self._equalities().items() if each not in self.conditions}
         examples = self.exploration.examples
         agreeing = [each for each in examples if all(evaluate(k, each) == v for k, v in fixed.items())]
@@ -192,7 +190,7 @@ class Path:
         return None
 
     def pin(self, node: Node, name: str, *, as_in_examples: bool = False) -> Any:
-        """A value for it, with a path for each. Failing a short list, they are those of the examples."""
+        """A value for the node, with a path for each. Without a short list, the examples' values are used."""
         if (known := self.known(node)) is not None:
             return node.kind(known)
         if node.kind is bool and node.operands and not as_in_examples:
@@ -215,7 +213,7 @@ class Path:
         return self._decide(node, make)
 
     def branch(self, work: Callable[[], object], guide: Values | None = None) -> Block:
-        """Explores work that changes nothing for what follows it, so its branches do not multiply with those."""
+        """Explores work that does not affect the code after it, so that their branches add up and do not multiply."""
         start = Path(self.exploration, list(self.conditions), self.guide if guide is None else guide)
         start.workspace_end, start.depth = self.workspace_end, self.depth + len(self._decisions) // 4 + 1
         start.origin = self.origin
@@ -235,7 +233,7 @@ class Path:
         def fold(block: Block) -> Node:
             value = default
             for statement in reversed(block):
-                if isinstance(statement, Result):
+                if isinstance(statement, PathResult):
                     value = statement.value
                 elif isinstance(statement, Require):
                     value = apply("select", statement.condition, value, default)
@@ -245,11 +243,11 @@ class Path:
             return value
 
         with self.unguided():
-            return expressions.without_division_by_zero(fold(self.branch(lambda: current().record(Result(work())))))
+            return expressions.without_division_by_zero(fold(self.branch(lambda: current().record(PathResult(work())))))
 
     @contextlib.contextmanager
     def unguided(self) -> Iterator[None]:
-        """For branches that need no more binaries, and so may as well all be taken."""
+        """Ignores the guide, for branches that need no more binaries and so may all be taken."""
         guide, self.guide = self.guide, None
         try:
             yield
@@ -261,10 +259,10 @@ class Path:
         self.exploration.paths += 1
         if self.exploration.paths > MAX_PATHS:
             raise _TooLarge(f"its arguments lead down more than {MAX_PATHS} paths. Assert what rules some out")
-        before, _thread.path = active(), self
         try:
             try:
-                yield
+                with self.activated():
+                    yield
             finally:
                 if self.conversions:
                     raise self.conversions[0][2]
@@ -274,11 +272,9 @@ class Path:
             self._between[-1].append(Require(FALSE, f"C++ cannot follow it: {error}", is_limit=True))
         except Exception as error:
             self._between[-1].append(Require(FALSE, _raised(error), cause=error))
-        finally:
-            _thread.path = before
 
     def explore(self, work: Callable[[], object], script: list[_Decision] | None = None) -> Block:
-        """This path is where every run starts, and is not itself changed."""
+        """Explores every path through `work`. Each run starts from a copy of this path."""
         run = Path(self.exploration, list(self.conditions), self.guide)
         run.workspace_end, run.depth, run._script = self.workspace_end, self.depth, script or []
         run.origin = self.origin or object()
@@ -303,7 +299,7 @@ def _none_of(conditions: list[Node]) -> Node:
 
 
 def _raised(error: Exception) -> str:
-    """A bare `assert` says nothing, so its place has to."""
+    """The text of an error. A bare `assert` has no message, so its file and line are given."""
     steps = list(traceback.walk_tb(error.__traceback__))
     if any(package_of(frame) == "triton" and frame.f_code.co_name == "run" for frame, _ in steps):
         return "it uses a kernel's `run` or `warmup`, or a `kernel[grid]` made earlier. Write `kernel[grid](...)`"
@@ -326,13 +322,11 @@ def _joined(decision: _Decision, blocks: list[Block]) -> Block:
 
 
 def active() -> Path | None:
-    return getattr(_thread, "path", None)
+    return found if isinstance(found := trace.active(), Path) else None
 
 
 def current() -> Path:
-    if (path := active()) is None:
-        raise ExportError("A value from an export's tracing was kept, by a cache perhaps, and is used outside it.")
-    return path
+    return cast(Path, trace.current())
 
 
 def explore(work: Callable[[], object], exploration: Exploration, assumed: list[Node], guide: Values | None) -> Block:

@@ -1,11 +1,11 @@
-"""What a traced function asks torch or Triton about its GPU. The target answers, and not this machine."""
+"""Answers a traced function's device queries to torch or Triton, from the target and not from this machine."""
 
 from types import SimpleNamespace
 from typing import Any
 
-from ferrule.bundles.tracing.paths import Inexpressible
-from ferrule.bundles.tracing.tensors import DEVICE
 from ferrule.bundles.tracing.tracer import Tracer
+from ferrule.symbolic.proxies import DEVICE
+from ferrule.symbolic.trace import Inexpressible
 
 
 class _Answers:

@@ -6,7 +6,7 @@ A wrong "no" only leaves a call without a variant, since every branch that is le
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ferrule.bundles.tracing.expressions import Node, Values, evaluate, parts
+from ferrule.symbolic.expressions import Node, Values, evaluate, parts
 
 _NEAR_POWERS = [(times << power) + step for power in range(7, 41) for times in (2, 3) for step in (-1, 0, 1)]
 _USUAL = (*range(1, 194), *_NEAR_POWERS, 0, -1, -2, -16)
@@ -41,7 +41,7 @@ class Sampler:
         return condition.subject.kind is float or any(self._witnesses(condition.subject, [*given, condition]))
 
     def values(self, node: Node, given: Iterable[Node]) -> set[int] | None:
-        """Those that it takes for a positive subject. None if they cannot be listed."""
+        """The values that the node takes for a positive subject. None if they cannot be listed."""
         if node.subject is None or float in (node.kind, node.subject.kind):
             return None
         trials = self._witnesses(subject := node.subject, given)

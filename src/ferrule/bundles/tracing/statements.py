@@ -1,24 +1,11 @@
-"""What tracing leaves: a tree of conditions with launches at its leaves."""
+"""The result of tracing: a tree of conditions with launches at its leaves."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from ferrule.bundles.tracing.expressions import FALSE, Node, Values, evaluate
-
-if TYPE_CHECKING:
-    from ferrule.bundles.tracing.binaries import Binary
-
-
-@dataclass(frozen=True)
-class Require:
-    """Unless the condition holds, the block refuses the call."""
-
-    condition: Node
-    why: str = ""  # empty where a later alternative has the last word
-    shown: Node | None = None  # an integer to name beside the reason
-    is_limit: bool = False  # Python would have run such a call
-    cause: BaseException | None = None
+from ferrule.bundles.tracing.launch_records import Binary
+from ferrule.bundles.tracing.requirements import Require
+from ferrule.symbolic.expressions import FALSE, Node, Values, evaluate
 
 
 @dataclass(frozen=True)
@@ -41,18 +28,18 @@ class Reserve:
 
 
 @dataclass(frozen=True)
-class Launch:
-    binary: "Binary"
+class BinaryLaunch:
+    binary: Binary
     grid: tuple[Node, ...]
     words: tuple[Node, ...]
 
 
 @dataclass(frozen=True)
-class Result:
+class PathResult:
     value: Node
 
 
-Statement = Require | Cases | First | Reserve | Launch | Result
+Statement = Require | Cases | First | Reserve | BinaryLaunch | PathResult
 Block = list[Statement]
 
 
@@ -69,12 +56,12 @@ def statements(block: Block) -> Iterator[Statement]:
 
 
 def refusal_of(block: Block, example: Values) -> Require | None:
-    """What stops this call, if anything. A binary that is still being compiled does not."""
+    """The requirement that refuses this call, or None. A binary that is still compiling refuses nothing."""
     for statement in block:
         refusal = None
         if isinstance(statement, Require) and not evaluate(statement.condition, example):
             refusal = statement
-        elif isinstance(statement, Launch):
+        elif isinstance(statement, BinaryLaunch):
             refusal = statement.binary.refusal
         elif isinstance(statement, Cases):
             refusal = refusal_of(next(inner for when, inner in statement.cases if evaluate(when, example)), example)

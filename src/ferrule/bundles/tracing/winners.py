@@ -6,18 +6,19 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ferrule.bundles.tracing.expressions import Node, apply
-from ferrule.bundles.tracing.launches import mapped
-from ferrule.bundles.tracing.symbols import Symbol, is_symbol, node_of, real, select
 from ferrule.store.records import Problem
-from ferrule.tune import buckets, neighbours
+from ferrule.symbolic.expressions import Node, apply
+from ferrule.symbolic.symbols import Symbol, is_symbol, mapped, node_of, real, select
+from ferrule.tune import buckets, distances
 from ferrule.tune.buckets import Strategy
-from ferrule.tune.neighbours import Neighbours
+from ferrule.tune.call import Call
+from ferrule.tune.family_cache import FamilyCache
+from ferrule.tune.tuning_key import fixes_sizes
 
 
 class Nearest(NamedTuple):
     configs: list[str]
-    place: Node  # among those, or -1
+    place: Node  # an index into `configs`, or -1
     distance: Node
 
 
@@ -43,37 +44,38 @@ def _gap(ours: Any, theirs: Any) -> Any:
     if isinstance(ours, tuple) and isinstance(theirs, tuple | list) and len(ours) == len(theirs):
         return sum(map(_gap, ours, theirs))
     if not is_symbol(ours):
-        return 0.0 if ours == theirs else neighbours.gap(ours, theirs)
+        return 0.0 if ours == theirs else distances.gap(ours, theirs)
     if not buckets.is_finite_number(theirs):
-        return neighbours.FAR
+        return distances.FAR
     apart = abs(Symbol(apply("real_asinh", real(ours.node))) - math.asinh(theirs)) * (1 / math.log(2))
     return select(ours == theirs, 0.0, apart)
 
 
 def _candidates(
-    known: Neighbours, problem: Problem, varying: Collection[str], allowed: Collection[str]
+    known: FamilyCache, problem: Problem, varying: Collection[str], allowed: Collection[str], call: Call
 ) -> list[tuple[float, Problem, str]]:
-    """Each with the part of its distance that no call changes, in the order in which ties are settled."""
+    """(distance, problem, config) rows in tie-break order. The distance covers only values that no call changes."""
     rows = []
-    for other, winner in known.nearest(problem):
-        if winner.config in allowed and winner.config not in known.fatal:
-            fixed = (pair for name, pair in neighbours.differences(problem, other).items() if name not in varying)
-            rows.append((math.fsum(neighbours.gap(*pair) for pair in fixed), other, winner.config))
+    for other, winner in known.winners.items():
+        exact = other.constants == problem.constants and fixes_sizes(other, call.fn, call.arguments)
+        if winner.config in allowed and known.may_serve(other, winner, exact=exact):
+            fixed = (pair for name, pair in distances.differences(problem, other).items() if name not in varying)
+            rows.append((math.fsum(distances.gap(*pair) for pair in fixed), other, winner.config))
     least = min((distance for distance, _, _ in rows), default=0.0)
-    near = (row for row in rows if row[0] < least + neighbours.FAR)
+    near = (row for row in rows if row[0] < least + distances.FAR)
     return sorted(near, key=lambda row: ((row[1].constants, row[1].subset) != (problem.constants, ""), row[1].key))
 
 
-def nearest(known: Neighbours, problem: Problem, key: dict[str, Any], allowed: Collection[str]) -> Nearest:
-    """`key` has the values that are symbols, and `problem` the rest."""
-    rows = _candidates(known, problem, key, allowed)
+def nearest(known: FamilyCache, problem: Problem, key: dict[str, Any], allowed: Collection[str], call: Call) -> Nearest:
+    """`key` has the values that are symbols, and `problem` the rest. Of the call's arguments, only the types count."""
+    rows = _candidates(known, problem, key, allowed, call)
     configs, place, least = list(dict.fromkeys(config for _, _, config in rows)), -1, math.inf
     for distance, other, config in rows:
         theirs, rounding = json.loads(other.key), json.loads(other.buckets)
         for name, value in key.items():
-            ours = bucketed(buckets.log, value) if neighbours.is_log(rounding.get(name)) else value
+            ours = bucketed(buckets.log, value) if distances.is_log(rounding.get(name)) else value
             distance += _gap(ours, theirs.get(name))
-        if config in known.suspects:  # it was wrong for some key, so it serves only its own
+        if not known.rule.trusts(config):  # wrong for some key, so it serves only its own key
             distance = select(distance == 0, 0.0, math.inf)
         place = select(distance < least, configs.index(config), place)
         least = select(distance < least, distance, least)

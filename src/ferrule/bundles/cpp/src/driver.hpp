@@ -20,7 +20,7 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-// Each with its parameters. All return a status.
+// The driver functions and their parameters. All return a status.
 #define FERRULE_DRIVER(X)                                                                                              \
   X(cuInit, unsigned) X(cuDriverGetVersion, int*) X(cuGetErrorString, int, const char**) X(cuDeviceGet, int*, int)     \
   X(cuDeviceGetName, char*, int, int) X(cuDeviceGetAttribute, int*, int, int) X(cuDevicePrimaryCtxRetain, void**, int) \

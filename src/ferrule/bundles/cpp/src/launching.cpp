@@ -54,7 +54,7 @@ __attribute__((noinline)) int encode(const ferrule_parameter& form, const Word* 
   return code;
 }
 
-// Encoding takes as long as the rest of a call's own work, and weights and static buffers come again and again.
+// A cache of tensor maps. Encoding one doubles a call's own work, and weights and static buffers come again and again.
 struct Maps {
   struct Slot {
     TensorMap map;

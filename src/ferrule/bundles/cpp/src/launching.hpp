@@ -6,7 +6,7 @@
 
 namespace ferrule {
 
-// The context is current. It changes the planned words.
+// The context must be current. Overwrites the planned words.
 ferrule_status launch(const Driver& cuda, const ferrule_record& record, Plan::Launch& planned, void* stream);
 
 }  // namespace ferrule

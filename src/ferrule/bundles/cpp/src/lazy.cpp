@@ -77,7 +77,7 @@ void stop_at_exit() {
   });
 }
 
-// Its kind, its word, its element type, and its sizes and strides as bytes.
+// An argument as a Python tuple: its kind, its word, its element type, and its sizes and strides as bytes.
 PyObject* described(const Argument& argument) {
   const ferrule_tensor& view = argument.view;
   const Py_ssize_t bytes = view.rank * sizeof(Word);
@@ -87,7 +87,7 @@ PyObject* described(const Argument& argument) {
                        text(view.strides), bytes);
 }
 
-// Returns the end of what it wrote, or null if the argument does not suit the parameter.
+// Writes an argument's input words. Returns their end, or null if the argument does not suit the parameter.
 Word* put(const Signature& parameter, const Argument& argument, Word* next) {
   const ferrule_tensor& view = argument.view;
   if (parameter.is_tensor) {

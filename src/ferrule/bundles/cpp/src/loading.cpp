@@ -34,7 +34,7 @@ uint32_t crc32_of(const unsigned char* bytes, int64_t size) {
   return ~crc;
 }
 
-// The target that was tuned for this model, or else the first of its architecture. A newer one is not compatible.
+// Picks the target tuned for this model, or else the first of its architecture. A newer one is not compatible.
 ferrule_status describe(const Bundle& bundle, Loaded& loaded) {
   const Driver& cuda = driver();
   char name[256] = "";

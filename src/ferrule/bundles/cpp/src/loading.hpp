@@ -1,4 +1,4 @@
-// Contexts, and what a bundle has loaded in each.
+// CUDA contexts, and the binaries that a bundle has loaded in each.
 #pragma once
 
 #include <atomic>
@@ -22,7 +22,7 @@ class Context {
 
   const Driver& cuda = driver();
   ferrule_status status = FERRULE_OK;
-  unsigned long long id = 0;  // unlike its address, never used again
+  unsigned long long id = 0;  // unlike the context's address, never reused
 
  private:
   void enter(const ferrule_queue& queue);
@@ -44,7 +44,7 @@ inline Loaded* find_loaded(Bundle& bundle, const Context& context) {
   return each;
 }
 
-// These do nothing if another thread has been first.
+// These do nothing if another thread has already done the work.
 FERRULE_RARE ferrule_status add_loaded(Bundle& bundle, const Context& context, Loaded*& found);
 FERRULE_RARE ferrule_status load(const Bundle& bundle, Loaded& loaded, Word record, void*& function);
 

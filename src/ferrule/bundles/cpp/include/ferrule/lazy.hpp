@@ -30,7 +30,7 @@ FERRULE_ELEMENT(float8_e4m3fnuz, float8_e4m3fnuz) FERRULE_ELEMENT(float8_e5m2, f
 FERRULE_ELEMENT(float8_e5m2fnuz, float8_e5m2fnuz) FERRULE_ELEMENT(float8_e8m0fnu, float8_e8m0fnu)
 #undef FERRULE_ELEMENT
 
-// Quicker to compare than the name.
+// A hash of a type's name, which is quicker to compare.
 constexpr uint32_t code_of(const char* name, uint32_t so_far = 0) {
   return *name ? code_of(name + 1, so_far * 131 + uint32_t(*name)) : so_far;
 }
@@ -67,7 +67,7 @@ struct Argument {
 
 class Kernel {
  public:
-  // Takes what the exported function of this name would. Returns the record of its last launch, or null.
+  // Takes the arguments of the exported function of this name. Returns the record of its last launch, or null.
   template <class... Arguments>
   const Record* operator()(const Queue& queue, const Arguments&... arguments) {
     const Argument given[] = {Argument(arguments)..., Argument(0)};
@@ -89,8 +89,8 @@ class Module {
  public:
   explicit Module(std::string name) : name_(std::move(name)) {}
 
-  // Imports it, and returns once its kernels have begun to compile on the queue's device. Again, it does nothing.
-  // If the host has not started Python, this does, and leaves the GIL free.
+  // Imports the module, and returns once its kernels have begun to compile on the queue's device. A second call does
+  // nothing. If the host has not started Python, this starts it, and leaves the GIL free.
   void start(const Queue& queue = {});
 
   // Starts the module if need be. The reference lasts as long as the module.

@@ -1,4 +1,4 @@
-// What generated code and the runtime share. Programs that only call exported functions do not need it.
+// The types that generated code and the runtime share. Programs that only call exported functions do not need them.
 #pragma once
 
 #include <algorithm>
@@ -7,14 +7,14 @@
 
 #include "runtime.h"
 
-// Each with its number of operands, in the order of OPERATIONS in tracing/expressions.py.
+// Each with its number of operands, in the order of OPERATIONS in symbolic/expressions.py.
 #define FERRULE_OPERATIONS(X)                                                                                          \
   X(add, 2) X(subtract, 2) X(multiply, 2) X(divide, 2) X(modulo, 2) X(bit_and, 2) X(bit_or, 2) X(bit_xor, 2)           \
   X(shift_left, 2) X(shift_right, 2) X(bit_length, 1) X(reciprocal, 1) X(equal, 2) X(less, 2) X(select, 3)             \
   X(to_real, 1) X(floor, 1) X(real_add, 2) X(real_subtract, 2) X(real_multiply, 2) X(real_divide, 2)                   \
   X(real_power, 2) X(real_abs, 1) X(real_asinh, 1) X(real_equal, 2) X(real_less, 2)
 
-// A call runs between two of the driver's, which leave little of it in the caches. So its code should be short.
+// A call runs between two driver calls, which evict most of its code from the caches. So that code should be short.
 #define FERRULE_INLINE inline __attribute__((always_inline))
 #define FERRULE_RARE __attribute__((cold))
 
@@ -102,7 +102,7 @@ struct Plan : Arithmetic {
     Word workspace = 0;
   };
 
-  // With as much room as its program says.
+  // The arrays have the sizes that the program's `most_launches` and `most_words` ask for.
   Plan(Launch* launches, Word* words) : launches(launches), words(words) {}
 
   FERRULE_RARE bool refuse(const char* reason) { return why = reason, is_shown = false, false; }
@@ -111,7 +111,7 @@ struct Plan : Arithmetic {
   }
   void reserve(Word end) { used.workspace = std::max(used.workspace, end); }
 
-  // Returns where its words go.
+  // Adds a launch, and returns the address for its parameter words.
   FERRULE_INLINE Word* launch(Word record, Word x, Word y, Word z, int count) {
     Word* room = words + used.words;
     launches[used.launches++] = {record, {x, y, z}, room, count, nullptr, {}};
@@ -124,7 +124,7 @@ struct Plan : Arithmetic {
     ((*room++ = given), ...);
   }
 
-  // One alternative among several. If it refuses, it leaves only its reason behind.
+  // Tries one of several alternatives. If it refuses, the plan is rolled back and only the reason is kept.
   template <class Alternative>
   FERRULE_INLINE bool attempt(Alternative&& alternative) {
     Progress before = used;

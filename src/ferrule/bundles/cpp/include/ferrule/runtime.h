@@ -48,7 +48,7 @@ typedef enum ferrule_type {
   FERRULE_U64, FERRULE_FP16, FERRULE_BF16, FERRULE_FP32, FERRULE_FP64, FERRULE_DESCRIPTOR
 } ferrule_type;
 
-/* A parameter of a binary. All but the type describe a descriptor. */
+/* A parameter of a binary. Every field but `type` is for descriptors. */
 typedef struct ferrule_parameter {
   int32_t type, rank, may_round, mapped, mends, swizzle, element_size, element_type, box[5];
 } ferrule_parameter;

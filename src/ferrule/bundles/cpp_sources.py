@@ -9,30 +9,10 @@ from typing import Any
 from ferrule.bundles.native import ABI, form_fields
 from ferrule.bundles.parameters import ELEMENTS, NUMBERS, RUNTIME_INPUTS, Parameter
 from ferrule.bundles.programs import read_once, size_of
-from ferrule.errors import ExportError
 
 RUNTIME = Path(__file__).parent / "cpp"
 _ONLY_FOR_LAZY_HOSTS = ("lazy.hpp", "lazy.cpp", "FerruleConfig.cmake")
 _LONGEST_INLINE = 100
-_KEYWORDS = """
-    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
-    co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
-    double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable
-    namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
-    requires return short signed sizeof static static_assert static_cast struct switch template this thread_local throw
-    true try typedef typeid typename union unsigned using virtual void volatile wchar_t while xor xor_eq
-"""
-_RESERVED = {*_KEYWORDS.split(), "NULL", "assert", "errno", "ferrule", "linux", "main", "preload", "std", "unix"}
-_RESERVED |= {*NUMBERS.values(), *ELEMENTS.values()}
-
-
-def is_usable(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z_]\w{0,199}", name, re.ASCII)) and name not in _RESERVED
-
-
-def check_name(name: object, what: str, advice: str) -> None:
-    if not is_usable(name):
-        raise ExportError(f"{name!r} cannot name {what} in C++: it is reserved, or no ASCII identifier. {advice}")
 
 
 def _quoted(text: str) -> str:
@@ -42,7 +22,7 @@ def _quoted(text: str) -> str:
 
 
 def _identifiers(parameters: list[Parameter]) -> list[str]:
-    """Each ends in an underscore, since the program may have a macro such as N."""
+    """The parameters' C++ names. Each ends in an underscore, since the program may have a macro such as N."""
     names: list[str] = []
     for parameter in parameters:
         name = re.sub(r"[^A-Za-z0-9]+", "_", parameter.name).strip("_")
@@ -119,7 +99,7 @@ def _function(described: dict[str, Any]) -> dict[str, Any]:
 
 
 def files_of(name: str, contents: dict[str, Any]) -> dict[str, bytes]:
-    """By their paths in the bundle."""
+    """The contents of a bundle's source files, by path."""
     import jinja2
 
     environment = jinja2.Environment(

@@ -4,11 +4,11 @@ import zlib
 from hashlib import sha256
 from typing import Any
 
-from ferrule.bundles.tracing.expressions import FALSE
-from ferrule.bundles.tracing.statements import Require
+from ferrule.bundles.tracing.requirements import Require
 from ferrule.compiler.compilation import Compilation
 from ferrule.errors import summarize
-from ferrule.triton_api import CompiledKernel, OutOfResources, loading
+from ferrule.symbolic.expressions import FALSE
+from ferrule.triton_api import CompiledKernel, OutOfResources, binary_loader
 from ferrule.triton_api.binaries import Request
 
 
@@ -24,13 +24,13 @@ class Binary:
             self._compilation = Compilation(self._request)
 
     def pause(self) -> None:
-        """Give up its place in the workers' queue."""
+        """Takes the compile out of the workers' queue."""
         compilation, self._compilation = self._compilation, None
         if compilation:
             compilation.abandon()
 
     def finish(self) -> None:
-        """A binary that cannot be had refuses the calls that come to it."""
+        """Waits for the compile. A binary that fails to compile refuses the calls that reach it."""
         self.start()
         if compilation := self._compilation:
             try:
@@ -46,7 +46,7 @@ class Binary:
     def _checked(self, compiled: CompiledKernel | None) -> CompiledKernel:
         if compiled is None:
             raise RuntimeError("a jit_cache_hook vetoed it")
-        loading.check_exportable(compiled)
+        binary_loader.check_exportable(compiled)
         if self._shared_memory and compiled.metadata.shared > self._shared_memory:
             raise OutOfResources(compiled.metadata.shared, self._shared_memory, "shared memory")
         return compiled
@@ -57,7 +57,7 @@ class Binary:
         return bytes(self._compiled.kernel)
 
     def record(self) -> dict[str, Any]:
-        """As in a manifest. docs/bundles.md has the fields."""
+        """The launch record, as in a manifest. docs/bundles.md has the fields."""
         assert self._compiled
         digest = sha256(self.image).hexdigest()
         file = {"binary": f"binaries/{digest[:24]}.cubin", "size": len(self.image), "sha256": digest}
@@ -65,5 +65,5 @@ class Binary:
             **file,
             "crc32": zlib.crc32(self.image),
             "config": self.config,
-            **loading.portable_record(self._compiled),
+            **binary_loader.portable_record(self._compiled),
         }
