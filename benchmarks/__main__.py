@@ -14,6 +14,7 @@ from ferrule.errors import SettingError
 SUITES = (
     "launch",
     "tuning",
+    "calls",
     "pointwise",
     "reductions",
     "models",

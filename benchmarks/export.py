@@ -20,7 +20,7 @@ import triton
 import ferrule
 from benchmarks.host import CALLS, Burst, burst_medians, repeat
 from benchmarks.session import Session
-from ferrule.bundles.sources import RUNTIME
+from ferrule.bundles.cpp_sources import RUNTIME
 
 _WAYS = ("bundle", "lazy", "floor")  # as in export.cpp
 _built = SimpleNamespace()

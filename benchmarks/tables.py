@@ -72,7 +72,6 @@ def _section(results: dict) -> str:
     blocks = ["{gpu}, torch {torch}, Triton {triton}, commit `{commit}`.".format(**results)]
     for unit in dict.fromkeys(row["unit"] for row in results["rows"]):
         blocks.append(_table([row for row in results["rows"] if row["unit"] == unit]))
-    blocks += [f"{subject}: {text}." for subject, text in results.get("notes", {}).items()]
     return "\n\n".join(blocks)
 
 

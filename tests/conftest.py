@@ -42,7 +42,7 @@ def private_environment(tmp_path_factory):
         base = tmp_path_factory.getbasetemp()
         shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
         patch.setenv("TRITON_CACHE_DIR", str(shared / "triton"))
-        # Only the interpreter tests the Triton kernels of generated operators.
+        # Only the interpreter tests the Triton kernels of generated operators, matmul and quantizing.
         patch.setenv("FERRULE_CPU_BACKEND", "interpreter")
         with ferrule.settings(cpu_backend="interpreter"):
             yield

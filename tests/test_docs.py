@@ -101,9 +101,9 @@ def test_every_setting_has_its_row():
 @pytest.mark.parametrize(
     ("row", "module"),
     [
-        ("The tuning database", "store.schema"),
+        ("The tuning database", "store.tables"),
         ("`ferrule results`", "store.exchange"),
-        ("`ferrule workload`", "fleet.workload"),
+        ("`ferrule workload`", "workloads.workload"),
         ("`ferrule bundle`", "bundles.manifest"),
         ("`ferrule profile`", "cli.profile"),
     ],

@@ -63,7 +63,7 @@ def test_importing_and_decorating_open_nothing(run_python, cache_dir):
         before, opened = held(), []
         sys.addaudithook(audit)
         from ferrule import Space, autotune, jit, patch
-        assert not {"ferrule.generate", "ferrule.math", "ferrule.ops", "ferrule.fleet"} & set(sys.modules)
+        assert not {"ferrule.codegen", "ferrule.math", "ferrule.ops", "ferrule.workloads"} & set(sys.modules)
         from ferrule import *
         import ferrule.attention, ferrule.compat
 

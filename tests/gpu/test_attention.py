@@ -5,8 +5,9 @@ import torch
 
 import ferrule
 from ferrule import attention
-from ferrule.attention import tiling
-from tests.attention import helpers, serving
+from ferrule.attention import kernel_configs, resources
+from ferrule.cli.families import back_ends
+from tests.attention import helpers, huge, serving
 from tests.attention.cases import BRAIN, E4M3, Batch, Case, check, modes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
@@ -30,7 +31,7 @@ HOPPER = {
 
 @pytest.fixture
 def hopper():
-    if "hopper" not in attention.choice.choose.supported():
+    if "hopper" not in attention.backend_choice.choose.supported():
         pytest.skip("needs sm_90")
 
 
@@ -49,6 +50,52 @@ def test_the_widest_heads(case):
     check(case, "triton", "cuda")
 
 
+@pytest.mark.parametrize("backend", ["hopper", "triton", "torch"])
+@pytest.mark.parametrize("name", ["causal", "192 and 128, a window", "256, a cap", "ALiBi, one long request", "MLA"])
+def test_huge_scores(name, backend, request):
+    """Whole and in unequal splits. The options are those of `test_hopper`, whose binaries serve again."""
+    if backend == "hopper":
+        request.getfixturevalue("hopper")
+    case = HOPPER[name].but(scales=(1.0, 1.0, 1.0), lengths=((1 if name == "MLA" else 70, 1100),))
+    for pages in (10_000, 512 // case.page):
+        # In smaller scores, ALiBi's biases would still count.
+        for score in (1e15, -1e15) if case.positions == "ALIBI" else huge.SCORES:
+            huge.equal_scores(case.but(split=pages, cap=case.cap and 0.7), score, backend, "cuda")
+        if name == "causal":
+            huge.mixed_scores(case.but(split=pages), backend, "cuda")
+
+
+def test_huge_scores_in_decoding_and_merges():
+    case = MODES["decode, float32"].but(lengths=((1, 81),), split=20)
+    huge.neighbouring_scores(case, "triton", "cuda")
+    for score in huge.SCORES:
+        huge.equal_scores(case, score, "triton", "cuda")
+        huge.merging(score, "triton", "cuda")
+
+
+@pytest.mark.parametrize("settings", [{"mode": "deterministic"}, {"batch_invariant": True}, {"mode": "tune"}], ids=str)
+def test_a_config_that_is_too_large_is_passed_over(settings, monkeypatch):
+    """Without the estimate, MLA's first config needs more shared memory than any GPU has."""
+    monkeypatch.setattr(resources, "is_promising", lambda *_: True)
+    with ferrule.settings(**settings):
+        check(LATENT.but(lengths=((1, 700),), heads=(64, 1), page=8), "triton", "cuda")
+    assert kernel_configs.tuned_attend.best_config is not kernel_configs._CONFIGS[64][0]
+
+
+@pytest.mark.parametrize("case", [LARGE, LARGE.but(kind="ragged", dims=(256, 256))], ids=lambda case: case.kind)
+def test_the_smallest_config(case, monkeypatch):
+    monkeypatch.setattr(resources, "is_promising", lambda *_: False)
+    check(case, "triton", "cuda")
+    assert kernel_configs.tuned_attend.best_config.num_stages == 1
+
+
+def test_doctor_names_the_back_end_that_prefill_gets():
+    batch, lines = Batch(LARGE.but(lengths=((300, 300),)), "cuda"), back_ends(ferrule.device())
+    table = [line.split() for line in lines]
+    assert ["attention,", "prefill", batch.plan(batch.wrapper()).resolved_backend] in table
+    assert ["generated,", "GPU", "triton"] in table
+
+
 def test_the_torch_back_end():
     for case in MODES.values():
         check(case, "torch", "cuda")
@@ -61,10 +108,10 @@ def test_a_tuned_call_guards_only_what_it_writes(case):
     """The tuner warns of a config that disagrees, and of copies past the budget, as that of the cache would be."""
     batch = Batch(case, "cuda", pages=20_000)
     wrapper = batch.plan(batch.wrapper(backend="triton"))
-    tiling.tuned_attend.cache.clear()
+    kernel_configs.tuned_attend.cache.clear()
     with ferrule.settings(snapshot_budget=64 << 20, host_snapshot_budget=0):
         batch.require(*batch.run(wrapper))
-    assert len(tiling.tuned_attend.configs_timings) > 1
+    assert len(kernel_configs.tuned_attend.configs_timings) > 1
 
 
 def test_what_hopper_cannot_take_at_run_time(hopper):
@@ -162,15 +209,36 @@ def test_inductor():
 
 def test_the_small_operations():
     helpers.merging("cuda", "auto")
-    helpers.turning("cuda", "auto")
-    helpers.turning("cuda", "auto", 12, True)
+    helpers.rotary("cuda", "auto")
+    helpers.rotary("cuda", "auto", 12, True)
     for changes in helpers.APPENDS:
         helpers.appending("cuda", "auto", **changes)
 
 
+@pytest.mark.parametrize(("request_", "position", "page"), [(0, 4, 1), (1, 0, 1), (0, 0, 2)])
+def test_appending_a_token_with_no_page_fails_an_assertion(request_, position, page, run_python):
+    """In a process of its own, whose context the assertion ruins."""
+    source = f"""
+        import torch
+        from ferrule import attention
+
+        torch.set_default_device("cuda")
+        cache, token = torch.zeros(2, 2, 4, 1, 8), torch.ones(1, 1, 8)
+        table = torch.tensor([{page}]), torch.tensor([0, 1]), torch.tensor([4])
+        for request in (-1, {request_}):
+            indices = torch.tensor([request]), torch.tensor([{position}])
+            attention.append_paged_kv_cache(token, token, *indices, cache, *table)
+            print("request", request, "wrote", cache.count_nonzero().item(), flush=True)
+    """
+    done = run_python(source, check=False)
+    assert done.returncode and "device-side assert" in done.stderr
+    assert "request -1 wrote 0" in done.stdout and done.stdout.count("wrote") == 1
+    assert "an appended token has no page" in done.stdout + done.stderr
+
+
 # FlashInfer builds a library for each dtype, head dim and kind of score, so these share few.
 PLAIN = LARGE.but(lengths=((300, 300), (1, 3000), (40, 77)))
-TURNED = PLAIN.but(dims=(64, 64), dtype=torch.float16, positions="ROPE_LLAMA", rope=(2.0, 5e5), window=200, cap=5.0)
+ROTATED = PLAIN.but(dims=(64, 64), dtype=torch.float16, positions="ROPE_LLAMA", rope=(2.0, 5e5), window=200, cap=5.0)
 BIASED = PLAIN.but(dims=(64, 64), dtype=torch.float16, positions="ALIBI", kv_dtype=E4M3, scales=(1.5, 0.5, 2.0))
 DECODING = {"kind": "decode", "lengths": ((1, 3000), (1, 77))}
 SHARED = {
@@ -180,8 +248,8 @@ SHARED = {
     "a bool mask": PLAIN.but(mask="bool"),
     "a packed mask": PLAIN.but(mask="packed", lengths=((40, 77),)),
     "items": PLAIN.but(mask="items", lengths=((300, 300), (77, 77))),
-    "RoPE, a window and a cap": TURNED,
-    "the same in decoding": TURNED.but(**DECODING),
+    "RoPE, a window and a cap": ROTATED,
+    "the same in decoding": ROTATED.but(**DECODING),
     "ALiBi and FP8": BIASED,
     "ALiBi and FP8 in decoding": BIASED.but(**DECODING),
     "MLA": LATENT.but(lengths=((2, 3000), (1, 77)), mask="causal"),

@@ -12,7 +12,7 @@ import triton
 
 import ferrule
 from examples.export import kernels as example
-from ferrule.hardware.devices import default_device
+from ferrule.hardware.runtime import default_device
 from ferrule.triton_api import assembler
 from tests.bundles import cases, kernels
 from tests.bundles.compiled import compile_bundle
@@ -49,6 +49,21 @@ def test_operators_and_tuned_products_give_pythons_bits(case, tmp_path):
                 torch.testing.assert_close(
                     found, wanted, rtol=2e-3 * loose, atol=2e-2 * loose, msg=lambda m, n=number: f"call {n}: {m}"
                 )
+
+
+@pytest.mark.parametrize("case", [*cases.OTHERS, cases.long_rows])
+def test_reductions_quantizing_and_attention_give_pythons_values(case, tmp_path):
+    """The example and its like have Python's bits. A fallback plan may sum in another order."""
+    function, calls = case(new)
+    function(*calls[0])
+    _, bundles = both_ways({"call": ferrule.Example(function, *calls[0])}, tmp_path / "bundle")
+    for number, arguments in enumerate(calls):
+        expected, tolerance = cases.results_of(function, arguments), 1e-4 * (number > 1)
+        for bundle in bundles:
+            outputs = [torch.full(each.shape, 77.0, device="cuda").to(each.dtype) for each in expected]
+            bundle.call(*cases.flat(arguments), *outputs)
+            for found, wanted in zip(outputs, expected, strict=True):
+                torch.testing.assert_close(found.double(), wanted.double(), rtol=tolerance, atol=tolerance)
 
 
 def halves(count, state):

@@ -11,10 +11,10 @@ import torch
 import triton
 
 import ferrule
-from ferrule.fleet.profiler import Profiler
 from ferrule.launch import activity
-from tests.fleet.conftest import file, recording  # noqa: F401
-from tests.fleet.test_offline import record_armed, statuses, tune
+from ferrule.workloads.profiler import Profiler
+from tests.workloads.conftest import file, recording  # noqa: F401
+from tests.workloads.test_offline import record_armed, statuses, tune
 
 pytestmark = pytest.mark.gpu
 PROGRAMS = Path(__file__).with_name("programs")
@@ -57,7 +57,7 @@ def test_tune_survives_a_config_that_overruns_and_one_that_never_ends(recording,
     assert statuses(cache_dir) == {8: "timed", 16: "fatal", 32: "fatal", 64: "timed"}
     server = f"""
         import torch
-        from tests.fleet.kernels import cover, troubled
+        from tests.workloads.kernels import cover, troubled
 
         x, out = torch.rand(200, device="cuda"), torch.zeros(200, device="cuda")
         troubled(*{troubles})[cover](x, out, 200, torch.ones(1, dtype=torch.int32, device="cuda"))

@@ -5,10 +5,10 @@ import torch
 
 import ferrule
 from examples.adamw import AdamW
-from tests.generate.lists import compare_with_eager
-from tests.generate.operators import add, mul, plus, where
-from tests.generate.rows.lists import check_lists, check_random_lists
-from tests.generate.rows.operators import peak, total
+from tests.codegen.lists import compare_with_eager
+from tests.codegen.operators import add, mul, plus, where
+from tests.codegen.rows.lists import check_lists, check_random_lists
+from tests.codegen.rows.operators import peak, total
 from tests.ops.lists import NAMES, compare_norms, compare_samples, compare_training, dtypes_of
 
 pytestmark = pytest.mark.gpu

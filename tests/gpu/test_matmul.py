@@ -1,12 +1,16 @@
 """Matrix products on a GPU, against float64."""
 
+import itertools
+import operator
+
 import pytest
 import torch
 
 import ferrule
-from ferrule.products import choice, spaces
-from tests.products import tracing
-from tests.products.cases import BF16, FP16, FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, tf32, wide
+from ferrule.gemm import backend_choice, spaces
+from ferrule.gemm.template import multiply
+from tests.gemm import long_sums, tracing
+from tests.gemm.cases import BF16, FP16, FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, tf32, wide
 from tests.quant import formats
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
@@ -24,7 +28,7 @@ def test_portable(case):
 
 @pytest.mark.parametrize("case", ON_BOTH)
 def test_hopper(case):
-    if "hopper" not in choice.matmul.supported():
+    if "hopper" not in backend_choice.matmul.supported():
         pytest.skip("needs sm_90")
     case(Bench("cuda", "hopper"))
 
@@ -36,17 +40,57 @@ def test_many_tiles_for_each_program_and_a_layout_at_two_alignments(bench):
 
 
 def test_every_fp4_weight_is_exact(bench):
-    for format, dtype in (("nvfp4", BF16), ("nvfp4", FP16), ("mxfp4", BF16)):
+    for format, dtype in itertools.product(("nvfp4", "mxfp4"), (BF16, FP16)):
         weight, values = formats.check_every_byte_decodes(format, bench.device)
         found = ferrule.matmul(torch.eye(512, device=bench.device, dtype=dtype), weight.T, out_dtype=FP32)
         normal = slice(0 if format == "nvfp4" else 2, None)  # matrix units may drop what is below 2**-126
         assert torch.equal(found.T.cpu().double()[normal], values[normal])
 
 
+def force_config(monkeypatch, choose):
+    """Every product takes the config that `choose` picks from its space."""
+    monkeypatch.setattr(
+        spaces, "tuned", lambda family: ferrule.autotune([choose(spaces.space_of(family))], [])(multiply)
+    )
+
+
+@pytest.mark.parametrize("path", long_sums.PATHS)
+def test_long_fp8_sums_are_as_exact_as_cublas(path, monkeypatch):
+    M, options = long_sums.PATHS[path]
+    if "fp8" not in ferrule.device().features or options["backend"] not in backend_choice.matmul.supported():
+        pytest.skip("needs FP8 hardware, and sm_90 for descriptors")
+    force_config(monkeypatch, long_sums.longest_step)
+    a, b = long_sums.factors(M, 256, 32768, "cuda")
+    one = torch.ones((), device="cuda")
+    cublas = long_sums.error(torch._scaled_mm(a, b, one, one, out_dtype=FP32), a, b)
+    assert long_sums.error(long_sums.multiply(a, b, **options), a, b) <= 2 * max(cublas, long_sums.CUBLAS_ERROR)
+
+
+@pytest.mark.parametrize("backend", ["portable", "hopper"])
+def test_the_fallback_config(backend, monkeypatch):
+    if backend not in backend_choice.matmul.supported():
+        pytest.skip("needs sm_90")
+    force_config(monkeypatch, lambda space: space[-1])
+    bench = Bench("cuda", backend)
+    bench.check(bench.random(300, 200), bench.random(264, 200).T)
+    if backend == "portable":
+        bench.check(bench.random(5, 512, dtype=FP16), bench.weight(72, 512, format="mxfp4").T)
+
+
+def test_the_fallback_keeps_an_invariant_rows_bits(bench, monkeypatch):
+    a, weights = bench.random(150, 2112), (bench.random(72, 2112).T, bench.weight(72, 2112).T)
+    results = []
+    for place in (0, -1):
+        force_config(monkeypatch, operator.itemgetter(place))
+        with ferrule.settings(batch_invariant=True):
+            results.append(torch.stack([ferrule.matmul(a, b, out_dtype=FP32) for b in weights]))
+    assert torch.equal(*results)
+
+
 def test_offsets_past_32_bits(bench):
     a, b = torch.empty(2**31 + 2**20, device="cuda", dtype=torch.bfloat16), bench.random(32, 64).T
     a = a.as_strided((33, 64), (2**26, 1)).normal_()
-    for backend in choice.matmul.supported():
+    for backend in backend_choice.matmul.supported():
         Bench("cuda", backend).check(a, b)
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import ferrule
-from ferrule.generate.dtypes import FP8
-from tests.generate.layouts import assert_same, compare_with_eager
-from tests.generate.operators import add, copy, eager_swiglu, greater, mul, plus, sum_and_product, swiglu, where
-from tests.generate.test_buffers import flipped
+from ferrule.codegen.dtypes import FP8
+from tests.codegen.layouts import assert_same, compare_with_eager
+from tests.codegen.operators import add, copy, eager_swiglu, greater, mul, plus, sum_and_product, swiglu, where
+from tests.codegen.test_buffers import flipped
 
 pytestmark = pytest.mark.gpu
 

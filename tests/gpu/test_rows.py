@@ -5,11 +5,13 @@ import torch
 import triton
 
 import ferrule
-from tests.generate.rows.operators import (
+from ferrule.codegen.reduction import OverRows
+from tests.codegen.rows.operators import (
     check_invariance,
     check_random_layout,
     check_reductions,
     check_scans,
+    close,
     normed,
     peak,
     running_total,
@@ -107,3 +109,11 @@ def test_rows_past_2_to_the_31_elements():
     assert total(x.view(-1, 8), 1)[-2:].tolist() == [8, 12]
     wrapped = running_total(x, 0, dtype=torch.int8)
     assert wrapped[-4:].tolist() == [21, 26, 27, 28] and wrapped[2**30 : 2**30 + 2].tolist() == [1, 2]
+
+
+def test_the_smallest_fallback_tiles(monkeypatch):
+    monkeypatch.setattr(OverRows, "shrinks", (64,))
+    with ferrule.settings(verify=True):  # drops the plans that other tests left, and later these
+        for x in (normal(300_001) + 1, normal(700, 96)):
+            close(total(x, 0), x.double().sum(0))
+            close(running_total(x, 0), x.double().cumsum(0))

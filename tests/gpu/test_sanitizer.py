@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not SANITIZER, reason="needs c
 GROUPS, TOOLS = ["generated", "attention", "products"], ["memcheck", "racecheck"]
 # Racecheck does not follow two handovers in Hopper's attention, though barriers order both in the PTX: Triton's own, of
 # each warp's role, and that of MLA's factors, where one thread arrives at an mbarrier for its group after a `bar.sync`.
-UNFOLLOWED = ("def attend_on_hopper(", "handover[1].load(")
+UNFOLLOWED = ("def attend_on_hopper(", "handover.factors.load(")
 
 
 def sanitized(tool, group):
@@ -47,11 +47,13 @@ def test_no_access_is_out_of_bounds(group):
 def test_no_race_is_found(group):
     _, output = sanitized("racecheck", group)
     folder = Path(ferrule.__file__).parent / "attention/hopper"
-    reads = re.findall(r"Race reported between Read access at attend_on_hopper\S+ in (\S+):(\d+)", output)
+    # Either access may be named first.
+    reports = [re.findall(r"Read access at attend_on_hopper\S+ in (\S+):(\d+)", each) for each in output.split("Race ")]
     known = [
-        place
-        for place in reads
-        if any(text in linecache.getline(str(folder / place[0]), int(place[1])) for text in UNFOLLOWED)
+        reads
+        for reads in reports
+        if reads
+        and all(any(text in linecache.getline(str(folder / f), int(line)) for text in UNFOLLOWED) for f, line in reads)
     ]
     assert f"{group} ran" in output and f"RACECHECK SUMMARY: {len(known)} hazard" in output, output
 

@@ -1,6 +1,10 @@
+import contextlib
 import gc
+import itertools
 import statistics
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +13,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import ferrule
-from ferrule.hardware.devices import default_device
+from ferrule.hardware.runtime import default_device
 from ferrule.tune.timers import EventTimer
 
 pytestmark = pytest.mark.gpu
@@ -45,7 +49,7 @@ def ones(n=N):
     return torch.ones(n, device="cuda"), torch.zeros(1, device="cuda")
 
 
-@pytest.mark.parametrize("settings", [{}, {"snapshot_budget": 0}], ids=["on the device", "on the host"])
+@pytest.mark.parametrize("settings", [{}, {"snapshot_budget": 4 * N + 64}], ids=["compared here", "on the host"])
 def test_a_tuning_call_has_the_effect_of_one_launch(settings, warnings_logged):
     kernel, (x, total) = tuned(halve), ones()
     with ferrule.settings(**settings), torch.inference_mode():
@@ -82,6 +86,111 @@ def test_first_call_with_150_mib_free(mode):
     assert not kernel.cache
     kernel[grid](x, total, N)
     assert kernel.cache
+
+
+def test_the_allocators_cap_leaves_a_call_untuned(run_python):
+    program = """
+        import torch
+        from tests.gpu.test_tuning import grid, halve, ones, tuned
+
+        kernel, (x, total) = tuned(halve), ones(16 << 20)
+        torch.cuda.set_per_process_memory_fraction((106 << 20) / torch.cuda.mem_get_info()[1])
+        kernel[grid](x, total, x.numel())
+        print(x.min().item(), x.max().item(), bool(kernel.cache))
+    """
+    assert run_python(program).stdout.split() == ["0.5", "0.5", "False"]
+
+
+@contextlib.contextmanager
+def meanwhile(work):
+    """Runs `work(stop)` on another thread and stream. It sets `stop.ready` once it is under way."""
+    stop, stream = threading.Event(), torch.cuda.Stream()
+    stop.ready = threading.Event()
+    torch.cuda.synchronize()
+
+    def run():
+        with torch.cuda.stream(stream):
+            return work(stop)
+
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(run)
+        try:
+            assert stop.ready.wait(30)
+            yield outcome
+        finally:
+            stop.set()
+    torch.cuda.synchronize()
+
+
+def test_another_streams_writes_to_the_next_row_survive(warnings_logged):
+    kernel, pool, total = tuned(halve), torch.ones(2, N, device="cuda"), torch.zeros(1, device="cuda")
+
+    def count(stop):
+        for writes in itertools.count(1):
+            pool[1].add_(1)
+            stop.ready.set()
+            if stop.wait(0.001):
+                return writes
+
+    with meanwhile(count) as writes:
+        kernel[grid](pool[0], total, N)
+    assert (pool[0] == 0.5).all() and (pool[1] == 1 + writes.result()).all() and kernel.cache and not warnings_logged()
+
+
+@pytest.mark.parametrize("capture_mode", ["thread_local", "global"])
+@pytest.mark.parametrize("what", ["configs", "back ends"])
+def test_a_capture_survives_another_threads_tuning(capture_mode, what, warnings_logged):
+    kernel, (x, total), counter, graph = tuned(halve), ones(), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+
+    @ferrule.dispatch(race=True)
+    def halved(x): ...
+
+    halved.register("mul")(lambda x: x.mul_(0.5))
+    halved.register("div")(lambda x: x.div_(2))
+
+    def capture(stop):
+        with torch.cuda.graph(graph, capture_error_mode=capture_mode):
+            counter.add_(1)
+            stop.ready.set()
+            stop.wait()
+            counter.add_(1)
+
+    with meanwhile(capture) as captured:
+        kernel[grid](x, total, N) if what == "configs" else halved(x)
+    captured.result()
+    graph.replay()
+    assert counter.item() == 2 and (x == 0.5).all() and not warnings_logged()
+    assert kernel.cache if what == "configs" else halved.explain(x).reason == "the winner of a race"
+
+
+def test_a_graph_outlives_its_kernel_and_a_capture_survives_the_collector():
+    x, graph = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(20):  # more than the launcher remembers
+            ferrule.jit(double)[(1,)](x, x, 64, 64)
+            gc.collect(1)
+        gc.collect()
+    graph.replay()
+    assert (x == 2**20).all()
+
+
+def test_a_config_that_overruns_its_allocation_is_rejected_and_harms_nothing(warnings_logged):
+    def unmasked(x, out, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, tl.load(x + at, mask=at < n, other=1) * 2)
+
+    n = 4096 * 99 + 128
+    kernel, x = tuned(unmasked, blocks(32, 64, 4096)), torch.ones(n, device="cuda")
+    out, *neighbours = (torch.zeros(n // size, device="cuda") for size in (1, *[1, 64] * 8))
+    kernel[grid](x, out, n)
+    assert (out == 2).all() and not any(each.any() for each in neighbours)
+    assert "BLOCK=4096" in warnings_logged()[0] and "the memory after out" in warnings_logged()[0]
+
+
+def test_pinned_memory_is_written_once():
+    x, total = torch.ones(5000).pin_memory(), torch.zeros(1, device="cuda")
+    (kernel := tuned(halve))[grid](x, total, 5000)
+    assert total.item() == 5000 and (x == 0.5).all() and kernel.cache
 
 
 @pytest.mark.parametrize("mode", ["tune", "background", "frozen", "deterministic"])
@@ -247,6 +356,33 @@ def test_torch_compile_uses_the_stored_winner(outer):
     result, [code] = run_and_get_code(torch.compile(model, fullgraph=True), x)
     assert torch.equal(result, x * 2 + 1)
     assert [size for size in (256, 1024, 4096) if f"'BLOCK': {size}" in code] == [winner]
+
+
+def bump(x, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + at, tl.load(x + at, mask=at < n) + 1, mask=at < n)
+
+
+def bump_through_descriptor(x, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * 256
+    x.store([at], x.load([at]) + 1)
+
+
+pruned_bump = tuned(bump, prune_configs_by={"early_config_prune": lambda configs, arguments, **_: configs[1:]})
+descriptor_bump = tuned(bump_through_descriptor)
+
+
+@pytest.mark.parametrize("kind", ["pruned", "descriptor"])
+def test_a_first_call_under_torch_compile_has_the_effect_of_one_launch(kind):
+    def model(x):
+        if kind == "pruned":
+            pruned_bump[lambda meta: (ferrule.cdiv(4096, meta["BLOCK"]),)](x, 4096)
+        else:
+            descriptor_bump[(16,)](TensorDescriptor.from_tensor(x, [256]), 4096)
+
+    torch._dynamo.reset()
+    torch.compile(model, fullgraph=True)(x := torch.zeros(4096, device="cuda"))
+    assert (x == 1).all()
 
 
 def test_wrap_triton_and_patched_kernels_under_torch_compile():

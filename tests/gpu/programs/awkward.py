@@ -8,7 +8,7 @@ import triton.language as tl
 import ferrule
 from ferrule import ops, quant
 from tests.attention.cases import BRAIN, E4M3, Case, check
-from tests.products.cases import silu
+from tests.gemm.cases import silu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
