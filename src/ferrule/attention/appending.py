@@ -139,6 +139,10 @@ def _write(
         )
         tensor_checks.require_dense_heads(f"the cache for {name}", cache)
         tensor_checks.require_writable(f"the cache for {name}", cache)
+    if not caches[0].shape[1]:
+        raise OperandError(
+            f"The cache's pages have no slots: as [pages, slots, heads, dims] it is {list(caches[0].shape)}."
+        )
     counts = {"batch_indices": len(first), "positions": len(first), "kv_indices": None, "kv_indptr": None}
     indices = tuple(
         tensor_checks.integers(name, x, count, device) for (name, count), x in zip(counts.items(), given, strict=False)

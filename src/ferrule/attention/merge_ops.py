@@ -83,7 +83,7 @@ def _launch_stack(out: torch.Tensor, lse: torch.Tensor, v: torch.Tensor, s: torc
 
 
 _MERGE_PAIR = Handwritten("attention.merge_state", _launch_pair)
-_MERGE_IN_PLACE = Handwritten("attention.merge_state_in_place", _launch_in_place)
+_MERGE_IN_PLACE = Handwritten("attention.merge_state_in_place", _launch_in_place, aliasable=lambda output: (output,))
 _MERGE_STACK = Handwritten("attention.merge_states", _launch_stack)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ferrule.errors import OperandError
 from ferrule.launch.spans import Span, overlaps, span_of
 from ferrule.op.layout import View, expanded_strides
-from ferrule.symbolic.symbols import is_symbol
+from ferrule.symbolic.symbols import is_symbol, select
 from ferrule.symbolic.trace import Inexpressible
 
 # The question is NP-hard in general. This many steps take a few milliseconds.
@@ -63,8 +63,27 @@ def _coincide(output: Region, other: Region) -> bool:
     return same_start and all(size == 1 or one == two for size, one, two in steps)
 
 
+def _alternate(one: Region, other: Region) -> bool:
+    """Whether they take separate parts of each row, as slices of a fused QKV do. Unlike NumPy, this takes symbols."""
+    steps = [abs(stride) * one.itemsize for size, stride in zip(*one.view, strict=True) if size > 1]
+    if not (period := max(steps, default=0)):
+        return False
+
+    def within_a_period(region: Region) -> Span:
+        shape = [
+            select(stride * region.itemsize % period == 0, 1, size) for size, stride in zip(*region.view, strict=True)
+        ]
+        return span_of(region.address, shape, region.view.strides, region.itemsize)
+
+    (start, end), (other_start, other_end) = within_a_period(one), within_a_period(other)
+    distance = (other_start - start) % period
+    return bool((end - start <= distance) & (distance + other_end - other_start <= period))
+
+
 def _intersect(one: Region, other: Region) -> bool:
-    return overlaps(one.span(), [other.span()]) and _share_memory(one.outline(), other.outline())
+    if not overlaps(one.span(), [other.span()]) or _alternate(one, other):
+        return False
+    return _share_memory(one.outline(), other.outline())
 
 
 def check_output(operator: str, output: Region, others: Iterable[tuple[Region, bool]]) -> None:

@@ -83,24 +83,37 @@ class RecordedFunction(PlanCache):
     """
 
     def __init__(
-        self, name: str, function: Callable[..., Any], count: int, constants: Collection[int] | None = None
+        self,
+        name: str,
+        function: Callable[..., Any],
+        count: int,
+        constants: Collection[int] | None = None,
+        outputs: int = 0,
     ) -> None:
-        """The cache key has the values of the `constants`. By default they are all but the tensors and the floats."""
+        """The cache key has the values of the `constants`. By default they are all but the tensors and the floats.
+
+        It also has the overlaps of the last `outputs` operands, for `check`. Pass those by `native.run_operands`.
+        """
         kinds = bytes(signature.CONSTEXPR if at in (constants or ()) else signature.INFERRED for at in range(count))
-        super().__init__(list(map(str, range(count))), {}, kinds, [None] * count, count)
+        super().__init__(list(map(str, range(count))), {}, kinds, [None] * count, count - outputs)
         if constants is None:
             self.key_constants()
         self.name, self._function, self._constants = name, function, constants
+
+    def check(self, operands: Sequence[Any]) -> None:
+        """May refuse a call. It runs on a miss, and its branches become conditions of a general plan."""
 
     def _record(self, operands: Sequence[Any]) -> native.Plan:
         varying = (float,) if self._constants is None else (bool, int, float)
         numbers = [at for at, x in enumerate(operands) if type(x) in varying and at not in (self._constants or ())]
         with (recording := FunctionRecording(operands, numbers)).activated():
+            self.check(recording.values)
             plan = recording.record(self._function)
             plan.conditions.append((torch.is_grad_enabled, torch.is_grad_enabled()))
             return plan.assemble(recording.program)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.check(args)
         guards, result = (guard(current()),), self._function(*args)
         if key is not None and not self.generalize(key, lambda: self._record(args), guards):
             plan = LaunchPlan(len(args))

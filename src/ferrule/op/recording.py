@@ -22,7 +22,7 @@ from ferrule.symbolic.trace import Inexpressible, Trace
 class Recording(Trace):
     """`values` is the call's operands, with a symbolic tensor for each tensor."""
 
-    def __init__(self, operands: Sequence[Any], *, with_addresses: bool = True) -> None:
+    def __init__(self, operands: Sequence[Any]) -> None:
         super().__init__()
         self._known: Values = {}
         self._conditions: dict[Node, None] = {}
@@ -31,7 +31,7 @@ class Recording(Trace):
         self.values = tuple(map(self._proxy, addresses, operands))
         self.program.inputs += addresses
         for address, operand in zip(addresses, operands, strict=True):
-            if with_addresses and isinstance(operand, torch.Tensor):
+            if isinstance(operand, torch.Tensor):
                 self._known[address] = operand.data_ptr()
 
     def _input(self, value: int) -> Symbol:
@@ -86,7 +86,7 @@ class FunctionRecording(Recording):
     """
 
     def __init__(self, operands: Sequence[Any], numbers: Collection[int]) -> None:
-        super().__init__(operands, with_addresses=False)
+        super().__init__(operands)
         self.values = tuple(
             Symbol(variable(f"number {at}", type(each))) if at in numbers else each
             for at, each in enumerate(self.values)
@@ -100,6 +100,8 @@ class FunctionRecording(Recording):
         }
 
     def record(self, function: Callable[..., Any]) -> LaunchPlan:
+        """From here on addresses are unknown, so that a branch on one fails the recording."""
+        self._known = {node: self._known[node] for node in self.program.inputs[: -len(self.values)]}
         with _WithoutTensors():
             result = function(*self.values)
         self._plan.result = self._referenced(result)
