@@ -5,6 +5,7 @@ import functools
 import torch
 
 from ferrule import matmul, ops, quant
+from ferrule.gemm.grouped_wgrad import grouped_wgrad
 from ferrule.ops.table import TABLE
 
 BF16, FP16, FP32, FP64, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn
@@ -31,6 +32,14 @@ def product(kind, M, grouped=False, N=2048, K=2048, **options):
         a, b = empty(M, K, dtype=kind), empty(*groups, N, K, dtype=kind).mT
     scales = {"scale_a": 1.0, "scale_b": 1.0} if kind == E4M3 else {}
     return matmul(a, b, offsets=empty(2, dtype=torch.int32) if grouped else None, **scales, **options)
+
+
+def _with_a_norm(kind, M, **options):
+    return product(kind, M, prologue=ops.rms_norm, prologue_operands=(empty(2048), 1e-6), **options)
+
+
+def _of_groups(dtype):
+    return grouped_wgrad(*[empty(4096, 2048, dtype=dtype)] * 2, empty(2, dtype=torch.int32), dtype)
 
 
 def _tensors(dtype):
@@ -96,4 +105,11 @@ FAMILIES = {
         for name, kind in _KINDS.items()
         for M, grouped in ((8, False), (64, False), (512, False), (512, True))
     },
+    "prologues": {
+        "norm": lambda: _with_a_norm(BF16, 1),
+        "norm, portable": lambda: _with_a_norm(BF16, 16, backend="portable"),
+        "norm before nvfp4": lambda: _with_a_norm((BF16, "nvfp4"), 8),
+        "elementwise": lambda: product(BF16, 8, prologue=ops.lerp, prologue_operands=(empty(8, 2048), 0.5)),
+    },
+    "weight gradients": _in((BF16, FP32), {"groups": _of_groups}),
 }

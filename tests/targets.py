@@ -8,7 +8,7 @@ from unittest import mock
 import ferrule
 from ferrule.attention import kernel_arguments, kernel_configs
 from ferrule.codegen.rows import planner as row_planner
-from ferrule.gemm import planner, spaces
+from ferrule.gemm import grouped_wgrad, planner, spaces
 from ferrule.hardware import properties
 from ferrule.launch.launcher import Launcher
 from ferrule.op.plan_cache import RecordedFunction
@@ -19,7 +19,7 @@ KERNELS = [
     *[(kernel_arguments, "merge_splits"), (kernel_configs, "tuned_attend"), (planner, "merge_splits")],
     *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
 ]
-KERNEL_MAKERS = [(kernel_configs, "hopper_kernel"), (spaces, "tuned")]
+KERNEL_MAKERS = [(kernel_configs, "hopper_kernel"), (spaces, "tuned"), (grouped_wgrad, "tuned")]
 
 
 class Launch(NamedTuple):

@@ -107,7 +107,8 @@ def swiglu(x, y):
 
 
 def _with_operators(a, b, gate, slope):
-    hidden = ferrule.matmul(a, b, epilogue=ferrule.ops.leaky_relu, operands=(slope,), out_dtype=torch.float32)
+    functors = {"prologue": ferrule.ops.relu, "epilogue": ferrule.ops.leaky_relu}
+    hidden = ferrule.matmul(a, b, operands=(slope,), out_dtype=torch.float32, **functors)
     return swiglu(hidden, gate)
 
 

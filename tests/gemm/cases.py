@@ -8,7 +8,7 @@ import triton.language as tl
 
 import ferrule
 from ferrule import math as fm
-from ferrule import quant
+from ferrule import ops, quant
 from tests.quant import formats
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -136,6 +136,60 @@ def an_epilogue_with_operands(bench):
     operands = gate, keep, residual, factor, kind
     ferrule.matmul(a, b, bias=bias, epilogue=gated, operands=operands, out=residual, backend=bench.backend)
     assert_near(residual, expected)
+
+
+@triton.jit
+def swiglu(gate, up):
+    return silu(gate) * up
+
+
+@triton.jit
+def plus_a_reciprocal(x, y):
+    return x + 1 / y  # infinite where it is padded with zeros
+
+
+def a_prologue(bench):
+    """Few rows fuse it, and more run it first. Either way its result is rounded to a's dtype."""
+    N, K = bench.size((24, 296), (136, 2600))
+    b, bias = bench.random(N, K).T, bench.random(N)
+    for shape in ((1,), (2, 3), (40,)):
+        gate, up = bench.random(*shape, 2 * K).chunk(2, -1)
+        expected = torch.nn.functional.silu(wide(gate)) * wide(up) @ wide(b) + bias
+        bench.check(gate, b, expected, 1e-2, bias=bias, prologue=swiglu, prologue_operands=(up,))
+    a, y = torch.randint(-3, 4, (2, 2, K), device=bench.device).to(BF16), bench.random(2, 1, K).sign() / 2
+    b = bench.random(2, N, K).mT
+    bench.check(a, b, (wide(a) + 1 / wide(y)) @ wide(b), prologue=plus_a_reciprocal, prologue_operands=(y,))
+    bench.check(a, b, wide(a).clamp(min=1) @ wide(b), prologue=ops.clamp, prologue_operands=(1.0,))
+    bench.check(a, b, wide(a).clamp(max=1) @ wide(b), prologue=ops.clamp, prologue_operands=(None, 1))
+
+
+def _normalized(a, weight=None, eps=1e-6):
+    return torch.nn.functional.rms_norm(wide(a), a.shape[-1:], weight if weight is None else wide(weight), eps)
+
+
+def a_norm_as_the_prologue(bench):
+    N, K = bench.size((24, 296), (136, 2600))
+    b, weight, residual = bench.random(N, K).T, bench.random(K), bench.random(N)
+    for rows in (1, 5, 40):
+        a = bench.random(rows, K) * 10 ** torch.linspace(-3, 3, rows, device=bench.device)[:, None].to(BF16)
+        options = {"prologue_operands": (weight, 1e-6), "epilogue": ops.add, "operands": (residual,)}
+        bench.check(a, b, _normalized(a, weight) @ wide(b) + residual, 1e-2, prologue=ops.rms_norm, **options)
+    bench.check(
+        a[:2], b, _normalized(a[:2], eps=0.5) @ wide(b), 1e-2, prologue=ops.rms_norm, prologue_operands=(None, 0.5)
+    )
+    a, b, weight = (bench.random(2, K) * 1e4).half(), b.half(), weight.half() * 8  # a * weight overflows
+    bench.check(a, b, _normalized(a, weight) @ wide(b), 2e-3, prologue=ops.rms_norm, prologue_operands=(weight, 1e-6))
+
+
+def a_norm_before_fp4_weights_and_groups(bench):
+    a, weight, b = bench.random(5, 1120), bench.random(1120), bench.weight(2, bench.size(24, 72), 1120).mT
+    options, products = (
+        {"prologue": ops.rms_norm, "prologue_operands": (weight, 1e-6)},
+        _normalized(a, weight) @ wide(b),
+    )
+    bench.check(a, b, products, 1e-2, **options)
+    offsets = torch.tensor([1, 5], device=bench.device)
+    bench.check(a, b, torch.cat([products[0, :1], products[1, 1:]]), 1e-2, offsets=offsets, **options)
 
 
 def scaled_fp8(bench):
@@ -268,6 +322,8 @@ ON_BOTH = [
     outputs,
     split_k,
     an_epilogue_with_operands,
+    a_prologue,
+    a_norm_as_the_prologue,
     scaled_fp8,
     fp8_that_ends_within_a_step,
 ]
@@ -284,4 +340,5 @@ PORTABLE_ONLY = [
     fp4_batched_split_and_sharing_scales,
     groups_of_which_some_are_empty,
     groups_of_quantized_weights,
+    a_norm_before_fp4_weights_and_groups,
 ]

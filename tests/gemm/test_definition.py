@@ -7,8 +7,9 @@ import triton.language as tl
 from torch._subclasses import FakeTensorMode
 
 import ferrule
-from ferrule import FerruleError, matmul, quant
+from ferrule import FerruleError, matmul, ops, quant
 from ferrule.gemm import definition
+from tests.targets import collecting
 
 from . import tracing
 from .cases import E4M3, Bench, gated, silu
@@ -70,6 +71,14 @@ def constant_first(x, KIND: tl.constexpr, y):
         (A, B, {"epilogue": constant_first, "operands": ("", 1)}, "'y' after a tl.constexpr"),
         (A, B, {"operands": (1.0,)}, "no epilogue to take them"),
         (A, B, {"epilogue": silu, "operands": A}, "operands must be a tuple"),
+        (A, B, {"prologue": torch.relu}, "prologue must be a @triton.jit function"),
+        (A, B, {"prologue": centred}, "is not elementwise"),
+        (A, B, {"prologue": two_results}, "return one value"),
+        (A, B, {"prologue": ops.mul, "prologue_operands": (A.expand(2, 4, 32),)}, r"\(2, 4, 32\)"),
+        (A, B, {"prologue": ops.rms_norm, "prologue_operands": (A[0, 1:], 0.1)}, r"in the shape \(32,\)"),
+        (A, B, {"prologue": ops.rms_norm, "prologue_operands": ((32,), None, 0.1)}, "a weight and eps"),
+        (A, B, {"prologue": ops.softmax}, "no form for single elements"),
+        (A, B, {"prologue_operands": (1.0,)}, "needs a prologue"),
         (A.half(), FP4, {}, r"shape \(6, 32\).*pass its .T"),
         (A, FP4.T, {}, "beside an FP4Tensor, is float32"),
         (A[:, :16].half(), FP4.T, {}, "K is 16 in one and 32"),
@@ -92,8 +101,7 @@ def test_a_warm_call_is_not_checked_again_unless_grad_mode_changes(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(definition, "check", None)
             assert (matmul(A, weight, scale_a=3.0) == 96).all()
-    with pytest.raises(FerruleError, match="matmul has no backward"):
-        matmul(A, weight, scale_a=3.0).sum().backward()
+    assert (torch.autograd.grad(matmul(A, weight, scale_a=3.0).sum(), weight)[0] == 12).all()
 
 
 def test_a_warm_call_still_refuses_an_out_that_it_may_not_write():
@@ -123,6 +131,15 @@ def test_a_freed_weight_is_refused():
 
 def test_a_pointwise_operator_serves_as_an_epilogue():
     assert (matmul(A, B, epilogue=ferrule.pointwise(silu)) == 32).all()
+
+
+@pytest.mark.parametrize(("rows", "invariant", "is_fused"), [(16, False, True), (17, False, False), (1, True, False)])
+def test_a_prologue_is_fused_for_few_rows(rows, invariant, is_fused):
+    a, b = torch.ones(rows, 4096).bfloat16(), torch.ones(64, 4096).bfloat16().T
+    with ferrule.settings(cpu_backend="interpreter", batch_invariant=invariant), collecting("sm_90") as launches:
+        matmul(a, b, prologue=ops.rms_norm, prologue_operands=(a[0], 1e-6))
+    assert (len(launches) == 1) is is_fused
+    assert any(each.arguments.get("NORM") for each in launches) is is_fused
 
 
 def test_offsets_out_of_order_or_range_write_nothing_outside():

@@ -9,10 +9,12 @@ from .cases import gated, silu
 
 def check_compiled(bench, backend):
     weight, other, bias = bench.weight(32, 128), bench.random(32, 16), bench.random(32)
+    gain = bench.random(128)
     activate, mix = ferrule.pointwise(silu), ferrule.pointwise(gated)
 
     def layer(x, gate):
-        hidden = ferrule.matmul(x, weight.T, bias=bias, epilogue=activate)
+        norm = {"prologue": ferrule.ops.rms_norm, "prologue_operands": (gain, 1e-6)}
+        hidden = ferrule.matmul(x, weight.T, bias=bias, epilogue=activate, **norm)
         out = torch.empty_like(gate)
         ferrule.matmul(hidden * 2, other, epilogue=mix, operands=(gate, gate > 0, gate, 0.5, "relu"), out=out)
         return out + 1

@@ -9,8 +9,20 @@ import torch
 import ferrule
 from ferrule.gemm import backend_choice, spaces
 from ferrule.gemm.template import multiply
-from tests.gemm import long_sums, tracing
-from tests.gemm.cases import BF16, FP16, FP32, ON_BOTH, PORTABLE_ONLY, Bench, assert_near, silu, tf32, wide
+from tests.gemm import gradients, long_sums, tracing
+from tests.gemm.cases import (
+    BF16,
+    FP16,
+    FP32,
+    ON_BOTH,
+    PORTABLE_ONLY,
+    Bench,
+    a_norm_as_the_prologue,
+    assert_near,
+    silu,
+    tf32,
+    wide,
+)
 from tests.quant import formats
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
@@ -31,6 +43,17 @@ def test_hopper(case):
     if "hopper" not in backend_choice.matmul.supported():
         pytest.skip("needs sm_90")
     case(Bench("cuda", "hopper"))
+
+
+@pytest.mark.parametrize("case", gradients.ALL)
+def test_gradients(case, bench):
+    with tf32(False):
+        case(bench)
+
+
+def test_tuned_gradients_and_prologues(bench):
+    for case in (gradients.groups, a_norm_as_the_prologue):
+        case(bench)
 
 
 def test_many_tiles_for_each_program_and_a_layout_at_two_alignments(bench):

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import ferrule
 from ferrule import attention, ops, quant
+from ferrule.gemm.grouped_wgrad import grouped_wgrad
 from ferrule.ops.groups import find
 from ferrule.ops.table import TABLE
 from tests.ops import samples
@@ -107,6 +108,12 @@ _OTHERS = {
     "reduction": (lambda x: total(x, 1), [(2, 3)]),
     "scan": (lambda x: running(x, 0), [(2, 3)]),
     "matmul": (lambda a, b, c: ferrule.matmul(a, b, bias=c[0], epilogue=gated, operands=[c]), [(2, 4), (4, 3), (2, 3)]),
+    "matmul, with its rule": (
+        lambda a, b, c: ferrule.matmul(a, b, bias=c, prologue=ops.sin, epilogue=ops.tanh),
+        [(2, 4), (4, 3), (3,)],
+        lambda a, b, c: (a.sin() @ b + c).tanh(),
+    ),
+    "the weight gradient of groups": (lambda x, y: grouped_wgrad(x, y, ints(1, 3), x.dtype), [(3, 4), (3, 2)]),
     "matmul, out=": (_multiply_into, [(2, 4), (4, 3)]),
     "fp4": (_round_trip_fp4, [(2, 32)]),
     "fp8": (lambda x: torch.mul(*(each.float() for each in quant.fp8_quantize(x, per="row"))), [(2, 8)]),
@@ -131,8 +138,8 @@ _OTHERS = {
     ),
 }
 OTHERS = list(_OTHERS)
-# By design these break Dynamo's graph.
-UNTRACED = {"single decode"}
+# By design the first breaks Dynamo's graph. The second runs only in a backward, which Dynamo does not trace.
+UNTRACED = {"single decode", "the weight gradient of groups"}
 
 
 def _from_the_table(entry):

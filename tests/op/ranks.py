@@ -1,6 +1,8 @@
 """DTensors on two ranks, against the whole tensors. Each process of `test_dtensor.py` runs this."""
 
+import functools
 import itertools
+import os
 import sys
 
 import pytest
@@ -24,17 +26,16 @@ def spread(whole, placement):
     return distribute_tensor(whole, mesh, [placement])
 
 
-def check(ours, theirs, wholes, placements, gradients=True, expected_placement=None):
-    parts = [spread(x, placement).requires_grad_(gradients) for x, placement in zip(wholes, placements, strict=True)]
-    leaves = [x.clone().requires_grad_(gradients) for x in wholes]
+def check(ours, theirs, wholes, placements, expected_placement=None):
+    parts = [spread(x, placement).requires_grad_() for x, placement in zip(wholes, placements, strict=True)]
+    leaves = [x.clone().requires_grad_() for x in wholes]
     found, expected = ours(*parts), theirs(*leaves)
     assert_close(found.full_tensor(), expected, msg=lambda text: f"{placements}: {text}")
     assert expected_placement is None or found.placements == (expected_placement,), (placements, found.placements)
-    if gradients:
-        weights = torch.arange(expected.numel()).view(expected.shape).cos()
-        found.full_tensor().backward(weights)
-        expected.backward(weights)
-        assert_close([x.grad.full_tensor() for x in parts], [x.grad for x in leaves])
+    weights = torch.arange(expected.numel()).view(expected.shape).cos()
+    found.full_tensor().backward(weights)
+    expected.backward(weights)
+    assert_close([x.grad.full_tensor() for x in parts], [x.grad for x in leaves])
 
 
 def values_and_gradients():
@@ -42,15 +43,17 @@ def values_and_gradients():
     for placements in itertools.product(PLACEMENTS, repeat=2):
         check(ops.mul, torch.mul, [x, y], placements)
         check(ops.mul, torch.mul, [x, row], placements)
-        check(ferrule.matmul, torch.matmul, [x, y.T], placements, gradients=False)
+        check(ferrule.matmul, torch.matmul, [x, y.T], placements)
         bias = spread(x[:, 0], Replicate())
         biased = [lambda a, b, c=bias: ferrule.matmul(a, b, bias=c), lambda a, b: a @ b + x[:, 0]]
-        check(*biased, [x, y.T], placements, gradients=False)
+        check(*biased, [x, y.T], placements)
     for placement, name, dim in itertools.product(PLACEMENTS, ["sum", "amax", "softmax", "cumsum"], [0, 1]):
         ours, theirs = (lambda x, each=each, n=name, d=dim: getattr(each, n)(x, d) for each in (ops, torch))
         check(ours, theirs, [x], [placement])
     for placement in PLACEMENTS:
         check(lambda x: ops.flip(x, [1]), lambda x: x.flip(1), [x], [placement])
+    fused = functools.partial(ferrule.matmul, prologue=ops.sin, epilogue=ops.tanh)
+    check(fused, lambda a, b: (a.sin() @ b).tanh(), [x, y.T], [Shard(1), Shard(0)])
     norms = [lambda x, w, each=each: each.rms_norm(x, (3,), w) for each in (ops, torch.nn.functional)]
     check(*norms, [x, row[0]], [Shard(0), Shard(0)], expected_placement=Shard(0))
 
@@ -115,5 +118,6 @@ if __name__ == "__main__":
     an_optimizers_step_shares_its_launches()
     under_torch_compile()
     refusals()
-    dist.destroy_process_group()
-    print("done")
+    dist.barrier()
+    print("done", flush=True)
+    os._exit(0)  # gloo's threads may abort an orderly exit

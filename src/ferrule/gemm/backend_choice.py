@@ -40,6 +40,8 @@ def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> st
 
 
 def _suits_torch(problem: GemmProblem) -> str | None:
+    if problem.prologue:
+        return "the call was traced with a fused prologue"
     if problem.invariant:
         return "batch_invariant needs one order of summation, but PyTorch's BLAS chooses it by the number of rows"
     return None

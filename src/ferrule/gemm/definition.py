@@ -1,7 +1,6 @@
 """`ferrule.matmul`, as a definition for the operator layer."""
 
 import functools
-import pkgutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 import torch
 
 from ferrule.codegen.dtypes import FP8
-from ferrule.codegen.pointwise import pointwise
-from ferrule.gemm import backend_choice
+from ferrule.gemm import backend_choice, composition, functors, gradients
 from ferrule.gemm.fallback import FallbackPlan, unmerged_strides
-from ferrule.gemm.inference import FIXED_INPUTS, INPUTS, GemmOptions, GemmResult, check
+from ferrule.gemm.inference import FIRST_INPUT, FIXED_INPUTS, INPUTS, NAMES, GemmOptions, GemmResult, check
 from ferrule.gemm.problems import GemmProblem, describe
 from ferrule.gemm.sharding import axes_of
 from ferrule.launch import signature
@@ -26,10 +24,8 @@ from ferrule.op.sharding import Axes
 from ferrule.settings import current
 from ferrule.torch_api.modes import fp32_precision, is_any_autocast_enabled
 from ferrule.triton_api import JITFunction
-from ferrule.triton_api.inlining import inline_form
 
-_NAMES = ("epilogue", "options", *INPUTS, "out")
-_FIRST_INPUT, _BIAS = _NAMES.index("a"), INPUTS.index("bias")
+_BIAS = INPUTS.index("bias")
 _ABSENT = (None,) * len(INPUTS)
 _fp32_precision = functools.partial(fp32_precision, "cuda", "matmul")
 
@@ -39,24 +35,6 @@ class MatmulCall(Inferred):
     options: GemmOptions
     named: dict[str, Any]  # the inputs, without the epilogue's operands that were not passed
     result: GemmResult
-
-
-def _handle_of(epilogue: Any) -> str | None:
-    """The handle of a pointwise operator made from the epilogue. The graph keeps that operator alive."""
-    if epilogue is not None and not hasattr(epilogue, "_ferrule_handle"):
-        operator = pointwise(epilogue)
-        epilogue._ferrule_handle = registry.find(operator._graph_handle).handle
-    return None if epilogue is None else str(epilogue._ferrule_handle)
-
-
-def _epilogue_named(handle: str | None) -> Any:
-    if handle is None:
-        return None
-    if ":" not in handle and (form := inline_form(pkgutil.resolve_name(f"ferrule.{handle}"))):  # as "ops.silu"
-        return form.epilogue
-    epilogue = registry.find(handle).functions[0]
-    epilogue._ferrule_handle = handle
-    return epilogue
 
 
 def _under_autocast(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -71,7 +49,14 @@ def _under_autocast(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def _problem(call: MatmulCall, spread: Any = None) -> GemmProblem:
     allows_tf32 = call.named["a"].dtype == torch.float32 and _fp32_precision() == "tf32"
     return describe(
-        call.options, call.named, call.given[0], call.result, allows_tf32, current().batch_invariant, spread
+        call.values[1],
+        call.options,
+        call.named,
+        call.given[0],
+        call.result,
+        allows_tf32,
+        current().batch_invariant,
+        spread,
     )
 
 
@@ -80,9 +65,10 @@ class Matmul(Definition[MatmulCall]):
 
     def __init__(self) -> None:
         self.handle = registry.register(self.name, self)
-        kinds = bytes(signature.CONSTEXPR if name == "options" else signature.INFERRED for name in _NAMES)
-        super().__init__(_NAMES, {}, kinds, (None,) * len(_NAMES), len(_NAMES) - 1)
+        kinds = bytes(signature.CONSTEXPR if name == "options" else signature.INFERRED for name in NAMES)
+        super().__init__(NAMES, {}, kinds, (None,) * len(NAMES), len(NAMES) - 1)
         self.key_alignment()  # TMA descriptors need aligned addresses
+        self.backward = gradients.backward_by(self._product)
 
     @staticmethod
     def fingerprint(value: Any) -> tuple[tuple[Any, ...], int, int] | None:
@@ -92,35 +78,48 @@ class Matmul(Definition[MatmulCall]):
         return ((id(value),), 0, 0) if isinstance(value, JITFunction) else None
 
     def held(self, call: MatmulCall) -> tuple[Any, ...]:
-        return call.values[:1]
+        return call.values[:2]
 
-    def multiply(self, epilogue: Any, options: tuple[Any, ...], inputs: tuple[Any, ...], out: Any) -> torch.Tensor:
+    def multiply(self, epilogue: Any, prologue: Any, options: Any, inputs: tuple[Any, ...], out: Any) -> Any:
+        """Both functors are jit functions, and are fused."""
         if is_any_autocast_enabled() and out is None:  # PyTorch leaves calls with out= alone too
             inputs = _under_autocast(inputs)
-        result: torch.Tensor = native.run_operands(self, epilogue, options, *inputs, *_ABSENT[len(inputs) :], out)
-        return result
+        return native.run_operands(self, epilogue, prologue, options, *inputs, *_ABSENT[len(inputs) :], out)
 
-    def multiply_in_graph(self, handle: str | None, options: Any, inputs: Any, out: Any) -> torch.Tensor:
-        return self.multiply(_epilogue_named(handle), tuple(options), tuple(inputs), out)
+    def _product(self, a: torch.Tensor, b: torch.Tensor, backend: str, dtype: torch.dtype, offsets: Any) -> Any:
+        """For the backward, whose dtypes autocast must not change."""
+        inputs = dict.fromkeys(INPUTS) | {"a": a, "b": b, "offsets": offsets}
+        return native.run_operands(self, None, None, (backend, None, dtype, None, 0), *inputs.values(), None)
 
-    def fill(self, arguments: Sequence[Any], outputs: Sequence[Any]) -> torch.Tensor:
-        return self.multiply_in_graph(arguments[0], arguments[1], arguments[2:], outputs[0])
+    def result_dtype(self, epilogue: Any, options: GemmOptions, inputs: tuple[Any, ...]) -> torch.dtype:
+        """Makes every check of the fused call."""
+        return self.infer((epilogue, None, options, *_under_autocast(inputs), None)).result.dtype
+
+    def compose_in_graph(
+        self, handles: Sequence[str | None], operands: Any, options: Any, inputs: Any, out: Any
+    ) -> Any:
+        epilogue, prologue = map(functors.named, handles)
+        return composition.multiply(self, epilogue, prologue, operands, tuple(options), tuple(inputs), out)
+
+    def fill(self, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        epilogue, prologue = map(functors.function_named, arguments[:2])
+        return self.multiply(epilogue, prologue, tuple(arguments[2]), tuple(arguments[FIRST_INPUT:]), outputs[0])
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        return (*args, None)[: len(_NAMES)]
+        return (*args, None)[: len(NAMES)]
 
     def infer(self, values: tuple[Any, ...]) -> MatmulCall:
-        options = GemmOptions(*values[1])
-        named = dict(zip(INPUTS[: len(FIXED_INPUTS) + options.operand_count], values[_FIRST_INPUT:], strict=False))
-        result = check(values[0], options, named, values[-1])
+        options = GemmOptions(*values[2])
+        named = dict(zip(INPUTS[: len(FIXED_INPUTS) + options.operand_count], values[FIRST_INPUT:], strict=False))
+        result = check(values[0], values[1], options, named, values[-1])
         backend_choice.check_backend(options.backend)
         outputs = [New(result.shape, result.dtype)]
-        return MatmulCall(self.name, _NAMES, values, named["a"].device, outputs, options, named, result)
+        return MatmulCall(self.name, NAMES, values, named["a"].device, outputs, options, named, result)
 
     def aliasable(self, call: MatmulCall, output: int) -> Collection[int]:
         """The output may alias an input that the epilogue reads elementwise, such as a residual."""
-        operands = range(_FIRST_INPUT + len(FIXED_INPUTS), len(_NAMES) - 1)
-        return operands if call.named["offsets"] is not None else [*operands, _FIRST_INPUT + _BIAS]
+        operands = range(FIRST_INPUT + len(FIXED_INPUTS), len(NAMES) - 1)
+        return operands if call.named["offsets"] is not None else [*operands, FIRST_INPUT + _BIAS]
 
     def generalizes(self, call: MatmulCall) -> bool:
         return False  # the back end and the config are chosen for the sizes
@@ -131,24 +130,25 @@ class Matmul(Definition[MatmulCall]):
             plan.conditions.append((_fp32_precision, _fp32_precision()))
         aligned = not (a.data_ptr() | b.data_ptr() | (0 if out is None else out.data_ptr())) % 16
         gemm = backend_choice.plan_for(_problem(call), aligned, call.device, call.options.backend)
-        gemm.add(plan, operands[0], operands[_FIRST_INPUT:-1], operands[-1])
+        gemm.add(plan, operands[0], operands[1], operands[FIRST_INPUT:-1], operands[-1])
 
     def fallback_plans(self, call: MatmulCall) -> list[list[Planning]]:
         def add(smallest: bool, plan: LaunchPlan, operands: list[Value]) -> None:
             gemm = FallbackPlan(_problem(call, unmerged_strides), call.device, smallest=smallest)
-            gemm.add(plan, operands[0], operands[_FIRST_INPUT:-1], operands[-1])
+            gemm.add(plan, operands[0], operands[1], operands[FIRST_INPUT:-1], operands[-1])
 
         return [[functools.partial(add, False), functools.partial(add, True)]]
 
     def graph_arguments(self, call: MatmulCall) -> list[Any]:
         """Python numbers become constants, so the graph specializes on their values."""
         inputs = (x if isinstance(x, torch.Tensor) else constant(x) for x in call.named.values())
-        return [_handle_of(call.values[0]), tuple(call.options._replace(out_dtype=call.result.dtype)), *inputs]
+        handles = map(functors.handle_of, call.values[:2])
+        return [*handles, tuple(call.options._replace(out_dtype=call.result.dtype)), *inputs]
 
     def axes(self, call: MatmulCall) -> Axes:
         is_linear = call.values[0] is None and call.named["bias"] is None
         found = axes_of(call.options, call.named, call.result, is_linear=is_linear)
-        return found._replace(inputs=[(), (), *found.inputs])
+        return found._replace(inputs=[*[()] * FIRST_INPUT, *found.inputs])
 
 
 MATMUL = Matmul()

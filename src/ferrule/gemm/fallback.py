@@ -41,6 +41,9 @@ class FallbackPlan(GemmPlan):
     def _rows(self) -> int:
         return _ROWS
 
+    def _sums_tokens(self) -> bool:
+        return False
+
     def _tuner(self, family: spaces.TileFamily) -> Any:
         return autotune([spaces.space_of(family)[-1 if self._smallest else 0]], [])(multiply)
 

@@ -8,14 +8,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ferrule.codegen.pointwise import Pointwise
 from ferrule.errors import ArgumentError, OperandError
+from ferrule.gemm import composition
 from ferrule.gemm.definition import HANDLE, MATMUL
 from ferrule.gemm.inference import MAX_OPERANDS
 from ferrule.op.modes import untraced
 from ferrule.quant.tensor import FP4Tensor
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.inlining import inline_form
-
-_outside_the_graph = untraced(MATMUL.multiply)
 
 
 def matmul(
@@ -27,6 +26,8 @@ def matmul(
     scale_b: torch.Tensor | float | None = None,
     epilogue: Any = None,
     operands: Sequence[Any] = (),
+    prologue: Any = None,
+    prologue_operands: Sequence[Any] = (),
     offsets: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
@@ -39,6 +40,7 @@ def matmul(
     scale_a   one number, or one for each row of a; scale_b likewise for b's columns. FP8 needs both
     epilogue  a scalar `@triton.jit` function, or an elementwise operator of `ferrule.ops`
     operands  the epilogue's other arguments: numbers, or tensors that broadcast to the result
+    prologue  replaces a by `prologue(a, *prologue_operands)`. Like an epilogue, or `ops.rms_norm` with (weight, eps)
     offsets   for a grouped GEMM, where each group's rows of a end. b has a matrix for each group
     split_k   how many programs split K; by default, as many as fill the GPU
     backend   "auto", "portable", "hopper" or "torch"
@@ -46,6 +48,8 @@ def matmul(
     if not isinstance(operands, tuple | list) or len(operands) > MAX_OPERANDS:
         shown = len(operands) if isinstance(operands, tuple | list) else f"a {type(operands).__name__}"
         raise ArgumentError(f"matmul: operands must be a tuple of up to {MAX_OPERANDS} values, not {shown}.")
+    if not isinstance(prologue_operands, tuple | list) or (prologue is None and prologue_operands):
+        raise ArgumentError("matmul: prologue_operands must be a tuple, and needs a prologue to take it.")
     packing = block_scales = global_scale = None
     if isinstance(b, FP4Tensor):
         if not b.transposed:
@@ -57,27 +61,36 @@ def matmul(
         block_scales, global_scale = b.scales, b.global_scale
         b = b.data
     options = backend, split_k, out_dtype, packing, len(operands)
-    inputs = a, b, block_scales, global_scale, scale_a, scale_b, bias, offsets, *operands
+    inputs = a, b, block_scales, global_scale, scale_a, scale_b, bias, offsets, None, None, *operands
+    result: torch.Tensor
     if is_dynamo_compiling():
-        return _under_dynamo(epilogue, options, inputs, out)
-    if epilogue is not None and type(epilogue) is not JITFunction:
-        if isinstance(epilogue, Pointwise):
-            epilogue = epilogue._definition.functions[0]
-        elif form := inline_form(epilogue):
-            epilogue = form.epilogue
-    return MATMUL.multiply(epilogue, options, inputs, out)
+        result = _under_dynamo(epilogue, prologue, prologue_operands, options, inputs, out)
+    elif prologue is None and (epilogue is None or type(epilogue) is JITFunction):
+        result = MATMUL.multiply(epilogue, None, options, inputs, out)
+    else:
+        result = _compose(epilogue, prologue, prologue_operands, options, inputs, out)
+    return result
 
 
-def _under_dynamo(epilogue: Any, options: tuple[Any, ...], inputs: tuple[Any, ...], out: Any) -> torch.Tensor:
+def _compose(epilogue: Any, prologue: Any, *others: Any) -> Any:
+    epilogue, prologue = (each._definition if isinstance(each, Pointwise) else each for each in (epilogue, prologue))
+    return composition.multiply(MATMUL, epilogue, prologue, *others)
+
+
+_outside_the_graph = untraced(_compose)
+
+
+def _handle(given: Any) -> str | None:
+    if isinstance(given, Pointwise):
+        return given._graph_handle
+    form = inline_form(given)
+    return None if form is None else form.handle
+
+
+def _under_dynamo(epilogue: Any, prologue: Any, *others: Any) -> Any:
     """Dynamo gives no way to name a bare jit function, so one breaks the graph."""
     from ferrule.op.dynamo import call_method
 
-    result: torch.Tensor
-    if epilogue is None or isinstance(epilogue, Pointwise):
-        handle = None if epilogue is None else epilogue._graph_handle
-        result = call_method(HANDLE, "multiply_in_graph", handle, options, inputs, out)
-    elif (form := inline_form(epilogue)) is not None:
-        result = call_method(HANDLE, "multiply_in_graph", form.handle, options, inputs, out)
-    else:
-        result = _outside_the_graph(epilogue, options, inputs, out)
-    return result
+    if any(each is not None and _handle(each) is None for each in (epilogue, prologue)):
+        return _outside_the_graph(epilogue, prologue, *others)
+    return call_method(HANDLE, "compose_in_graph", (_handle(epilogue), _handle(prologue)), *others)

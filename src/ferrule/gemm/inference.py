@@ -14,9 +14,12 @@ from ferrule.symbolic.symbols import Symbol
 from ferrule.triton_api.guards import MISSING
 
 MAX_OPERANDS = 8
+PROLOGUE_OPERANDS = ("prologue_operands[0]", "prologue_operands[1]")
 # A call's inputs, in order. With an FP4Tensor, b is its data.
-FIXED_INPUTS = ("a", "b", "block_scales", "global_scale", "scale_a", "scale_b", "bias", "offsets")
+FIXED_INPUTS = ("a", "b", "block_scales", "global_scale", "scale_a", "scale_b", "bias", "offsets", *PROLOGUE_OPERANDS)
 INPUTS = (*FIXED_INPUTS, *(f"operands[{index}]" for index in range(MAX_OPERANDS)))
+NAMES = ("epilogue", "prologue", "options", *INPUTS, "out")
+FIRST_INPUT = NAMES.index("a")
 _OWNER = "matmul"
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, Symbol)
 
@@ -122,22 +125,23 @@ def _check_scales_and_bias(inputs: dict[str, Any], result: GemmResult) -> None:
             _check_broadcast("bias", bias, result.shape, "the result's")
 
 
-def _check_epilogue(epilogue: Any, operands: list[Any], result: GemmResult, device: torch.device) -> int:
-    """Returns the number of constexpr operands."""
-    if epilogue is None:
+def _check_functor(role: str, functor: Any, operands: list[Any], shape: Ints, device: torch.device) -> int:
+    """Checks the prologue or the epilogue, whose elements have this shape. Returns the number of constexpr operands."""
+    if functor is None:
         if operands:
-            raise ArgumentError(f"{_OWNER}: there are {len(operands)} operands, but no epilogue to take them.")
+            raise ArgumentError(f"{_OWNER}: there are {len(operands)} operands, but no {role} to take them.")
         return 0
-    if (function := scalar_function(epilogue)) is None:
-        raise ArgumentError(f"{_OWNER}: the epilogue must be a @triton.jit function, not {epilogue!r}.")
+    if (function := scalar_function(functor)) is None:
+        raise ArgumentError(f"{_OWNER}: the {role} must be a @triton.jit function, not {functor!r}.")
     schema = make_schema(function, *[None] * 6)
-    owner = f"{_OWNER}: the epilogue {schema.name}"
-    accumulator, *declared = schema.inputs
-    if schema.returned != 1 or accumulator.role == "constant":
-        raise ArgumentError(f"{owner} must take the product first, and return one value.")
+    owner = f"{_OWNER}: the {role} {schema.name}"
+    subject, whole = ("the product", "the result's") if role == "epilogue" else ("'a'", "that of 'a'")
+    first, *declared = schema.inputs
+    if schema.returned != 1 or first.role == "constant":
+        raise ArgumentError(f"{owner} must take {subject} first, and return one value.")
     if len(operands) > len(declared) or any(each.default is MISSING for each in declared[len(operands) :]):
         names = ", ".join(each.name for each in declared) or "nothing"
-        raise ArgumentError(f"{owner} takes {names} after the product, but there are {len(operands)} operands.")
+        raise ArgumentError(f"{owner} takes {names} after {subject}, but there are {len(operands)} operands.")
     constants = 0
     for each, value in zip(declared, operands, strict=False):
         if each.role == "constant":
@@ -148,18 +152,21 @@ def _check_epilogue(epilogue: Any, operands: list[Any], result: GemmResult, devi
             raise ArgumentError(f"{owner} has {each.name!r} after a tl.constexpr. Put the constants last.")
         elif type(value) not in (bool, *_NUMBERS):
             check_tensor(owner, each.name, value, sorted(STORABLE - FP8, key=str), device=device)
-            _check_broadcast(each.name, value, result.shape, "the result's")
+            _check_broadcast(each.name, value, shape, whole)
             if value.dtype == torch.float64 and function.__module__ == "ferrule.ops.epilogues":
                 # Promotion would depend on whether the operand is 0-dim, which the kernel cannot tell.
                 raise OperandError(f"{owner} works on the fp32 accumulator, but {each.name!r} is float64. Convert it.")
     return constants
 
 
-def check(epilogue: Any, options: GemmOptions, inputs: dict[str, Any], out: Any) -> GemmResult:
+def check(epilogue: Any, prologue: Any, options: GemmOptions, inputs: dict[str, Any], out: Any) -> GemmResult:
     if options.split_k is not None:
         whole_number(_OWNER, "split_k", options.split_k, 1)
     _check_a_and_b(inputs, options)
     result = _result(inputs, options, out)
     _check_scales_and_bias(inputs, result)
-    constants = _check_epilogue(epilogue, list(inputs.values())[len(FIXED_INPUTS) :], result, inputs["a"].device)
+    a, operands = inputs["a"], list(inputs.values())[len(FIXED_INPUTS) :]
+    of_prologue = [inputs[name] for name in PROLOGUE_OPERANDS if inputs[name] is not None]
+    _check_functor("prologue", prologue, of_prologue, tuple(a.shape), a.device)
+    constants = _check_functor("epilogue", epilogue, operands, result.shape, a.device)
     return result._replace(constant_count=constants)

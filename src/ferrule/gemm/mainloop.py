@@ -7,6 +7,7 @@ registers. Each loop runs at least once: a path that skips it makes ptxas serial
 import triton
 import triton.language as tl
 
+from ferrule.gemm.prologues import add_squares, apply_prologue, divide_by_rms
 from ferrule.gemm.unpacking import residual_scale, unpack
 from ferrule.math import fp8_to_float
 from ferrule.quant.codes import scale_column_offset
@@ -72,21 +73,25 @@ def _reduce_slices(acc: tl.tensor) -> tl.tensor:
 def pointer_mainloop(
     a_lines: tl.tuple,
     b_lines: tl.tuple,
-    scale_rows: tl.tensor,
-    scale_width: tl.tensor,
     start: tl.tensor,
     length: tl.tensor,
     BK: tl.constexpr,
-    SLICES: tl.constexpr,
-    SWAP: tl.constexpr,
-    K_MULTIPLE: tl.constexpr,
     PRECISION: tl.constexpr,
-    PROMOTES: tl.constexpr,
-    A_FP8: tl.constexpr,
-    B_FP8: tl.constexpr,
-    FP4_BLOCK: tl.constexpr,
-    SCALE_TILE: tl.constexpr,
-    PTX: tl.constexpr,
+    SLICES: tl.constexpr = 1,
+    SWAP: tl.constexpr = False,
+    K_MULTIPLE: tl.constexpr = 1,
+    PROMOTES: tl.constexpr = False,
+    A_FP8: tl.constexpr = None,
+    B_FP8: tl.constexpr = None,
+    scale_rows: tl.tensor = None,
+    scale_width: tl.tensor = 0,
+    FP4_BLOCK: tl.constexpr = 0,
+    SCALE_TILE: tl.constexpr = 0,
+    PTX: tl.constexpr = 0,
+    prologue: tl.tuple = None,
+    PROLOGUE_FORMS: tl.constexpr = None,
+    PROLOGUE: tl.constexpr = None,
+    NORM: tl.constexpr = False,
 ) -> tl.tensor:
     """`a_lines` and `b_lines` are each (row pointers, row mask, stride along K, length along K).
 
@@ -111,10 +116,16 @@ def pointer_mainloop(
         if SCALE_TILE > 1:
             scale_width = scale_width // 4 * 4  # a no-op that tells the compiler the divisibility
     acc = tl.zeros((SLICES, BN, BM) if SLICES > 1 else (BN, BM) if SWAP else (BM, BN), tl.float32)
+    if NORM:
+        squares = tl.zeros((SLICES, BM, DOT_K) if SLICES > 1 else (BM, DOT_K), tl.float32)
     for iteration in range(tl.maximum(tl.cdiv(length, DOTS * STEP), 1)):
         for dot in tl.static_range(DOTS):
             step = start // STEP + iteration * DOTS + dot
             x = _load(a, a_mask, a_k, a_length - step * STEP, EVEN_K, A_FP8)
+            if NORM:
+                squares = add_squares(squares, x)
+            if PROLOGUE is not None:
+                x = apply_prologue(x, step * STEP + a_k, prologue, PROLOGUE_FORMS, PROLOGUE)
             w = _load(b, b_mask, b_k, b_length - step * (STEP // PACKING), EVEN_K, B_FP8)
             if FP4_BLOCK:
                 scale_bytes = _load(scales, b_mask, scale_k, scale_width - step * (STEP // FP4_BLOCK), EVEN_K)
@@ -133,7 +144,8 @@ def pointer_mainloop(
         acc = _reduce_slices(acc)
     if residual_scale(FP4_BLOCK, PTX) != 1:
         acc *= residual_scale(FP4_BLOCK, PTX)
-    return acc.trans() if SWAP else acc
+    acc = acc.trans() if SWAP else acc
+    return divide_by_rms(acc, squares, prologue) if NORM else acc
 
 
 @triton.jit
@@ -165,10 +177,16 @@ def tma_mainloop(
     SWAP: tl.constexpr,
     A_ALONG_K: tl.constexpr,
     B_ALONG_K: tl.constexpr,
+    prologue: tl.tuple,
+    PROLOGUE_FORMS: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    NORM: tl.constexpr,
 ) -> tl.tensor:
     a_plane, start_m, b_plane, start_n = origins
     acc = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
     DOT_K: tl.constexpr = min(BK, PROMOTION_INTERVAL) if a.dtype.is_fp8() else BK  # the K of one dot
+    if NORM:
+        squares = tl.zeros((BM, DOT_K), tl.float32)
     for step in range(steps):
         xs, ws = (), ()  # type: tl.tuple, tl.tuple
         for dot in tl.static_range(BK // DOT_K):  # loads issued before the first dot share a barrier
@@ -176,5 +194,12 @@ def tma_mainloop(
             xs += (_load_tile(a, a_plane, start_m, k, BM, DOT_K, A_ALONG_K),)
             ws += (_load_tile(b, b_plane, start_n, k, BN, DOT_K, B_ALONG_K),)
         for dot in tl.static_range(BK // DOT_K):
-            acc = _mma(acc, xs[dot], ws[dot], SWAP, None, a.dtype.is_fp8())
-    return acc.trans() if SWAP else acc
+            x = xs[dot]
+            if NORM:
+                squares = add_squares(squares, x)
+            if PROLOGUE is not None:
+                columns = start + step * BK + dot * DOT_K + _k_offsets(DOT_K, 1)
+                x = apply_prologue(x, columns, prologue, PROLOGUE_FORMS, PROLOGUE)
+            acc = _mma(acc, x, ws[dot], SWAP, None, a.dtype.is_fp8())
+    acc = acc.trans() if SWAP else acc
+    return divide_by_rms(acc, squares, prologue) if NORM else acc

@@ -17,7 +17,7 @@ from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import contiguous_strides
 from ferrule.quant.codes import MXFP4_BLOCK
-from ferrule.symbolic.symbols import node_of, value_of
+from ferrule.symbolic.symbols import every, node_of, value_of
 from ferrule.symbolic.trace import active
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
@@ -42,7 +42,7 @@ def runs_natively(problem: GemmProblem, device: Target) -> bool:
     return all(usable and short_name(each).endswith("fnuz") == unsigned_zero for each in formats)
 
 
-def _has_tf32(here: properties.Properties) -> bool:
+def has_tf32(here: properties.Properties) -> bool:
     return here.vendor == "nvidia" or here.architecture == "gfx942"
 
 
@@ -52,7 +52,7 @@ def token_tile(tokens: int, groups: int) -> int:
 
 def split_length(problem: GemmProblem, multiprocessors: int) -> int:
     """The length of K in each split. By default, split-K is used only if the tiles leave most of the GPU idle."""
-    splits = problem.split_k
+    splits = 1 if problem.prologue and problem.prologue.is_norm else problem.split_k  # the norm needs whole rows
     if splits is None and not (problem.invariant or problem.grouped):
         tiles = math.prod(problem.sizes) * cdiv(next_power_of_2(problem.M), 64) * cdiv(problem.N, 64)
         splits = min(multiprocessors // tiles, problem.K // _LEAST_CHUNK) if 3 * tiles <= multiprocessors else 1
@@ -110,6 +110,10 @@ class GemmPlan:
             return token_tile(problem.M, problem.sizes[0])
         return spaces.rows_for(problem.M, packed=problem.packing is not None, invariant=problem.invariant)
 
+    def _sums_tokens(self) -> bool:
+        """K is the outer axis of both factors."""
+        return bool(every(stride > 1 for stride in (self._problem.a.strides[-1], self._problem.b.strides[-2])))
+
     def _tuner(self, family: spaces.TileFamily) -> Any:
         return spaces.tuned(family)
 
@@ -141,7 +145,7 @@ class GemmPlan:
 
     def _family(self, here: properties.Properties, written: torch.dtype) -> spaces.TileFamily:
         problem = self._problem
-        exact = problem.a.dtype == torch.float32 and not (problem.allows_tf32 and _has_tf32(here))
+        exact = problem.a.dtype == torch.float32 and not (problem.allows_tf32 and has_tf32(here))
         rows = int(self._rows())
         if problem.a.dtype == torch.float16 and problem.packing and problem.packing.block == MXFP4_BLOCK.value:
             rows = min(rows, 64)  # the mainloop splits a into two bf16 tiles, and taller ones would spill
@@ -155,6 +159,7 @@ class GemmPlan:
             grouped=problem.grouped,
             exact=exact,
             invariant=problem.invariant,
+            sums_tokens=self._sums_tokens(),
         )
 
     def _fixed_arguments(
@@ -177,7 +182,7 @@ class GemmPlan:
             "b_length": cdiv(K, 2) if block else K,
             "scale_width": scale_width,
             "start_row": start_row,
-            "PRECISION": "tf32" if _has_tf32(here) and not family.exact else "ieee",
+            "PRECISION": "tf32" if has_tf32(here) and not family.exact else "ieee",
             "PROMOTES": native_fp8 and here.vendor != "amd" and here.architecture not in _FULL_PRECISION_FP8,
             "A_FP8": short_name(problem.a.dtype) if self._widens else None,
             "B_FP8": short_name(problem.b.dtype) if self._widens else None,
@@ -200,7 +205,7 @@ class GemmPlan:
         programs = tiles_m * cdiv(problem.N, meta["BN"]) * self._batches * self._splits
         return (min(programs, meta["RESIDENT"] * self._multiprocessors) if meta["RESIDENT"] else programs,)
 
-    def add(self, plan: LaunchPlan, epilogue: Value, inputs: Sequence[Value], out: Value) -> None:
+    def add(self, plan: LaunchPlan, epilogue: Value, prologue: Value, inputs: Sequence[Value], out: Value) -> None:
         problem, (a, b) = self._problem, inputs[:2]
         extras = tuple(inputs[extra.position] for extra in problem.extras)
         constants = tuple(plan.call(tl.constexpr, inputs[position]) for position in problem.constants)
@@ -214,8 +219,17 @@ class GemmPlan:
             layout.of(plan, x) if layout else x for layout, x in zip(self._layouts, (a, b, parts or out), strict=True)
         ]
         epilogue_arguments = (extras, self._extra_strides, constants, *self._extra_kinds, epilogue)
+        operands, is_norm = problem.prologue or ((), False)
+        values = tuple(inputs[each.position] for each in operands)
         plan.launch(
             *(self._kernel, self._grid, *tensors, block_scales, inputs[_OFFSETS], *self._arguments),
+            *(
+                values,
+                tuple(each.strides for each in operands),
+                tuple(each.form for each in operands),
+                prologue,
+                is_norm,
+            ),
             *(_NO_EPILOGUE if parts else epilogue_arguments),
             **self._tile,
             **self._options,

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule.gemm import epilogues
-from ferrule.gemm.inference import FIXED_INPUTS, GemmOptions, GemmResult
+from ferrule.gemm.inference import FIXED_INPUTS, PROLOGUE_OPERANDS, GemmOptions, GemmResult
+from ferrule.gemm.prologues import rms_weighted
 from ferrule.op.layout import Ints, View, contiguous_strides, expanded_strides, normalize
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.quant.tensor import BLOCKS
@@ -26,7 +27,7 @@ class Matrices(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """A scale, the bias, or an operand of the epilogue. epilogues.py has the roles and forms."""
+    """A scale, the bias, or an operand of the prologue or epilogue. epilogues.py has the roles and forms."""
 
     position: int  # among the inputs
     role: int
@@ -39,6 +40,11 @@ class Packing(NamedTuple):
     tile_rows: int
     scale_width: int
     start_row: int
+
+
+class Prologue(NamedTuple):
+    operands: tuple[Extra, ...]  # their columns run along K
+    is_norm: bool
 
 
 class GemmProblem(NamedTuple):
@@ -56,6 +62,7 @@ class GemmProblem(NamedTuple):
     split_k: int | None
     allows_tf32: bool
     invariant: bool
+    prologue: Prologue | None
 
 
 def _with_axis(view: View, before_end: int) -> View:
@@ -66,7 +73,7 @@ def _with_axis(view: View, before_end: int) -> View:
 
 def _as_matrices(name: str, view: View, inputs: dict[str, Any], packed: bool) -> View:
     """Reshapes an input's view so that its last two axes are rows and columns."""
-    if name == "a" or name.startswith("scale_"):
+    if name == "a" or name.startswith(("scale_", "prologue_")):
         return view
     if name == "b":
         if packed:
@@ -119,6 +126,7 @@ def _spread(view: View, shape: Ints, kept: bool) -> Ints:
 
 
 def describe(
+    prologue: Any,
     options: GemmOptions,
     inputs: dict[str, Any],
     out: Any,
@@ -139,7 +147,8 @@ def describe(
         for position, name in enumerate(inputs)
         if inputs[name] is not None and position not in constants and (name in _ROLES or name not in FIXED_INPUTS)
     ]
-    named = {name: inputs[name] for name in ("a", "b", *(name for _, name in extras))}
+    of_prologue = [(FIXED_INPUTS.index(name), name) for name in PROLOGUE_OPERANDS if inputs[name] is not None]
+    named = {name: inputs[name] for name in ("a", "b", *(name for _, name in (*extras, *of_prologue)))}
     views = {name: View(tuple(x.shape), x.stride()) for name, x in named.items() if isinstance(x, torch.Tensor)}
     views["out"] = View(result.shape, contiguous_strides(result.shape) if out is None else out.stride())
     strides = {}
@@ -150,6 +159,9 @@ def describe(
     sizes, M = result.batch, result.M
     if not (grouped or spread):
         sizes, M, strides = _merged(sizes, M, strides)
+    of_epilogue, operands = (
+        tuple(_extra(at, name, strides.get(name)) for at, name in x) for x in (extras, of_prologue)
+    )
     return GemmProblem(
         M,
         result.N,
@@ -158,11 +170,12 @@ def describe(
         Matrices(inputs["a"].dtype, strides["a"]),
         Matrices(inputs["b"].dtype, strides["b"]),
         Matrices(result.dtype, strides["out"]),
-        tuple(_extra(position, name, strides.get(name)) for position, name in extras),
+        of_epilogue,
         constants,
         packing,
         grouped,
         options.split_k and int(options.split_k),
         allows_tf32,
         invariant,
+        None if prologue is None else Prologue(operands, prologue is rms_weighted),
     )

@@ -39,6 +39,11 @@ def _as_operator(epilogue: JITFunction, passed: int) -> Elementwise:
     return Elementwise(Planner(epilogue, schema), None, name=None)  # a handle would renumber the user's operators
 
 
+def exact_dtype() -> torch.dtype:
+    """PyTorch cannot be told to keep fp32 for one call, where its settings allow TF32 or bf16."""
+    return torch.float32 if fp32_precision("mkldnn", "matmul") in ("none", "ieee") else torch.float64
+
+
 def _view(x: torch.Tensor, shape: Ints, strides: Ints, kept: int = 0) -> torch.Tensor:
     """Broadcast axes get the size 1, except the last `kept`, so that a conversion copies each element once."""
     return x.as_strided(
@@ -54,7 +59,7 @@ class TorchPlan:
         is_bf16 = problem.a.dtype == problem.b.dtype == problem.out.dtype == torch.bfloat16
         self._stays_bf16 = is_bf16 and not (problem.extras or problem.grouped) and cpu_has_bf16_instructions()
 
-    def add(self, plan: LaunchPlan, epilogue: Value, inputs: Sequence[Value], out: Value) -> None:
+    def add(self, plan: LaunchPlan, epilogue: Value, prologue: Value, inputs: Sequence[Value], out: Value) -> None:
         plan.call(self._run, epilogue, tuple(inputs), out)
 
     def _run(self, epilogue: Any, inputs: tuple[Any, ...], out: torch.Tensor) -> None:
@@ -103,9 +108,7 @@ class TorchPlan:
         is_ready = problem.b.dtype == torch.float32
         # Each panel reads all of a again, so a panel is at least as wide as a is tall.
         width = problem.N if is_batched or is_ready else max(_PANEL // problem.K, a.numel() // problem.K, 16)
-        # PyTorch cannot be told to keep fp32 for one call, where its settings allow TF32 or bf16.
-        dtype = torch.float32 if fp32_precision("mkldnn", "matmul") in ("none", "ieee") else torch.float64
-        a = a.to(dtype)
+        a = a.to(dtype := exact_dtype())
         for left in range(0, problem.N, width):
             b = self._batch_of_b(inputs) if is_batched else self._panel_of_b(inputs, group, left, width)
             if width >= problem.N and dtype == torch.float32:

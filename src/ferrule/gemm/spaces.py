@@ -32,6 +32,7 @@ class TileFamily(NamedTuple):
     grouped: bool
     exact: bool  # IEEE fp32, without tensor cores
     invariant: bool
+    sums_tokens: bool = False  # as in a weight's gradient, whose K changes with the batch
 
     @property
     def itemsize(self) -> int:
@@ -144,9 +145,13 @@ def space_of(family: TileFamily) -> list[Config]:
     return [*pipelined, _fallback(family, space[0])]
 
 
+def candidates(family: TileFamily) -> list[Config]:
+    space = space_of(family)
+    return space[:1] if family.architecture == "cpu" else space  # interpreter timings mean nothing
+
+
 @functools.cache
 def tuned(family: TileFamily) -> Any:
-    space = space_of(family)
-    configs = [space[0]] if family.architecture == "cpu" else space  # interpreter timings mean nothing
     key = ["M", "N", "K", "batches", "splits", "GROUP_SLOTS", "A_ALONG_K", "B_ALONG_K"]
-    return autotune(configs, key, strategy={"M": "log", "batches": "log"}, policy="race")(multiply)
+    strategy = dict.fromkeys(("M", "batches", *["K"] * family.sums_tokens), "log")
+    return autotune(candidates(family), key, strategy=strategy, policy="race")(multiply)

@@ -57,6 +57,11 @@ def multiply(
     SPLIT: tl.constexpr,
     PDL: tl.constexpr,
     PTX: tl.constexpr,
+    prologue_operands: tl.tuple,
+    prologue_strides: tl.tuple,
+    PROLOGUE_FORMS: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    NORM: tl.constexpr,
     extras: tl.tuple,
     extra_strides: tl.tuple,
     constants: tl.tuple,
@@ -106,9 +111,13 @@ def multiply(
             coords = sizes, batch, rows, start_n + tl.arange(0, BN)[None, :], end, N
             values = read_extras(extras, extra_strides, coords, FORMS)
 
+        prologue = prologue_operands, prologue_strides, sizes, batch, rows, end, K
         if DESCRIPTORS:
             origins = a_first.to(tl.int32), start_m, b_first.to(tl.int32), start_n
-            acc = tma_mainloop(a, b, origins, start, steps, BM, BN, BK, SWAP, A_ALONG_K, B_ALONG_K)
+            acc = tma_mainloop(
+                a, b, origins, start, steps, BM, BN, BK, SWAP, A_ALONG_K, B_ALONG_K,
+                prologue, PROLOGUE_FORMS, PROLOGUE, NORM,
+            )  # fmt: skip
         else:
             b_columns, scale_rows = start_n + tl.arange(0, BN)[:, None], None
             if FP4_BLOCK:
@@ -120,22 +129,9 @@ def multiply(
             acc = pointer_mainloop(
                 (a_rows, rows < end, a_strides[len(sizes) + 1], K),
                 (b_rows, b_mask, b_strides[len(sizes)], b_length),
-                scale_rows,
-                scale_width,
-                start,
-                tl.minimum(chunk, K - start),
-                BK,
-                SLICES,
-                SWAP,
-                K_MULTIPLE,
-                PRECISION,
-                PROMOTES,
-                A_FP8,
-                B_FP8,
-                FP4_BLOCK,
-                SCALE_TILE,
-                PTX,
-            )
+                start, tl.minimum(chunk, K - start), BK, PRECISION, SLICES, SWAP, K_MULTIPLE, PROMOTES, A_FP8, B_FP8,
+                scale_rows, scale_width, FP4_BLOCK, SCALE_TILE, PTX, prologue, PROLOGUE_FORMS, PROLOGUE, NORM,
+            )  # fmt: skip
 
         subtiles = _subtiles(acc, PIECES)
         for index in tl.static_range(PIECES):

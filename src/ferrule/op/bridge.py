@@ -89,8 +89,9 @@ class _MissingBackward:
         # A compiled backward passes zeros for the outputs that the loss did not use.
         if is_write or any(each.float().any() for each in grads):
             raise OperandError(
-                f"{name} has no backward, but a gradient has to pass through it. Detach its inputs, or run it under "
-                "torch.no_grad(). An operator of your own takes a rule as backward=."
+                f"{name} has no backward{' for a tensor that it writes' * is_write}, but a gradient has to pass "
+                "through it. Detach its inputs, or run it under torch.no_grad(). An operator of your own takes a rule "
+                "as backward=."
             )
         for output in outputs:
             output.zero_()
@@ -99,7 +100,9 @@ class _MissingBackward:
 _MISSING = _MissingBackward()
 
 
-def _refusal(name: str, is_write: bool = False) -> Backward:
+def refusal(name: str, is_write: bool = False) -> Backward:
+    """The rule of an operator that has none."""
+
     def refuse(grads: Sequence[Any], inputs: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
         outputs = [New(inputs[position].shape, inputs[position].dtype) for position in wanted]
         return record(_MISSING, (name, is_write, *grads), outputs, grads[0].device)
@@ -108,7 +111,7 @@ def _refusal(name: str, is_write: bool = False) -> Backward:
 
 
 def backward_of(definition: Registered) -> Backward:
-    return definition.backward or _refusal(definition.name)
+    return definition.backward or refusal(definition.name)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]) -> None:
@@ -138,7 +141,7 @@ def _mark_without_backward(name: str, written: Sequence[torch.Tensor], inputs: S
     for tensor in (each for each in written if each.is_floating_point()):
         nothing = New((0, *tensor.shape), tensor.dtype)
         allocate = functools.partial(lambda new, device, *_: new.allocate(device), nothing, tensor.device)
-        autograd.record_write(name, tensor, autograd.Differentiable.apply(allocate, _refusal(name, True), *tracked))
+        autograd.record_write(name, tensor, autograd.Differentiable.apply(allocate, refusal(name, True), *tracked))
 
 
 def _call_out(

@@ -19,7 +19,6 @@ from ferrule.symbolic.proxies import allocate
 from ferrule.symbolic.trace import active
 from ferrule.torch_api.autograd import increment_versions
 
-
 Aliasable = Callable[[int], Collection[int]]
 
 

@@ -44,7 +44,11 @@ def products():
     for M, N, K in [(1, 37, 2056), (67, 131, 77), (261, 264, 136)]:
         ferrule.matmul(new(M, K), new(N, K).T, bias=new(N), epilogue=silu)
     ferrule.matmul(new(3, 5, 40), new(3, 40, 24))
-    ferrule.matmul(new(77, 40), new(3, 40, 56), offsets=torch.tensor([5, 5, 70], device=DEVICE))
+    experts = new(3, 40, 56).requires_grad_()
+    ferrule.matmul(new(77, 40), experts, offsets=torch.tensor([5, 5, 70], device=DEVICE)).sum().backward()
+    for K in (77, 136):
+        ferrule.matmul(new(3, K), new(37, K).T, prologue=ops.rms_norm, prologue_operands=(new(K), 1e-6))
+        ferrule.matmul(new(3, K), new(37, K).T, prologue=ops.mul, prologue_operands=(new(3, K),))
     (a, scale_a), (b, scale_b) = quant.fp8_quantize(new(37, 144)), quant.fp8_quantize(new(24, 144))
     ferrule.matmul(a, b.T, scale_a=scale_a, scale_b=scale_b)
     scale = quant.fp4_global_scale(weight := new(131, 272))

@@ -1,0 +1,119 @@
+"""Matmul's backward: its values on both CPU back ends, what it keeps, and what it refuses."""
+
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import ferrule
+from ferrule import FerruleError, matmul, ops, quant
+from ferrule.gemm import spaces
+from tests.targets import pretending
+
+from . import gradients
+from .cases import BF16, Bench, silu
+
+
+@pytest.fixture(autouse=True)
+def on_torch():
+    with ferrule.settings(cpu_backend="auto", mode="deterministic"):
+        yield
+
+
+@pytest.mark.parametrize("case", gradients.ALL)
+def test_on_torch(case):
+    case(Bench("cpu"))
+
+
+@pytest.mark.parametrize("case", [gradients.a_linear_layer, gradients.groups])
+def test_in_the_interpreter(case):
+    with ferrule.settings(cpu_backend="interpreter"):
+        case(Bench("cpu"))
+
+
+def leaves(*shapes, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def test_a_frozen_weight_keeps_no_activations():
+    kept, (x, weight) = [], leaves((4, 8), (6, 8))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        matmul(x, weight.detach().T)
+        assert kept == [(8, 6)]
+        matmul(x.detach(), weight.T)
+        assert kept[1:] == [(4, 8)]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weights_gradient_is_laid_out_as_the_weight(transposed):
+    x, weight, experts = leaves((4, 8), (8, 8), (2, 8, 8))
+    for b, offsets in ((weight, None), (experts, torch.tensor([1, 4]))):
+        y = matmul(x, b.mT if transposed else b, offsets=offsets)
+        assert torch.autograd.grad(y.sum(), b)[0].is_contiguous()
+
+
+def test_second_derivatives():
+    def penalty(function):
+        a, b = leaves((3, 8), (8, 4))
+        [slope] = torch.autograd.grad(function(a, b).sum(), a, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (a, b))
+
+    found = penalty(lambda a, b: matmul(a, b, epilogue=ops.tanh))
+    torch.testing.assert_close(found, penalty(lambda a, b: (a @ b).tanh()), rtol=1e-4, atol=1e-4)
+
+
+def test_autocast_gives_fp32_gradients_of_a_bf16_product():
+    found = []
+    for layer in (lambda x, w: matmul(x, w.T, epilogue=ops.softplus), lambda x, w: ops.softplus(x @ w.T).to(BF16)):
+        x, weight = leaves((4, 8), (6, 8))
+        with torch.autocast("cpu", BF16):
+            y = layer(x, weight)
+        found.append((y, *torch.autograd.grad(y.sum(), (x, weight))))
+    torch.testing.assert_close(*found, rtol=0.02, atol=0.03)
+
+
+def test_compiled_gradients_are_eagers():
+    def experts(x, norm, weights, bias):
+        options = {"prologue": ops.rms_norm, "prologue_operands": (norm, 1e-6), "epilogue": ops.silu}
+        return matmul(x, weights.mT, bias=bias, offsets=offsets, **options) @ weights[0]
+
+    compiled, offsets = torch.compile(experts, backend="aot_eager", fullgraph=True, dynamic=True), torch.tensor([2, 3])
+    for rows in (3, 5):
+        inputs = leaves((rows, 8), (8,), (2, 6, 8), (2, 6))
+        torch.testing.assert_close(*(torch.autograd.grad(f(*inputs).sum(), inputs) for f in (compiled, experts)))
+
+
+@ferrule.pointwise
+@triton.jit
+def doubled(x):
+    return 2 * x
+
+
+def test_what_has_no_backward_says_so():
+    (x, b), scale = leaves((2, 32), (32, 4), dtype=BF16), torch.tensor(2.0, requires_grad=True)
+    packed = quant.FP4Tensor(*quant.fp4_quantize(b.detach().T.contiguous(), 2.0), scale)
+    for result, subject in [
+        (matmul(x, b, epilogue=silu), "epilogue that was fused into matmul has no backward"),
+        (matmul(x, b, epilogue=doubled), "epilogue that was fused into matmul has no backward"),
+        (matmul(x, b, prologue=doubled), "doubled has no backward"),
+        (matmul(x, packed.T), "FP4Tensor's scale in matmul has no backward"),
+        (matmul(x, b, out=torch.empty(2, 4)), "matmul has no backward for a tensor that it writes"),
+    ]:
+        with pytest.raises(FerruleError, match=subject):
+            result.sum().backward()
+
+
+def test_a_new_number_of_tokens_starts_no_tuning_of_the_weights_gradient():
+    def family(tokens):
+        x, weight = leaves((tokens, 256), (512, 256), dtype=BF16)
+        with ferrule.settings(cpu_backend="interpreter"), pretending("sm_90"):
+            y = matmul(x, weight.T)
+            with mock.patch.object(spaces, "tuned", wraps=spaces.tuned) as tuned:
+                torch.autograd.grad(y, weight, torch.empty_like(y))
+        return tuned.call_args.args[0]
+
+    with mock.patch.object(spaces, "autotune") as autotune:
+        spaces.tuned.__wrapped__(family(1000))
+    assert autotune.call_args.kwargs["strategy"]["K"] == "log"
