@@ -31,6 +31,8 @@ def normal(*shape, dtype=torch.float32):
         ((7, 33), (1,), torch.float32),
         ((3001, 24), (1,), torch.float16),
         ((300, 4096), (1,), torch.bfloat16),
+        *[((8193, length), (1,), torch.bfloat16) for length in (131, 577, 768, 1025)],
+        ((301, 5121), (1,), torch.float32),
         ((2100, 40_001), (1,), torch.float32),
         ((3, 1_000_008), (1,), torch.bfloat16),
         ((5, 300_001), (1,), torch.bfloat16),

@@ -17,6 +17,8 @@ TINY = {
     "WINDOW": 4,
     "SMALL_LENGTH": 8,
     "SMALL_ROWS": 8,
+    "LARGE": 300,
+    "CHUNKED_THREADS": 32,
 }
 
 

@@ -88,6 +88,16 @@ def test_long_rows_of_an_odd_length_still_move_in_vectors(rows, monkeypatch):
     assert waits == ([["launch_dependents"], ["wait"]] if rows == 3 else [[]])
 
 
+@pytest.mark.parametrize(("length", "lanes"), [(197, 256), (577, 640), (768, 768), (1025, 1024), (5120, 5120)])
+def test_whole_rows_of_any_length_move_in_vectors_and_idle_few_lanes(length, lanes):
+    x = meta(8192, length)
+    [launch], [future] = plan_of(normed, x, dim=1)[0].launches, compiling(normed, "sm_90", x, dim=1)
+    chunks, binary = launch.spec.form.chunks, future.result()
+    assert chunks * launch.constants["BLOCK"] == lanes
+    assert accesses(binary.asm["ptx"], "ld") == (chunks, length % 2) and accesses(binary.asm["ptx"], "st")[0] == chunks
+    assert binary.metadata.shared <= 64  # no row changes its layout
+
+
 def test_a_split_rows_results_reach_its_elements_without_a_shuffle():
     _, merge = compiling(normed, "sm_90", meta(4, 150_000), dim=1)
     assert merge.result().asm["ptx"].count("st.shared") < 16

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 import ferrule
+from ferrule.codegen.rows import tiling
 
 from ..layouts import random_tensor
 from .operators import (
@@ -50,6 +51,24 @@ def test_each_walk_of_a_reduction(tiny_tiles, shape, dim, names):
     x = torch.randn(shape)
     assert kernels(total, x, dim) == names
     check_reductions(x, (dim,))
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(17, torch.float32), (65, torch.bfloat16), (96, torch.float32), (131, torch.float32), (577, torch.float16)],
+)
+def test_whole_rows_in_chunks_and_with_ragged_ends(monkeypatch, length, dtype):
+    """Nine rows start at every alignment, and leave the last tile partly empty. Around them lies NaN."""
+    monkeypatch.setattr(tiling, "LARGE", 1)
+    monkeypatch.setattr(tiling, "SMALL_ROWS", 1)
+    room, out = torch.full((2, 9, length + 2 * (length % 2)), torch.nan, dtype=dtype)
+    x = room[:, :length].normal_()
+    source = normed.source(x, 0.1, dim=1, out0=out[:, :length])
+    assert ("values1" in source, "fetch_edges" in source) == (length > 90, length % 2 == 1)
+    check_reductions(x.contiguous(), (1,))
+    normed(x, 0.1, dim=1, out0=out[:, :length])
+    close(out[:, :length].contiguous(), x * (x.double().square().mean(1, keepdim=True) + 0.1).rsqrt(), dtype)
+    assert out[:, length:].isnan().all()
 
 
 @pytest.mark.parametrize("reverse", [False, True])

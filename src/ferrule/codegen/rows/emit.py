@@ -18,7 +18,7 @@ _HELPERS = (
     *(walks.unravel, walks.round_down, walks.offset_of),
     *(places.locate, places.run_from, places.inside, places.peel, places.edges_of),
     *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
-    *(states.merged, states.through_scalars, states.state_types),
+    *(states.merged, states.through_scalars, states.over_vectors, states.state_types),
     *(reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.save_part, reducing.load_parts),
     *(scanning.block_indices, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
 )
@@ -66,16 +66,17 @@ class _Writer:
 
     def _offsets(self, tensor: int, vectors: bool) -> str:
         form = self.form
-        vector = form.vector if vectors and form.patterns[tensor][form.leading_axis] == 1 else 1
+        vector = form.vector if vectors and tensor in form.vectorized else 1
         lengths = f"{vector}, 1" if form.outer else f"1, {vector}"
         if form.ragged and vector > 1:
             return f"locate(across, (at,), {', '.join(self._strides(tensor))}, {lengths}, head)"
         return f"locate(across, along, {', '.join(self._strides(tensor))}, {lengths})"
 
     def row_start(self) -> str:
-        """The text of a ragged row's offset in the vectorized tensors."""
-        tensor = next(at for at, pattern in enumerate(self.form.patterns) if pattern[0] == 1)
-        return f"offset_of(unravel(tile, {self._divisors()['across']}), {self._strides(tensor)[0]}, 0)"
+        """The text of each ragged row's offset in the vectorized tensors. A loop has one row, and needs a scalar."""
+        tensor = self.form.vectorized[0]
+        rows, column = ("row", "[:, None]") if self.spec.phase == "whole" else ("tile", "")
+        return f"offset_of(unravel({rows}, {self._divisors()['across']}), {self._strides(tensor)[0]}, 0){column}"
 
     def _reads(self, vectors: bool) -> list[str]:
         found, inputs = [], self.tensors[: -len(self.spec.results)]

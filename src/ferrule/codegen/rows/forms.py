@@ -28,11 +28,19 @@ class RowForm(NamedTuple):
     invariant: bool
     # Rows may start unaligned. The elements before a row's first whole vector and after its last are peeled.
     ragged: bool = False
+    chunks: int = 1  # the blocks that hold a whole row
 
     @property
     def leading_axis(self) -> int:
         """The axis along which loads and stores are vectorized."""
         return self.along_rank if self.outer else 0
+
+    @property
+    def vectorized(self) -> list[int]:
+        """The tensors that move in vectors. One that ragged rows share, such as a weight, is not aligned with them."""
+        running = [tensor for tensor, pattern in enumerate(self.patterns) if pattern[self.leading_axis] == 1]
+        moving = [tensor for tensor in running if set(self.patterns[tensor][1:]) != {0}]
+        return (self.ragged and moving) or running
 
 
 def all_strides(rows: Rows) -> list[Ints]:
@@ -60,9 +68,12 @@ def with_vectors(rows: Rows, form: RowForm, itemsizes: Sequence[int], tile: Tili
     others = [stride for strides, _ in running for stride in strides[:axis] + strides[axis + 1 :]]
     bits = functools.reduce(operator.or_, others, longest | (rows.along.sizes + rows.across.sizes)[axis])
     vector = bits & -bits  # the greatest common divisor, since `longest` is a power of two
-    may_peel = may_peel and form.along_rank == 1 and not form.outer and tile.walk != "whole" and tile.rows == 1
-    if may_peel and vector < longest and all(strides == running[0][0] for strides, _ in running):
-        return form._replace(vector=longest, ragged=True)
+    has_body = rows.along.sizes[0] > longest * longest if tile.walk == "whole" else tile.rows == 1
+    if may_peel and form.along_rank == 1 and not form.outer and has_body and vector < longest:
+        ragged = form._replace(vector=longest, ragged=True)
+        first, *rest = (all_strides(rows)[tensor] for tensor in ragged.vectorized if tensor < len(itemsizes))
+        if all(strides == first for strides in rest):
+            return ragged
     return form._replace(vector=vector)
 
 

@@ -17,6 +17,12 @@ def _runs(coordinates: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _along(at: tl.tensor) -> tl.tensor:
+    """Indices along the rows, as a 2-D block. They already are one where each row has its own."""
+    return at[None, :] if len(at.shape) == 1 else at
+
+
+@triton.jit
 def locate(
     across: tl.tuple,
     along: tl.tuple,
@@ -31,12 +37,14 @@ def locate(
     Along a ragged row, the vectors start after `head` elements.
     """
     if ALONG > 1:
-        down, right = round_down(offset_of(across, across_strides, 0) + head, ALONG), _runs(along, along_strides, ALONG)
+        down = round_down(offset_of(across, across_strides, 0)[:, None] + head, ALONG)
+        right = _runs(along, along_strides, ALONG)
     elif ACROSS > 1:
-        down, right = _runs(across, across_strides, ACROSS), round_down(offset_of(along, along_strides, 0), ACROSS)
+        down = _runs(across, across_strides, ACROSS)[:, None]
+        right = round_down(offset_of(along, along_strides, 0), ACROSS)
     else:
-        down, right = offset_of(across, across_strides, 0), offset_of(along, along_strides, 0)
-    return down[:, None] + right[None, :]
+        down, right = offset_of(across, across_strides, 0)[:, None], offset_of(along, along_strides, 0)
+    return down + _along(right)
 
 
 @triton.jit
@@ -47,19 +55,22 @@ def run_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def inside(row: tl.tensor, at: tl.tensor, rows: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return (row < rows)[:, None] & (at < length)[None, :]
+    return (row < rows)[:, None] & (_along(at) < length)
 
 
 @triton.jit
 def peel(start: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
-    """Peels a long row at offset `start`: the lengths of its unaligned head, and of its vectorized body."""
+    """The lengths of a row's unaligned head and of its vectorized body. `start` is one offset, or a column of them."""
     head = -start & (VECTOR - 1)
     return head, round_down(length - head, VECTOR)
 
 
 @triton.jit
-def edges_of(head: tl.tensor, body: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
-    """The indices of the head and tail that `peel` leaves out, and their mask."""
-    lane = tl.arange(0, 2 * VECTOR)
-    at = tl.where(lane < head, lane, lane + body)
-    return at, (at < length)[None, :]
+def edges_of(head: tl.tensor, body: tl.tensor, VECTOR: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The indices that `peel` leaves out, and which lanes to use. The first VECTOR lanes are for the head.
+
+    Runs of consecutive indices make Triton spread a row's lanes over adjacent threads, as it does the row's vectors.
+    """
+    lane = tl.arange(0, WIDTH)[None, :]
+    at = tl.where(lane < VECTOR, lane, lane - VECTOR + head + body)
+    return tl.max_contiguous(at, [1, VECTOR]), (lane < head) | (lane >= VECTOR)

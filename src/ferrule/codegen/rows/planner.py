@@ -121,7 +121,12 @@ class RowPlanner:
             len(rows.along.sizes), patterns, problem.outer and not plain, 1, _index_bits(rows, tile), invariant
         )
         itemsizes = [each.dtype.itemsize for each in tensors[: inputs + stages.full_outputs]]
-        form = forms.with_vectors(rows, form, itemsizes, tile, may_peel=not (stages.is_scan or invariant))
+        any_order = not (stages.is_scan or invariant)
+        chunked = any_order and tile.walk == "whole" and not problem.outer and shrink == 1 and problem.is_large
+        form = forms.with_vectors(rows, form, itemsizes, tile, may_peel=chunked or (any_order and tile.walk != "whole"))
+        if chunked and form.vector > 1:
+            tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged)
+            form = form._replace(chunks=chunks)
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         if tile.walk == "split" and not stages.is_scan:

@@ -17,7 +17,7 @@ def block_state(
     """Pads a block's state past `length`, a multiple of LANES. Rows past the last need none, as they are not stored."""
     if LANES > 1:
         state = narrowed(fold, state, LANES)
-    return pad(state, (start + tl.arange(0, state[0].shape[1]) * LANES < length)[None, :])
+    return pad(state, (start + tl.arange(0, state[0].shape[1]) * LANES)[None, :] < length)
 
 
 @triton.jit

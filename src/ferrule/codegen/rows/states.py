@@ -144,6 +144,20 @@ def through_scalars(results: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _over_vectors(x: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    if is_literal(x) or x.numel == 1 or len(x.shape) != 2:
+        return x
+    else:
+        return tl.broadcast_to(x[:, :, None], (x.shape[0], BLOCK // LANES, LANES)).reshape(x.shape[0], BLOCK)
+
+
+@triton.jit
+def over_vectors(results: tl.tuple, BLOCK: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """Broadcasts rows' results in the shape that `narrowed` folded, or else Triton would convert the whole rows."""
+    return [_over_vectors(x, BLOCK, LANES) for x in results]
+
+
+@triton.jit
 def with_prefix(combine: tl.constexpr, before: tl.tuple, state: tl.tuple) -> tl.tuple:
     """Combines `before`, a prefix of one column, into every column of the state."""
     return merged(combine, [tl.broadcast(x, state[0])[0] for x in before], state)

@@ -27,6 +27,9 @@ SCAN_TILE, CHAINED_TILE = 4096, 8192
 WINDOW = 1024
 # Up to these sizes launch overhead dominates, so one binary serves every layout.
 SMALL_LENGTH, SMALL_ROWS = 128, 1024
+# From this many elements on, whole rows are worth more binaries: they are peeled, and held in chunks.
+LARGE = 1 << 20
+CHUNKED_THREADS = 128
 # A tile that must shrink first loses length, down to this, and then rows.
 SHORTEST_SHRUNK = 32
 
@@ -42,6 +45,10 @@ class RowProblem(NamedTuple):
     @property
     def is_small(self) -> bool:
         return self.length <= SMALL_LENGTH and self.rows <= SMALL_ROWS
+
+    @property
+    def is_large(self) -> bool:
+        return self.length * self.rows >= LARGE
 
 
 class Tiling(NamedTuple):
@@ -114,6 +121,21 @@ def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling
     if problem.rows >= 2 * problem.processors:
         return _tiling(problem, 1, block)
     return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped" if mapped else "inner"))
+
+
+def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool) -> tuple[Tiling, int]:
+    """Holds whole rows in several blocks, so that fewer lanes idle than in one whose length is a power of two.
+
+    A thread has one vector of each block. For a ragged row it also has one element of the edges.
+    """
+    body = problem.length // vector * vector
+    block = max(_within(body, tile.block) // 8, 2 * vector * vector)
+    if (chunks := int(cdiv(body, block))) > 5:
+        block, chunks = 2 * block, cdiv(chunks, 2)
+    if not ragged and chunks * block >= tile.block:
+        return tile, 1
+    rows = max(CHUNKED_THREADS * vector // block, 1)
+    return Tiling("whole", rows, block, min(max(rows * block // (32 * vector), 1), 32)), chunks
 
 
 def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:
