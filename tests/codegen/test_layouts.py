@@ -120,7 +120,7 @@ def test_a_config_changes_no_result(config):
 
 
 def test_past_the_devices_grid_limit_programs_loop(monkeypatch):
-    monkeypatch.setattr(planner, "_MAX_PROGRAMS", 3)
+    monkeypatch.setattr(planner, "MAX_PROGRAMS", 3)
     operator, a = ferrule.pointwise(plus), torch.randn(130, 130)
     for b in (a, a.t()):
         assert "LOOPS=True" in operator.source(a, b)

@@ -55,6 +55,8 @@ SKIPS = {
     "The largest integers do not wrap": lambda call: (
         call.args[0].itemsize == 1 and call.args[0].float().abs().ge(127).any()
     ),
+    "Sparse gradients are refused": lambda call: call.kwargs.get("sparse") or call.kwargs.get("sparse_grad"),
+    "`max_norm` is refused": lambda call: call.kwargs.get("max_norm") is not None,
     "It takes three arguments": lambda call: len(call.args) != 3,
 }
 

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ferrule.ops import softmaxes
 from ferrule.ops.elementwise import FLOATS, USUAL
 
+from .indexing import index_arguments
+
 DTYPES = sorted(USUAL, key=lambda dtype: (dtype != torch.float32, dtype != torch.int64, str(dtype)))
 EDGES = [
     math.nan,
@@ -32,6 +34,8 @@ EDGES = [
     -200.0,
 ]
 INTEGER_EDGES = [0, 1, -1, 2, -3, 7, 8, 31, 32, 63, 64, 100, -127]
+# Their samples have the first two arguments the other way round.
+_SWAPPED = ("where", "nn.functional.embedding")
 
 
 class Call(NamedTuple):
@@ -144,6 +148,7 @@ def from_schema(schema, dtype):
     """As the dispatcher hands them to a kernel, but for outputs: once with every argument, once without defaults."""
     inputs = [each for each in schema.arguments if not each.is_out]
     values = {each.name: _argument(schema, each, dtype) for each in inputs}
+    values |= index_arguments(schema, functools.partial(_tensor, dtype=dtype))
     if "buffer" in values and dtype in FLOATS:
         values["buffer"] = (-values["self"].abs()).exp()
     if values.get("scalars") is not None and isinstance(values["scalars"], torch.Tensor):
@@ -169,7 +174,7 @@ def calls(entry, dtype, device="cpu"):
     torch.manual_seed(0)
     found = [
         Call((sample.args[0], sample.input, *sample.args[1:]), sample.kwargs)
-        if info.name == "where"  # its samples are for the method
+        if info.name in _SWAPPED
         else Call((sample.input, *sample.args), sample.kwargs)
         for info in infos(entry)
         if dtype in info.supported_dtypes(device)
@@ -214,6 +219,6 @@ def error_calls(entry, device):
         for error in info.error_inputs_func(info, device) if info.error_inputs_func else ():
             sample = error.sample_input
             args = (sample.input, *sample.args)
-            if info.name == "where":
+            if info.name in _SWAPPED:
                 args = (args[1], args[0], *args[2:])
             yield Call(args, sample.kwargs), error.error_type

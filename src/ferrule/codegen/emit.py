@@ -93,7 +93,7 @@ def written(value: str, parameter: Parameter, result: OutputSpec) -> str:
     return value + storage_options(parameter) + (f", SATURATE={saturates(stored)}" if stored in FP8 else "")
 
 
-def _strides(tensor: int, pattern: Pattern) -> str:
+def strides_text(tensor: int, pattern: Pattern) -> str:
     if pattern is None:
         return "(IN_ORDER,)"
     items = [f"stride{tensor}_{axis}" if known is None else str(known) for axis, known in enumerate(pattern)]
@@ -165,7 +165,7 @@ def render(function_name: str, spec: PointwiseSpec) -> tuple[str, str]:
             *(f"{name}: {number_type(name, form.index_bits)}" for name in numbers),
             *(f"{name}: tl.constexpr" for name in tile_names(form)),
         ],
-        tensor_strides=[_strides(*pair) for pair in enumerate(form.patterns)],
+        tensor_strides=[strides_text(*pair) for pair in enumerate(form.patterns)],
         divided_axes=range(2 * form.tiled, form.rank - 1),
         extents=[*(name for name in numbers if name in EXTENTS), *tile_names(form)],
     )

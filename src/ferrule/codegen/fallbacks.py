@@ -8,8 +8,9 @@ from ferrule.codegen import tiles
 from ferrule.codegen.operands import Operand, Strided
 from ferrule.codegen.planner import Planner, PointwisePlan
 from ferrule.codegen.results import Results
+from ferrule.codegen.schema import Limits
 from ferrule.codegen.traversal import PointwiseForm, Traversal, divisor_numbers
-from ferrule.op.layout import View, spread_strides
+from ferrule.op.layout import Ints, View, spread_strides
 from ferrule.symbolic.proxies import lies_as, row_major
 from ferrule.symbolic.symbols import every, require
 
@@ -34,19 +35,22 @@ def contiguous(planner: Planner, operands: Sequence[Operand], results: Results, 
     return _flat(planner, operands, results, exact, count)
 
 
-def strided(planner: Planner, operands: Sequence[Operand], results: Results, exact: bool) -> PointwisePlan:
+def unmerged(shape: Ints, views: Sequence[View], vector: int, limits: Limits, max_programs: int) -> Traversal:
     """No axis is merged, and every stride is an argument."""
-    (spec, flat), views = _flat(planner, operands, results, exact, 2), _views(operands)
-    sizes = tuple(reversed(results.shape)) or (1,)
+    sizes = tuple(reversed(shape)) or (1,)
     strides = tuple(spread_strides(each, len(sizes))[::-1] for each in views)
     patterns = tuple((None,) * len(sizes) if each.shape else () for each in views)
-    form = PointwiseForm(False, len(sizes), patterns, spec.form.vector, 64, True)
+    form = PointwiseForm(False, len(sizes), patterns, vector, 64, True)
     numbers = {"count": math.prod(sizes)}
     for axis, size in enumerate(sizes[:-1]):
         numbers |= divisor_numbers(axis, size, 64)
     for tensor, pattern in enumerate(patterns):
         numbers |= {f"stride{tensor}_{axis}": strides[tensor][axis] for axis in range(len(pattern))}
     numbers |= {"aligned": 0} if form.rank > 1 else {}
-    choices = tiles.flat_tiles(form.vector, planner.schema.limits)
-    traversal = Traversal(form, numbers, choices, sizes, flat.max_programs, strides)
-    return PointwisePlan(spec._replace(form=form, numbers=tuple(numbers)), traversal)
+    return Traversal(form, numbers, tiles.flat_tiles(vector, limits), sizes, max_programs, strides)
+
+
+def strided(planner: Planner, operands: Sequence[Operand], results: Results, exact: bool) -> PointwisePlan:
+    spec, flat = _flat(planner, operands, results, exact, 2)
+    traversal = unmerged(results.shape, _views(operands), spec.form.vector, planner.schema.limits, flat.max_programs)
+    return PointwisePlan(spec._replace(form=traversal.form, numbers=tuple(traversal.numbers)), traversal)

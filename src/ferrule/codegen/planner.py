@@ -24,7 +24,7 @@ from ferrule.torch_api.tensor_kinds import neg_view
 from ferrule.triton_api import Config, JITFunction
 
 # AMD's limit is on threads, not programs.
-_MAX_PROGRAMS = 2**32 // 1024 - 1 if torch.version.hip else 2**31 - 1
+MAX_PROGRAMS = 2**32 // 1024 - 1 if torch.version.hip else 2**31 - 1
 
 # Converts an operand to a kernel argument. None passes it unchanged.
 Slot = Callable[[Any], Any] | None
@@ -114,7 +114,7 @@ class Planner:
         strides = [expanded_strides(each.view, results.shape) for each in tensors.values()]
         layout = normalize(results.shape, strides, leader=len(tensors) - len(self.schema.outputs))
         widest = max(each.dtype.itemsize for each in tensors.values())
-        traversal = traverse(layout, widest, tiles.shrunk(self.schema.limits, shrink), _MAX_PROGRAMS)
+        traversal = traverse(layout, widest, tiles.shrunk(self.schema.limits, shrink), MAX_PROGRAMS)
         computed = computations([self.function], self.schema, parameters, results, exact)
         form = pinned("the kernel's form", traversal.form)
         spec = PointwiseSpec(parameters, self.schema.returned, computed, form, tuple(traversal.numbers))

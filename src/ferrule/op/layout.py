@@ -1,5 +1,6 @@
 """Arithmetic on shapes and strides: broadcasting, the strides of new outputs, and the simplest equivalent layout."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -111,6 +112,18 @@ def output_strides(shape: Ints, views: Sequence[View]) -> Ints:
             elif verdict is not None:
                 break
     return packed_strides(shape, order, 1 if order == row_major else 0)
+
+
+def channels_last_strides(shape: Ints, views: Sequence[View]) -> Ints | None:
+    """Strides for a result that is channels-last if all these views are, as PyTorch's `cat` and `pad` make it."""
+    order = [1, *reversed(range(2, len(shape))), 0]
+    if len(shape) not in (4, 5) or not views:
+        return None
+    for sizes, strides in views:
+        steps = [strides[axis] for axis in order]
+        if not (sizes[1] > 1) & (steps[0] > 0) & (steps[0] < steps[1]) & every(map(operator.le, steps, steps[1:])):
+            return None
+    return packed_strides(shape, order, 1)
 
 
 def reorder(layout: Layout, axes: Sequence[int]) -> Layout:

@@ -17,6 +17,7 @@ from ferrule.torch_api.operators import has_kernel, has_kernel_for, schemas_of
 Function = Callable[..., Any]
 # PyTorch says which operators have a rule, but not which rule. Operators that are not named here go to float32.
 _POLICIES: dict[str, Policy] = {"prelu": "lower", "addcmul": "widest", "addcdiv": "widest", "atan2": "widest"}
+_POLICIES |= dict.fromkeys(("scatter_add", "index_put", "cat", "stack"), "widest")
 # The ATen operator whose rule applies, where it has another name.
 _ATEN_NAMES = {"vector_norm": "linalg_vector_norm", "square": "pow"}
 

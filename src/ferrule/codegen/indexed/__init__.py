@@ -1,0 +1,1 @@
+"""Loads and stores through index tensors, with elementwise work between them."""

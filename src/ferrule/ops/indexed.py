@@ -1,0 +1,226 @@
+"""The two operators behind all indexing: a load through indices, and a store. Each is the other's backward."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ferrule import math as fm
+from ferrule.codegen.indexed.accesses import Access, direct, integer
+from ferrule.codegen.indexed.planner import Transfer, add_transfer
+from ferrule.codegen.indexed.scattering import add_scatter
+from ferrule.codegen.operands import Strided
+from ferrule.codegen.schema import Input, Schema
+from ferrule.errors import DimensionError, OperandError, UnsupportedError
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.op.autograd import Backward, is_tracked, overwrite
+from ferrule.op.inference import New
+from ferrule.op.layout import Ints, View
+from ferrule.ops import indexed_reference
+from ferrule.ops.addressing import Addressing, ending_at
+from ferrule.ops.arithmetic import mul
+from ferrule.ops.elementwise import USUAL
+from ferrule.ops.numbers import widened
+from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic
+from ferrule.triton_api.guards import MISSING
+
+# Both operators take the addressing's constant options first, and then the tensor that is addressed.
+_INPUT = 1
+_LOAD_INDICES, _STORE_INDICES = 3, 6
+_VALUES, _ALPHA, _ADDS, _START = range(2, _STORE_INDICES)
+
+
+@dataclasses.dataclass
+class IndexedCall(DescribedCall):
+    addressing: Addressing
+    first_index: int
+
+    @property
+    def indices(self) -> Sequence[Any]:
+        return self.described[self.first_index : -1]
+
+    def tensor(self, position: int) -> Strided:
+        operand = self.described[position]
+        assert isinstance(operand, Strided)
+        return operand
+
+    def access(self, value: Value, tensor: Strided, values: list[Value]) -> Access:
+        return self.addressing.access(
+            value, tensor, list(zip(values[self.first_index : -1], self.indices, strict=True))
+        )
+
+
+@dataclasses.dataclass
+class Indexing:
+    """An operator's rules, and the load and the store that follow them.
+
+    load(options, input, other, *indices)    `other` is a number for masked elements, or None
+    store(options, input, values, alpha, adds, start, *indices)
+                                             The result starts as a "copy" of the input, or as "zeros" of its shape, or
+                                             it is the input, "in place". `values` may be a number, and `alpha` None
+    """
+
+    name: str
+    address: Callable[..., Addressing]  # takes the name, the options, the input and the indices
+    input_name: str = "input"
+    check_values: Callable[[str, Ints, Strided, Strided], None] | None = None  # also takes the shape and the input
+    strides: Callable[[Ints, Sequence[View]], Ints | None] | None = None  # of a new result, from the input's view
+    always_ordered: bool = False  # whether PyTorch's sums are deterministic in every mode
+    load_backward: Callable[..., Tensor] | None = None  # in place of `summed`, with its arguments
+
+    def __post_init__(self) -> None:
+        leading = [Input("dim", "constant", None, MISSING), Input(self.input_name, "tensor", None, MISSING)]
+        self.load = self._operator("load", _Load, [*leading, Input("value", "number", None, None)], self._load_rule)
+        leading += [Input("src", "any", None, MISSING), Input("alpha", "number", None, None)]
+        leading += [Input(name, "constant", None, MISSING) for name in ("adds", "start")]
+        self.store = self._operator("store", _Store, leading, self._store_rule)
+
+    def _operator(self, kind: str, definition: Any, leading: list[Input], rule: Any) -> Variadic:
+        indices, measured = range(len(leading), sys.maxsize), (_INPUT if kind == "load" else _VALUES,)
+        backward = Backward(rule, lambda wanted: indices, recordable=True, measured=measured)
+        return Variadic(self.name, f"ops.{self.name}.{kind}", partial(definition, self), leading, "index", backward)
+
+    def summed(self, options: Any, shape: Sequence[int], values: Tensor, *indices: Tensor) -> Any:
+        """Adds the values into zeros."""
+        return self.store(options, values.new_empty(()).expand(shape), values, None, True, "zeros", *indices)
+
+    def _load_rule(self, grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...]) -> list[Any]:
+        return [(self.load_backward or self.summed)(saved[0], saved[_INPUT].shape, grads[0], *saved[_LOAD_INDICES:])]
+
+    def _store_rule(self, grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...]) -> list[Any]:
+        options, _, values, alpha, adds, _, *indices = saved
+        [grad], found = grads, []
+        if _INPUT in wanted:
+            found.append(grad if adds else self.store(options, grad, 0, None, False, "copy", *indices))
+        if _VALUES in wanted:
+            loaded = self.load(options, grad, None, *indices)
+            found.append(_covering(loaded if alpha is None else mul(loaded, alpha), values.shape))
+        return found
+
+
+def _covering(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """`scatter` reads only a corner of a larger source. Where the values were broadcast, autograd sums."""
+    if len(shape) <= grad.ndim and all(
+        (a == b) | (a == 1) for a, b in zip(shape[::-1], grad.shape[::-1], strict=False)
+    ):
+        return grad
+    whole = grad.new_zeros(shape)
+    if grad.numel():
+        whole[tuple(map(slice, grad.shape or (1,)))] = grad
+    return whole
+
+
+@triton.jit
+def _scaled(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    x = widened(x)
+    return x & fm.cast(alpha, x.dtype) if x.dtype == tl.int1 else x * fm.cast(alpha, x.dtype)
+
+
+class _Indexed(FixedArity[IndexedCall]):
+    first_index: int
+
+    def __init__(self, rules: Indexing, family: Variadic, schema: Schema) -> None:
+        super().__init__(family, schema)
+        self.rules = rules
+
+    def _inferred(self, values: tuple[Any, ...], shape_of: Callable[[Addressing], Ints]) -> IndexedCall:
+        described, device = self.describe(values)
+        input, out = described[_INPUT], described[-1]
+        assert isinstance(input, Strided)
+        if input.dtype not in USUAL:
+            raise UnsupportedError(f"{self.name} is not implemented for {input.dtype}. Convert it.")
+        if out and out.dtype != input.dtype:
+            raise OperandError(f"{self.name}: the output must have the dtype {input.dtype}, not {out.dtype}.")
+        indices = described[self.first_index : -1]
+        addressing = self.rules.address(self.name, values[0], input, *indices)
+        for dim in addressing.dims if indices and input.view.shape else ():
+            if input.view.shape[dim] == 0 and 0 not in addressing.shape[addressing.span.start : addressing.span.stop]:
+                raise DimensionError(f"{self.name}: every index is out of range for dimension {dim}, which is empty.")
+        outputs = [New(shape_of(addressing), input.dtype)]
+        return IndexedCall(
+            self.name, self.operand_names, values, device, outputs, described, addressing, self.first_index
+        )
+
+    def layouts(self, call: IndexedCall) -> list[New]:
+        [new], strides = call.outputs, self.rules.strides
+        return [new._replace(strides=strides and strides(tuple(new.shape), [call.tensor(_INPUT).view])).with_strides()]
+
+    def plan(self, call: IndexedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
+        """On the CPU the indices are checked first, since that takes no wait for a device."""
+        addressing, sizes = call.addressing, call.tensor(_INPUT).view.shape or (1,)
+        if call.device.type == "cpu" and math.prod(addressing.shape):
+            for index, dim in zip(operands[self.first_index : -1], addressing.dims, strict=False):
+                plan.call(indexed_reference.check_range, self.name, index, dim, sizes[dim], addressing.bounds == "wrap")
+        super().plan(call, shrink, plan, operands)
+
+
+class _Load(_Indexed):
+    first_index = _LOAD_INDICES
+
+    def infer(self, values: tuple[Any, ...]) -> IndexedCall:
+        return self._inferred(values, lambda addressing: addressing.shape)
+
+    def launches(self, call: IndexedCall, plan: LaunchPlan, values: list[Value], any_sizes: bool = False) -> None:
+        shape, source = call.addressing.shape, call.access(values[_INPUT], call.tensor(_INPUT), values)
+        if source.lookups and (other := call.described[_VALUES]):
+            source = source._replace(other=Access(values[_VALUES], other))
+        store = direct(values[-1], self.output(call), len(shape))
+        add_transfer(plan, Transfer(shape, [source], store), any_sizes=any_sizes)
+
+    def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
+        _, input, other, *indices, out = values
+        out.data.copy_(indexed_reference.load(call.addressing, input, other, indices))
+
+
+class _Store(_Indexed):
+    first_index = _STORE_INDICES
+
+    def infer(self, values: tuple[Any, ...]) -> IndexedCall:
+        call = self._inferred(values, lambda addressing: tuple(values[_INPUT].shape))
+        if isinstance(source := call.described[_VALUES], Strided) and self.rules.check_values:
+            self.rules.check_values(self.name, call.addressing.shape, call.tensor(_INPUT), source)
+        if isinstance(out := call.described[-1], Strided) and out.negated:
+            raise UnsupportedError(f"{self.name} cannot write a lazily negated tensor. Call resolve_neg() on it.")
+        return call
+
+    def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args[_START] != "in place" or not is_tracked(args):
+            return super().resolve(key, args, kwargs)
+        overwrite(self.name, [kwargs["out"]], [self(*args[:_START], "copy", *args[_START + 1 :])])
+        return kwargs["out"]
+
+    def aliasable(self, call: IndexedCall, output: int) -> Collection[int]:
+        return (_INPUT,)
+
+    def launches(self, call: IndexedCall, plan: LaunchPlan, values: list[Value], any_sizes: bool = False) -> None:
+        out, shape, start = self.output(call), call.addressing.shape, call.values[_START]
+        if start != "in place":
+            rank = len(out.view.shape)
+            first = integer(0) if start == "zeros" else direct(values[_INPUT], call.tensor(_INPUT), rank)
+            add_transfer(plan, Transfer(out.view.shape, [first], direct(values[-1], out, rank)), any_sizes=any_sizes)
+        if math.prod(shape):
+            source, alpha = call.described[_VALUES], call.described[_ALPHA]
+            strides = ending_at(source.view, len(shape), len(shape)) if isinstance(source, Strided) else ()
+            transfer = Transfer(shape, [Access(values[_VALUES], source, strides)], call.access(values[-1], out, values))
+            if alpha:
+                transfer = transfer._replace(loads=[*transfer.loads, Access(values[_ALPHA], alpha)], function=_scaled)
+            ordered = self.rules.always_ordered
+            add_scatter(plan, transfer, adds=call.values[_ADDS], always_ordered=ordered, any_sizes=any_sizes)
+
+    def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
+        _, input, source, alpha, adds, start, *indices, out = values
+        out, shape = out.data, call.addressing.shape
+        if start != "in place":
+            out.zero_() if start == "zeros" else out.copy_(input)
+        if math.prod(shape):
+            source = source if isinstance(source, Tensor) else out.new_empty(()).fill_(source)
+            if source.ndim >= len(shape):  # `scatter` takes a larger source
+                source = source[(*map(slice, shape), *[0] * (source.ndim - len(shape)))]
+            source = source if alpha is None else source * (alpha if out.is_floating_point() else out.new_tensor(alpha))
+            indexed_reference.store(call.addressing, out, source.to(out.dtype).expand(shape), indices, adds)

@@ -1,0 +1,74 @@
+"""`pad`: a load whose indices are the result's own coordinates, shifted and brought into range."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ferrule.errors import ArgumentError, OperandError, UnsupportedError, suggest
+from ferrule.op.layout import channels_last_strides
+from ferrule.ops import addressing
+from ferrule.ops.indexed import Indexing
+from ferrule.ops.numbers import check_fits
+from ferrule.ops.scatter_gather import group
+
+_MODES = ("constant", "reflect", "replicate", "circular")
+
+
+def _backward(options: Any, shape: Sequence[int], grad: Tensor) -> Any:
+    mode, amounts = options
+    if mode == "constant":
+        return _PAD.load((mode, tuple(-each for each in amounts)), grad, None)
+    return _PAD.summed(options, shape, grad)
+
+
+_PAD = Indexing("pad", addressing.padded, strides=channels_last_strides, load_backward=_backward)
+
+
+def _amounts(pad: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple([operator.index(each) for each in pad])
+    except TypeError:
+        raise ArgumentError(f"pad: 'pad' must be a sequence of whole numbers, not {pad!r}.") from None
+
+
+def _constant(input: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
+    check_fits("pad", value, input)
+    return _PAD.load(("constant", _amounts(pad)), input, value)
+
+
+def _by_mode(mode: str, input: Tensor, padding: Sequence[int]) -> Any:
+    return _PAD.load((mode, _amounts(padding)), input, None)
+
+
+def _cropped(input: Tensor, amounts: tuple[int, ...]) -> tuple[Tensor, list[int]]:
+    """Circular padding wraps around what negative amounts leave."""
+    for at, amount in enumerate(amounts[: 2 * input.ndim]):
+        if amount < 0:
+            if (length := input.shape[dim := -1 - at // 2] + amount) < 0:
+                raise OperandError(f"pad: {amounts} removes more than dimension {dim} has.")
+            input = input.narrow(dim, 0 if at % 2 else -amount, length)
+    return input, [max(each, 0) for each in amounts]
+
+
+@group.function(
+    module="torch.nn.functional",
+    overloads={
+        "constant_pad_nd.default": _constant,
+        **{f"reflection_pad{rank}d.default": functools.partial(_by_mode, "reflect") for rank in (1, 2, 3)},
+        **{f"replication_pad{rank}d.default": functools.partial(_by_mode, "replicate") for rank in (1, 2, 3)},
+    },
+    exceptions=["Under autocast on the CPU it keeps the input's dtype."],
+)
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    if mode == "constant":
+        return _constant(input, pad, 0 if value is None else value)
+    if mode not in _MODES:
+        raise UnsupportedError(f"pad: there is no mode {mode!r}. {suggest(str(mode), _MODES)}")
+    if value:
+        raise OperandError(f"pad: the mode {mode!r} takes no value, but got {value}.")
+    if mode == "circular" and isinstance(input, Tensor):
+        input, pad = _cropped(input, _amounts(pad))
+    return _by_mode(mode, input, pad)
