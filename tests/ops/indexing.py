@@ -21,7 +21,8 @@ def index_arguments(schema, new):
     if name == "embedding":
         return {"weight": new((6, 4)), "indices": rows}
     if name == "embedding_dense_backward":
-        return {"grad_output": new((6, 4)), "indices": rows // 2, "num_weights": 5}
+        scales = (grad := new((6, 4))).is_floating_point()
+        return {"grad_output": grad, "indices": rows // 2, "num_weights": 5, "scale_grad_by_freq": scales}
     if name in ("cat", "stack"):
         return {"tensors": [new((4, 6)), new((4, 6))]}
     if name in ("gather", "scatter", "scatter_add"):

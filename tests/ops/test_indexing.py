@@ -40,7 +40,11 @@ def test_segments_that_span_chunks(width):
 
 def test_ordered_sums_are_rounded_once():
     """With a rounding after each term, as atomics have, the sum would stop at 256."""
-    index, ones, zeros = torch.zeros(300, dtype=torch.int64), torch.ones(300, 1).bfloat16(), torch.zeros(1, 1).bfloat16()
+    index, ones, zeros = (
+        torch.zeros(300, dtype=torch.int64),
+        torch.ones(300, 1).bfloat16(),
+        torch.zeros(1, 1).bfloat16(),
+    )
     assert ops.index_put(zeros, (index,), ones, True).item() == 300
     weight = zeros.clone().requires_grad_()
     assert torch.autograd.grad(ops.embedding(index, weight), weight, ones)[0].item() == 300

@@ -15,7 +15,7 @@ from ferrule.codegen.rows.axes import axis_of
 from ferrule.codegen.schema import Input
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.launch.plans import LaunchPlan, Value
-from ferrule.op.autograd import Backward
+from ferrule.op.autograd import Backward, Rule
 from ferrule.op.inference import New
 from ferrule.op.layout import Ints, View, channels_last_strides
 from ferrule.ops.scatter_gather import group
@@ -59,9 +59,7 @@ def _stacked(dim: Any, tensors: dict[int, Strided]) -> tuple[int, dict[int, Stri
     dim = axis_of("stack", dim, len(first) + 1)
     for at, each in tensors.items():
         if each.view.shape != first:
-            raise OperandError(
-                f"stack: shapes must match, but tensor {at - 1} has {each.view.shape}, not {first}."
-            )
+            raise OperandError(f"stack: shapes must match, but tensor {at - 1} has {each.view.shape}, not {first}.")
         parts[at] = each._replace(view=View(*((*x[:dim], 1, *x[dim:]) for x in each.view)))
     return dim, parts, (*first[:dim], len(tensors), *first[dim:])
 
@@ -112,17 +110,12 @@ def _stack_backward(grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[in
     return [pieces[at - 1] for at in wanted]
 
 
-_CAT, _STACK = (
-    Variadic(
-        name,
-        f"ops.{name}",
-        _Join,
-        [Input("dim", "constant", None, MISSING)],
-        "tensors[{}]",
-        Backward(rule, lambda wanted: ()),
-    )
-    for name, rule in (("cat", _cat_backward), ("stack", _stack_backward))
-)
+def _operator(name: str, rule: Rule) -> Variadic:
+    backward = Backward(rule, lambda wanted: (), recordable=True, measured=range(1, 1 + _MOST_TENSORS))
+    return Variadic(name, f"ops.{name}", _Join, [Input("dim", "constant", None, MISSING)], "tensors[{}]", backward)
+
+
+_CAT, _STACK = _operator("cat", _cat_backward), _operator("stack", _stack_backward)
 
 
 def _join(operator: Variadic, tensors: Sequence[Tensor], dim: int, out: Tensor | None) -> Any:

@@ -91,8 +91,8 @@ def _aten_embedding(
 
 
 def _aten_embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding_idx: int, by_frequency: bool) -> Any:
-    if not grad.ndim:
-        raise OperandError("embedding: the gradient must have at least one dimension.")
+    if not grad.ndim or (by_frequency and not grad.is_floating_point()):
+        raise OperandError(f"embedding: a {grad.ndim}-dim tensor of {grad.dtype} cannot be its gradient.")
     return _embedding_backward((padding_idx, by_frequency, True), (rows, grad.shape[-1]), grad, indices)
 
 

@@ -22,6 +22,7 @@ from ferrule.op.inference import Inferred, New
 from ferrule.op.layout import View
 from ferrule.op.sharding import Axes
 from ferrule.settings import current
+from ferrule.symbolic.symbols import some
 from ferrule.triton_api import knobs
 from ferrule.triton_api.guards import MISSING
 
@@ -108,6 +109,11 @@ class FixedArity(Definition[_Call]):
                 raise OperandError(
                     f"{self.name}: {name!r} is on {other}, but {first!r} is on {device}. Move them to the same device."
                 )
+        # As in PyTorch, even if it would be resized.
+        if isinstance(out := described[-1], Strided) and some(
+            (n > 1) & (x == 0) for n, x in zip(*out.view, strict=True)
+        ):
+            raise OperandError(f"{self.name}: elements of the output share a single memory location. Clone it.")
         return described, device
 
     def output(self, call: _Call) -> Strided:

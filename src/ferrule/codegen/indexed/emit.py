@@ -16,9 +16,7 @@ from ferrule.triton_api import JITFunction
 class LookupSpec(NamedTuple):
     source: int  # the position of the access that yields the index
     bounds: Bounds
-    unit: bool  # whether the stride is 1
-    # Whether these are whole vectors: the size and the number for a unit stride, and otherwise the stride.
-    aligned: bool
+    unit: bool  # whether the stride is 1. Then its size and number are whole vectors, and otherwise its stride is
 
 
 class AccessSpec(NamedTuple):
@@ -50,7 +48,7 @@ class _Visit:
     def _look_up(self, name: str, axis: str, lookup: LookupSpec) -> None:
         size, stride, number = names = [f"{axis}_{each}" for each in ("size", "stride", "number")]
         self.parameters |= dict.fromkeys(names, Parameter(torch.int64, by_value=True))
-        whole = (lambda x: f"round_down({x}, {self._vector})") if lookup.aligned else str
+        whole = f"round_down({{}}, {self._vector})".format
         size, number, scaled = (
             (whole(size), whole(number), "") if lookup.unit else (size, number, f" * {whole(stride)}")
         )
@@ -104,15 +102,18 @@ def render(function_name: str, spec: IndexedSpec) -> tuple[str, str]:
         "out0_offsets = tl.broadcast(out0_offsets, block)[0]",
         f"{'add_atomically' if spec.adds else 'write'}({place}, {value})",
     ]
+    # Given an aligned pointer, Triton would hand each thread consecutive points even where it cannot vectorize.
+    unspecialized = [name for name, each in visit.parameters.items() if each.by_value or spec.form.vector == 1]
     name = f"{function_name.strip('_')}_{'scatter' if store.lookups else 'gather' if len(loads) > 1 else 'copy'}"
     return name, emit.fill(
         "indexed/entry",
         name=name,
         form=spec.form,
         operands=list(visit.parameters),
+        aligned="aligned" if "aligned" in spec.numbers else int(any(each.lookups for each in spec.accesses)),
         statements=[*visit.statements, *ending, *visit.assertions],
         asserts=bool(visit.assertions),
-        unspecialized=[*(name for name, each in visit.parameters.items() if each.by_value), *spec.numbers],
+        unspecialized=[*unspecialized, *spec.numbers],
         parameters=[
             *(emit.declared(*pair) for pair in visit.parameters.items()),
             *(f"{name}: {emit.number_type(name, spec.form.index_bits)}" for name in spec.numbers),

@@ -16,13 +16,15 @@ from ferrule.codegen.indexed.emit import AccessSpec, IndexedSpec, LookupSpec
 from ferrule.codegen.operands import Number, Strided
 from ferrule.codegen.planner import MAX_PROGRAMS, slot_of
 from ferrule.codegen.schema import Limits
+from ferrule.codegen.tiles import Tile
 from ferrule.codegen.traversal import Traversal, traverse
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import Ints, View, normalize, output_strides
-from ferrule.symbolic.symbols import pinned
+from ferrule.symbolic.symbols import every, pinned
 from ferrule.triton_api import JITFunction
 
 FLAT = Limits(prefer_flat=True)
+_SCALAR_TILES = Tile((512,), 4), Tile((1024,), 4)  # for wide and for narrow dtypes
 
 
 @triton.jit
@@ -54,28 +56,38 @@ def argument_of(plan: LaunchPlan, access: Access, parameter: Parameter) -> Any:
     return plan.call(slot, access.value) if slot and isinstance(access.value, Value) else access.value
 
 
-def _traversal(transfer: Transfer, accesses: Sequence[Access], any_sizes: bool) -> Traversal:
+def _traversal(transfer: Transfer, strided: Sequence[Access], any_sizes: bool) -> Traversal:
     """Points are visited in the memory order of the tensors that have no lookups."""
-    shape = transfer.shape
-    strides = [each.strides for each in accesses if not isinstance(each.operand, Number)]
-    moved = [each for each in (transfer.store, *transfer.loads) if isinstance(each.operand, Strided)]
+    shape, moved = transfer.shape, [x for x in (transfer.store, *transfer.loads) if isinstance(x.operand, Strided)]
     widest = max(each.operand.dtype.itemsize for each in moved if each.operand)
     if any_sizes:
-        found = unmerged(
-            shape, [View(shape, x) for x in strides], tiles.vector_length(widest, FLAT), FLAT, MAX_PROGRAMS
-        )
+        views, vector = [View(shape, each.strides) for each in strided], tiles.vector_length(widest, FLAT)
+        found = unmerged(shape, views, vector, FLAT, MAX_PROGRAMS)
         return found._replace(form=found.form._replace(patterns=(*found.form.patterns, None)))
     dense = output_strides(shape, [View(shape, each.strides) for each in moved if not each.lookups])
-    return traverse(normalize(shape, [*strides, dense], leader=-1), widest, FLAT, MAX_PROGRAMS)
+    return traverse(normalize(shape, [*(each.strides for each in strided), dense], -1), widest, FLAT, MAX_PROGRAMS)
 
 
-def _lookup_spec(lookup: Lookup, source: int, vector: int, any_sizes: bool) -> LookupSpec:
-    if any_sizes:
-        return LookupSpec(source, lookup.bounds, False, False)
-    if lookup.stride == 1:  # Only coordinates are known to be consecutive.
-        aligned = lookup.bounds == "constant" and (lookup.size | lookup.number) % vector == 0
-        return LookupSpec(source, lookup.bounds, True, bool(aligned))
-    return LookupSpec(source, lookup.bounds, False, bool(lookup.stride % vector == 0))
+def _keeps_vectors(lookup: Lookup, step: int, vector: int) -> Any:
+    """Whether a vector of points reaches one aligned vector. `step` is the index's stride along the vector."""
+    if lookup.stride == 1:  # Only a coordinate is known to be consecutive.
+        return lookup.bounds == "constant" and (lookup.size | lookup.number) % vector == 0
+    return (step == 0) & (lookup.stride % vector == 0)
+
+
+def _with_one_path(traversal: Traversal, strided: Sequence[Access], any_sizes: bool) -> Traversal:
+    """Compiles in whether vectors move whole. With lookups, the registers of the other paths would cost occupancy.
+
+    Otherwise neighbouring threads take neighbouring points, so that they coalesce wherever the indices allow.
+    """
+    form, numbers = traversal.form, dict(traversal.numbers)
+    aligned = numbers.pop("aligned", traversal.sizes[0] % form.vector == 0)
+    steps = {id(each): strides[0] for each, strides in zip(strided, traversal.strides, strict=False)}
+    lookups = (lookup for each in strided for lookup in each.lookups)
+    if not any_sizes and aligned and every(_keeps_vectors(x, steps[id(x.source)], form.vector) for x in lookups):
+        # Two vectors for each thread, since a load has to wait for its index.
+        return traversal._replace(numbers=numbers, tiles=traversal.tiles[1:])
+    return traversal._replace(form=form._replace(vector=1), numbers=numbers, tiles=(_SCALAR_TILES[form.vector > 4],))
 
 
 def add_transfer(plan: LaunchPlan, transfer: Transfer, *, adds: bool = False, any_sizes: bool = False) -> None:
@@ -85,20 +97,23 @@ def add_transfer(plan: LaunchPlan, transfer: Transfer, *, adds: bool = False, an
     """
     accesses = [each for access in (*transfer.loads, transfer.store) for each in access.with_nested()]
     positions = {id(each): at for at, each in reversed(list(enumerate(accesses)))}
-    traversal = _traversal(transfer, accesses, any_sizes)
+    strided = [each for each in accesses if not isinstance(each.operand, Number)]
+    traversal = _traversal(transfer, strided, any_sizes)
+    if any(each.lookups for each in accesses):
+        traversal = _with_one_path(traversal, strided, any_sizes)
     specs, arguments = [], []
     for access in accesses:
         parameter = parameter_of(access.operand, transfer.stored.dtype) if access.operand else None
         arguments += [argument_of(plan, access, parameter)] if parameter else []
         arguments += [number for each in access.lookups for number in (each.size, each.stride, each.number)]
         lookups = (
-            _lookup_spec(each, positions[id(each.source)], traversal.form.vector, any_sizes) for each in access.lookups
+            LookupSpec(positions[id(each.source)], each.bounds, not any_sizes and bool(each.stride == 1))
+            for each in access.lookups
         )
         specs.append(AccessSpec(parameter, tuple(lookups), positions.get(id(access.other))))
     inputs, form = tuple(positions[id(each)] for each in transfer.loads), pinned("the kernel's form", traversal.form)
     kernel = emit.build(transfer.function, IndexedSpec(tuple(specs), inputs, adds, form, tuple(traversal.numbers)))
-    # Two vectors for each thread where a load waits for an index, so that as many bytes are in flight.
-    sides, warps = traversal.tiles[any(each.lookups for each in accesses)]
+    sides, warps = traversal.tiles[0]
     plan.launch(
         *(kernel, traversal.grid(sides), *arguments, *traversal.numbers.values(), *sides),
         num_warps=warps,

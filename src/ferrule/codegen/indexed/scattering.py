@@ -16,11 +16,12 @@ from ferrule.launch.spans import reach
 from ferrule.op.layout import Ints, View, contiguous_strides, normalize, packed_strides
 from ferrule.settings import current
 from ferrule.symbolic.symbols import every, select
+from ferrule.symbolic.trace import Inexpressible
 from ferrule.torch_api import modes
 from ferrule.triton_api.host_math import cdiv
 from ferrule.tune.selector import is_deterministic
 
-_THREADS = 128
+_THREADS = segments.THREADS.value
 
 
 def _needs_sorting(plan: LaunchPlan, transfer: Transfer, adds: bool, always_ordered: bool) -> bool:
@@ -71,14 +72,6 @@ def _sorted_keys(plan: LaunchPlan, transfer: Transfer, rows: Ints) -> list[Any]:
     return [plan.call(operator.getitem, found, at) for at in range(2)]
 
 
-def _tile(columns: int, vector: int) -> tuple[int, int]:
-    """Rows and columns, for one vector in each thread."""
-    width = _THREADS * vector
-    while width > vector and width // 2 >= columns:
-        width //= 2
-    return _THREADS * vector // width, width
-
-
 def _add_sorted(plan: LaunchPlan, transfer: Transfer, adds: bool) -> None:
     shape, store, out = transfer.shape, transfer.store, transfer.stored
     axes = _column_axes(shape, store)
@@ -92,9 +85,12 @@ def _add_sorted(plan: LaunchPlan, transfer: Transfer, adds: bool) -> None:
     steps += [stride for axis, stride in enumerate(store.strides) if rows[axis] != 1]
     if not (column_stride == 1) & (out_stride == 1) & every(each % vector == 0 for each in steps):
         vector = 1
-    height, width = _tile(columns, vector)
-    options = {"ROWS": height, "WIDTH": width, "VECTOR": vector, "num_warps": _THREADS // 32}
-    matrix, across = (columns, row_stride, column_stride), cdiv(columns, width)
+    shift = (select(columns < _THREADS * vector, columns // vector, _THREADS) - 1).bit_length()
+    height, across = _THREADS >> shift, cdiv(columns, vector << shift)
+    matrix, options = (
+        (columns, row_stride, column_stride),
+        {"shift": shift, "VECTOR": vector, "num_warps": _THREADS // 32},
+    )
     grid = (cdiv(count, height) * across,)
     if not adds:
         plan.launch(
@@ -122,7 +118,9 @@ def add_scatter(
 
     With `always_ordered`, sums are taken so in every mode. The output must not be lazily negated.
     """
-    if _needs_sorting(plan, transfer, adds, always_ordered):
-        _add_sorted(plan, transfer, adds)
-    else:
+    if not _needs_sorting(plan, transfer, adds, always_ordered):
         add_transfer(plan, transfer, adds=adds, any_sizes=any_sizes)
+    elif any_sizes:
+        raise Inexpressible("it stores through indices in a fixed order, which takes PyTorch's sort")
+    else:
+        _add_sorted(plan, transfer, adds)

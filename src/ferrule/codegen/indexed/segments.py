@@ -12,19 +12,24 @@ from ferrule.codegen.walks import round_down
 from ferrule.kernel.decorators import jit
 from ferrule.math import cast
 
+THREADS = tl.constexpr(128)
 NO_KEY = tl.constexpr(-1)  # of a row that is left out
 _IDLE = tl.constexpr(-2)  # matches no row
 _IN_FLIGHT = tl.constexpr(8)
-_SIZES = ["count", "chunk", "columns", "row_stride", "column_stride", "out_stride"]
+_SIZES = ["shift", "count", "chunk", "columns", "row_stride", "column_stride", "out_stride"]
 
 
 @triton.jit
-def _tile(columns: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """This program's rows [ROWS, 1], its columns [1, WIDTH], and which columns exist."""
-    program, across = tl.program_id(0), tl.cdiv(columns, WIDTH).to(tl.int32)
-    row = (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (program % across).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    return row, column, column < round_down(columns, VECTOR)
+def _vectors(columns: tl.tensor, shift: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """Each thread's row [THREADS, 1], its columns [THREADS, VECTOR], and whether they exist.
+
+    `1 << shift` threads share a row. Since a thread keeps to one row, no key or mask has to pass between threads.
+    """
+    program, thread = tl.program_id(0), tl.arange(0, THREADS)[:, None]
+    across = ((tl.cdiv(columns, VECTOR) - 1) >> shift).to(tl.int32) + 1
+    row = (program // across).to(tl.int64) * (tl.full((), THREADS, tl.int32) >> shift) + (thread >> shift)
+    first = (((program % across).to(tl.int64) << shift) + (thread & ((tl.full((), 1, tl.int32) << shift) - 1))) * VECTOR
+    return row, first + tl.arange(0, VECTOR)[None, :], first < columns
 
 
 @triton.jit
@@ -59,15 +64,15 @@ def _add_segment(
 def sum_carries(
     carries: tl.tensor, source: tl.tensor, keys: tl.tensor, order: tl.tensor,
     count: tl.int64, chunk: tl.int64, columns: tl.int64, row_stride: tl.int64, column_stride: tl.int64,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr,
+    shift: tl.int32, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """`carries` has a row for each chunk. Only those that continue a segment are written."""
-    row, column, exists = _tile(columns, ROWS, WIDTH, VECTOR)
+    row, column, exists = _vectors(columns, shift, VECTOR)
     start = row * chunk
     key = tl.load(keys + start, start < count, NO_KEY)
     continues = (key != NO_KEY) & (key == tl.load(keys + start - 1, (start > 0) & (start < count), NO_KEY))
     total = _add_segment(
-        tl.zeros((ROWS, WIDTH), carries.dtype.element_ty), tl.where(continues, key, _IDLE), start,
+        tl.zeros((THREADS, VECTOR), carries.dtype.element_ty), tl.where(continues, key, _IDLE), start,
         tl.minimum(start + chunk, count), keys, 1, order, source + _across(column, column_stride, VECTOR),
         round_down(row_stride, VECTOR), exists,
     )  # fmt: skip
@@ -78,10 +83,10 @@ def sum_carries(
 def sum_segments(
     out: tl.tensor, carries: tl.tensor, source: tl.tensor, keys: tl.tensor, order: tl.tensor,
     count: tl.int64, chunk: tl.int64, columns: tl.int64, row_stride: tl.int64, column_stride: tl.int64,
-    out_stride: tl.int64, ROWS: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr,
+    out_stride: tl.int64, shift: tl.int32, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """`chunk` is a power of two."""
-    row, column, exists = _tile(columns, ROWS, WIDTH, VECTOR)
+    row, column, exists = _vectors(columns, shift, VECTOR)
     key = tl.load(keys + row, row < count, NO_KEY)
     is_first = (key != NO_KEY) & (key != tl.load(keys + row - 1, (row > 0) & (row < count), NO_KEY))
     target = out + round_down(key, VECTOR) + _across(column, out_stride, VECTOR)
@@ -102,10 +107,10 @@ def sum_segments(
 def store_last_rows(
     out: tl.tensor, source: tl.tensor, keys: tl.tensor, order: tl.tensor,
     count: tl.int64, columns: tl.int64, row_stride: tl.int64, column_stride: tl.int64, out_stride: tl.int64,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr,
+    shift: tl.int32, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """Stores each segment's last row, as a serial loop would leave it."""
-    row, column, exists = _tile(columns, ROWS, WIDTH, VECTOR)
+    row, column, exists = _vectors(columns, shift, VECTOR)
     key = tl.load(keys + row, row < count, NO_KEY)
     wanted = (key != NO_KEY) & (key != tl.load(keys + row + 1, row + 1 < count, NO_KEY)) & exists
     offsets = tl.load(order + row, row < count, 0) * round_down(row_stride, VECTOR)
