@@ -57,6 +57,7 @@ SKIPS = {
     ),
     "Sparse gradients are refused": lambda call: call.kwargs.get("sparse") or call.kwargs.get("sparse_grad"),
     "`max_norm` is refused": lambda call: call.kwargs.get("max_norm") is not None,
+    '`reduce="multiply"` is refused': lambda call: call.kwargs.get("reduce") == "multiply",
     "It takes three arguments": lambda call: len(call.args) != 3,
 }
 

@@ -165,8 +165,9 @@ def test_masks(backend):
 
 
 def test_a_long_list_of_mixed_dtypes():
-    tensors = [torch.full((at % 3,), at, dtype=torch.int16 if at % 50 else torch.float32) for at in range(135)]
-    assert_close(ops.cat(tensors), torch.cat(tensors))
+    """Only the last tensor widens the result enough to hold the first."""
+    tensors = [torch.tensor([2049]), *(torch.full((at % 9 // 8,), at).half() for at in range(130)), torch.ones(2)]
+    assert_close(ops.cat(tensors), torch.cat(tensors), rtol=0, atol=0)
 
 
 def test_results_are_laid_out_as_pytorchs():

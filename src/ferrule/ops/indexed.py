@@ -1,7 +1,6 @@
 """The two operators behind all indexing: a load through indices, and a store. Each is the other's backward."""
 
 import dataclasses
-import math
 import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -154,7 +153,7 @@ class _Indexed(FixedArity[IndexedCall]):
     def plan(self, call: IndexedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
         """On the CPU the indices are checked first, since that takes no wait for a device."""
         addressing, sizes = call.addressing, call.tensor(_INPUT).view.shape or (1,)
-        if call.device.type == "cpu" and math.prod(addressing.shape):
+        if call.device.type == "cpu" and 0 not in addressing.shape:
             for index, dim in zip(operands[self.first_index : -1], addressing.dims, strict=False):
                 plan.call(indexed_reference.check_range, self.name, index, dim, sizes[dim], addressing.bounds == "wrap")
         super().plan(call, shrink, plan, operands)
@@ -168,7 +167,7 @@ class _Load(_Indexed):
 
     def launches(self, call: IndexedCall, plan: LaunchPlan, values: list[Value], any_sizes: bool = False) -> None:
         shape, source = call.addressing.shape, call.access(values[_INPUT], call.tensor(_INPUT), values)
-        if source.lookups and (other := call.described[_VALUES]):
+        if other := call.described[_VALUES]:
             source = source._replace(other=Access(values[_VALUES], other))
         store = direct(values[-1], self.output(call), len(shape))
         add_transfer(plan, Transfer(shape, [source], store), any_sizes=any_sizes)
@@ -204,7 +203,7 @@ class _Store(_Indexed):
             rank = len(out.view.shape)
             first = integer(0) if start == "zeros" else direct(values[_INPUT], call.tensor(_INPUT), rank)
             add_transfer(plan, Transfer(out.view.shape, [first], direct(values[-1], out, rank)), any_sizes=any_sizes)
-        if math.prod(shape):
+        if 0 not in shape:
             source, alpha = call.described[_VALUES], call.described[_ALPHA]
             strides = ending_at(source.view, len(shape), len(shape)) if isinstance(source, Strided) else ()
             transfer = Transfer(shape, [Access(values[_VALUES], source, strides)], call.access(values[-1], out, values))
@@ -218,9 +217,8 @@ class _Store(_Indexed):
         out, shape = out.data, call.addressing.shape
         if start != "in place":
             out.zero_() if start == "zeros" else out.copy_(input)
-        if math.prod(shape):
+        if 0 not in shape:
             source = source if isinstance(source, Tensor) else out.new_empty(()).fill_(source)
-            if source.ndim >= len(shape):  # `scatter` takes a larger source
-                source = source[(*map(slice, shape), *[0] * (source.ndim - len(shape)))]
+            source = source.as_strided(shape, ending_at(View(source.shape, source.stride()), len(shape), len(shape)))
             source = source if alpha is None else source * (alpha if out.is_floating_point() else out.new_tensor(alpha))
-            indexed_reference.store(call.addressing, out, source.to(out.dtype).expand(shape), indices, adds)
+            indexed_reference.store(call.addressing, out, source.to(out.dtype), indices, adds)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.autograd import Backward, Rule
 from ferrule.op.inference import New
 from ferrule.op.layout import Ints, View, channels_last_strides
+from ferrule.ops.copies import _to_copy
 from ferrule.ops.scatter_gather import group
 from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic
 from ferrule.triton_api.guards import MISSING
@@ -35,6 +35,13 @@ class JoinCall(DescribedCall):
 def _is_skipped(shape: Sequence[int]) -> bool:
     """`cat` takes an empty vector beside tensors of any shape."""
     return len(shape) == 1 and shape[0] == 0
+
+
+def _common_dtype(name: str, dtypes: list[torch.dtype]) -> torch.dtype:
+    try:
+        return functools.reduce(torch.promote_types, dtypes)
+    except RuntimeError:
+        raise OperandError(f"{name}: {set(dtypes)} have no common dtype. Convert the tensors.") from None
 
 
 def _catenated(dim: Any, tensors: dict[int, Strided]) -> tuple[int, dict[int, Strided], Ints]:
@@ -71,11 +78,7 @@ class _Join(FixedArity[JoinCall]):
         described, device = self.describe(values)
         tensors = {at: each for at, each in enumerate(described[:-1]) if isinstance(each, Strided)}
         dim, parts, shape = (_stacked if self.name == "stack" else _catenated)(values[0], tensors)
-        dtypes = list(dict.fromkeys(each.dtype for each in tensors.values()))
-        try:
-            dtype = functools.reduce(torch.promote_types, dtypes)
-        except RuntimeError:
-            raise OperandError(f"{self.name}: {dtypes} have no common dtype. Convert the tensors.") from None
+        dtype = _common_dtype(self.name, [each.dtype for each in tensors.values()])
         if (out := described[-1]) and not torch.can_cast(dtype, out.dtype):
             raise ArgumentError(f"{self.name}: a result of the dtype {dtype} cannot be cast to 'out', of {out.dtype}.")
         outputs = [New(shape, out.dtype if out else dtype)]
@@ -88,7 +91,7 @@ class _Join(FixedArity[JoinCall]):
     def launches(self, call: JoinCall, plan: LaunchPlan, values: list[Value], any_sizes: bool = False) -> None:
         out, parts, start = self.output(call), [], 0
         for at, each in call.parts.items():
-            if any_sizes or math.prod(each.view.shape):
+            if any_sizes or 0 not in each.view.shape:
                 parts.append(Part(values[at], each, start * out.view.strides[call.dim]))
             start += each.view.shape[call.dim]
         add_copies(plan, values[-1], out, parts, any_sizes=any_sizes)
@@ -125,6 +128,9 @@ def _join(operator: Variadic, tensors: Sequence[Tensor], dim: int, out: Tensor |
         raise OperandError(f"{operator.name} needs at least one tensor.")
     if len(tensors) <= _MOST_TENSORS:
         return operator(dim, *tensors, out=out)
+    if all(isinstance(each, Tensor) for each in tensors):  # or a group's own dtype could round them
+        dtype = _common_dtype(operator.name, [each.dtype for each in tensors])
+        tensors = [each if each.dtype == dtype else _to_copy(each, dtype=dtype) for each in tensors]
     groups = [tensors[at : at + _MOST_TENSORS] for at in range(0, len(tensors), _MOST_TENSORS)]
     return _join(_CAT, [operator(dim, *each) for each in groups], dim, out)
 

@@ -105,8 +105,8 @@ def _described(part: Part, out: Strided, any_sizes: bool) -> tuple[_Form, dict[s
     if unit:
         steps = part.start, layout.sizes[0], *(stride for each in layout.strides for stride in each[1:])
         numbers["aligned"] = select(every(each % vector == 0 for each in steps), 1, 0)
-    parameters = (parameter_of(each, out.dtype) for each in (part.operand, out))
-    return _Form(*parameters, len(layout.sizes), unit, vector, bits), numbers
+    source, target = (parameter_of(each, out.dtype) for each in (part.operand, out))
+    return _Form(source, target, len(layout.sizes), unit, vector, bits), numbers
 
 
 def _launch(plan: LaunchPlan, out: Any, form: _Form, members: Sequence[tuple[Any, dict[str, Any]]]) -> None:

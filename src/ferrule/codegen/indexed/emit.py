@@ -82,7 +82,7 @@ class _Visit:
             self.statements.append(f"x{at} = read({place}, block{emit.storage_options(parameter)})")
         else:
             self.statements.append(f"x{at} = tl.broadcast({name}_offsets, block)[0]")
-        if access.other is not None or any(each.bounds in ("skip", "constant") for each in access.lookups):
+        if any(access.other is not None or each.bounds in ("skip", "constant") for each in access.lookups):
             other = "0" if access.other is None else f"x{access.other}"
             self.statements.append(f"x{at} = tl.where({name}_mask, x{at}, cast({other}, x{at}.dtype))")
 
