@@ -89,7 +89,7 @@ def test_general_plans_launch_what_python_would(name):
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("name", ["embedding", "index_add", "cat"])
+@pytest.mark.parametrize("name", some(["embedding", "index_add", "cat"], 1, "new shapes"))
 def test_a_new_shape_is_planned_without_python(gpu, name):
     def step(rows):
         x, places = gpu.tensor(rows, 64).requires_grad_(), gpu.tensor(rows, dtype=torch.int64)

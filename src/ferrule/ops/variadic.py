@@ -95,9 +95,11 @@ class FixedArity(Definition[_Call]):
 
     def describe(self, values: tuple[Any, ...]) -> tuple[tuple[Operand, ...], torch.device]:
         """Each value's description, and the device of all the tensors."""
-        for name, value in zip(self.operand_names, values, strict=True):
-            if isinstance(value, StridedBuffer):
-                raise ArgumentError(f"{self.name}: {name!r} must be a tensor, not a StridedBuffer.")
+        for each, value in zip(self.schema.inputs, values, strict=False):
+            if each.role != "constant" and value is not each.default and isinstance(value, StridedBuffer | str | None):
+                raise ArgumentError(f"{self.name}: {each.name!r} cannot be {value!r}.")
+        if not isinstance(values[-1], torch.Tensor | None):
+            raise ArgumentError(f"{self.name}: 'out' must be a tensor, not {type(values[-1]).__name__}.")
         described = operands.describe(self.schema, values)
         (first, device), *others = (
             (name, each.device)

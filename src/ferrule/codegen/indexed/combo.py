@@ -118,7 +118,15 @@ def _launch(plan: LaunchPlan, out: Any, form: _Form, members: Sequence[tuple[Any
         arguments += [source, first, *numbers.values()]
         first += cdiv(numbers["count"], tile)
     arguments += [source, first, *numbers.values()] * (slots - len(members))  # no tile reaches these
-    plan.launch(_kernel(form, ("first", *numbers), slots), (first,), out, *arguments, tile, num_warps=warps)
+    plan.launch(
+        _kernel(form, ("first", *numbers), slots),
+        (first,),
+        out,
+        *arguments,
+        tile,
+        num_warps=warps,
+        enable_fp_fusion=True,
+    )
 
 
 def add_copies(plan: LaunchPlan, value: Value, out: Strided, parts: Sequence[Part], *, any_sizes: bool = False) -> None:

@@ -89,7 +89,7 @@ def _add_sorted(plan: LaunchPlan, transfer: Transfer, adds: bool) -> None:
     height, across = _THREADS >> shift, cdiv(columns, vector << shift)
     matrix, options = (
         (columns, row_stride, column_stride),
-        {"shift": shift, "VECTOR": vector, "num_warps": _THREADS // 32},
+        {"shift": shift, "VECTOR": vector, "num_warps": _THREADS // 32, "enable_fp_fusion": False},
     )
     grid = (cdiv(count, height) * across,)
     if not adds:
