@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.codegen.indexed.combo import Part, add_copies
+from ferrule.codegen.indexed.concatenate import Part, add_copies
 from ferrule.codegen.operands import Strided
 from ferrule.codegen.rows.axes import axis_of
 from ferrule.codegen.schema import Input

@@ -74,7 +74,7 @@ def _kernel(form: _Form, numbers: tuple[str, ...], slots: int) -> JITFunction:
     assert form.out.dtype
     name, pattern = "concatenate", (1 if form.unit else None, *[None] * (form.rank - 1))
     text = emit.fill(
-        "indexed/combo",
+        "indexed/concatenate",
         name=name,
         visit=emit.render_visit(name, (form.source, form.out), 1, (OutputSpec(0, ((),), (form.out.dtype,), False),)),
         unspecialized=[f"{each}_{slot}" for slot in range(slots) for each in ("source", *numbers)],
