@@ -7,6 +7,7 @@ from unittest import mock
 
 import ferrule
 from ferrule.attention import kernel_arguments, kernel_configs
+from ferrule.codegen import pdl
 from ferrule.codegen.rows import planner as row_planner
 from ferrule.gemm import grouped_wgrad, planner, spaces
 from ferrule.hardware import properties
@@ -91,6 +92,6 @@ def collecting(target):
         pretending(target) as launches,
         mock.patch.object(Launcher, "_interpret", collect),
         mock.patch.object(row_planner, "processors_of", lambda _: 132),
-        mock.patch.object(row_planner, "overlaps_launches", lambda _: "pdl" in ferrule.device(target).features),
+        mock.patch.object(pdl, "is_supported", lambda _: "pdl" in ferrule.device(target).features),
     ):
         yield launches

@@ -119,3 +119,9 @@ def test_the_smallest_fallback_tiles(monkeypatch):
         for x in (normal(300_001) + 1, normal(700, 96)):
             close(total(x, 0), x.double().sum(0))
             close(running_total(x, 0), x.double().cumsum(0))
+
+
+@pytest.mark.parametrize("shape", [(32_768, 577), (300, 60_001)])
+def test_a_tuned_reduction(shape):
+    with ferrule.settings(tune_generated=True):
+        check_reductions(normal(*shape, dtype=torch.bfloat16), (1,))

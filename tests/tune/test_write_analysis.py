@@ -125,3 +125,4 @@ def test_ferrules_own_matmul_is_not_taken_to_write_its_operands():
     """One false write through a raw address would leave every product untuned."""
     tensors = frozenset({"a", "b", "out", "block_scales", "offsets"})
     assert effects_of(multiply, tensors).writes & {*tensors, RAW} == {"out"}
+    assert not effects_of(multiply, tensors | {"extras", "prologue_operands"}).writes & {"a", "b", RAW}

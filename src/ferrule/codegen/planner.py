@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from ferrule.codegen import emit, tiles
+from ferrule.codegen import emit, pdl, tiles
 from ferrule.codegen.dtypes import FP8
 from ferrule.codegen.emit import OutputSpec, Parameter, PointwiseSpec
 from ferrule.codegen.inspection import counts_booleans
@@ -141,13 +141,14 @@ class Planner:
             *converted(plan, map(slot_of, described, spec.parameters), operands),
             *traversal.numbers.values(),
         )
+        options = {"enable_fp_fusion": True, **pdl.options(cast(Strided, described[-1]).device)}
         if tuned and len(traversal.tiles) > 1:
             names: Sequence[str] = emit.tile_names(spec.form)
 
             def grid(meta: dict[str, int]) -> Ints:
                 return traversal.grid(tuple(meta[name] for name in names))
 
-            plan.launch(self._tuner(spec, traversal.tiles), grid, *arguments, enable_fp_fusion=True)
+            plan.launch(self._tuner(spec, traversal.tiles), grid, *arguments, **options)
         else:
             kernel, (sides, warps) = self.kernel(spec), traversal.tiles[0]
-            plan.launch(kernel, traversal.grid(sides), *arguments, *sides, enable_fp_fusion=True, num_warps=warps)
+            plan.launch(kernel, traversal.grid(sides), *arguments, *sides, num_warps=warps, **options)

@@ -13,6 +13,7 @@ from ferrule.codegen.lists.reductions.calls import ReductionCalls
 from ferrule.codegen.operands import Operand
 from ferrule.codegen.operator import Operator, traced_lists
 from ferrule.codegen.results import Results
+from ferrule.codegen.rows import tuning
 from ferrule.codegen.rows.axes import RowOptions, infer_rows, options_of
 from ferrule.codegen.rows.emit import render
 from ferrule.codegen.rows.planner import RowPlan, RowPlanner
@@ -47,7 +48,8 @@ class OverRows(Generated):
         return self.planner.plan(self.operands(call), call.results, self.options(call), invariant, shrink)
 
     def launches(self, call: GeneratedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
-        self.planner.add(self.planned(call, shrink), self.operands(call), call.device, plan, operands)
+        patience = tuning.patience() if shrink == 1 else None
+        self.planner.add(self.planned(call, shrink), self.operands(call), call.device, plan, operands, patience)
 
     def fallback_plans(self, call: GeneratedCall) -> list[list[Planning]]:
         def add(plan: LaunchPlan, operands: list[Value]) -> None:

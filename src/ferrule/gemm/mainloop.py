@@ -121,18 +121,19 @@ def pointer_mainloop(
     for iteration in range(tl.maximum(tl.cdiv(length, DOTS * STEP), 1)):
         for dot in tl.static_range(DOTS):
             step = start // STEP + iteration * DOTS + dot
-            x = _load(a, a_mask, a_k, a_length - step * STEP, EVEN_K, A_FP8)
+            loaded = _load(a, a_mask, a_k, a_length - step * STEP, EVEN_K, A_FP8)
+            x = loaded
             if NORM:
-                squares = add_squares(squares, x)
+                squares = add_squares(squares, loaded)
             if PROLOGUE is not None:
-                x = apply_prologue(x, step * STEP + a_k, prologue, PROLOGUE_FORMS, PROLOGUE)
+                x = apply_prologue(loaded, step * STEP + a_k, prologue, PROLOGUE_FORMS, PROLOGUE)
             w = _load(b, b_mask, b_k, b_length - step * (STEP // PACKING), EVEN_K, B_FP8)
             if FP4_BLOCK:
                 scale_bytes = _load(scales, b_mask, scale_k, scale_width - step * (STEP // FP4_BLOCK), EVEN_K)
                 if SCALE_TILE > 1 and K_MULTIPLE % (4 * FP4_BLOCK) != 0:
                     # Padding scales may be NaN, and 0 * NaN is NaN.
                     scale_bytes = tl.where(scale_k * FP4_BLOCK < a_length - step * STEP, scale_bytes, 0)
-                w = unpack(w, scale_bytes, x.dtype, FP4_BLOCK, PTX)
+                w = unpack(w, scale_bytes, loaded.dtype, FP4_BLOCK, PTX)
                 scales += STEP // FP4_BLOCK * SCALE_TILE
                 if w.dtype != x.dtype:  # MXFP4 needs bf16's range, and fp16 activations have more bits than bf16
                     x, low = _split_into_bfloat16(x)
@@ -199,7 +200,7 @@ def tma_mainloop(
                 squares = add_squares(squares, x)
             if PROLOGUE is not None:
                 columns = start + step * BK + dot * DOT_K + _k_offsets(DOT_K, 1)
-                x = apply_prologue(x, columns, prologue, PROLOGUE_FORMS, PROLOGUE)
+                x = apply_prologue(xs[dot], columns, prologue, PROLOGUE_FORMS, PROLOGUE)
             acc = _mma(acc, x, ws[dot], SWAP, None, a.dtype.is_fp8())
     acc = acc.trans() if SWAP else acc
     return divide_by_rms(acc, squares, prologue) if NORM else acc

@@ -1,4 +1,4 @@
-"""The arguments that `ferrule.autotune` takes beyond Triton's."""
+"""A tuner's options beyond Triton's. All but `patience` are arguments of `ferrule.autotune`."""
 
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ class Options:
     policy: Policy = field(default_factory=lambda: resolve_policy("race", ""))
     verify: bool | None = None  # None follows the setting
     reference: Reference | None = None
+    patience: int = 0  # the launches that run the first config, before the store is opened or anything is timed
     reference_name: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -22,12 +22,17 @@ from ferrule.tune.options import Options
 from ferrule.tune.request import Selection
 
 _CONFIG_FIELDS = ("kwargs", "num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
+_USES_OF_A_WAITING_ENTRY = 25
 
 
 def _config_guards(config: Config) -> list[Guard]:
     """Configs are mutable, and Triton reads them anew on each call."""
     fields = [watch(vars(config), name) for name in _CONFIG_FIELDS]
     return [*fields, watch_size(config.kwargs), *(watch(config.kwargs, name) for name in config.kwargs)]
+
+
+def _options_of(tuner: Autotuner) -> Options:
+    return getattr(tuner, "_ferrule_options", None) or Options()
 
 
 def start_compiles(call: Call, configs: list[Config]) -> list[Compilation | None]:
@@ -45,6 +50,7 @@ class TunerNode(Node):
         self._basis: Any = None
         self._shape_guards: list[Guard] = []
         self._buckets: tuple[Any, ...] = ()
+        self._patience = _options_of(tuner).patience
 
     def selector(self, call: Call) -> ConfigSelector:
         tuner = call.tuner
@@ -56,7 +62,7 @@ class TunerNode(Node):
                     self.forget()
                 if len(tuner.configs) > 1:
                     startup.begin(call)
-                self._selector = ConfigSelector(tuner, getattr(tuner, "_ferrule_options", None) or Options())
+                self._selector = ConfigSelector(tuner, _options_of(tuner))
                 self._basis = basis
                 self._shape_guards = [watch(vars(tuner), name) for name in ("configs", "cache")]
                 if isinstance(tuner.configs, list):
@@ -70,13 +76,17 @@ class TunerNode(Node):
         if not warmup:
             check_memory(call.name, call.passed)
         guards = [guard(current()), *code_of(call.fn).guards]
+        if self._patience > 0:
+            # Each entry takes a share, since calls that differ in alignment, say, have one each.
+            self._patience -= (uses := min(self._patience, _USES_OF_A_WAITING_ENTRY))
+            return self._entry(call, key, Selection(tuner.configs[0], uses), guards, self._one_entry())
         selector = self.selector(call)
         guards += self._shape_guards
         if call.is_transparent:
             check_keywords(call.fn, kwargs, known_options(None) | known_options(call.device.target))
         buckets: tuple[Any, ...]
-        if len(tuner.configs) == 1 and not selector.options.reference:  # all values of the key share an entry
-            selection, buckets = Selection(tuner.configs[0]), tuple(callable for _ in self._key_names)
+        if len(tuner.configs) == 1 and not selector.options.reference:
+            selection, buckets = Selection(tuner.configs[0]), self._one_entry()
         else:
             raw = selector.keys.key(call, raw=True)
             pinned = selector.cache.pinned(raw) or selector.cache.pinned(selector.keys.key(call))
@@ -99,6 +109,15 @@ class TunerNode(Node):
                 guards += [watch(tuner.cache, name) for name in keys] + [watch_size(tuner.cache)] * bool(buckets)
             else:
                 key = None  # guards work only on a plain dict
+        return self._entry(call, key, selection, guards, buckets)
+
+    def _one_entry(self) -> tuple[Any, ...]:
+        """Buckets in which all values of the key share an entry."""
+        return tuple(callable for _ in self._key_names)
+
+    def _entry(
+        self, call: Call, key: bytes | None, selection: Selection, guards: list[Guard], buckets: tuple[Any, ...]
+    ) -> Any:
         if buckets != self._buckets:
             self._buckets, key = buckets, None  # the cache key was made with the old buckets
             self.set_buckets(buckets)

@@ -241,6 +241,9 @@ def effects_of(fn: JITFunction, tensors: frozenset[str]) -> Effects:
     if known is None or known[0] != key:
         analysis = _Analysis(tensors)
         analysis.enter(fn, {name: frozenset({name}) for name in fn.arg_names})
+        # A generator knows its kernel's outputs, which the analysis loses where steps are passed as arguments.
+        if (outputs := getattr(fn, "_ferrule_outputs", None)) is not None:
+            analysis.effects = Effects({*tensors} - outputs, {*outputs}, roundings=analysis.effects.roundings)
         known = fn._ferrule_effects = key, analysis.effects
     effects: Effects = known[1]
     return effects

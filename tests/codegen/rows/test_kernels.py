@@ -80,12 +80,9 @@ def test_inputs_move_in_vectors_and_nothing_adds_floats_atomically():
 
 
 @pytest.mark.parametrize("rows", [3, 1000])
-def test_long_rows_of_an_odd_length_still_move_in_vectors(rows, monkeypatch):
-    monkeypatch.setattr(planner, "overlaps_launches", lambda device: True)
+def test_long_rows_of_an_odd_length_still_move_in_vectors(rows):
     kernels = [future.result().asm["ptx"] for future in compiling(normed, "sm_90", meta(rows, 150_001), dim=1)]
     assert accesses(kernels[0], "ld")[0] and accesses(kernels[-1], "st")[0]
-    waits = [re.findall(r"griddepcontrol\.(\w+)", ptx) for ptx in kernels]
-    assert waits == ([["launch_dependents"], ["wait"]] if rows == 3 else [[]])
 
 
 @pytest.mark.parametrize(("length", "lanes"), [(197, 256), (577, 640), (768, 768), (1025, 1024), (5120, 5120)])

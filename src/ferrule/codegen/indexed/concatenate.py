@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ferrule.codegen import emit, tiles
+from ferrule.codegen import emit, pdl, tiles
 from ferrule.codegen.emit import OutputSpec, Parameter
 from ferrule.codegen.indexed.accesses import Access
 from ferrule.codegen.indexed.planner import FLAT, argument_of, identity, parameter_of
@@ -109,7 +109,9 @@ def _described(part: Part, out: Strided, any_sizes: bool) -> tuple[_Form, dict[s
     return _Form(source, target, len(layout.sizes), unit, vector, bits), numbers
 
 
-def _launch(plan: LaunchPlan, out: Any, form: _Form, members: Sequence[tuple[Any, dict[str, Any]]]) -> None:
+def _launch(
+    plan: LaunchPlan, out: Any, form: _Form, members: Sequence[tuple[Any, dict[str, Any]]], **options: Any
+) -> None:
     slots = next_power_of_2(len(members))
     # Selecting a slot takes instructions in every thread, so with many slots a thread moves more vectors.
     [tile], warps = tiles.flat_tiles(form.vector, FLAT)[1 if slots <= 8 else 2]
@@ -126,6 +128,7 @@ def _launch(plan: LaunchPlan, out: Any, form: _Form, members: Sequence[tuple[Any
         tile,
         num_warps=warps,
         enable_fp_fusion=True,
+        **options,
     )
 
 
@@ -139,4 +142,4 @@ def add_copies(plan: LaunchPlan, value: Value, out: Strided, parts: Sequence[Par
         target = argument_of(plan, Access(value, out), form.out)
         most = min(next_power_of_2(_MOST_ARGUMENTS // (2 + len(members[0][1])) + 1) // 2, _MOST_SLOTS)
         for start in range(0, len(members), most):
-            _launch(plan, target, form, members[start : start + most])
+            _launch(plan, target, form, members[start : start + most], **pdl.options(out.device))

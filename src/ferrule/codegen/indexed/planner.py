@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ferrule.codegen import tiles
+from ferrule.codegen import pdl, tiles
 from ferrule.codegen.emit import Parameter
 from ferrule.codegen.fallbacks import unmerged
 from ferrule.codegen.indexed import emit
@@ -119,4 +119,5 @@ def add_transfer(plan: LaunchPlan, transfer: Transfer, *, adds: bool = False, an
         num_warps=warps,
         enable_fp_fusion=True,
         sanitize_overflow=False,  # `debug` would also check every 32-bit sum and product
+        **pdl.options(transfer.stored.device),
     )

@@ -33,7 +33,6 @@ class RowSpec(NamedTuple):
     numbers: tuple[str, ...]
     phase: Phase
     strategy: str  # the suffix of the kernel's name
-    overlapped: bool = False  # PDL: the merge kernel starts while the parts still run, and waits for them
 
 
 def extra_parameters(is_scan: bool, phase: Phase) -> list[str]:
@@ -182,7 +181,6 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
         steps=writer.steps(),
         names=[*writer.operands, *spec.numbers, *["head"] * form.ragged],
         row_start=form.ragged and writer.row_start(),
-        overlapped=spec.overlapped,
         unspecialized=[*by_value, *numbers],
         parameters=[
             *map(emit.declared, writer.operands, spec.parameters),
@@ -199,5 +197,7 @@ def build(stages: Stages, spec: RowSpec) -> JITFunction:
     functions = [stage.function for stage, used in ((stages.map, reads), (stages.then, writes)) if stage and used]
     moved = ("in",) * (reads or stages.then is not None) + ("out",) * writes
     kernel.launch_metadata = costs.declaration_of_rows([stages.combine] * reads + functions, moved)
+    if spec.phase in ("whole", "looped"):
+        kernel._ferrule_outputs = {name for name in kernel.arg_names if name.startswith("out")}
     kernel._ferrule_home = stages.combine.__module__
     return kernel

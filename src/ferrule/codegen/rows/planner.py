@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ferrule.codegen import pdl
 from ferrule.codegen.emit import OutputSpec, Parameter
 from ferrule.codegen.operands import Operand, Strided
 from ferrule.codegen.planner import computations, converted, parameters_of, slot_of
 from ferrule.codegen.results import Results
-from ferrule.codegen.rows import chain, emit, forms, tiling
+from ferrule.codegen.rows import chain, emit, forms, tiling, tuning
 from ferrule.codegen.rows.axes import RowOptions, Rows, index_strides, rows_of, strides_beside_rows
 from ferrule.codegen.rows.emit import Phase, RowSpec
 from ferrule.codegen.rows.forms import RowForm
@@ -47,10 +48,6 @@ def processors_of(device: torch.device) -> int:
     return (properties.device(device).multiprocessors or 1) if device.type == "cuda" else 1
 
 
-def overlaps_launches(device: torch.device) -> bool:
-    return device.type == "cuda" and "pdl" in properties.device(device).features
-
-
 def _strategy(tile: Tiling, outer: bool) -> str:
     if tile.walk == "whole":
         return "small_outer" if outer else "row"
@@ -69,6 +66,7 @@ class RowPlanner:
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
         self.kernel = functools.cache(functools.partial(emit.build, stages))
+        self._tuner = functools.cache(tuning.tuner_for)
 
     def _rows(self, tensors: Sequence[Strided], shape: Ints, dims: Ints, invariant: bool) -> tuple[Rows, int]:
         """The layout of the rows, and the leader: the largest input, whose memory order the kernel follows."""
@@ -129,8 +127,6 @@ class RowPlanner:
             form = form._replace(chunks=chunks)
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
-        if tile.walk == "split" and not stages.is_scan:
-            spec = spec._replace(overlapped=overlaps_launches(results.device))
         lengths = tuple(results.shape[dim] for dim in options.dims)
         return RowPlan(numbers, *self._launches(spec, problem, tile, options.flag), rows, lengths)
 
@@ -167,8 +163,6 @@ class RowPlanner:
             constants = {name: (known | changes)[name] for name in names} | {"num_warps": num_warps}
             # FMA fusion differs between binaries, which would break batch invariance.
             constants["enable_fp_fusion"] = not spec.form.invariant
-            if spec.overlapped and phase == "merge":
-                constants["launch_pdl"] = True
             strategy = "merge" if phase == "merge" else spec.strategy
             return RowLaunch(spec._replace(phase=phase, strategy=strategy), programs, constants)
 
@@ -193,11 +187,17 @@ class RowPlanner:
         device: torch.device,
         plan: LaunchPlan,
         operands: list[Value],
+        patience: int | None = None,
     ) -> None:
+        """With a `patience`, a large problem is tuned once its kernel has been launched that many times."""
         passed, parameters = self.stages.without_options, planned.launches[0].spec.parameters
         arguments = converted(plan, map(slot_of, passed(described), parameters), passed(operands))
         scratch = []
         if planned.scratch_words:
             scratch = [plan.allocate((planned.scratch_words,), (1,), torch.int64, device, zeroed=self.stages.is_scan)]
         for spec, programs, constants in planned.launches:
-            plan.launch(self.kernel(spec), (programs,), *arguments, *planned.numbers.values(), *scratch, **constants)
+            kernel, constants = self.kernel(spec), constants | pdl.options(device)
+            if patience is not None and not self.stages.is_scan and tuning.is_worth_it(spec, planned.numbers):
+                tile = tuple((name, constants.pop(name)) for name in tuning.tuned_names(spec))
+                kernel = self._tuner(kernel, tile, patience)
+            plan.launch(kernel, (programs,), *arguments, *planned.numbers.values(), *scratch, **constants)
