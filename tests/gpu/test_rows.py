@@ -6,6 +6,8 @@ import triton
 
 import ferrule
 from ferrule.codegen.reduction import OverRows
+from tests.codegen import combos
+from tests.codegen.rows import persistent
 from tests.codegen.rows.operators import (
     check_invariance,
     check_random_layout,
@@ -125,3 +127,23 @@ def test_the_smallest_fallback_tiles(monkeypatch):
 def test_a_tuned_reduction(shape):
     with ferrule.settings(tune_generated=True):
         check_reductions(normal(*shape, dtype=torch.bfloat16), (1,))
+
+
+@pytest.mark.parametrize(("rows", "length"), [(5, 96), (3001, 7168)])
+def test_dependent_reductions_and_groups(rows, length):
+    persistent.check_groups("cuda", rows, length)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_mixed_order_in_random_layouts(seed):
+    persistent.check_mixed_order("cuda", seed, (1, 3, 17, 64, 96, 201))
+
+
+@pytest.mark.parametrize(("rows", "length"), [(3, 77), (20_001, 768), (3001, 4096), (1001, 5120)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_norm_backwards(rows, length, dtype):
+    persistent.check_norm_backwards("cuda", rows, length, dtype)
+
+
+def test_a_combo_kernel():
+    combos.check("cuda")

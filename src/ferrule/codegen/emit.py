@@ -187,6 +187,7 @@ def build(function: JITFunction, spec: PointwiseSpec) -> JITFunction:
     kernel = define(*render(function.__name__, spec), {**visible, "scalar_function": function})
     kernel.launch_metadata = costs.declaration(function)
     kernel._ferrule_home = function.__module__
+    kernel._ferrule_combinable = not spec.form.loops  # a loop steps by the length of its own grid
     return kernel
 
 

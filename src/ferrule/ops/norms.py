@@ -1,5 +1,6 @@
 """layer_norm and rms_norm, with their backwards. Their operators take `normalized_shape` in the place of `dim`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from ferrule import math as fm
+from ferrule.codegen.rows.persistent import PersistentReduction
+from ferrule.codegen.rows.within_blocks import row_sum
 from ferrule.errors import ArgumentError, OperandError
+from ferrule.op.autograd import is_tracked
+from ferrule.op.sharding import is_dtensor
 from ferrule.ops import combines
 from ferrule.ops.combines import add, average
 from ferrule.ops.elementwise import FLOATS, Function
 from ferrule.ops.rows import make_reduction
 from ferrule.ops.softmaxes import group
+from ferrule.settings import current
 
 Shape = Sequence[int]
 _SINGLE_EPSILON, _DOUBLE_EPSILON = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
@@ -99,6 +105,30 @@ def _rms_gradient(
     return rstd * (_scaled(grad, weight) - input * rstd * slope)
 
 
+@triton.jit
+def _layer_norm_backward(
+    mask: tl.tensor, count: tl.tensor, input: tl.tensor, grad: tl.tensor, mean: tl.tensor, rstd: tl.tensor,
+    weight: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    slopes, levels = _layer_terms(input, grad, mean, rstd, weight)
+    slope, level = _averages(row_sum(slopes, mask), row_sum(levels, mask), count)
+    return _layer_gradient(slope, level, input, grad, mean, rstd, weight), grad * ((input - mean) * rstd), grad
+
+
+@triton.jit
+def _rms_norm_backward(
+    mask: tl.tensor, count: tl.tensor, input: tl.tensor, grad: tl.tensor, rstd: tl.tensor, weight: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    slope = average(row_sum(_rms_term(input, grad, rstd, weight), mask), count)
+    return _rms_gradient(slope, input, grad, rstd, weight), _rms_term(input, grad, rstd)
+
+
+_layer_at_once = PersistentReduction(
+    "ops.layer_norm_backward", _layer_norm_backward, ("elements", "columns", "columns")
+)
+_rms_at_once = PersistentReduction("ops.rms_norm_backward", _rms_norm_backward, ("elements", "columns"))
+
+
 def _trailing(*inputs: Any) -> tuple[int, ...]:
     return tuple(range(-len(inputs[-3]), 0))
 
@@ -122,19 +152,31 @@ def _check_layer(input: Tensor, eps: float, weight: Any, bias: Any, shape: Any, 
         raise OperandError(f"layer_norm: the weight and bias must be {input.dtype}, or both float32 for a half type.")
 
 
+def _check_backward(name: str, input: Tensor, grad: Tensor, *others: Any) -> None:
+    *statistics, weight, shape = others
+    _check_shapes(name, input, shape, weight)
+    if (grad.shape, grad.dtype) != (input.shape, input.dtype):
+        raise OperandError(f"{name}: the gradient must have the shape and dtype of the input.")
+    wanted = (*input.shape[: -len(shape)], *[1] * len(shape))
+    if any(tuple(each.shape) != wanted or each.dtype not in FLOATS for each in statistics):
+        raise OperandError(f"{name}: the statistics must hold floats in the shape {wanted}.")
+
+
+def _takes_one_pass(operator: PersistentReduction, tensors: Sequence[Any], shape: Shape) -> bool:
+    """Whether the input's and the parameters' gradients come from one read of the rows, by a mixed-order reduction."""
+    input, tensors = tensors[0], [each for each in tensors if each is not None]
+    if not all(isinstance(x, Tensor) and x.dtype in FLOATS and x.device == input.device for x in tensors):
+        return False  # the separate kernels name what is wrong
+    if torch.compiler.is_dynamo_compiling() or is_tracked(tensors) or any(map(is_dtensor, tensors)) or not input.ndim:
+        return False
+    if current().batch_invariant or (input.is_cpu and current().cpu_backend != "interpreter"):
+        return False
+    return bool((input.numel() > 0) & (math.prod(shape) <= operator.longest) & (input.stride(-1) == 1))
+
+
 def _backward_kernels(name: str, sums: tuple[Any, Any, Any], finalize: Any, then: Any, outputs: str) -> list[Function]:
     """Two reductions: for the input's gradient, and for the parameters' gradients, whose dtype is `dtype`."""
-
-    def check(input: Tensor, grad: Tensor, *others: Any) -> None:
-        *statistics, weight, shape, _, _ = others
-        _check_shapes(name, input, shape, weight)
-        if (grad.shape, grad.dtype) != (input.shape, input.dtype):
-            raise OperandError(f"{name}: the gradient must have the shape and dtype of the input.")
-        wanted = (*input.shape[: -len(shape)], *[1] * len(shape))
-        if any(tuple(each.shape) != wanted or each.dtype not in FLOATS for each in statistics):
-            raise OperandError(f"{name}: the statistics must hold floats in the shape {wanted}.")
-
-    rules: dict[str, Any] = {"dtypes": FLOATS, "check": check}
+    rules: dict[str, Any] = {"dtypes": FLOATS, "check": lambda *inputs: _check_backward(name, *inputs[:-2])}
     return [
         make_reduction(name, *sums, finalize, then, dims=_trailing, **rules),
         make_reduction(name, *sums, outputs=outputs, dims=_leading, result=lambda *inputs: inputs[-1], **rules),
@@ -169,8 +211,12 @@ def native_layer_norm_backward(
     shape, tensors = tuple(normalized_shape), (input, grad_out, mean, rstd)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (*tensors, weight)):
         return torch.ops.aten.native_layer_norm_backward(grad_out, input, shape, mean, rstd, weight, bias, output_mask)
-    found = [_layer_input(*tensors, weight, shape) if output_mask[0] else None, None, None]
     wanted = {at: each for at, each in ((1, weight), (2, bias)) if output_mask[at] and each is not None}
+    if output_mask[0] and wanted and _takes_one_pass(_layer_at_once, (*tensors, weight), shape):
+        _check_backward("native_layer_norm_backward", *tensors, weight, shape)
+        all_three = _layer_at_once([input.dtype, *[wanted[min(wanted)].dtype] * 2], len(shape), *tensors, weight)
+        return tuple(each if not at or at in wanted else None for at, each in enumerate(all_three))
+    found = [_layer_input(*tensors, weight, shape) if output_mask[0] else None, None, None]
     if wanted:
         sums = _across_rows(_layer_parameters, tensors, shape, wanted[min(wanted)])
         for at in wanted:
@@ -188,6 +234,9 @@ def _fused_rms_norm_backward(
     output_mask: Sequence[bool],
 ) -> Any:
     shape, tensors = tuple(normalized_shape), (input, grad_out, rstd)
+    if all(output_mask) and weight is not None and _takes_one_pass(_rms_at_once, (*tensors, weight), shape):
+        _check_backward("_fused_rms_norm_backward", *tensors, weight, shape)
+        return tuple(_rms_at_once([input.dtype, weight.dtype], len(shape), *tensors, weight))
     return (
         _rms_input(*tensors, weight, shape) if output_mask[0] else None,
         _across_rows(_rms_weight, tensors, shape, weight) if output_mask[1] and weight is not None else None,

@@ -51,31 +51,46 @@ def _literal(number: float) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
 
-class _Writer:
-    def __init__(self, stages: Stages, spec: RowSpec) -> None:
-        self.stages, self.spec, self.form = stages, spec, spec.form
-        self.operands = emit.operand_names(len(spec.parameters), len(spec.results))
-        self.tensors = [at for at, each in enumerate(spec.parameters) if each.dtype and not each.by_value]
+class OffsetWriter:
+    """Writes the expressions that address a tile, in terms of the kernel's `across` and `along` coordinates."""
 
-    def _strides(self, tensor: int) -> tuple[str, str]:
+    def __init__(self, form: RowForm) -> None:
+        self.form = form
+
+    def strides(self, tensor: int) -> tuple[str, str]:
         """The text of a tensor's strides across the rows, and along them."""
         pattern, rank = self.form.patterns[tensor], self.form.along_rank
         strides = [f"stride{tensor}_{axis}" if known is None else known for axis, known in enumerate(pattern)]
         return _tuple(strides[rank:]), _tuple(strides[:rank])
 
-    def _offsets(self, tensor: int, vectors: bool) -> str:
+    def offsets(self, tensor: int, vectors: bool) -> str:
         form = self.form
         vector = form.vector if vectors and tensor in form.vectorized else 1
         lengths = f"{vector}, 1" if form.outer else f"1, {vector}"
         if form.ragged and vector > 1:
-            return f"locate(across, (at,), {', '.join(self._strides(tensor))}, {lengths}, head)"
-        return f"locate(across, along, {', '.join(self._strides(tensor))}, {lengths})"
+            return f"locate(across, (at,), {', '.join(self.strides(tensor))}, {lengths}, head)"
+        return f"locate(across, along, {', '.join(self.strides(tensor))}, {lengths})"
+
+    def divisors(self) -> dict[str, str]:
+        axes, rank = range(len(self.form.patterns[0])), self.form.along_rank
+        return {
+            name: _tuple(f"(size{axis}, multiplier{axis}, shift{axis})" for axis in group[:-1])
+            for name, group in {"along": axes[:rank], "across": axes[rank:]}.items()
+        }
+
+
+class _Writer(OffsetWriter):
+    def __init__(self, stages: Stages, spec: RowSpec) -> None:
+        super().__init__(spec.form)
+        self.stages, self.spec = stages, spec
+        self.operands = emit.operand_names(len(spec.parameters), len(spec.results))
+        self.tensors = [at for at, each in enumerate(spec.parameters) if each.dtype and not each.by_value]
 
     def row_start(self) -> str:
         """The text of each ragged row's offset in the vectorized tensors. A loop has one row, and needs a scalar."""
         tensor = self.form.vectorized[0]
         rows, column = ("row", "[:, None]") if self.spec.phase == "whole" else ("tile", "")
-        return f"offset_of(unravel({rows}, {self._divisors()['across']}), {self._strides(tensor)[0]}, 0){column}"
+        return f"offset_of(unravel({rows}, {self.divisors()['across']}), {self.strides(tensor)[0]}, 0){column}"
 
     def _reads(self, vectors: bool) -> list[str]:
         found, inputs = [], self.tensors[: -len(self.spec.results)]
@@ -83,8 +98,8 @@ class _Writer:
         for tensor, position in enumerate(inputs):
             options = emit.storage_options(self.spec.parameters[position])
             options += ", EVICTION=EVICTION" * (repeats[tensor] == min(repeats))  # broadcast inputs stay cached
-            found.append(f"read({self.operands[position]}, {self._offsets(tensor, vectors)}, mask, mask{options})")
-        return [*found, self._offsets(len(self.tensors), vectors=False)] if self.stages.uses_index else found
+            found.append(f"read({self.operands[position]}, {self.offsets(tensor, vectors)}, mask, mask{options})")
+        return [*found, self.offsets(len(self.tensors), vectors=False)] if self.stages.uses_index else found
 
     def _value(self, name: str) -> str:
         if name in (INDEX, COUNT):
@@ -105,17 +120,10 @@ class _Writer:
         results, found = self.spec.results, []
         for pick, index in enumerate(indices):
             position = len(self.operands) - len(results) + index
-            offsets = self._offsets(self.tensors.index(position), vectors)
+            offsets = self.offsets(self.tensors.index(position), vectors)
             value = emit.written(f"{source}[{pick}]", self.spec.parameters[position], results[index])
             found.append(f"write({self.operands[position]}, {offsets}, mask, {value}{options})")
         return found
-
-    def _divisors(self) -> dict[str, str]:
-        axes, rank = range(len(self.form.patterns[0])), self.form.along_rank
-        return {
-            name: _tuple(f"(size{axis}, multiplier{axis}, shift{axis})" for axis in group[:-1])
-            for name, group in {"along": axes[:rank], "across": axes[rank:]}.items()
-        }
 
     def steps(self) -> str:
         stages, spec = self.stages, self.spec
@@ -132,7 +140,7 @@ class _Writer:
             is_scan=stages.is_scan,
             ragged=self.form.ragged,
             signature=[*signature, *spec.numbers, *["head"] * self.form.ragged],
-            divisors=self._divisors(),
+            divisors=self.divisors(),
             reads={suffix: self._reads(vectors) for suffix, vectors in variants.items()},
             state=self._call("map_function", stages.map, plain),
             identity=list(map(_literal, stages.identity)),
@@ -199,5 +207,6 @@ def build(stages: Stages, spec: RowSpec) -> JITFunction:
     kernel.launch_metadata = costs.declaration_of_rows([stages.combine] * reads + functions, moved)
     if spec.phase in ("whole", "looped"):
         kernel._ferrule_outputs = {name for name in kernel.arg_names if name.startswith("out")}
+        kernel._ferrule_combinable = not stages.is_scan  # a scan's order of combining follows its warps
     kernel._ferrule_home = stages.combine.__module__
     return kernel

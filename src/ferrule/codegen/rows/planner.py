@@ -54,7 +54,7 @@ def _strategy(tile: Tiling, outer: bool) -> str:
     return "outer" if outer and tile.walk == "looped" else tile.walk
 
 
-def _index_bits(rows: Rows, tile: Tiling) -> int:
+def index_bits(rows: Rows, tile: Tiling) -> int:
     """The index width, 32 or 64. Indices run up to a tile past the end, and a scan prefetches one block further."""
     sizes = rows.along.sizes + rows.across.sizes
     farthest = [abs(end) for strides in forms.all_strides(rows) for end in reach(sizes, strides)]
@@ -116,7 +116,7 @@ class RowPlanner:
         # A scan's order of combining follows its block's register layout, which known strides would change.
         patterns = forms.patterns_of(rows, known=not plain)
         form = RowForm(
-            len(rows.along.sizes), patterns, problem.outer and not plain, 1, _index_bits(rows, tile), invariant
+            len(rows.along.sizes), patterns, problem.outer and not plain, 1, index_bits(rows, tile), invariant
         )
         itemsizes = [each.dtype.itemsize for each in tensors[: inputs + stages.full_outputs]]
         any_order = not (stages.is_scan or invariant)

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+import torch
+
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # "whole": a row fits in one block. "looped": a program steps through its rows. "split": several programs share a row.
@@ -30,6 +32,8 @@ SMALL_LENGTH, SMALL_ROWS = 128, 1024
 # From this many elements on, whole rows are worth more binaries: they are peeled, and held in chunks.
 LARGE = 1 << 20
 CHUNKED_THREADS = 128
+# Shared memory for the tiles that a mixed-order reduction loads ahead. Every supported GPU has room for it.
+PIPELINED_BYTES = 32 << 10 if torch.version.hip else 64 << 10
 # A tile that must shrink first loses length, down to this, and then rows.
 SHORTEST_SHRUNK = 32
 
@@ -136,6 +140,17 @@ def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool) -> t
         return tile, 1
     rows = max(CHUNKED_THREADS * vector // block, 1)
     return Tiling("whole", rows, block, min(max(rows * block // (32 * vector), 1), 32)), chunks
+
+
+def tile_persistent(length: int, group: int, streamed: int) -> tuple[Tiling, int, int]:
+    """The tile, the pipeline's stages, and the programs for each SM. `streamed` is the bytes read for each element.
+
+    A mixed-order reduction has few programs, to keep few partial sums, so it hides latency by loading ahead.
+    """
+    block = int(next_power_of_2(max(length, group, SHORTEST_SHRUNK)))
+    rows = max(TILE // block, 1)
+    tile = Tiling("whole", rows, block, min(max(rows * block // 512, 1), 16))
+    return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), 16 // tile.num_warps
 
 
 def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:

@@ -1,0 +1,203 @@
+"""Persistent reductions: a program keeps whole rows in registers, so one pass may hold any number of reductions.
+
+The function takes `mask`, `length` and the inputs, as [rows, length] blocks or ones that broadcast to that. It reduces
+with the helpers in `within_blocks.py`, and returns a value for each output. An output that is summed down the columns
+makes it a mixed-order reduction: each program loops over rows and keeps partial sums, which a second launch adds up.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+import triton.language as tl
+
+from ferrule.codegen import emit, pdl
+from ferrule.codegen.dtypes import FP8
+from ferrule.codegen.emit import OutputSpec, Parameter
+from ferrule.codegen.rows import forms, planner, tiling
+from ferrule.codegen.rows.axes import rows_of
+from ferrule.codegen.rows.emit import OffsetWriter
+from ferrule.codegen.rows.forms import RowForm
+from ferrule.codegen.rows.places import locate, run_from
+from ferrule.codegen.rows.states import tupled
+from ferrule.codegen.rows.within_blocks import sum_partials, widened
+from ferrule.codegen.walks import offset_of, round_down, unravel
+from ferrule.errors import OperandError, UnsupportedError
+from ferrule.kernel.decorators import jit
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
+from ferrule.op.layout import View, broadcast, expanded_strides
+from ferrule.symbolic.symbols import pinned, select
+from ferrule.triton_api import JITFunction
+from ferrule.triton_api.host_math import cdiv
+
+# What an output has a value for. A number stands for each group of that many elements, a power of two.
+Domain = Literal["elements", "rows", "columns"] | int
+_HELPERS = (locate, run_from, offset_of, round_down, unravel, tupled, widened)
+_SUMMED_HEIGHT, _SUMMED_WIDTH = 128, 32
+
+
+class _Spec(NamedTuple):
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+    form: RowForm  # has a pattern for each input that is a tensor, then for each output
+    numbers: tuple[str, ...]
+
+
+@jit(do_not_specialize=["programs"])
+def sum_columns(
+    outputs: tl.tuple, partials: tl.tuple, programs: tl.tensor, length: tl.tensor,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr = False,
+) -> None:  # fmt: skip
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    at = run_from(tl.program_id(0), WIDTH)
+    for index in tl.static_range(len(outputs)):
+        tl.store(outputs[index] + at, sum_partials(partials[index], programs, length, at, HEIGHT), at < length)
+
+
+def _parameter(value: Any) -> Parameter:
+    if isinstance(value, torch.Tensor):
+        return Parameter(value.dtype, negated=value.is_neg())
+    return Parameter(None) if value is None else Parameter(torch.float32, by_value=True)
+
+
+def _argument(value: Any) -> Any:
+    return value.view(torch.uint8) if getattr(value, "dtype", None) in FP8 else value
+
+
+class _Writer(OffsetWriter):
+    def __init__(self, spec: _Spec, domains: Sequence[Domain]) -> None:
+        super().__init__(spec.form)
+        self._spec, self._domains = spec, domains
+        self._tensors = [at for at, each in enumerate(spec.inputs) if each.dtype and not each.by_value]
+
+    def _row_starts(self, tensor: int) -> str:
+        return f"offset_of(across, {self.strides(tensor)[0]}, 0)[:, None]"
+
+    def _reads(self, shared: bool) -> list[str]:
+        """An input that all rows share is read before the loop, and one that is constant along a row once for it."""
+        found, rank = [], self.form.along_rank
+        for tensor, position in enumerate(self._tensors):
+            pattern, place = self.form.patterns[tensor], f"{self.offsets(tensor, vectors=True)}, mask, mask"
+            if is_shared := set(pattern[rank:]) == {0}:
+                place = f"{self.offsets(tensor, vectors=True)}, in_row, in_row"
+            elif set(pattern[:rank]) == {0}:
+                place = f"{self._row_starts(tensor)}, is_row, is_row"
+            if is_shared == shared:
+                options = emit.storage_options(self._spec.inputs[position])
+                found.append(f"x{position} = widened(read(in{position}, {place}{options}))")
+        return found
+
+    def _write(self, index: int) -> str:
+        domain, output, tensor = self._domains[index], self._spec.outputs[index], len(self._tensors) + index
+        if domain == "columns":
+            return f"total{index} += tl.where(mask, results[{index}], 0)"
+        if domain == "elements":
+            place = f"{self.offsets(tensor, vectors=True)}, mask"
+        elif domain == "rows":
+            place = f"{self._row_starts(tensor)}, is_row"
+        else:
+            group = f"tl.arange(0, BLOCK // {domain})[None, :]"
+            place = f"{self._row_starts(tensor)} + {group}, is_row & ({group} < length // {domain})"
+        assert output.dtype
+        value = emit.written(f"results[{index}]", output, OutputSpec(index, (), (output.dtype,), False))
+        return f"write(out{index}, {place}, {value})"
+
+    def render(self, name: str) -> str:
+        spec, outputs = self._spec, range(len(self._domains))
+        names = emit.operand_names(len(spec.inputs) + len(outputs), len(outputs))
+        values = (f"x{at}" if at in self._tensors else f"in{at}" for at in range(len(spec.inputs)))
+        return emit.fill(
+            "rows/persistent",
+            name=name,
+            unspecialized=[*(f"in{at}" for at, each in enumerate(spec.inputs) if each.by_value), *spec.numbers],
+            parameters=[
+                *map(emit.declared, names, (*spec.inputs, *spec.outputs)),
+                *(f"{each}: {emit.number_type(each, spec.form.index_bits)}" for each in spec.numbers),
+            ],
+            vector=spec.form.vector,
+            divisors=self.divisors(),
+            summed=[index for index in outputs if self._domains[index] == "columns"],
+            shared_reads=self._reads(shared=True),
+            statements=[
+                *self._reads(shared=False),
+                f"results = tupled(function(mask, length, {', '.join(values)}))",
+                *map(self._write, outputs),
+            ],
+        )
+
+
+class PersistentReduction:
+    """`name` is as for a hand-written operator. It has no backward, and no CPU back end but the interpreter."""
+
+    def __init__(self, name: str, function: JITFunction, domains: Sequence[Domain]) -> None:
+        self._function, self._domains, self._is_mixed = function, tuple(domains), "columns" in domains
+        self._group = max((each for each in domains if isinstance(each, int)), default=1)
+        self._operator, self._kernel = Handwritten(name, self._launch), functools.cache(self._build)
+
+    @property
+    def longest(self) -> int:
+        """The most elements in a row."""
+        return tiling.LONGEST_WHOLE if self._is_mixed else tiling.LONGEST_KEPT
+
+    def __call__(self, dtypes: Sequence[torch.dtype], rank: int, *inputs: Any) -> list[torch.Tensor]:
+        """A row is the last `rank` axes. The first input has the whole shape. Others are tensors, floats or None."""
+        name, shape = self._operator.name, tuple(inputs[0].shape)
+        if any(broadcast(shape, tuple(x.shape)) != shape for x in inputs if isinstance(x, torch.Tensor)):
+            raise OperandError(f"{name}: every input must broadcast to the first one's shape, {shape}.")
+        if not math.prod(shape):
+            raise UnsupportedError(f"{name} takes no empty tensor, but the shape is {shape}.")
+        leading, length = shape[:-rank], math.prod(shape[-rank:])
+        if length > self.longest or length % self._group:
+            limit = f"up to {self.longest} elements, in whole groups of {self._group}"
+            raise UnsupportedError(f"{name} takes rows of {limit}, not of {length}.")
+        shapes = {"elements": shape, "rows": (*leading, *[1] * rank), "columns": shape[-rank:]}
+        outputs = [
+            New((*leading, length // domain) if isinstance(domain, int) else shapes[domain], dtype)
+            for domain, dtype in zip(self._domains, dtypes, strict=True)
+        ]
+        return self._operator(outputs, *inputs, rank)
+
+    def _build(self, spec: _Spec) -> JITFunction:
+        name = f"{self._function.__name__.lstrip('_')}_{'mixed' if self._is_mixed else 'persistent'}"
+        visible = {"function": self._function, **{helper.__name__: helper for helper in _HELPERS}}
+        return emit.define(name, _Writer(spec, self._domains).render(name), visible)
+
+    def _launch(self, *values: Any) -> None:
+        outputs, (*inputs, rank) = values[: len(self._domains)], values[len(self._domains) :]
+        shape, device = tuple(inputs[0].shape), inputs[0].device
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        strides = [expanded_strides(View(tuple(each.shape), each.stride()), shape) for each in tensors]
+        for domain, output in zip(self._domains, outputs, strict=True):
+            across = (0,) * (len(shape) - rank) if domain == "columns" else output.stride()[: len(shape) - rank]
+            strides.append(output.stride() if domain == "elements" else (*across, *[0] * rank))
+        rows = rows_of(shape, strides, tuple(range(len(shape) - rank, len(shape))), 0, by_index=True)
+        count, length = math.prod(rows.across.sizes), math.prod(rows.along.sizes)
+        streamed = sum(each.element_size() for each in tensors if tuple(each.shape) == shape)
+        tile, stages, resident = tiling.tile_persistent(length, self._group, streamed)
+
+        form = RowForm(
+            len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, planner.index_bits(rows, tile), False
+        )
+        # Longer vectors for a narrower tensor would give it another layout than the first input's.
+        form = forms.with_vectors(rows, form, [tensors[0].element_size()] * len(strides), tile, may_peel=False)
+        numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
+        programs, written, sums = cdiv(count, tile.rows), list(outputs), {}
+        if self._is_mixed:
+            most = resident * planner.processors_of(device)
+            programs = select(programs > most, most, programs)
+            sums = {at: each for at, each in enumerate(outputs) if self._domains[at] == "columns"}
+            for at, each in sums.items():
+                written[at] = each.new_empty((programs, length), dtype=torch.promote_types(each.dtype, torch.float32))
+        spec = _Spec(tuple(map(_parameter, inputs)), tuple(map(_parameter, written)), form, tuple(numbers))
+        options = {"enable_fp_fusion": True, **pdl.options(device)}
+        arguments = *map(_argument, (*inputs, *written)), *numbers.values(), tile.rows, tile.block, stages
+        self._kernel(spec)[(programs,)](*arguments, num_warps=tile.num_warps, **options)
+        if sums:
+            partials, tile_shape = tuple(written[at] for at in sums), (_SUMMED_HEIGHT, _SUMMED_WIDTH)
+            sum_columns[(cdiv(length, _SUMMED_WIDTH),)](
+                tuple(sums.values()), partials, programs, length, *tile_shape, **options
+            )

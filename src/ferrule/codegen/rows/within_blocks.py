@@ -1,0 +1,52 @@
+"""The reductions that a persistent reduction's function may call. Each takes a [rows, length] block."""
+
+import triton
+import triton.language as tl
+
+from ferrule.codegen.rows.places import run_from
+from ferrule.math.arithmetic import larger
+
+
+@triton.jit
+def row_sum(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(mask, x, 0), 1, keep_dims=True)
+
+
+@triton.jit
+def row_max(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Of floats. A NaN wins."""
+    return tl.reduce(tl.where(mask, x, float("-inf")), 1, larger, keep_dims=True)
+
+
+@triton.jit
+def group_sum(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """[rows, length / SIZE]. No mask is needed, since a group lies wholly inside its row or wholly outside."""
+    return tl.sum(x.reshape(x.shape[0], x.shape[1] // SIZE, SIZE), 2)
+
+
+@triton.jit
+def group_max(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.reduce(x.reshape(x.shape[0], x.shape[1] // SIZE, SIZE), 2, larger)
+
+
+@triton.jit
+def over_groups(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Repeats each group's value for its elements."""
+    return tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], SIZE)).reshape(x.shape[0], x.shape[1] * SIZE)
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32) if x.dtype.is_floating() and x.dtype.primitive_bitwidth < 32 else x
+
+
+@triton.jit
+def sum_partials(
+    partials: tl.tensor, programs: tl.tensor, length: tl.tensor, at: tl.tensor, HEIGHT: tl.constexpr
+) -> tl.tensor:
+    """Adds up the columns `at` of a [programs, length] matrix, in an order that its height fixes."""
+    total = tl.zeros((HEIGHT, at.shape[0]), partials.dtype.element_ty)
+    for step in range(tl.cdiv(programs, HEIGHT)):
+        program = run_from(step, HEIGHT)[:, None]
+        total += tl.load(partials + program * length + at[None, :], (program < programs) & (at < length)[None, :], 0)
+    return tl.sum(total, 0)
