@@ -33,7 +33,7 @@ class UnsupportedError(OperandError, NotImplementedError):
 
 
 class DimensionError(OperandError, IndexError):
-    """A dimension is out of range. PyTorch raises IndexError."""
+    """A dimension or an index is out of range. PyTorch raises IndexError."""
 
 
 class BackendError(FerruleError, ValueError):

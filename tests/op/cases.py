@@ -108,6 +108,11 @@ _OTHERS = {
     "scan": (lambda x: running(x, 0), [(2, 3)]),
     "matmul": (lambda a, b, c: ferrule.matmul(a, b, bias=c[0], epilogue=gated, operands=[c]), [(2, 4), (4, 3), (2, 3)]),
     "matmul, out=": (_multiply_into, [(2, 4), (4, 3)]),
+    "linear_cross_entropy": (
+        lambda x, weight, bias: ops.linear_cross_entropy(x, weight, _POSITIONS.long(), bias=bias),
+        [(3, 4), (6, 4), (6,)],
+        lambda *layer: torch.nn.functional.cross_entropy(torch.nn.functional.linear(*layer), _POSITIONS.long()),
+    ),
     "fp4": (_round_trip_fp4, [(2, 32)]),
     "fp8": (lambda x: torch.mul(*(each.float() for each in quant.fp8_quantize(x, per="row"))), [(2, 8)]),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5)[0].float(), [(2, 8)]),

@@ -124,8 +124,8 @@ def _saved_by(function, inputs):
     return {at for at, x in enumerate([*inputs, *outputs]) if x.untyped_storage().data_ptr() in addresses}, outputs
 
 
-# For the first two PyTorch keeps an intermediate result in place of the input. The third is the bias.
-_ALSO_SAVED = {"tanhshrink": {0}, "ndtr": {0}, "layer_norm": {2}}
+# For the first three PyTorch keeps an intermediate result in place of the input. The others are biases.
+_ALSO_SAVED = {"tanhshrink": {0}, "ndtr": {0}, "cross_entropy": {0}, "layer_norm": {2}, "group_norm": {2}}
 
 
 @pytest.mark.parametrize("name", [name for name in TABLE if "backward" not in name and not name.endswith("_")])

@@ -127,6 +127,8 @@ def _argument(schema, argument, dtype):
         "min_val": -0.5 if dtype in FLOATS else 1,
         "half_to_float": False,
         "pin_memory": False,
+        "N": _SHAPE[0],
+        "C": _SHAPE[1],
     }
     by_kind = {
         "number": number,

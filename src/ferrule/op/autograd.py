@@ -53,6 +53,8 @@ def save(ctx: Any, backward: Backward, inputs: Sequence[Any], outputs: Sequence[
             if isinstance(value, torch.Tensor) and position not in read:
                 values[position] = Unsaved(value.shape, value.dtype, value.device)
     ctx.rule, ctx.input_count = backward.rule, len(inputs)
+    ctx.gradient_count = 1 if backward.first_gradient_only else len(outputs)
+    ctx.set_materialize_grads(not backward.first_gradient_only)  # the other outputs may be large
     ctx.others = [None if isinstance(value, torch.Tensor) else value for value in values]
     ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in values))
 
@@ -72,7 +74,10 @@ def input_gradients(ctx: Any, grads: Sequence[Any], wanted: tuple[int, ...]) -> 
     """A gradient for each input that `save` was given, in that input's shape, dtype and device."""
     values = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
     gradients: list[torch.Tensor | None] = [None] * ctx.input_count
-    for position, gradient in zip(wanted, ctx.rule(list(map(plain_gradient, grads)), values, wanted), strict=True):
+    if grads[0] is None:
+        return gradients
+    grads = list(map(plain_gradient, grads[: ctx.gradient_count]))
+    for position, gradient in zip(wanted, ctx.rule(grads, values, wanted), strict=True):
         if gradient is not None:
             like = values[position]
             gradients[position] = gradient.sum_to_size(like.shape).to(like.device, like.dtype)

@@ -14,7 +14,9 @@ from ferrule.ops import (  # noqa: F401  (each adds to the table)
     elementary,
     extremes,
     foreach,
+    group_norms,
     inline,
+    losses,
     norms,
     powers,
     reductions,
@@ -24,9 +26,10 @@ from ferrule.ops import (  # noqa: F401  (each adds to the table)
     special,
     statistics,
 )
+from ferrule.ops.linear_losses import linear_cross_entropy
 from ferrule.ops.table import TABLE
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"linear_cross_entropy": linear_cross_entropy}  # it mirrors nothing
 for _entry in TABLE.values():
     _FUNCTIONS |= (_functions := _entry.functions())
     inline.declare_all(_entry, _functions)

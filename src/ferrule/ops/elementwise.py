@@ -90,9 +90,13 @@ def _schema(name: str, function: JITFunction, rules: Rules) -> Schema:
 
 
 def torch_backward(schema: Schema, reference: Function, by_position: bool) -> Rule:
-    """Runs PyTorch's operator again, for its derivative."""
     count = len(schema.inputs) if by_position else tensor_positions(schema)[-1] + 1
     names = [each.name for each in schema.inputs[count:]]
+    return derivative_of(lambda *values: reference(*values[:count], **dict(zip(names, values[count:], strict=True))))
+
+
+def derivative_of(reference: Function) -> Rule:
+    """Runs PyTorch's operator again, for its derivative."""
 
     def run(grads: Sequence[Any], inputs: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
         again, values = torch.is_grad_enabled(), list(inputs)
@@ -100,7 +104,7 @@ def torch_backward(schema: Schema, reference: Function, by_position: bool) -> Ru
             for position in wanted:  # a tensor that is passed twice gets a gradient for each position
                 value = values[position]
                 values[position] = value.view_as(value) if again else value.detach().requires_grad_()
-            output = reference(*values[:count], **dict(zip(names, values[count:], strict=True)))
+            output = reference(*values)
         pairs = zip(output if isinstance(output, tuple) else (output,), grads, strict=False)
         if not (tracked := [pair for pair in pairs if pair[0].requires_grad]):
             return [None] * len(wanted)

@@ -16,6 +16,8 @@ TO_SAVE, MATERIALIZE_GRADS = "to_save", "materialize_grads"
 
 increment_versions = torch._C._increment_version
 set_versions = torch._C._autograd._unsafe_set_version_counter
+# Whether the running backward pass retains its graph, so that the saved tensors may be read again.
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # A context manager, in which views are not tracked and writes advance no version.
 below_inplace_or_view = torch._C._AutoDispatchBelowADInplaceOrView
 

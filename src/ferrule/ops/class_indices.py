@@ -1,0 +1,116 @@
+"""Reads and writes at the class that each row's target names. A target out of range never touches memory.
+
+Tensors of classes are [batch, classes, positions], with any strides. Targets and values are contiguous, and have one
+element for each row: [batch, 1, positions].
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ferrule import math as fm
+from ferrule.errors import DimensionError
+from ferrule.kernel.decorators import jit
+from ferrule.quant.reference import serves
+from ferrule.triton_api.host_math import cdiv
+
+_BLOCK = 128
+# The tile of `add_to_classes`.
+_TERMS, _WIDTH = 8, 512
+_UNSPECIALIZED = ["batch_stride", "class_stride", "position_stride", "rows", "positions", "classes", "ignored", "first"]
+
+
+@jit(do_not_specialize=_UNSPECIALIZED, debug=True)  # Without `debug`, Triton drops assertions.
+def move_targets(
+    values: tl.tensor, tensor: tl.tensor, target: tl.tensor,
+    batch_stride: tl.int64, class_stride: tl.int64, position_stride: tl.int64,
+    rows: tl.int64, positions: tl.int64, classes: tl.int64, ignored: tl.int64, first: tl.int64,
+    PUT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.load(target + row, row < rows)
+    counted = (row < rows) & (index != ignored)
+    inside = counted & (index >= first) & (index < first + classes)
+    place = tensor + row // positions * batch_stride + row % positions * position_stride
+    place += (index - first) * class_stride
+    if PUT:
+        tl.store(place, fm.cast(tl.load(values + row, inside), tensor.dtype.element_ty), inside)
+    else:
+        tl.device_assert(inside | ~counted, "cross entropy: a target is neither a class nor ignore_index")
+        tl.store(values + row, fm.cast(tl.load(place, inside, 0), values.dtype.element_ty), row < rows)
+
+
+def _move(values: Tensor, tensor: Tensor, target: Tensor, ignored: int, first: int, *, put: bool) -> None:
+    _, classes, positions = tensor.shape
+    move_targets[(cdiv(target.numel(), _BLOCK),)](
+        *(values, tensor, target, *tensor.stride(), target.numel(), positions, classes, ignored, first, put, _BLOCK),
+        sanitize_overflow=False,  # `debug` would also check every 32-bit sum and product
+        enable_fp_fusion=False,
+    )
+
+
+def take(out: Tensor, source: Tensor, target: Tensor, ignored: int) -> Tensor:
+    """Gives 0 for an ignored row. A target out of range is an IndexError on the CPU, and fails a device assertion."""
+    classes, source = source.shape[1], source.resolve_neg() if source.is_neg() else source
+    if target.device.type == "cpu" and (wrong := (target != ignored) & ((target < 0) | (target >= classes))).any():
+        raise DimensionError(
+            f"cross entropy: Target {int(target[wrong][0])} is out of bounds. "
+            f"Each must be a class from 0 to {classes - 1}, or ignore_index, which is {ignored}."
+        )
+    if serves(out):
+        skipped = target == ignored
+        out.copy_(source.gather(1, target.masked_fill(skipped, 0)).masked_fill_(skipped, 0))
+    elif target.numel():
+        _move(out, source, target, ignored, 0, put=False)
+    return out
+
+
+def put(out: Tensor, values: Tensor, target: Tensor, ignored: int, first: int = 0) -> None:
+    """`out` has the classes from `first` on. Rows whose target is ignored or elsewhere are left alone."""
+    if serves(out):
+        inside = (target != ignored) & (target >= first) & (target < first + out.shape[1])
+        batch, _, position = inside.nonzero(as_tuple=True)
+        out[batch, target[inside] - first, position] = values[inside].to(out.dtype)
+    elif target.numel():
+        _move(values, out, target, ignored, first, put=True)
+
+
+@jit(do_not_specialize=["rows", "classes", "ignored"])
+def add_runs(
+    out: tl.tensor, terms: tl.tensor, factors: tl.tensor, sorted_target: tl.tensor, order: tl.tensor,
+    width: tl.tensor, rows: tl.int64, classes: tl.int64, ignored: tl.int64,
+    TERMS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """The program at the start of each run of equal targets sums that run, so no atomics are needed."""
+    start = tl.program_id(0).to(tl.int64)
+    index = tl.load(sorted_target + start)
+    leads = tl.load(sorted_target + start - 1, start > 0, -1) != index
+    if leads & (index != ignored) & (index >= 0) & (index < classes):
+        column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+        sums = tl.zeros((TERMS, WIDTH), factors.dtype.element_ty)
+        while tl.load(sorted_target + start, start < rows, -1) == index:
+            at = start + tl.arange(0, TERMS)
+            in_run = tl.load(sorted_target + at, at < rows, -1) == index
+            row = tl.load(order + at, in_run, 0)
+            block = tl.load(terms + row[:, None] * width + column, in_run[:, None] & (column < width), 0)
+            sums += tl.load(factors + row, in_run, 0)[:, None] * fm.cast(block, sums.dtype)
+            start += TERMS
+        place = out + index * width + column
+        total = fm.cast(tl.load(place, column < width), sums.dtype) + tl.sum(sums, 0)
+        tl.store(place, fm.cast(total, out.dtype.element_ty), column < width)
+
+
+def add_to_classes(out: Tensor, terms: Tensor, factors: Tensor, target: Tensor, ignored: int) -> None:
+    """`out[target[i]] += factors[i] * terms[i]`, with one rounding for each class. The matrices are contiguous."""
+    target, factors = target.flatten(), factors.flatten()
+    if serves(out):
+        counted = target != ignored
+        classes, slots = target[counted].unique(return_inverse=True)
+        sums = out[classes].to(factors.dtype).index_add_(0, slots, factors[counted, None] * terms[counted])
+        out[classes] = sums.to(out.dtype)
+    elif terms.numel():
+        (rows, width), classes = terms.shape, out.shape[0]
+        add_runs[rows, cdiv(width, _WIDTH)](
+            *(out, terms, factors, *torch.sort(target, stable=True), width, rows, classes, ignored, _TERMS, _WIDTH),
+            enable_fp_fusion=True,
+        )
