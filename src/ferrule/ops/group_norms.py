@@ -2,6 +2,7 @@
 
 In a contiguous input a group is one run of memory, so the forward is one reduction that also writes the output. In a
 channels-last input a group is many short runs. There each channel is reduced first, with loads across the channels.
+A group's results are then repeated for each of its channels, so that vectors may cross from one group to the next.
 """
 
 import math
@@ -17,7 +18,7 @@ from torch.nn import functional
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.op.autograd import Backward
 from ferrule.ops import combines
-from ferrule.ops.combines import NO_MOMENTS, add_moments
+from ferrule.ops.combines import NO_MOMENTS, add_moments, average
 from ferrule.ops.elementwise import FLOATS, Rules, derivative_of, make_kernel
 from ferrule.ops.groups import Group
 from ferrule.ops.norms import _add_pairs, _inverse_root, _mean_and_inverse_root, _scaled, _standardized
@@ -43,6 +44,11 @@ def _group_statistics(mean: tl.tensor, squares: tl.tensor, n: tl.tensor, eps: fl
     return mean, _inverse_root(squares, n, eps)
 
 
+@triton.jit
+def _for_each_channel(mean: tl.tensor, rstd: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return mean, rstd
+
+
 def _normalized(
     input: tl.tensor, eps: float, mean: tl.tensor, rstd: tl.tensor, weight: tl.tensor = None, bias: tl.tensor = None
 ) -> tl.tensor:
@@ -63,17 +69,17 @@ def _weighted_terms(
     return _scaled(centered * rstd, weight), _scaled(plain, weight)
 
 
+@triton.jit
+def _gradient_coefficients(
+    slope: tl.tensor, level: tl.tensor, rstd: tl.tensor, size: int, weight: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return _scaled(rstd, weight), average(slope, size) * rstd * rstd, average(level, size) * rstd
+
+
 def _input_gradient(
-    input: tl.tensor,
-    grad: tl.tensor,
-    mean: tl.tensor,
-    rstd: tl.tensor,
-    slope: tl.tensor,
-    level: tl.tensor,
-    size: int,
-    weight: tl.tensor = None,
+    input: tl.tensor, grad: tl.tensor, mean: tl.tensor, gain: tl.tensor, slope: tl.tensor, level: tl.tensor
 ) -> tl.tensor:
-    return rstd * (_scaled(grad, weight) - (level + (input - mean) * rstd * slope) * (1 / size.to(input.dtype)))  # type: ignore[attr-defined]
+    return grad * gain - (input - mean) * slope - level
 
 
 def _in_torch(input: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -88,12 +94,15 @@ def _pair(name: str, *stages: Any) -> Any:
 
 
 _by_channel = _pair(_NAME, add_moments, NO_MOMENTS, combines.one_sample, _without_count)
-_by_group = _pair(_NAME, add_moments, NO_MOMENTS, _channel_moments, _group_statistics)
+_by_group = _pair(_NAME, add_moments, NO_MOMENTS, _channel_moments, _group_statistics, _for_each_channel)
 _channel_sums = _pair(_BACKWARD, _add_pairs, (0, 0), _channel_terms)
 _weighted_sums = make_reduction(
     _BACKWARD, _add_pairs, (0, 0), _weighted_terms, outputs="DEFAULT DEFAULT", result=lambda *inputs: inputs[-1]
 )
-_gradient = make_kernel(_BACKWARD, _input_gradient, Rules(apart="grad mean rstd slope level weight"), _in_torch)
+_coefficients = make_reduction(
+    _BACKWARD, _add_pairs, (0, 0), _weighted_terms, None, _gradient_coefficients, outputs="DEFAULT DEFAULT DEFAULT"
+)
+_gradient = make_kernel(_BACKWARD, _input_gradient, Rules(apart="grad mean gain slope level"), _in_torch)
 
 
 def _gradients(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, dtype: Any, mask: Sequence[bool]) -> Any:
@@ -101,8 +110,8 @@ def _gradients(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, d
     centered, plain = _channel_sums(input, grad, mean, 3, True)
     found = [None, None, None]
     if mask[0]:
-        slope, level = _weighted_sums(centered, plain, rstd, weight, 2, True)
-        found[0] = _gradient(input, grad, mean, rstd, slope, level, input.shape[2] * input.shape[3], weight)
+        size = input.shape[2] * input.shape[3]
+        found[0] = _gradient(input, grad, mean, *_coefficients(centered, plain, rstd, weight, size, 2, True))
     if mask[1] or mask[2]:
         found[1:] = _weighted_sums(centered, plain, rstd, None, 0, False, dtype)
     return tuple(each if wanted else None for each, wanted in zip(found, mask, strict=True))
@@ -193,7 +202,7 @@ def _native_group_norm(input: Tensor, weight: Any, bias: Any, *others: Any) -> A
     _as_stated(input, *sizes)
     output, *statistics = _forward(input, groups, weight, bias, eps)
     dtype = next(each.dtype for each in (weight, bias, input) if each is not None)  # as PyTorch's backward wants
-    return output, *(each.view(sizes[0], groups).to(dtype) for each in statistics)
+    return output, *(each[:, :, 0, 0].to(dtype).contiguous() for each in statistics)
 
 
 def _native_group_norm_backward(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, *others: Any) -> Any:
