@@ -53,6 +53,9 @@ def values_and_gradients():
         check(lambda x: ops.flip(x, [1]), lambda x: x.flip(1), [x], [placement])
     norms = [lambda x, w, each=each: each.rms_norm(x, (3,), w) for each in (ops, torch.nn.functional)]
     check(*norms, [x, row[0]], [Shard(0), Shard(0)], expected_placement=Shard(0))
+    norms = [lambda x, each=each: each.group_norm(x.mT, 2) for each in (ops, torch.nn.functional)]  # channels last
+    for placement in PLACEMENTS[:2]:
+        check(*norms, [torch.randn(4, 6, 4)], [placement])
 
 
 def placements_are_pytorchs():

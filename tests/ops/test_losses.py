@@ -12,8 +12,9 @@ from torch.testing import assert_close
 
 import ferrule
 from ferrule import FerruleError, ops
-from ferrule.ops import class_indices, linear_losses, logit_chunks
+from ferrule.ops import class_indices, linear_losses
 from tests.codegen.rows.conftest import tiny_tiles  # noqa: F401
+from tests.op.test_general_plans import compare, gradients
 from tests.targets import collecting
 
 from . import losses
@@ -93,7 +94,7 @@ def test_the_kernels_assert_and_touch_nothing(wrong):
     with pytest.raises(FerruleError, match="neither a class nor ignore_index"):
         class_indices._move(values, tensor, target, -100, 0, put=False)
     class_indices.put(tensor, values, target, -100)
-    class_indices.add_to_classes(tensor[0], values[0], values, target, -100)
+    class_indices.add_to_classes(tensor[0], values[0], values[0, 0], target[0, 0], -100)
     assert not tensor.any()
 
 
@@ -186,15 +187,14 @@ def test_backward_twice():
     ids=str,
 )
 def test_the_count_of_gemms(dtype, width, options, gemms, monkeypatch):
-    products, logits, multiply = [], logit_chunks._logits, logit_chunks._multiply
+    products = []
 
     def counting(function):
-        return lambda out, a, b, *rest, **more: (
-            products.append(len(a) * b.numel()) or function(out, a, b, *rest, **more)
-        )
+        return lambda *args, **more: products.append(len(args[-2]) * args[-1].numel()) or function(*args, **more)
 
-    monkeypatch.setattr(logit_chunks, "_logits", counting(logits))
-    monkeypatch.setattr(logit_chunks, "_multiply", counting(multiply))
+    monkeypatch.setattr(torch, "mm", counting(torch.mm))
+    monkeypatch.setattr(torch, "addmm", counting(torch.addmm))
+    monkeypatch.setattr(torch.Tensor, "addmm_", counting(torch.Tensor.addmm_))
     x, weight, _ = layer(32, width, 16, dtype, "cpu")
     linear_results(ops.linear_cross_entropy, [x, weight, None], torch.arange(32) % 16, **options)
     with torch.no_grad():
@@ -322,3 +322,15 @@ def test_cross_entropy_reads_the_logits_once_each_way():
         assert passes() == 1
         loss.backward()
         assert passes() == 2
+
+
+def test_new_sizes_take_recorded_plans(monkeypatch):
+    monkeypatch.setattr(class_indices, "_check_on_host", lambda *args: None)  # as on a GPU
+
+    def loss(x, weight):
+        return ops.cross_entropy(x, torch.empty(len(x), dtype=torch.int64), weight, label_smoothing=0.1)
+
+    def step(x, weight):
+        return gradients(lambda x: loss(x, weight))(x), gradients(lambda x, w: ops.group_norm(x, 4, w))(x, weight)
+
+    assert compare(step, [(torch.empty(rows, 96), torch.empty(96)) for rows in range(2000, 2060)]) < 60

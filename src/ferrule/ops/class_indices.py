@@ -49,14 +49,19 @@ def _move(values: Tensor, tensor: Tensor, target: Tensor, ignored: int, first: i
     )
 
 
-def take(out: Tensor, source: Tensor, target: Tensor, ignored: int) -> Tensor:
-    """Gives 0 for an ignored row. A target out of range is an IndexError on the CPU, and fails a device assertion."""
-    classes, source = source.shape[1], source.resolve_neg() if source.is_neg() else source
-    if target.device.type == "cpu" and (wrong := (target != ignored) & ((target < 0) | (target >= classes))).any():
+def _check_on_host(target: Tensor, classes: int, ignored: int) -> None:
+    if (wrong := (target != ignored) & ((target < 0) | (target >= classes))).any():
         raise DimensionError(
             f"cross entropy: Target {int(target[wrong][0])} is out of bounds. "
             f"Each must be a class from 0 to {classes - 1}, or ignore_index, which is {ignored}."
         )
+
+
+def take(out: Tensor, source: Tensor, target: Tensor, ignored: int) -> Tensor:
+    """Gives 0 for an ignored row. A target out of range is an IndexError on the CPU, and fails a device assertion."""
+    source = source.resolve_neg() if source.is_neg() else source
+    if target.is_cpu:
+        _check_on_host(target, source.shape[1], ignored)
     if serves(out):
         skipped = target == ignored
         out.copy_(source.gather(1, target.masked_fill(skipped, 0)).masked_fill_(skipped, 0))
@@ -101,8 +106,7 @@ def add_runs(
 
 
 def add_to_classes(out: Tensor, terms: Tensor, factors: Tensor, target: Tensor, ignored: int) -> None:
-    """`out[target[i]] += factors[i] * terms[i]`, with one rounding for each class. The matrices are contiguous."""
-    target, factors = target.flatten(), factors.flatten()
+    """`out[target[i]] += factors[i] * terms[i]`, with one rounding for each class. All are contiguous."""
     if serves(out):
         counted = target != ignored
         classes, slots = target[counted].unique(return_inverse=True)

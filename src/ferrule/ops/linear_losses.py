@@ -71,7 +71,8 @@ def _gradients(grads: Sequence[Tensor], saved: Sequence[Any], wanted: tuple[int,
     if all(early[at].numel() > 0 for at in wanted):
         factor = (grad[:, 0] if grad.ndim else grad).to(seed.dtype) / seed
         return [_times(early[at], factor) for at in wanted]
-    dtypes = peak.dtype, arguments[1].dtype, peak.dtype
+    _, weight, _, dtype = arguments[:4]
+    dtypes = peak.dtype, dtype if weight.dtype == dtype else peak.dtype, peak.dtype
     outputs = [New(arguments[at].shape, dtypes[at]) if at in wanted else _NOTHING for at in range(3)]
     found = _BACKWARD(outputs, grad, peak, log, mass, picked, *arguments)
     return [found[at] for at in wanted]
@@ -102,9 +103,10 @@ def _early_gradients(input: Tensor, weight: Tensor, bias: Any, dtype: torch.dtyp
         or (criterion.reduction == "none" and (wanted[1] or wanted[2]))  # each token will get a factor of its own
     ):
         return [_NOTHING] * 3
+    sums = dtype if is_narrow else wide
     return [
-        New(input.shape, input.dtype if is_narrow else wide) if wanted[0] else _NOTHING,
-        New(weight.shape, weight.dtype if is_narrow else wide) if wanted[1] else _NOTHING,
+        New(input.shape, sums) if wanted[0] else _NOTHING,
+        New(weight.shape, sums) if wanted[1] else _NOTHING,
         New(bias.shape, wide) if wanted[2] else _NOTHING,
     ]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ferrule.ops import reductions
+from ferrule.ops.arithmetic import addcmul
 from ferrule.ops.class_indices import add_to_classes, put
 from ferrule.ops.loss_kernels import Criterion
 from ferrule.triton_api.host_math import cdiv
@@ -51,8 +52,8 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
         torch.mm(a, b, **options, out=out)
 
 
-def _logits(scratch: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = scratch[: len(input), : len(weight)]
+def _logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = input.new_empty(len(input), _aligned(len(weight)))[:, : len(weight)]
     return torch.mm(input, weight.T, out=out) if bias is None else torch.addmm(bias, input, weight.T, out=out)
 
 
@@ -73,6 +74,26 @@ def _choose_seed(seed: Tensor, criterion: Criterion, denominator: Tensor | None,
         seed.masked_fill_((seed == 0) | ~seed.isfinite(), 1)
 
 
+def _add_targets(
+    d_input: Tensor,
+    d_weight: Tensor,
+    d_bias: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    terms: Tensor,
+    criterion: Criterion,
+) -> None:
+    """Adds the targets' terms, which are by far the largest. They come last, so that they are rounded only once."""
+    target, ignored = criterion.target.flatten(), criterion.ignore_index
+    terms = terms.flatten().masked_fill_(target == ignored, 0)
+    if d_input.numel():
+        addcmul(d_input, weight[target.clamp(0, len(weight) - 1)], terms[:, None], out=d_input)
+    if d_weight.numel():
+        add_to_classes(d_weight, input.contiguous(), terms, target, ignored)
+    if d_bias.numel():
+        add_to_classes(d_bias[:, None], input.new_ones(len(input), 1), terms, target, ignored)
+
+
 def forward(
     loss: Tensor, peak: Tensor, log: Tensor, mass: Tensor, picked: Tensor,
     seed: Tensor, d_input: Tensor, d_weight: Tensor, d_bias: Tensor,
@@ -86,29 +107,29 @@ def forward(
     if differentiates:
         denominator = criterion.denominator(rows)
         _choose_seed(seed, criterion, denominator, dtype)
-        scales, at_targets = criterion.scales(rows, seed, denominator), torch.empty_like(peak)
+        scales, zeros = criterion.scales(rows, seed, denominator), torch.zeros_like(peak)
         d_bias.zero_()
-    step = _chunk_length(tokens, width, d_weight.numel() > 0 and d_weight.dtype == torch.bfloat16)
-    scratch = input.new_empty(step, _aligned(classes))
-    for chunk in _slices(tokens, step):
+
+    def run(chunk: slice) -> None:
+        """A function, so that its logits are freed before the next are made."""
         part, part_rows = criterion._replace(target=criterion.target[chunk]), rows.part(chunk)
-        matrix = _logits(scratch, input[chunk], weight, bias)
+        matrix = _logits(input[chunk], weight, bias)
         part.measure(part_rows, logits := matrix[..., None])
-        if not differentiates:
-            continue
-        part.write_gradient(logits, logits, part_rows, scales[chunk], classes)
-        at_targets[chunk] = part.target_gradients(part_rows, scales[chunk], classes)
-        put(logits, at_targets[chunk], part.target, part.ignore_index)
+        if differentiates:
+            part.write_gradient(logits, logits, part_rows, scales[chunk], classes)
+            put(logits, zeros[chunk], part.target, part.ignore_index)
         if d_input.numel():
             _multiply(d_input[chunk], matrix, weight)
-        if d_bias.numel():
-            d_bias += reductions.sum(matrix, 0, dtype=d_bias.dtype)
         if d_weight.numel():
-            # The targets' terms are by far the largest. They are added last, so that they are rounded only once.
-            put(logits, torch.zeros_like(part_rows.peak), part.target, part.ignore_index)
             _multiply(d_weight, matrix.T, input[chunk], add=chunk.start > 0)
-    if d_weight.numel():
-        add_to_classes(d_weight, input.contiguous(), at_targets, criterion.target, criterion.ignore_index)
+        if d_bias.numel():
+            d_bias.add_(reductions.sum(matrix, 0, dtype=d_bias.dtype))
+
+    for chunk in _slices(tokens, _chunk_length(tokens, width, d_weight.dtype == torch.bfloat16)):
+        run(chunk)
+    if differentiates:
+        terms = criterion.target_gradients(rows, scales, classes)
+        _add_targets(d_input, d_weight, d_bias, input, weight, terms, criterion)
     criterion.write_loss(loss, rows)
 
 
@@ -122,15 +143,14 @@ def backward(
     rows = criterion.rows(peak, log, mass, picked)
     scales = criterion.scales(rows, grad, criterion.denominator(rows))
     at_targets = None if criterion.indices is None else criterion.target_gradients(rows, scales, classes)
-    step = _aligned(cdiv(classes, 2 * CHUNKS))
-    scratch = input.new_empty(len(input), step)
-    for chunk in _slices(classes, step):
+
+    def run(chunk: slice) -> None:
         part = criterion._replace(
             target=criterion.target if at_targets is not None else criterion.target[:, chunk],
             weight=None if criterion.weight is None else criterion.weight[:, chunk],
         )
         weights = weight[chunk].to(dtype)
-        matrix = _logits(scratch, input, weights, None if bias is None else bias[chunk].to(dtype))
+        matrix = _logits(input, weights, None if bias is None else bias[chunk].to(dtype))
         part.write_gradient(logits := matrix[..., None], logits, rows, scales, classes)
         if at_targets is not None:
             put(logits, at_targets, part.target, part.ignore_index, chunk.start)
@@ -140,3 +160,6 @@ def backward(
             reductions.sum(matrix, 0, out=d_bias[chunk])
         if d_weight.numel():
             _multiply(d_weight[chunk], matrix.T, input)
+
+    for chunk in _slices(classes, _aligned(cdiv(classes, 2 * CHUNKS))):
+        run(chunk)
