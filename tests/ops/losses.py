@@ -59,11 +59,12 @@ def check_cross_entropy(seed, device, rows=5, classes=11):
     ]
     logits = rng.choice(layouts)((torch.randn(shape, device=device) * 3).to(dtype))
     target, weight, options = _criterion(rng, shape, axis, dtype, device)
-    if dtype == FP16:  # a long sum would overflow, and a mean's gradient underflow
-        options["reduction"] = "none"
+    grad = None
+    if dtype == FP16:  # a long sum would overflow, and small gradients underflow
+        options["reduction"], grad = "none", logits.select(axis, 0) * 64
     before = logits.clone()
-    ours = with_gradients(lambda x: ops.cross_entropy(x, target, weight, **options), [logits])
-    exact = with_gradients(lambda x: F.cross_entropy(x, *widened([target, weight]), **options), [logits.double()])
+    ours = with_gradients(lambda x: ops.cross_entropy(x, target, weight, **options), [logits], grad)
+    exact = with_gradients(lambda x: F.cross_entropy(x, *widened([target, weight]), **options), [logits.double()], grad)
     assert [x.dtype for x in ours] == [dtype] * 2 and torch.equal(logits, before)
     close(ours, exact)
 
@@ -129,8 +130,20 @@ def frequent_targets(tokens, classes, device):
     return target.index_fill_(0, torch.arange(0, tokens, 9), -100).to(device)
 
 
-def check_as_accurate_as_eager(sizes, dtype, device, scale, autocast=False, **options):
-    """`scale` is the incoming gradient. With `autocast` the layer is float32, and `dtype` is autocast's."""
+# The logits' dtype, the incoming gradient, whether the layer is float32 under autocast, and the options.
+ACCURACY = {
+    "bf16": (BF16, 1.0, False, {}),
+    "bf16, a third of a sum": (BF16, 1 / 3, False, {"reduction": "sum", "label_smoothing": 0.1}),
+    "bf16, unreduced": (BF16, 0.7, False, {"reduction": "none"}),
+    "bf16, frozen": (BF16, 0.7, False, {"frozen": (1, 2)}),
+    "bf16 autocast": (BF16, 1.0, True, {}),
+    "fp16, scaled": (FP16, 2.0**16, False, {}),
+    "fp16 autocast, scaled": (FP16, 2.0**17, True, {}),
+}
+
+
+def check_as_accurate_as_eager(name, sizes, device):
+    dtype, scale, autocast, options = ACCURACY[name]
     torch.manual_seed(0)
     tensors, target = layer(*sizes, dtype, device), frequent_targets(sizes[0], sizes[2], device)
     tensors = [each.float() for each in tensors] if autocast else tensors
@@ -145,9 +158,9 @@ def check_as_accurate_as_eager(sizes, dtype, device, scale, autocast=False, **op
 
     ours = results(ops.linear_cross_entropy, tensors, autocast, dtype=FP32)
     eager, exact = results(eager_linear_loss, tensors, autocast), results(eager_linear_loss, widened(tensors), False)
-    for name, found, theirs, expected in zip(("loss", "first", "second", "third"), ours, eager, exact, strict=False):
+    for at, (found, theirs, expected) in enumerate(zip(ours, eager, exact, strict=True)):
         assert found.dtype == theirs.dtype
-        assert error_of(found, expected) < 1.3 * error_of(theirs, expected) + 1e-5, name
+        assert error_of(found, expected) < 1.3 * error_of(theirs, expected) + 1e-5, at
 
 
 def check_backward_twice(device, dtype):

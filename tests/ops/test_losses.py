@@ -19,7 +19,7 @@ from tests.targets import collecting
 
 from . import losses
 from .losses import BF16, FP16, FP32, FP64, eager_linear_loss, layer, linear_results, with_gradients
-from .selection import some
+from .selection import WHOLE, some
 
 
 @pytest.fixture
@@ -202,22 +202,10 @@ def test_the_count_of_gemms(dtype, width, options, gemms, monkeypatch):
     assert sum(products) == (gemms + 1) * 32 * width * 16
 
 
-ACCURACY = {
-    "bf16": (BF16, 1.0, False, {}),
-    "bf16, a third of a sum": (BF16, 1 / 3, False, {"reduction": "sum", "label_smoothing": 0.1}),
-    "bf16, unreduced": (BF16, 0.7, False, {"reduction": "none"}),
-    "bf16, frozen": (BF16, 0.7, False, {"frozen": (1, 2)}),
-    "bf16 autocast": (BF16, 1.0, True, {}),
-    "fp16, scaled": (FP16, 2.0**16, False, {}),
-    "fp16 autocast, scaled": (FP16, 2.0**17, True, {}),
-}
-
-
 @pytest.mark.usefixtures("on_halide")
-@pytest.mark.parametrize("name", ["bf16", "fp16 autocast, scaled", *some(list(ACCURACY)[1:-1], 1, "accuracy")])
+@pytest.mark.parametrize("name", ["bf16", "fp16 autocast, scaled", *some(list(losses.ACCURACY)[1:-1], 1, "accuracy")])
 def test_as_accurate_as_eager(name):
-    dtype, scale, autocast, options = ACCURACY[name]
-    losses.check_as_accurate_as_eager((256, 64, 1008), dtype, "cpu", scale, autocast, **options)
+    losses.check_as_accurate_as_eager(name, (256, 64, 1008), "cpu")
 
 
 @pytest.mark.usefixtures("on_halide")
@@ -265,7 +253,7 @@ def test_group_norm_is_routed():
     losses.check_routed_group_norm("cpu")
 
 
-@pytest.mark.parametrize("dynamic", some([False, True], 1, "dynamic losses"))
+@pytest.mark.parametrize("dynamic", [False, True][: 1 + WHOLE])
 def test_under_torch_compile(dynamic):
     losses.check_compiled("cpu", "aot_eager", dynamic)
 
@@ -279,7 +267,7 @@ def _loss_step(**options):
 
 
 def _linear_step():
-    tensors, target = [_zeros(32, 64), _zeros(128, 64), None], _zeros(32, dtype=torch.int64)
+    tensors, target = [_zeros(32, 64), _zeros(128, 64), _zeros(128)], _zeros(32, dtype=torch.int64)
     linear_results(ops.linear_cross_entropy, tensors, target, softcap=30.0)
 
 

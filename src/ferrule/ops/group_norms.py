@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from ferrule.codegen.operands import number_type
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.op.autograd import Backward
 from ferrule.ops import combines
@@ -65,7 +66,7 @@ def _channel_terms(input: tl.tensor, grad: tl.tensor, mean: tl.tensor) -> tuple[
 def _weighted_terms(
     centered: tl.tensor, plain: tl.tensor, rstd: tl.tensor, weight: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Summed over a group they enter the input's gradient. Unweighted and over the batch, they are dweight and dbias."""
+    """A group's sums enter the input's gradient. Unweighted, the sums over the batch are dweight and dbias."""
     return _scaled(centered * rstd, weight), _scaled(plain, weight)
 
 
@@ -153,7 +154,7 @@ _normalize._definition.backward = _backward("input eps mean rstd weight bias")
 def _check(input: Any, groups: Any, *parameters: Any) -> None:
     if not isinstance(input, Tensor) or any(each is not None and not isinstance(each, Tensor) for each in parameters):
         raise ArgumentError(f"{_NAME}: the input must be a tensor, and the weight and bias tensors or None.")
-    if not isinstance(groups, int | torch.SymInt):
+    if number_type(groups) is not int:
         raise ArgumentError(f"{_NAME}: num_groups must be an int, not {groups!r}.")
     if input.dtype not in FLOATS or input.layout != torch.strided:
         raise UnsupportedError(f"{_NAME} is not implemented for a {input.layout} tensor of {input.dtype}. Convert it.")
@@ -211,9 +212,9 @@ def _native_group_norm_backward(grad: Tensor, input: Tensor, mean: Any, rstd: An
     _as_stated(input, *sizes)
     if grad.shape != input.shape or any(each.numel() != sizes[0] * groups for each in (mean, rstd)):
         raise OperandError(f"{_BACKWARD}: the gradient or the statistics do not fit the shape {tuple(input.shape)}.")
-    statistics = (each.reshape(sizes[0], groups, 1, 1) for each in (mean, rstd))
-    tensors = _grouped(grad, groups), _grouped(input, groups), *statistics, _per_channel(weight, groups)
-    found = _gradients(*tensors, mean.dtype, mask)
+    mean, rstd = (each.reshape(sizes[0], groups, 1, 1) for each in (mean, rstd))
+    weight = _per_channel(weight, groups)
+    found = _gradients(_grouped(grad, groups), _grouped(input, groups), mean, rstd, weight, mean.dtype, mask)
     shapes = input.shape, sizes[1], sizes[1]
     return tuple(None if each is None else each.reshape(shape) for each, shape in zip(found, shapes, strict=True))
 

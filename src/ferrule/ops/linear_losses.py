@@ -12,11 +12,13 @@ from torch.nn import functional
 from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.kernel.decorators import jit
+from ferrule.launch.tensors import is_intercepted
 from ferrule.op.autograd import Backward, is_tracked
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.modes import is_plain_call
 from ferrule.ops import logit_chunks, losses
+from ferrule.ops.arithmetic import mul
 from ferrule.ops.elementwise import FLOATS, as_new, derivative_of
 from ferrule.ops.loss_kernels import Criterion
 from ferrule.quant.reference import serves
@@ -51,11 +53,13 @@ _RESCALE = Handwritten("ops.linear_cross_entropy_rescale", _rescale)
 _BACKWARD = Handwritten("ops.linear_cross_entropy_backward", logit_chunks.backward)
 
 
-def _times(gradient: Tensor, factor: Tensor) -> Tensor:
-    """In place if nothing reads the saved gradient again. In a traced graph, that choice is the compiler's."""
-    if factor.ndim or torch.compiler.is_compiling() or not is_plain_call([gradient, factor]):
+def _times(gradient: Tensor, factor: Tensor) -> Any:
+    """In place if nothing reads the saved gradient again. Inductor does the same, but only for PyTorch's operators."""
+    if is_intercepted(gradient):
         return gradient.to(factor.dtype) * factor
-    return _RESCALE([gradient.clone() if retains_graph() else gradient], factor)[0]
+    if factor.ndim or retains_graph() or not is_plain_call([gradient, factor]):
+        return mul(gradient, factor)
+    return _RESCALE([gradient], factor)[0]
 
 
 def _in_torch(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *arguments: Any) -> Tensor:

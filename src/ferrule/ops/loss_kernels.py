@@ -23,14 +23,14 @@ from ferrule.ops.softmaxes import _peak_and_log
 
 
 @triton.jit
-def _capped(x: tl.tensor, softcap: float) -> tl.tensor:
+def _capped(x: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     if softcap is not None:
         x = softcap * fm.tanh(x * (1 / softcap))
     return x
 
 
 @triton.jit
-def _soft_share(probability: tl.tensor, weight: tl.tensor, smoothing: float, classes: tl.tensor) -> tl.tensor:
+def _soft_share(probability: tl.tensor, weight: tl.tensor, smoothing: tl.tensor, classes: tl.tensor) -> tl.tensor:
     share = smoothing / classes.to(smoothing.dtype)
     if probability is not None:
         share = share + (1 - smoothing) * probability
@@ -38,8 +38,9 @@ def _soft_share(probability: tl.tensor, weight: tl.tensor, smoothing: float, cla
 
 
 @triton.jit
-def _exponential(input: tl.tensor, softcap: float = None) -> tuple[tl.tensor, tl.tensor]:  # type: ignore[assignment]
-    return one_exponential(_capped(input, softcap))
+def _exponential(input: tl.tensor, softcap: Any = None) -> tuple[tl.tensor, tl.tensor]:
+    peak, total = one_exponential(_capped(input, softcap))
+    return peak, total
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def _soft_term(
     input: tl.tensor,
     count: tl.tensor,
     smoothing: float,
-    softcap: float = None,  # type: ignore[assignment]
+    softcap: Any = None,
     probability: tl.tensor = None,
     weight: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -92,7 +93,7 @@ def _row_loss(
     log: tl.tensor,
     smoothing: float,
     ignore_index: int,
-    softcap: float = None,  # type: ignore[assignment]
+    softcap: Any = None,
     target: tl.tensor = None,
     target_weight: tl.tensor = None,
     picked: tl.tensor = None,
@@ -133,7 +134,7 @@ def _logit_gradient(
     smoothing: float,
     classes: int,
     AT_TARGET: tl.constexpr,
-    softcap: float = None,  # type: ignore[assignment]
+    softcap: Any = None,
     target_weight: tl.tensor = None,
     mass: tl.tensor = None,
     probability: tl.tensor = None,
@@ -169,7 +170,7 @@ _gradient = _kernel(_logit_gradient, "peak log scale target_weight mass probabil
 
 
 class Rows(NamedTuple):
-    """Numbers for each row, shaped [batch, 1, positions], in float32 or float64. None where the criterion needs none."""
+    """Numbers for each row, [batch, 1, positions] in float32 or float64. None where the criterion needs none."""
 
     peak: Tensor
     log: Tensor  # of the sum of exp(logit - peak). Added to a large peak, it would be lost
@@ -210,12 +211,10 @@ class Criterion(NamedTuple):
 
     def rows(self, peak: Tensor, log: Tensor, mass: Tensor, picked: Tensor | None = None) -> Rows:
         """Looks up the targets' weights, and allocates `picked` if it is needed and not given."""
-        target_weight = None
         if self.indices is None:
-            picked = None
-        elif picked is None:
-            picked = peak.new_empty(peak.shape)
-        if self.indices is not None and self.weight is not None:
+            return Rows(peak, log, mass, None, None)
+        picked, target_weight = peak.new_empty(peak.shape) if picked is None else picked, None
+        if self.weight is not None:
             weights = self.weight.expand(peak.shape[0], self.weight.shape[1], peak.shape[2])
             target_weight = take(peak.new_empty(peak.shape), weights, self.target, self.ignore_index)
         return Rows(peak, log, mass if self.is_soft else None, picked, target_weight)
