@@ -193,7 +193,7 @@ def check_group_norm(seed, device, shape=None, groups=None):
         normal = F.layer_norm(rows := x.reshape(len(x), groups, -1), rows.shape[-1:]).view(shape).movedim(1, -1)
         return (normal * (1 if weight is None else weight) + (0 if bias is None else bias)).movedim(-1, 1)
 
-    ours = with_gradients(lambda x, *rest: ops.group_norm(x, groups, *rest), [x, *parameters], grad, frozen)
+    ours = with_gradients(lambda x, *rest: ops.group_norm(x, groups, *rest).mul_(1), [x, *parameters], grad, frozen)
     close(ours, with_gradients(exactly, widened([x, *parameters]), grad, frozen))
     for each in ours[: 1 if 0 in frozen else 2]:
         assert each.dtype == dtype and each.movedim(1, -1 if seed & 1 else 1).is_contiguous()
@@ -205,7 +205,7 @@ def check_routed_group_norm(device):
 
     def program():
         inputs = [x, weight, bias], [x.contiguous(memory_format=torch.channels_last), None, None]
-        return [with_gradients(lambda x, *rest: F.group_norm(x, 2, *rest), each) for each in inputs]
+        return [with_gradients(lambda x, *rest: F.group_norm(x, 2, *rest).relu_(), each) for each in inputs]
 
     counts = both(program, device, "group_norm")["group_norm"]
     assert (counts.routed, counts.fell_back) == (4, 0)

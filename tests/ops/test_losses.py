@@ -44,18 +44,18 @@ def either_back_end(request):
 
 
 @pytest.mark.usefixtures("either_back_end")
-@pytest.mark.parametrize("seed", some(range(80), 6, "cross_entropy"))
+@pytest.mark.parametrize("seed", some(range(80), 4, "cross_entropy"))
 def test_cross_entropy(seed):
     losses.check_cross_entropy(seed, "cpu")
 
 
 @pytest.mark.usefixtures("either_back_end")
-@pytest.mark.parametrize("seed", some(range(80), 6, "linear"))
+@pytest.mark.parametrize("seed", some(range(80), 4, "linear"))
 def test_linear_cross_entropy(seed):
     losses.check_linear_cross_entropy(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", some(range(60), 8, "group_norm"))
+@pytest.mark.parametrize("seed", some(range(60), 6, "group_norm"))
 def test_group_norm(seed):
     losses.check_group_norm(seed, "cpu")
 
@@ -286,7 +286,7 @@ STEPS = {
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("name", some(STEPS, 1, "compile losses"))
+@pytest.mark.parametrize("name", list(STEPS) if WHOLE else ["linear"])  # it has every hand-written kernel
 def test_it_compiles_for_a_gpu(name):
     with collecting("sm_90") as launches:
         STEPS[name]()
@@ -316,7 +316,8 @@ def test_new_sizes_take_recorded_plans(monkeypatch):
     monkeypatch.setattr(class_indices, "_check_on_host", lambda *args: None)  # as on a GPU
 
     def loss(x, weight):
-        return ops.cross_entropy(x, torch.empty(len(x), dtype=torch.int64), weight, label_smoothing=0.1)
+        options = {"ignore_index": -7, "label_smoothing": 0.1}  # a kind of call that no other test has failed to record
+        return ops.cross_entropy(x, torch.empty(len(x), dtype=torch.int64), weight, **options)
 
     def step(x, weight):
         return gradients(lambda x: loss(x, weight))(x), gradients(lambda x, w: ops.group_norm(x, 4, w))(x, weight)

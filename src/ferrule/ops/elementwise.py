@@ -143,10 +143,10 @@ class _NarrowPlanner(Planner):
 
 
 class _CheckedElementwise(Elementwise):
-    def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function) -> None:
+    def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function | None) -> None:
         schema = _schema(name, function, rules)
         planner = (_NarrowPlanner if rules.narrow else Planner)(function, schema)
-        backward = Backward(torch_backward(schema, rules.like or reference, bool(rules.like)))
+        backward = Backward(torch_backward(schema, rules.like or reference, bool(rules.like))) if reference else None
         result = "" if rules.result is None else f".{short_name(rules.result)}"
         super().__init__(planner, backward, f"ops.{name}.{function.__name__}{result}")
         self.rules = rules
@@ -207,10 +207,10 @@ class _CheckedElementwise(Elementwise):
         return plan
 
 
-def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function) -> Operator:
+def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function | None = None) -> Operator:
     """A parameter that is annotated `tl.tensor` is an operand. Any other is a number, or a `tl.constexpr`.
 
-    `reference` is PyTorch's operator. It gets the parameters after the last operand by keyword.
+    `reference` is PyTorch's operator, for its derivative. It gets the parameters after the last operand by keyword.
     """
     definition = _CheckedElementwise(name, triton.jit(scalar), rules, reference)
     operator = Operator(definition)

@@ -103,7 +103,7 @@ _weighted_sums = make_reduction(
 _coefficients = make_reduction(
     _BACKWARD, _add_pairs, (0, 0), _weighted_terms, None, _gradient_coefficients, outputs="DEFAULT DEFAULT DEFAULT"
 )
-_gradient = make_kernel(_BACKWARD, _input_gradient, Rules(apart="grad mean gain slope level"), _in_torch)
+_gradient = make_kernel(_BACKWARD, _input_gradient, Rules(apart="grad mean gain slope level"))
 
 
 def _gradients(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, dtype: Any, mask: Sequence[bool]) -> Any:
@@ -145,9 +145,7 @@ _fused: Any = make_reduction(
     dtypes=FLOATS,
 )
 _fused._definition.backward = _backward("input eps weight bias dim keepdim dtype output mean rstd")
-_normalize: Any = make_kernel(
-    _NAME, _normalized, Rules(apart="mean rstd weight bias", row_axes=lambda *inputs: _GROUP_AXES), _in_torch
-)
+_normalize: Any = make_kernel(_NAME, _normalized, Rules(apart="mean rstd weight bias", row_axes=lambda *_: _GROUP_AXES))
 _normalize._definition.backward = _backward("input eps mean rstd weight bias")
 
 

@@ -5,9 +5,12 @@ share, which is read through the index. Label smoothing and probabilities give e
 summed in the same pass as the softmax's statistics. Both kinds include the class weights.
 """
 
+# Triton cannot compile the annotation `float | None`.
+# ruff: noqa: RUF013
+# mypy: disable-error-code="assignment"
+
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -38,7 +41,7 @@ def _soft_share(probability: tl.tensor, weight: tl.tensor, smoothing: tl.tensor,
 
 
 @triton.jit
-def _exponential(input: tl.tensor, softcap: Any = None) -> tuple[tl.tensor, tl.tensor]:
+def _exponential(input: tl.tensor, softcap: float = None) -> tuple[tl.tensor, tl.tensor]:
     peak, total = one_exponential(_capped(input, softcap))
     return peak, total
 
@@ -48,7 +51,7 @@ def _soft_term(
     input: tl.tensor,
     count: tl.tensor,
     smoothing: float,
-    softcap: Any = None,
+    softcap: float = None,
     probability: tl.tensor = None,
     weight: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -93,7 +96,7 @@ def _row_loss(
     log: tl.tensor,
     smoothing: float,
     ignore_index: int,
-    softcap: Any = None,
+    softcap: float = None,
     target: tl.tensor = None,
     target_weight: tl.tensor = None,
     picked: tl.tensor = None,
@@ -134,7 +137,7 @@ def _logit_gradient(
     smoothing: float,
     classes: int,
     AT_TARGET: tl.constexpr,
-    softcap: Any = None,
+    softcap: float = None,
     target_weight: tl.tensor = None,
     mass: tl.tensor = None,
     probability: tl.tensor = None,
@@ -158,7 +161,7 @@ def _reduction(*stages: Any, outputs: int = 1) -> Any:
 
 
 def _kernel(scalar: Any, apart: str) -> Any:
-    return make_kernel("cross_entropy_backward", scalar, Rules(dtypes=FLOATS, apart=apart), torch.empty_like)
+    return make_kernel("cross_entropy_backward", scalar, Rules(dtypes=FLOATS, apart=apart))
 
 
 _statistics = _reduction(add_exponentials, combines.NO_EXPONENTIALS, _exponential, _peak_and_log, outputs=2)
