@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 import ferrule
-from benchmarks import indexing, optimizer, peers
+from benchmarks import indexing, losses, optimizer, peers
 from benchmarks.device import compiled, device_medians, floor_us, summary
 from benchmarks.host import burst_medians
 from benchmarks.session import Session
@@ -110,4 +110,5 @@ PARTS = {
     "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
     **optimizer.PARTS,
     **indexing.PARTS,
+    **losses.PARTS,
 }

@@ -115,6 +115,11 @@ _OTHERS = {
     ),
     "the weight gradient of groups": (lambda x, y: grouped_wgrad(x, y, ints(1, 3), x.dtype), [(3, 4), (3, 2)]),
     "matmul, out=": (_multiply_into, [(2, 4), (4, 3)]),
+    "linear_cross_entropy": (
+        lambda x, weight, bias: ops.linear_cross_entropy(x, weight, _POSITIONS.long(), bias=bias),
+        [(3, 4), (6, 4), (6,)],
+        lambda *layer: torch.nn.functional.cross_entropy(torch.nn.functional.linear(*layer), _POSITIONS.long()),
+    ),
     "fp4": (_round_trip_fp4, [(2, 32)]),
     "fp8": (lambda x: torch.mul(*(each.float() for each in quant.fp8_quantize(x, per="row"))), [(2, 8)]),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5)[0].float(), [(2, 8)]),

@@ -56,6 +56,9 @@ def values_and_gradients():
     check(fused, lambda a, b: (a.sin() @ b).tanh(), [x, y.T], [Shard(1), Shard(0)])
     norms = [lambda x, w, each=each: each.rms_norm(x, (3,), w) for each in (ops, torch.nn.functional)]
     check(*norms, [x, row[0]], [Shard(0), Shard(0)], expected_placement=Shard(0))
+    norms = [lambda x, each=each: each.group_norm(x.mT, 2) for each in (ops, torch.nn.functional)]  # channels last
+    for placement in PLACEMENTS[:2]:
+        check(*norms, [torch.randn(4, 6, 4)], [placement])
 
 
 def placements_are_pytorchs():

@@ -90,9 +90,13 @@ def _schema(name: str, function: JITFunction, rules: Rules) -> Schema:
 
 
 def torch_backward(schema: Schema, reference: Function, by_position: bool) -> Rule:
-    """Runs PyTorch's operator again, for its derivative."""
     count = len(schema.inputs) if by_position else tensor_positions(schema)[-1] + 1
     names = [each.name for each in schema.inputs[count:]]
+    return derivative_of(lambda *values: reference(*values[:count], **dict(zip(names, values[count:], strict=True))))
+
+
+def derivative_of(reference: Function) -> Rule:
+    """Runs PyTorch's operator again, for its derivative."""
 
     def run(grads: Sequence[Any], inputs: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
         again, values = torch.is_grad_enabled(), list(inputs)
@@ -100,7 +104,7 @@ def torch_backward(schema: Schema, reference: Function, by_position: bool) -> Ru
             for position in wanted:  # a tensor that is passed twice gets a gradient for each position
                 value = values[position]
                 values[position] = value.view_as(value) if again else value.detach().requires_grad_()
-            output = reference(*values[:count], **dict(zip(names, values[count:], strict=True)))
+            output = reference(*values)
         pairs = zip(output if isinstance(output, tuple) else (output,), grads, strict=False)
         if not (tracked := [pair for pair in pairs if pair[0].requires_grad]):
             return [None] * len(wanted)
@@ -139,10 +143,10 @@ class _NarrowPlanner(Planner):
 
 
 class _CheckedElementwise(Elementwise):
-    def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function) -> None:
+    def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function | None) -> None:
         schema = _schema(name, function, rules)
         planner = (_NarrowPlanner if rules.narrow else Planner)(function, schema)
-        backward = Backward(torch_backward(schema, rules.like or reference, bool(rules.like)))
+        backward = Backward(torch_backward(schema, rules.like or reference, bool(rules.like))) if reference else None
         result = "" if rules.result is None else f".{short_name(rules.result)}"
         super().__init__(planner, backward, f"ops.{name}.{function.__name__}{result}")
         self.rules = rules
@@ -203,10 +207,10 @@ class _CheckedElementwise(Elementwise):
         return plan
 
 
-def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function) -> Operator:
+def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function | None = None) -> Operator:
     """A parameter that is annotated `tl.tensor` is an operand. Any other is a number, or a `tl.constexpr`.
 
-    `reference` is PyTorch's operator. It gets the parameters after the last operand by keyword.
+    `reference` is PyTorch's operator, for its derivative. It gets the parameters after the last operand by keyword.
     """
     definition = _CheckedElementwise(name, triton.jit(scalar), rules, reference)
     operator = Operator(definition)
