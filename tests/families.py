@@ -75,6 +75,10 @@ _FOREACH = {
 _NORMS = {
     "softmax": lambda dtype: ops.softmax(empty(300, 16384, dtype=dtype), 1),
     "split softmax": lambda dtype: ops.softmax(empty(4, 150_000, dtype=dtype), 1),
+    "cooperative softmax": lambda dtype: ops.softmax(empty(300, 50_257, dtype=dtype), 1),
+    "norm's backward": lambda dtype: ops._fused_rms_norm_backward(
+        *[empty(300, 8192, dtype=dtype)] * 2, [8192], empty(300, 1, dtype=FP32), empty(8192, dtype=dtype), [True, True]
+    ),
     "softmax of columns": lambda dtype: ops.log_softmax(empty(256, 4096, dtype=dtype), 0),
     "layer norm": lambda dtype: ops.layer_norm(empty(300, 4096, dtype=dtype), [4096], empty(4096, dtype=dtype)),
     "rms norm": lambda dtype: ops.rms_norm(empty(300, 8192, dtype=dtype), [8192], empty(8192, dtype=dtype)),

@@ -36,6 +36,7 @@ def normal(*shape, dtype=torch.float32):
         *[((8193, length), (1,), torch.bfloat16) for length in (131, 577, 768, 1025)],
         ((301, 5121), (1,), torch.float32),
         ((2100, 40_001), (1,), torch.float32),
+        ((300, 151_936), (1,), torch.bfloat16),
         ((3, 1_000_008), (1,), torch.bfloat16),
         ((5, 300_001), (1,), torch.bfloat16),
         ((6, 5000), (0,), torch.float32),

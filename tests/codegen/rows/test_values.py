@@ -31,7 +31,9 @@ from .operators import (
 
 
 def kernels(operator, *args):
-    return re.findall(r"^# \w+?_(row|looped|outer|small_outer|split|merge) runs", operator.source(*args), re.MULTILINE)
+    return re.findall(
+        r"^# \w+?_(row|looped|outer|small_outer|split|merge|cooperative) runs", operator.source(*args), re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,6 +88,18 @@ def test_each_walk_of_a_scan(tiny_tiles, shape, dim, name, dtype, reverse):
     x = torch.randn(shape, dtype=dtype)
     assert kernels(running_total, x, dim) == [name]
     check_scans(x, dim, reverse)
+
+
+@pytest.mark.parametrize("length", [384, 515])
+def test_long_rows_are_mapped_by_later_programs_of_the_same_launch(tiny_tiles, monkeypatch, length):
+    monkeypatch.setattr(tiling, "CACHED_BYTES", 1000)
+    monkeypatch.setattr(tiling, "COOPERATIVE_BYTES", 1000)
+    x = torch.randn(3, length)
+    assert kernels(normed, x, 0.5, None, 1) == ["cooperative"] and kernels(total, x, 1) != ["cooperative"]
+    factor = (x.double().square().mean(1) + 0.5).rsqrt()
+    expected = x * factor[:, None], factor
+    for found, wanted in zip(normed(x, 0.5, dim=1, out0=x), expected, strict=True):
+        close(found, wanted)
 
 
 @pytest.mark.parametrize("seed", range(8))

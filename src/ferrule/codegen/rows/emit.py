@@ -11,8 +11,9 @@ from ferrule.codegen.rows.forms import RowForm
 from ferrule.codegen.rows.stages import COUNT, INDEX, Stage, Stages
 from ferrule.triton_api import JITFunction
 
-# A split reduction is two launches, "parts" and "merge". A split scan is one, "chained".
-Phase = Literal["whole", "looped", "parts", "merge", "chained"]
+# A split reduction is two launches, "parts" and "merge". A "cooperative" one does both in one launch.
+# A split scan is one launch, "chained".
+Phase = Literal["whole", "looped", "parts", "merge", "cooperative", "chained"]
 
 _HELPERS = (
     *(walks.unravel, walks.round_down, walks.offset_of),
@@ -20,6 +21,7 @@ _HELPERS = (
     *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
     *(states.merged, states.through_scalars, states.over_vectors, states.state_types),
     *(reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.save_part, reducing.load_parts),
+    *(reducing.arrive, reducing.await_arrivals),
     *(scanning.block_indices, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
 )
 
@@ -37,8 +39,9 @@ class RowSpec(NamedTuple):
 
 def extra_parameters(is_scan: bool, phase: Phase) -> list[str]:
     """The kernel parameters that follow `numbers`."""
-    shared = {"parts": ["scratch", "parts", "steps"], "merge": ["scratch", "parts", "steps"], "chained": ["scratch"]}
-    slots = ["SLOTS"] * (phase in ("merge", "chained"))
+    split = ["scratch", "parts", "steps"]
+    shared = {"parts": split, "merge": split, "cooperative": [*split, "lag"], "chained": ["scratch"]}
+    slots = ["SLOTS"] * (phase in ("merge", "cooperative", "chained"))
     return [*shared.get(phase, ()), "ROWS", "BLOCK", *slots, *["REVERSE"] * is_scan]
 
 
@@ -167,7 +170,8 @@ def render_steps(stages: Stages, spec: RowSpec) -> str:
 
 def visible_names(stages: Stages) -> dict[str, Any]:
     """The globals of the generated steps and entry point."""
-    visible = {helper.__name__: helper for helper in _HELPERS} | {"combine": stages.combine}
+    visible = {helper.__name__: helper for helper in _HELPERS}
+    visible |= {"combine": stages.combine, "HEADER_WORDS": chain.HEADER_WORDS}
     named = {"map": stages.map, "finalize": stages.finalize, "then": stages.then}
     return visible | {f"{name}_function": stage.function for name, stage in named.items() if stage}
 
@@ -176,7 +180,7 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
     """The kernel's name and text."""
     writer, form, name = _Writer(stages, spec), spec.form, f"{stem_of(stages)}_{spec.strategy}"
     extra = extra_parameters(stages.is_scan, spec.phase)
-    numbers = [*spec.numbers, *(each for each in extra if each in ("parts", "steps"))]
+    numbers = [*spec.numbers, *(each for each in extra if each in ("parts", "steps", "lag"))]
     by_value = [operand for operand, each in zip(writer.operands, spec.parameters, strict=True) if each.by_value]
     types = {each: f": {emit.number_type(each, form.index_bits)}" for each in numbers}
     return name, emit.fill(

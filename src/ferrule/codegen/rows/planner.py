@@ -166,6 +166,12 @@ class RowPlanner:
             strategy = "merge" if phase == "merge" else spec.strategy
             return RowLaunch(spec._replace(phase=phase, strategy=strategy), programs, constants)
 
+        states = len(stages.identity) * tile.parts * problem.rows
+        if tile.walk == "cooperative":
+            # With a lag of a whole row, a program waits only for earlier ones. The rest makes that wait rare.
+            lag, slots = tile.parts + problem.processors // 2, next_power_of_2(tile.parts)
+            words = chain.HEADER_WORDS.value + problem.rows + states
+            return (launch("cooperative", tiles * tile.parts + lag, lag=lag, SLOTS=slots),), words
         if tile.walk != "split":
             return (launch(tile.walk, tiles),), 0
         if stages.is_scan:
@@ -178,7 +184,7 @@ class RowPlanner:
         else:
             narrower = min(tile.rows, max(tiling.MERGED_TILE // slots, 1))
             merge = launch("merge", cdiv(problem.rows, narrower), 4, ROWS=narrower, SLOTS=slots)
-        return (launch("parts", tiles * tile.parts), merge), len(stages.identity) * tile.parts * problem.rows
+        return (launch("parts", tiles * tile.parts), merge), states
 
     def add(
         self,
@@ -194,7 +200,8 @@ class RowPlanner:
         arguments = converted(plan, map(slot_of, passed(described), parameters), passed(operands))
         scratch = []
         if planned.scratch_words:
-            scratch = [plan.allocate((planned.scratch_words,), (1,), torch.int64, device, zeroed=self.stages.is_scan)]
+            counts = planned.launches[0].spec.phase in ("chained", "cooperative")
+            scratch = [plan.allocate((planned.scratch_words,), (1,), torch.int64, device, zeroed=counts)]
         for spec, programs, constants in planned.launches:
             kernel, constants = self.kernel(spec), constants | pdl.options(device)
             if patience is not None and not self.stages.is_scan and tuning.is_worth_it(spec, planned.numbers):

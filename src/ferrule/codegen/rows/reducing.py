@@ -84,6 +84,21 @@ def save_part(
 
 
 @triton.jit
+def arrive(counter: tl.tensor) -> None:
+    """Tells the row's other programs that this one's part is saved."""
+    tl.debug_barrier()
+    tl.atomic_add(counter, 1, sem="release")
+
+
+@triton.jit
+def await_arrivals(counter: tl.tensor, parts: tl.tensor) -> None:
+    """Ends, since every part of the row was claimed no later than this program, and is saved before any wait."""
+    arrived = tl.atomic_add(counter, 0, sem="acquire")
+    while arrived < parts:
+        arrived = tl.atomic_add(counter, 0, sem="acquire")
+
+
+@triton.jit
 def load_parts(
     pad: tl.constexpr,
     scratch: tl.tensor,
@@ -96,6 +111,6 @@ def load_parts(
     mask = inside(row, part, rows, parts)
     state = ()  # type: tl.tuple
     for piece in tl.static_range(len(like)):
-        bits = tl.load(_words(scratch, piece, row, rows, part[None, :], parts), mask)
+        bits = tl.load(_words(scratch, piece, row, rows, part[None, :], parts), mask, cache_modifier=".cg")
         state = state + (from_bits(bits, like[piece].dtype),)
     return pad(state, mask)

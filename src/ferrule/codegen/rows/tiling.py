@@ -4,10 +4,12 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ferrule.symbolic.symbols import select
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # "whole": a row fits in one block. "looped": a program steps through its rows. "split": several programs share a row.
-RowWalk = Literal["whole", "looped", "split"]
+# "cooperative": each program reduces one part, and then maps a slightly earlier one, which is still in L2.
+RowWalk = Literal["whole", "looped", "split", "cooperative"]
 
 TILE = 2048
 LONGEST_WHOLE = 8192
@@ -15,6 +17,9 @@ LONGEST_WHOLE = 8192
 # program fills an SM and nothing hides its latency, so reading again from the cache is faster.
 LONGEST_KEPT = 16384
 LOOPED_TILE, REREAD_TILE = 8192, 16384
+# The bytes of L2 that a row's second read can count on, for each SM, and those that a cooperative program reads.
+CACHED_BYTES, COOPERATIVE_BYTES = 192 << 10, 32 << 10
+MOST_COOPERATING = 256
 OUTER_ROWS = 64
 # In an outer reduction, one thread reduces a whole row of up to this length.
 SHORT_OUTER = 8
@@ -99,6 +104,17 @@ def _invariant(problem: RowProblem) -> Tiling:
     return _tiling(problem, _within(problem.rows, rows), block, max(parts, 1))
 
 
+def _cooperative(problem: RowProblem) -> Tiling | None:
+    """For rows that would leave L2 before their second read, if each program took a whole one."""
+    row_bytes = problem.length * problem.itemsize * problem.words
+    in_flight = select(problem.rows < 2 * problem.processors, problem.rows, 2 * problem.processors) * row_bytes
+    parts = cdiv(row_bytes, COOPERATIVE_BYTES)
+    if (in_flight <= problem.processors * CACHED_BYTES) | (parts > MOST_COOPERATING):
+        return None
+    tile = _tiling(problem, 1, LOOPED_TILE, parts)
+    return tile._replace(walk="cooperative") if tile.walk == "split" else None
+
+
 def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling:
     """`mapped` says that the operator makes a second pass over each row."""
     if invariant:
@@ -121,6 +137,8 @@ def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling
         return _tiling(
             problem, _within(problem.rows, TILE // (1 + mapped) // length), length, per_thread=max(length // 512, 16)
         )
+    if mapped and (cooperative := _cooperative(problem)):
+        return cooperative
     block = REREAD_TILE if mapped and problem.rows * 2 >= problem.processors else LOOPED_TILE
     if problem.rows >= 2 * problem.processors:
         return _tiling(problem, 1, block)
