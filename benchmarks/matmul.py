@@ -63,6 +63,30 @@ def _fp4(a: torch.Tensor, w: torch.Tensor) -> tuple:
     return functools.partial(ferrule.matmul, a, packed), functools.partial(F.linear, a, w), expected
 
 
+def _mxfp4_beside_fp16(a: torch.Tensor, w: torch.Tensor) -> tuple:
+    a, packed = a.half(), quant.FP4Tensor(*quant.fp4_quantize(w, format="mxfp4")).T
+    expected = a.double() @ packed.dequantize().double()
+    return functools.partial(ferrule.matmul, a, packed), functools.partial(F.linear, a, w.half()), expected
+
+
+def _normed(a: torch.Tensor, w: torch.Tensor) -> tuple:
+    """The gains are powers of two, so that the check holds the same roundings as the others."""
+    gain, K = 2.0 ** torch.randint(-1, 1, a.shape[-1:]).to(a), a.shape[-1:]
+    ours = functools.partial(ferrule.matmul, a, w.T, prologue=ferrule.ops.rms_norm, prologue_operands=(gain, 1e-6))
+    expected = F.rms_norm(a.double(), K, gain.double(), 1e-6) @ w.double().T
+    return ours, lambda: F.linear(F.rms_norm(a, K, gain, 1e-6), w), expected
+
+
+def _gradients(a: torch.Tensor, w: torch.Tensor) -> tuple:
+    """The whole backward is timed, and the weight's gradient checked."""
+    grad, leaves = _random(len(a), len(w)) / len(a) ** 0.5, (a.requires_grad_(), w.requires_grad_())
+    ours, eager = (
+        lambda y=y: torch.autograd.grad(y, leaves, grad, retain_graph=True)[1]
+        for y in (ferrule.matmul(a, w.T), F.linear(a, w))
+    )
+    return ours, eager, grad.double().T @ a.detach().double()
+
+
 def _fp8(a: torch.Tensor, w: torch.Tensor) -> tuple:
     (a, scale_a), (w, scale_w) = (quant.fp8_quantize(x, per="row") for x in (a, w))
     ours = functools.partial(ferrule.matmul, a, w.T, scale_a=scale_a, scale_b=scale_w.T)
@@ -139,6 +163,9 @@ _PRODUCTS = {
     "bias and SiLU": (_fused, {name: LLAMA[name] for name in ("output", "gate and up")}, (16, 256, 4096)),
     "NVFP4 weights, Llama-8B": (_fp4, LLAMA, (1, 16)),
     "NVFP4 weights, other sizes": (_fp4, OTHER, (12,)),
+    "MXFP4 weights beside fp16": (_mxfp4_beside_fp16, {"output": LLAMA["output"]}, (1, 16, 256)),
+    "RMS norm as the prologue": (_normed, {name: LLAMA[name] for name in ("qkv", "gate and up")}, (1, 16)),
+    "both gradients": (_gradients, {name: LLAMA[name] for name in ("output", "down")}, (4096,)),
     "FP8 scaled per row": (_fp8, {"qkv": LLAMA["qkv"]}, (16, 4096)),
 }
 PARTS = {

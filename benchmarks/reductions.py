@@ -1,6 +1,7 @@
 """Suite `reductions`: device time against the memory floor, the host time of a small call, and an optimizer's step."""
 
 import functools
+import random
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import ferrule
-from benchmarks import indexing, losses, optimizer, peers
+from benchmarks import indexing, losses, norm_backwards, optimizer, peers
 from benchmarks.device import compiled, device_medians, floor_us, summary
 from benchmarks.host import burst_medians
 from benchmarks.session import Session
@@ -17,7 +18,7 @@ from benchmarks.session import Session
 class Case(NamedTuple):
     operator: str
     shape: tuple[int, ...]
-    dim: int | None
+    dim: int | tuple[int, ...] | None
     dtype: torch.dtype = torch.bfloat16
 
     def __str__(self) -> str:
@@ -25,6 +26,10 @@ class Case(NamedTuple):
         return f"{dtype} {self.operator} {list(self.shape)}, {'all' if self.dim is None else f'dim {self.dim}'}"
 
     def bound_to(self, library: ModuleType) -> Callable:
+        if self.operator.endswith("_norm"):
+            norm = getattr(torch.nn.functional if library is torch else library, self.operator)
+            weight = torch.linspace(0.5, 1.5, self.shape[-1], device="cuda", dtype=self.dtype)
+            return lambda x: norm(x, self.shape[-1:], weight.to(x.dtype), eps=1e-6)
         function = getattr(library, self.operator)
         return function if self.dim is None else lambda x: function(x, self.dim)
 
@@ -44,6 +49,30 @@ def cases(square: tuple[int, int], narrow: tuple[int, int], long: tuple[int, int
 USUAL = cases((8192, 8192), (2**22, 16), (512, 131072))
 # The tiles were not tuned on these.
 OTHER = cases((12_300, 7_000), (3_000_001, 24), (1700, 50_257))
+MODELS = [
+    Case("rms_norm", (16384, 5120), 1),
+    Case("layer_norm", (50000, 768), 1),
+    Case("softmax", (55392, 577), 1),
+    Case("softmax", (1024, 151936), 1),
+    Case("softmax", (4, 151936), 1, torch.float32),
+    Case("var", (32768, 1025), 1),
+    Case("mean", (128, 256, 49, 49), (0, 2, 3)),
+    Case("argmax", (256, 262144), 1),
+    Case("cumsum", (256, 128257), 1, torch.float32),
+]
+
+
+def drawn(count: int, seed: int) -> list[Case]:
+    """Shapes that nothing is tuned on: from 16 to 128 million elements, in rows of 32 to 262,144."""
+    chance, found = random.Random(seed), []
+    for _ in range(count):
+        operator = chance.choice(["sum", "amax", "var", "argmax", "softmax", "log_softmax", "rms_norm", "layer_norm"])
+        length, elements = int(2 ** chance.uniform(5, 18)), int(2 ** chance.uniform(24, 27))
+        length -= length % 8 * (chance.random() < 0.5)  # models' widths are whole vectors, and their sequences are not
+        dim = 0 if operator in ("sum", "amax", "var") and chance.random() < 0.3 else 1
+        dtype = chance.choice([torch.bfloat16, torch.bfloat16, torch.float32])
+        found.append(Case(operator, (elements // length, length), dim, dtype))
+    return found
 
 
 def _flaggems(case: Case) -> Callable:
@@ -108,6 +137,9 @@ PARTS = {
     "host": _host_times,
     "usual sizes": functools.partial(_device_times, "usual sizes", USUAL, ("eager", "compile", "flaggems")),
     "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
+    "models' sizes": functools.partial(_device_times, "models' sizes", MODELS, ("eager", "compile")),
+    "drawn sizes": functools.partial(_device_times, "drawn sizes", drawn(20, seed=0), ("eager", "compile")),
+    **norm_backwards.PARTS,
     **optimizer.PARTS,
     **indexing.PARTS,
     **losses.PARTS,
