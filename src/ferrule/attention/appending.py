@@ -13,7 +13,7 @@ from ferrule.attention.indexing import read_starts
 from ferrule.attention.online_softmax import FP_FUSION
 from ferrule.attention.problem import FP8_DTYPES, positive, read_layout
 from ferrule.backends.dispatcher import dispatch
-from ferrule.codegen.dtypes import short_name
+from ferrule.codegen.dtypes import fp8_as_bytes, short_name
 from ferrule.errors import OperandError
 from ferrule.kernel.decorators import jit
 from ferrule.op.autograd import forget_earlier_writes, is_tracked
@@ -69,10 +69,6 @@ def _append(
 ) -> None: ...
 
 
-def _raw(x: torch.Tensor) -> torch.Tensor:
-    return x.view(torch.uint8) if x.dtype in FP8_DTYPES else x
-
-
 @_append.register("triton")
 def _by_kernel(
     out: torch.Tensor, v_cache: torch.Tensor, new: Tensors, indices: Tensors, scales: tuple[float, float]
@@ -82,7 +78,7 @@ def _by_kernel(
     elements = heads * max(k.shape[2], v.shape[2])
     block = min(next_power_of_2(elements), _BLOCK)
     append_tokens[k.shape[0], cdiv(elements, block)](
-        *(_raw(out), _raw(v_cache), _raw(k), _raw(v), *indices),
+        *(fp8_as_bytes(out), fp8_as_bytes(v_cache), fp8_as_bytes(k), fp8_as_bytes(v), *indices),
         *(*out.stride()[:3], *v_cache.stride()[:3], *k.stride()[:2], *v.stride()[:2], *scales),
         *(indices[3].shape[0] - 1, indices[2].shape[0], pages, heads, page_size, k.shape[2], v.shape[2]),
         *("" if k.dtype == out.dtype else short_name(out.dtype), block),
@@ -118,7 +114,7 @@ def _in_torch(
             largest = torch.finfo(cache.dtype).max
             scaled = values.float() / values.new_tensor(scale, dtype=torch.float32)
             values = scaled.clamp(-largest, largest).to(cache.dtype)
-        _raw(cache)[pages[placed], slots[placed]] = _raw(values)[placed]
+        fp8_as_bytes(cache)[pages[placed], slots[placed]] = fp8_as_bytes(values)[placed]
 
 
 def _write(

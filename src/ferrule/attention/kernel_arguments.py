@@ -1,7 +1,6 @@
 """Turns a plan and the layouts of `run`'s tensors into its one or two launches."""
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from ferrule.quant.codes import converts_fp8
 from ferrule.triton_api.host_math import cdiv
 
 LOG2_E = math.log2(math.e)
-_as_bytes = operator.methodcaller("view", torch.uint8)
 Held = tuple[Any, torch.Tensor, torch.Tensor | None]  # the workspace, the table and the packed mask
 
 
@@ -95,7 +93,7 @@ def add_launches(
     )
     options = {**overlap, **FP_FUSION}
     if as_bytes:
-        k, v = plan.call(_as_bytes, k), v if geometry.joined else plan.call(_as_bytes, v)
+        k, v = plan.call(as_bytes, k), v if geometry.joined else plan.call(as_bytes, v)
     if backend == "hopper":
         attend, programs = kernel_configs.hopper_kernel(), min(programs, frame.machine.width)
     else:

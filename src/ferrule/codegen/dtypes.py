@@ -1,6 +1,8 @@
 """The dtypes that generated kernels can hold."""
 
 import functools
+import operator
+from typing import Any
 
 import torch
 
@@ -23,3 +25,11 @@ def short_name(dtype: torch.dtype) -> str:
 
 def triton_name(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else f"tl.{short_name(dtype)}"
+
+
+as_bytes = operator.methodcaller("view", torch.uint8)  # no Python frame, so that a launch plan may call it
+
+
+def fp8_as_bytes(value: Any) -> Any:
+    """Kernels take FP8 tensors as bytes, since not every GPU has each format."""
+    return as_bytes(value) if getattr(value, "dtype", None) in FP8 else value

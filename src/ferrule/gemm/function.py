@@ -62,9 +62,8 @@ def matmul(
         b = b.data
     options = backend, split_k, out_dtype, packing, len(operands)
     inputs = a, b, block_scales, global_scale, scale_a, scale_b, bias, offsets, None, None, *operands
-    result: torch.Tensor
     if is_dynamo_compiling():
-        result = _under_dynamo(epilogue, prologue, prologue_operands, options, inputs, out)
+        result: torch.Tensor = _under_dynamo(epilogue, prologue, prologue_operands, options, inputs, out)
     elif prologue is None and (epilogue is None or type(epilogue) is JITFunction):
         result = MATMUL.multiply(epilogue, None, options, inputs, out)
     else:

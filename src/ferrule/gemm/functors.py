@@ -52,16 +52,13 @@ def function_named(handle: str | None) -> Any:
     return rms_weighted if handle == RMS_NORM else jit_function(named(handle))
 
 
-def run_alone(functor: Any, x: torch.Tensor, operands: Sequence[Any]) -> torch.Tensor:
+def run_alone(functor: Any, x: torch.Tensor, operands: Sequence[Any]) -> Any:
     """Calls the functor as an operator of its own, with no autocast, as in the GEMM kernel."""
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         with torch.autocast(x.device.type, enabled=False):
             return run_alone(functor, x, operands)
-    result: torch.Tensor
     if is_rms_norm(functor):
-        result = functor(x, (x.shape[-1],), *operands)
-    elif form := inline_form(functor):  # some of its parameters may take keywords only
-        result = functor(x, **dict(zip(form.epilogue.arg_names[1:], operands, strict=False)))
-    else:
-        result = (functor if isinstance(functor, Elementwise) else named(handle_of(functor)))(x, *operands)
-    return result
+        return functor(x, (x.shape[-1],), *operands)
+    if form := inline_form(functor):  # some of its parameters may take keywords only
+        return functor(x, **dict(zip(form.epilogue.arg_names[1:], operands, strict=False)))
+    return (functor if isinstance(functor, Elementwise) else named(handle_of(functor)))(x, *operands)

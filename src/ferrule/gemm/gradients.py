@@ -64,7 +64,7 @@ class _Gradients:
         b: torch.Tensor = self._inputs["b"]
         if not self._packing:
             return b.unsqueeze(-1) if self._b_is_vector else b
-        (K, start_row, layout), scales = self._packing, map(self._inputs.get, ("block_scales", "global_scale"))
+        (K, start_row, layout), scales = self._packing, (self._inputs["block_scales"], self._inputs["global_scale"])
         weights = FP4Tensor(b, *scales, start_row=start_row, original_shape=(*b.shape[:-1], K), layout=layout)
         return weights.dequantize(self._dtype).mT
 
@@ -86,7 +86,7 @@ class _Gradients:
         x, y = (y, x) if along_k else (x, y)
         if self._offsets is not None:
             found = grouped_wgrad(x, y, self._offsets, self._dtype if scale is None else torch.float32)
-        elif all(math.prod(each.shape[:-2]) == 1 for each in (b, scale) if hasattr(each, "shape")):
+        elif all(math.prod(getattr(each, "shape", ())[:-2]) == 1 for each in (b, scale)):
             found = self._product(x.flatten(0, -2).mT, y.flatten(0, -2), scale)  # the batch shares b, and so joins K
             found = found.view(*[1] * (self._dz.ndim - 2), *found.shape)
         else:

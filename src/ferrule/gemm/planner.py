@@ -1,14 +1,13 @@
 """Plans a GEMM's launches, fixing every kernel argument but the tensors."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton.language as tl
 
-from ferrule.codegen.dtypes import FP8, short_name
+from ferrule.codegen.dtypes import FP8, as_bytes, short_name
 from ferrule.gemm import descriptors, spaces
 from ferrule.gemm.inference import FIXED_INPUTS
 from ferrule.gemm.problems import GemmProblem, Matrices
@@ -30,7 +29,6 @@ _LEAST_CHUNK = 1024
 _FULL_PRECISION_FP8 = ("sm_100", "sm_101", "sm_103", "sm_110")
 # The GEMM kernel's epilogue arguments under split-K, where `merge_splits` runs the epilogue.
 _NO_EPILOGUE = ((), (), (), (), (), None)
-_as_bytes = operator.methodcaller("view", torch.uint8)
 Target = torch.device | properties.Properties
 
 
@@ -209,9 +207,9 @@ class GemmPlan:
         problem, (a, b) = self._problem, inputs[:2]
         extras = tuple(inputs[extra.position] for extra in problem.extras)
         constants = tuple(plan.call(tl.constexpr, inputs[position]) for position in problem.constants)
-        block_scales = plan.call(_as_bytes, inputs[_BLOCK_SCALES]) if problem.packing else None
+        block_scales = plan.call(as_bytes, inputs[_BLOCK_SCALES]) if problem.packing else None
         if self._widens:
-            a, b = plan.call(_as_bytes, a), plan.call(_as_bytes, b)
+            a, b = plan.call(as_bytes, a), plan.call(as_bytes, b)
         parts = None
         if self._splits > 1:
             parts = plan.allocate(self._parts_shape, contiguous_strides(self._parts_shape), torch.float32, self._device)

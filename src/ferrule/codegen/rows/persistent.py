@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 
 from ferrule.codegen import emit, pdl
-from ferrule.codegen.dtypes import FP8
+from ferrule.codegen.dtypes import fp8_as_bytes
 from ferrule.codegen.emit import OutputSpec, Parameter
 from ferrule.codegen.rows import forms, planner, tiling
 from ferrule.codegen.rows.axes import rows_of
@@ -62,10 +62,6 @@ def _parameter(value: Any) -> Parameter:
     if isinstance(value, torch.Tensor):
         return Parameter(value.dtype, negated=value.is_neg())
     return Parameter(None) if value is None else Parameter(torch.float32, by_value=True)
-
-
-def _argument(value: Any) -> Any:
-    return value.view(torch.uint8) if getattr(value, "dtype", None) in FP8 else value
 
 
 class _Writer(OffsetWriter):
@@ -194,7 +190,7 @@ class PersistentReduction:
                 written[at] = each.new_empty((programs, length), dtype=torch.promote_types(each.dtype, torch.float32))
         spec = _Spec(tuple(map(_parameter, inputs)), tuple(map(_parameter, written)), form, tuple(numbers))
         options = {"enable_fp_fusion": True, **pdl.options(device)}
-        arguments = *map(_argument, (*inputs, *written)), *numbers.values(), tile.rows, tile.block, stages
+        arguments = *map(fp8_as_bytes, (*inputs, *written)), *numbers.values(), tile.rows, tile.block, stages
         self._kernel(spec)[(programs,)](*arguments, num_warps=tile.num_warps, **options)
         if sums:
             partials, tile_shape = tuple(written[at] for at in sums), (_SUMMED_HEIGHT, _SUMMED_WIDTH)
