@@ -51,6 +51,7 @@ class PointwiseSpec(NamedTuple):
     results: tuple[OutputSpec, ...]
     form: PointwiseForm
     numbers: tuple[str, ...]
+    indexed: bool = False  # whether the form's last pattern is that of the element's index
 
 
 def tile_names(form: PointwiseForm) -> tuple[str, ...]:
@@ -114,7 +115,13 @@ def declared(name: str, parameter: Parameter) -> str:
     return f"{name}: {triton_name(parameter.dtype)}" if parameter.by_value else name
 
 
-def render_visit(kernel: str, parameters: tuple[Parameter, ...], returned: int, results: tuple[OutputSpec, ...]) -> str:
+def render_visit(
+    kernel: str,
+    parameters: tuple[Parameter, ...],
+    returned: int,
+    results: tuple[OutputSpec, ...],
+    indexed: bool = False,
+) -> str:
     """The text of `{kernel}_visit`, which reads a block of each input, calls the scalar function and writes."""
     count = len(parameters) - len(results)
     names = operand_names(len(parameters), len(results))
@@ -127,6 +134,7 @@ def render_visit(kernel: str, parameters: tuple[Parameter, ...], returned: int, 
         if name in offsets:
             reads[f"x{index}"] = f"read({offsets[name]}, offsets[{len(offsets) - 1}]{storage_options(parameter)})"
     inputs = [f"x{index}" if name in offsets else name for index, name in enumerate(names[:count])]
+    position = [f"offsets[{len(offsets)}]"] * indexed
 
     # Outputs that differ in compute type each get a call. The compiler removes the unused results.
     evaluations = list(dict.fromkeys(result.conversions for result in results))
@@ -142,14 +150,14 @@ def render_visit(kernel: str, parameters: tuple[Parameter, ...], returned: int, 
             name if each.dtype else declared(name, each) for name, each in zip(names, parameters, strict=True)
         ],
         reads=reads.items(),
-        evaluations=[list(map(converted, inputs, conversions)) for conversions in evaluations],
+        evaluations=[[*map(converted, inputs, conversions), *position] for conversions in evaluations],
         writes=writes,
     )
 
 
 def render(function_name: str, spec: PointwiseSpec) -> tuple[str, str]:
     """The kernel's name and text."""
-    parameters, returned, results, form, numbers = spec
+    parameters, returned, results, form, numbers, indexed = spec
     names = operand_names(len(parameters), len(results))
     stem = function_name if function_name.isascii() and function_name != "walk" else "pointwise"
     name = f"{stem}_{'tiled' if form.tiled else 'flat'}"
@@ -158,7 +166,7 @@ def render(function_name: str, spec: PointwiseSpec) -> tuple[str, str]:
         name=name,
         form=form,
         operands=names,
-        visit=render_visit(name, parameters, returned, results),
+        visit=render_visit(name, parameters, returned, results, indexed),
         unspecialized=[*(name for name, each in zip(names, parameters, strict=True) if each.by_value), *numbers],
         parameters=[
             *map(declared, names, parameters),

@@ -37,6 +37,7 @@ def contiguous(planner: Planner, operands: Sequence[Operand], results: Results, 
 def strided(planner: Planner, operands: Sequence[Operand], results: Results, exact: bool) -> PointwisePlan:
     """No axis is merged, and every stride is an argument."""
     (spec, flat), views = _flat(planner, operands, results, exact, 2), _views(operands)
+    views += [View(results.shape, row_major(results.shape))] * spec.indexed
     sizes = tuple(reversed(results.shape)) or (1,)
     strides = tuple(spread_strides(each, len(sizes))[::-1] for each in views)
     patterns = tuple((None,) * len(sizes) if each.shape else () for each in views)

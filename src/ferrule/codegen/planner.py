@@ -18,7 +18,7 @@ from ferrule.codegen.traversal import EXTENTS, Traversal, traverse
 from ferrule.kernel.decorators import autotune
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.buffers import StridedBuffer
-from ferrule.op.layout import Ints, expanded_strides, normalize
+from ferrule.op.layout import Ints, contiguous_strides, expanded_strides, normalize
 from ferrule.symbolic.symbols import pinned
 from ferrule.torch_api.tensor_kinds import neg_view
 from ferrule.triton_api import Config, JITFunction
@@ -112,12 +112,18 @@ class Planner:
             if isinstance(operand, Strided) and not parameters[position].by_value
         }
         strides = [expanded_strides(each.view, results.shape) for each in tensors.values()]
+        if self.schema.indexed:  # the index is the offset into a contiguous tensor that is never read
+            strides.append(contiguous_strides(results.shape))
         layout = normalize(results.shape, strides, leader=len(tensors) - len(self.schema.outputs))
-        widest = max(each.dtype.itemsize for each in tensors.values())
+        # A 0-dim Philox key must not shorten the vector, whose elements share their counters.
+        vectors = [each for each in tensors.values() if each.view.shape or not (self.schema.indexed and results.shape)]
+        widest = max(each.dtype.itemsize for each in vectors)
         traversal = traverse(layout, widest, tiles.shrunk(self.schema.limits, shrink), _MAX_PROGRAMS)
         computed = computations([self.function], self.schema, parameters, results, exact)
         form = pinned("the kernel's form", traversal.form)
-        spec = PointwiseSpec(parameters, self.schema.returned, computed, form, tuple(traversal.numbers))
+        spec = PointwiseSpec(
+            parameters, self.schema.returned, computed, form, tuple(traversal.numbers), self.schema.indexed
+        )
         return PointwisePlan(spec, traversal)
 
     def _make_tuner(self, spec: PointwiseSpec, choices: tuple[tiles.Tile, ...]) -> Any:

@@ -64,6 +64,7 @@ class Schema:
     outputs: tuple[Output, ...]
     returned: int
     limits: Limits
+    indexed: bool = False  # whether the function's last parameter gets the element's index, in row-major order
 
     def operand_name(self, position: int) -> str:
         """Outputs follow the inputs."""

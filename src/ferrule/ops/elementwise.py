@@ -50,6 +50,7 @@ class Rules:
     numbers: str = ""  # always numbers, of any type
     apart: str = ""  # operands that take no part in promotion
     narrow: bool = False  # whether its one operand arrives in a half type, and not as float32
+    indexed: bool = False  # whether its last parameter is no input, but the element's index
     result: torch.dtype | None = None  # where promotion does not decide it
     casts: bool | None = None  # whether out= may have another dtype. By default, unless a unary operator keeps it
     check: Function | None = None  # takes the inputs and raises. It may look at types and layouts, but not at values
@@ -80,13 +81,15 @@ def input_of(parameter: inspect.Parameter, rules: Rules) -> Input:
 
 def _schema(name: str, function: JITFunction, rules: Rules) -> Schema:
     """Built directly, since `ferrule.pointwise` would parse every function on import to find its author's mistakes."""
-    inputs = tuple(input_of(parameter, rules) for parameter in function.signature.parameters.values())
+    parameters = list(function.signature.parameters.values())[: -1 if rules.indexed else None]
+    inputs = tuple(input_of(parameter, rules) for parameter in parameters)
     promoted = tuple(
         position
         for position, each in enumerate(inputs)
         if each.role in ("any", "tensor") and each.name not in rules.apart.split()
     )
-    return Schema(name, inputs, (Output(0, promoted, Promotion[rules.promotion], dtype=rules.result),), 1, Limits())
+    output = Output(0, promoted, Promotion[rules.promotion], dtype=rules.result)
+    return Schema(name, inputs, (output,), 1, Limits(prefer_flat=rules.indexed), rules.indexed)
 
 
 def torch_backward(schema: Schema, reference: Function, by_position: bool) -> Rule:

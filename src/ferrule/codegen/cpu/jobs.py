@@ -121,9 +121,11 @@ class CpuJob:
 class PointwiseJob(CpuJob):
     def __init__(self, function: JITFunction, plan: PointwisePlan, values: Sequence[Any]) -> None:
         self._spec, traversal = plan
-        self._signature = self._spec[:3]
+        self._signature = self._spec[:3], self._spec.indexed and self._spec.form.index_bits
         outputs = len(self._spec.results)
         super().__init__([function], self._spec.parameters, outputs, values, traversal.sizes, traversal.strides)
+        if self._spec.indexed:
+            self.accesses.append(Access("index", COUNTER, 0, 8, traversal.strides[-1]))
 
     def _trace(self) -> ScalarProgram:
         from ferrule.codegen.cpu.scalar_graphs import trace_pointwise

@@ -38,10 +38,12 @@ def _operands(tracer: Tracer, parameters: Sequence[Parameter], outputs: int, val
 
 def trace_pointwise(function: JITFunction, spec: emit.PointwiseSpec, values: Sequence[Any]) -> ScalarProgram:
     parameters, returned, results, *_ = spec
-    text = emit.render_visit("element", parameters, returned, results)
+    text = emit.render_visit("element", parameters, returned, results, spec.indexed)
     visit = emit.define("element_visit", text, {"scalar_function": function})
     with tracing(function.__name__) as tracer:
         offsets = tuple(tracer.known(0, tl.int32, [2]) for each in parameters if each.dtype and not each.by_value)
+        if spec.indexed:
+            offsets += (tracer.unknown("index", getattr(tl, f"int{spec.form.index_bits}"), [2]),)
         tracer.call(visit, offsets, tracer.known(1, tl.int1, [2]), *_operands(tracer, parameters, len(results), values))
         return ScalarProgram(tracer.graph({}))
 
