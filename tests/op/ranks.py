@@ -51,6 +51,7 @@ def values_and_gradients():
         check(ours, theirs, [x], [placement])
     for placement in PLACEMENTS:
         check(lambda x: ops.flip(x, [1]), lambda x: x.flip(1), [x], [placement])
+        check(lambda x: ops.topk(x, 2).values, lambda x: x.topk(2).values, [x], [placement])
     norms = [lambda x, w, each=each: each.rms_norm(x, (3,), w) for each in (ops, torch.nn.functional)]
     check(*norms, [x, row[0]], [Shard(0), Shard(0)], expected_placement=Shard(0))
 
@@ -103,6 +104,8 @@ def refusals():
         ops.mul(x, torch.ones(4, 32))
     with pytest.raises(FerruleError, match="takes no DTensor"):
         quant.fp4_quantize(x)
+    with pytest.raises(FerruleError, match="DTensors are refused"):
+        ops.dropout(x)
 
 
 if __name__ == "__main__":

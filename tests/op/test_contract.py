@@ -10,11 +10,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ferrule import FerruleError
 from ferrule.op.registry import registered
 from ferrule.ops.table import TABLE
+from tests.ops.pinning import is_random
 from tests.ops.selection import some
 
 from .cases import OTHERS, UNTRACED, case, results
 
-ALL = [*OTHERS, *TABLE]
+# Two calls of the others differ. tests/ops/test_random.py seeds them, and makes the same checks.
+REPEATABLE = [name for name, entry in TABLE.items() if not is_random(entry)]
+ALL = [*OTHERS, *REPEATABLE]
 
 
 def same(found, expected):
@@ -76,7 +79,7 @@ class _All(torch.nn.Module):
         return [each(*tensors) for each, tensors in zip(self.cases, inputs, strict=True)]
 
 
-@pytest.mark.parametrize("names", [OTHERS, some(TABLE, 40, "saved")], ids=["others", "table"])
+@pytest.mark.parametrize("names", [OTHERS, some(REPEATABLE, 40, "saved")], ids=["others", "table"])
 def test_an_exported_program_is_saved_and_loaded(names):
     module = _All(names)
     inputs = [[x.clone() for x in each.inputs] for each in module.cases]
@@ -128,7 +131,7 @@ def _saved_by(function, inputs):
 _ALSO_SAVED = {"tanhshrink": {0}, "ndtr": {0}, "layer_norm": {2}}
 
 
-@pytest.mark.parametrize("name", [name for name in TABLE if "backward" not in name and not name.endswith("_")])
+@pytest.mark.parametrize("name", [name for name in REPEATABLE if "backward" not in name and not name.endswith("_")])
 def test_the_library_saves_no_more_than_pytorch(name):
     """So a program may overwrite whatever PyTorch lets it."""
     call, found = case(name), []

@@ -25,7 +25,7 @@ from ferrule.ops import (
 from ferrule.ops.elementwise import FLOATS
 from ferrule.ops.groups import find
 
-from . import samples
+from . import pinning, samples
 
 _MODULES = activations, arithmetic, backwards, bits, comparisons, copies, elementary, powers, rounding, special
 ELEMENTWISE = {module.group.title for module in _MODULES}
@@ -118,8 +118,8 @@ class Trial:
     """`faults` gains a line for each disagreement. `compared` counts the calls that had results to compare."""
 
     def __init__(self, entry, device="cpu"):
-        self.entry, self.device, self.faults, self.compared = entry, device, [], 0
-        self.eager = _on_any_device(find(entry.mirrors))
+        self.entry, self.device, self.faults, self.compared = pinning.seeded(entry), device, [], 0
+        self.eager = pinning.pinned(entry, _on_any_device(find(entry.mirrors)))
 
     def _fault(self, form, call, problem):
         self.faults.append(f"{form}({call}): {' '.join(str(problem).split())[:220]}")
@@ -268,12 +268,13 @@ class Trial:
     def overload(self, name, dtype):
         torch.manual_seed(0)
         eager, function = samples.overload(name), self.entry.overloads[name]
+        reference = pinning.pinned(self.entry, _on_any_device(eager))
         outputs = [each for each in eager._schema.arguments if each.is_out]
         for call in samples.from_schema(eager._schema, dtype):
             if outputs:
                 call = _with_outputs(call, eager, outputs)
             if call and not is_skipped(self.entry, call):
-                self.compare(name + "_" * eager._schema.is_mutable, call, function, _on_any_device(eager))
+                self.compare(name + "_" * eager._schema.is_mutable, call, function, reference)
 
     def gradients(self, call):
         def differentiated(function):

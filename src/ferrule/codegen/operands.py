@@ -113,7 +113,7 @@ def _number(operator: str, declared: Input, value: Any) -> Number:
     return Number(torch.float64 if wanted_type is float else torch.uint64)
 
 
-def _strided(operator: str, name: str, value: torch.Tensor | StridedBuffer) -> Strided:
+def strided(operator: str, name: str, value: torch.Tensor | StridedBuffer) -> Strided:
     if isinstance(value, StridedBuffer):
         check_bounds(value)
         tensor = value.base
@@ -143,13 +143,13 @@ def describe(schema: Schema, values: tuple[Any, ...]) -> tuple[Operand, ...]:
                 raise ArgumentError(f"{schema.name}: {declared.name!r} is a tl.constexpr, so it cannot be a tensor.")
             operands.append(None)
         elif declared.role != "number" and isinstance(value, torch.Tensor | StridedBuffer):
-            operands.append(_strided(schema.name, declared.name, value))
+            operands.append(strided(schema.name, declared.name, value))
         else:
             operands.append(_number(schema.name, declared, value))
     for index, value in enumerate(values[len(schema.inputs) :]):
         if not isinstance(value, torch.Tensor | StridedBuffer | None):
             raise ArgumentError(f"{schema.name}: 'out{index}' must be a tensor, not {type(value).__name__}.")
-        operands.append(None if value is None else _strided(schema.name, f"out{index}", value))
+        operands.append(None if value is None else strided(schema.name, f"out{index}", value))
     return tuple(operands)
 
 

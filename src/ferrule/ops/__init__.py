@@ -17,6 +17,7 @@ from ferrule.ops import (  # noqa: F401  (each adds to the table)
     inline,
     norms,
     powers,
+    random,
     reductions,
     rounding,
     scans,
@@ -24,6 +25,7 @@ from ferrule.ops import (  # noqa: F401  (each adds to the table)
     special,
     statistics,
 )
+from ferrule.ops.sorting import functions  # noqa: F401  (it adds to the table)
 from ferrule.ops.table import TABLE
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}

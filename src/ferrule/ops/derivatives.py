@@ -24,6 +24,7 @@ from ferrule.ops import (
     elementary,
     extremes,
     powers,
+    random,
     reductions,
     rounding,
     scans,
@@ -301,6 +302,7 @@ _define(
     other=lambda grad, condition: where(condition, 0, grad),
 )
 _define(copies._flipped, input=lambda grad, dims: copies._flipped(grad, dims))
+_define(random.drop, input=lambda grad, key, threshold, scale: random.drop(grad, key, threshold, scale))
 
 _define(reductions._sum, input=_spread)
 _define(reductions._mean, input=_spread_evenly)

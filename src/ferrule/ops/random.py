@@ -1,0 +1,111 @@
+"""Random numbers and dropout. A call draws a Philox key from PyTorch's generator, and its kernel is pure.
+
+The key is a tensor from `torch.randint`, which PyTorch already handles under seeds, checkpoints, CUDA graphs and
+compilers. Python cannot use a generator's offset itself: it cannot be read during a capture, nor advanced atomically.
+"""
+
+import numbers
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ferrule import math as fm
+from ferrule.errors import ArgumentError, OperandError, UnsupportedError
+from ferrule.math import philox
+from ferrule.op.sharding import is_dtensor
+from ferrule.ops.elementwise import FLOATS, Function, as_new
+from ferrule.ops.groups import Group
+from ferrule.ops.table import Entry, register
+
+group = Group("Random numbers")
+_OWN_STREAM = "A seed gives other numbers than it does in PyTorch, and the same ones whatever the strides."
+_NO_DTENSORS = "DTensors are refused."
+
+
+def _check_tensor(name: str, input: Any) -> None:
+    if not isinstance(input, Tensor):
+        raise ArgumentError(f"{name}: 'input' must be a tensor, not {type(input).__name__}.")
+
+
+def _draw_key(name: str, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """Checks first, so that a refused call leaves the generator as it was."""
+    if like.dtype not in FLOATS:
+        raise UnsupportedError(f"{name} is not implemented for {like.dtype}. Use a floating-point dtype.")
+    if is_dtensor(like):  # its shards would repeat each other's numbers
+        raise UnsupportedError(f"{name}: {_NO_DTENSORS} Use PyTorch's function.")
+    if generator is None:  # `generator=None` would choose an overload that Inductor does not know
+        return torch.randint(2**63 - 1, (), device=like.device)
+    if not isinstance(generator, torch.Generator):
+        raise ArgumentError(f"{name}: generator must be a torch.Generator, not {type(generator).__name__}.")
+    if like.device.type not in (generator.device.type, "meta"):
+        raise OperandError(f"{name}: the generator is on {generator.device}, but the result is on {like.device}.")
+    return torch.randint(2**63 - 1, (), device=like.device, generator=generator)
+
+
+@group.kernel("rand_like", "NO_OPMATH", apart="key", indexed=True)
+def _uniform(input: tl.tensor, key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """`input` gives the shape and the dtype. The compiler drops its load."""
+    return philox.uniform(key, index, input.dtype)
+
+
+@group.kernel("randn_like", apart="key", indexed=True)
+def _normal(input: tl.tensor, key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return philox.normal(key, index, input.dtype)
+
+
+def _like(name: str, kernel: Function) -> Function:
+    def draw(
+        input: Tensor,
+        *,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = None,
+        layout: torch.layout | None = None,
+        device: Any = None,
+        pin_memory: bool = False,
+        requires_grad: bool = False,
+        memory_format: torch.memory_format | None = None,
+    ) -> Tensor:
+        _check_tensor(name, input)
+        try:
+            result = torch.empty_like(
+                input, dtype=dtype, layout=layout, device=device, pin_memory=pin_memory, memory_format=memory_format
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # such as a format for another rank
+            raise OperandError(f"{name}: {error}") from None
+        as_new(kernel(result, _draw_key(name, result, generator), out=result))
+        return result.requires_grad_() if requires_grad else result
+
+    draw.__name__ = draw.__qualname__ = name
+    return draw
+
+
+rand_like, randn_like = _like("rand_like", _uniform), _like("randn_like", _normal)
+
+
+@group.kernel("dropout", apart="key", numbers="threshold", indexed=True)
+def drop(input: tl.tensor, key: tl.tensor, threshold: tl.tensor, scale: float, index: tl.tensor) -> tl.tensor:
+    """It multiplies, as PyTorch does, so a dropped NaN stays a NaN."""
+    return input * tl.where(philox.random_word(key, index) >= fm.cast(threshold, tl.uint32), scale, 0)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    _check_tensor("dropout", input)
+    if not isinstance(p, float | numbers.Real | torch.SymFloat):
+        raise ArgumentError(f"dropout: p must be a number, not {type(p).__name__}.")
+    if not 0 <= p <= 1:
+        raise OperandError(f"dropout probability has to be between 0 and 1, but got {p}.")
+    if not training or p == 0:
+        return input
+    threshold, scale = (0, 0.0) if p == 1 else (int(p * 2**32), 1 / (1 - p))
+    key = _draw_key("dropout", input)
+    return drop(input, key, threshold, scale, out=input) if inplace else drop(input, key, threshold, scale)
+
+
+# No ATen overloads: a checkpoint that is recomputed after routing ends would get another mask, and wrong gradients.
+for _function, _module in ((rand_like, "torch"), (randn_like, "torch"), (dropout, "torch.nn.functional")):
+    _name = _function.__name__
+    register(Entry(_name, group.title, f"{_module}.{_name}", _function, exceptions=[_OWN_STREAM, _NO_DTENSORS]))

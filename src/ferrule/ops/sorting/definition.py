@@ -1,0 +1,134 @@
+"""`sort` and `topk`, as definitions for the operator layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule.codegen.operands import Strided, number_type, strided
+from ferrule.codegen.results import is_symbolic
+from ferrule.codegen.rows.axes import axis_of, rows_of
+from ferrule.errors import ArgumentError, OperandError, UnsupportedError
+from ferrule.launch import signature
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.op import registry
+from ferrule.op.autograd import Backward
+from ferrule.op.definition import Definition
+from ferrule.op.inference import Inferred, New
+from ferrule.op.layout import output_strides
+from ferrule.op.sharding import Axes
+from ferrule.ops.elementwise import USUAL
+from ferrule.ops.sorting.planner import MAX_LENGTH, Rows, SortPlanner
+from ferrule.settings import current
+
+TOO_LONG = f"Rows have at most {MAX_LENGTH:,} elements."
+_INPUT, _DIM, _VALUES, _INDICES = 0, 2, 4, 5
+
+
+@dataclass
+class SortCall(Inferred):
+    input: Strided
+    axis: int
+    length: int
+    k: int
+
+
+def _gradient(grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
+    return [grads[0].new_zeros(saved[_INPUT].shape).scatter_(saved[_DIM], saved[_INDICES], grads[0])]
+
+
+def _with_pytorch(input: Tensor, k: int | None, dim: int, descending: bool, values: Tensor, indices: Tensor) -> None:
+    """It writes through `.data`, since the plan advances the versions of the given outputs, and of no others."""
+    dtype = torch.uint8 if input.dtype == torch.bool else input.dtype  # PyTorch's topk takes no bools
+    input, out = input.data.view(dtype), (values.data.view(dtype), indices.data)
+    if k is None:
+        torch.sort(input, dim=dim, descending=descending, stable=True, out=out)
+    else:
+        torch.topk(input, k, dim, descending, out=out)
+
+
+class Sorting(Definition[SortCall]):
+    """Takes the input, k, dim, whether to descend, and the two outputs. A k of None is the row's length."""
+
+    backward = Backward(_gradient, lambda wanted: (_INDICES,), with_outputs=True)
+
+    def __init__(self, name: str, direction: str) -> None:
+        self.name, self.handle = name, registry.register(f"ops.{name}", self)
+        names = ("input", "k", "dim", direction, "values", "indices")
+        kinds = bytes([signature.INFERRED, *[signature.CONSTEXPR] * 3, signature.INFERRED, signature.INFERRED])
+        super().__init__(names, {"values": _VALUES, "indices": _INDICES}, kinds, (None,) * len(names), _VALUES)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return *args, kwargs.get("values"), kwargs.get("indices")
+
+    def fill(self, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        return self(*arguments, values=outputs[0], indices=outputs[1])
+
+    def _tensor(self, position: int, value: Any) -> Strided:
+        name = self.operand_names[position]
+        if not isinstance(value, Tensor):
+            raise ArgumentError(f"{self.name}: {name!r} must be a tensor, not {type(value).__name__}.")
+        if (operand := strided(self.name, name, value)).negated:
+            raise OperandError(f"{self.name}: {name!r} is lazily negated. Call resolve_neg() on it.")
+        return operand
+
+    def infer(self, values: tuple[Any, ...]) -> SortCall:
+        name, (_, k, dim, descending, *given) = self.name, values
+        (shape, _), dtype, device, _ = input = self._tensor(_INPUT, values[_INPUT])
+        if dtype not in USUAL:
+            raise UnsupportedError(f"{name} is not implemented for {dtype}. Convert it.")
+        if type(descending) is not bool:
+            raise ArgumentError(f"{name}: {self.operand_names[3]} must be True or False, not {descending!r}.")
+        axis = axis_of(name, dim, len(shape))
+        length = shape[axis] if shape else 1
+        if length > MAX_LENGTH:
+            raise UnsupportedError(f"{name}: dimension {axis} has {length}. {TOO_LONG} Use torch.{name}.")
+        if k is not None and number_type(k) is not int:
+            raise ArgumentError(f"{name}: k must be a whole number, not {k!r}.")
+        if k is not None and not 0 <= k <= length:
+            raise OperandError(f"{name}: k is {k}, which is out of range for a dimension of {length} elements.")
+        k = length if k is None else k
+        shape = tuple(k if at == axis else size for at, size in enumerate(shape))
+        outputs = [New(shape, dtype), New(shape, torch.int64)]
+        call = SortCall(name, self.operand_names, values, device, outputs, input, axis, length, k)
+        for position, (value, new) in enumerate(zip(given, outputs, strict=True), _VALUES):
+            if value is not None and (found := self._tensor(position, value)[1:3]) != (new.dtype, device):
+                raise call.complaint(position, f"must be {new.dtype} on {device}, not {found[0]} on {found[1]}.")
+        return call
+
+    def layouts(self, call: SortCall) -> list[New]:
+        """As in PyTorch, a sort's results lie in memory as its input does."""
+        if call.inputs[1] is not None:
+            return super().layouts(call)
+        strides = output_strides(call.input.view.shape, [call.input.view])
+        return [each._replace(strides=strides) for each in call.outputs]
+
+    def graph_layouts(self, call: SortCall) -> list[New]:
+        return call.outputs if is_symbolic([call.input]) else self.layouts(call)
+
+    def check_tracked_write(self, call: SortCall, tracked: Sequence[int]) -> None:
+        raise call.complaint(tracked[0], "requires grad, but calls with out= do not support automatic differentiation.")
+
+    def axes(self, call: SortCall) -> Axes:
+        labels = tuple(None if axis == call.axis else axis for axis in range(len(call.input.view.shape)))
+        return Axes([labels, (), (), ()], [labels, labels], [each.shape for each in call.outputs])
+
+    def plan(self, call: SortCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
+        if call.device.type == "cpu" and current().cpu_backend != "interpreter":
+            plan.call(_with_pytorch, *operands)
+            return
+        shape, strides = call.input.view
+        values, indices = (
+            out.stride() if out is not None and tuple(out.shape) == tuple(new.shape) else tuple(new.strides or ())
+            for out, new in zip(call.given, self.layouts(call), strict=True)
+        )
+        views = [each or (0,) for each in (strides, indices, values)]
+        across = rows_of(shape or (1,), views, (call.axis,), 0, by_index=False).across
+        tensors = tuple(
+            Rows(operands[position], (view[call.axis], *others))
+            for position, view, others in zip((_INPUT, _INDICES, _VALUES), views, across.strides, strict=True)
+        )
+        planner = SortPlanner(plan, call.device, across.sizes, call.k if shape else 1)
+        planner.add(tensors, call.input.dtype.itemsize, call.length, call.inputs[3])

@@ -1,0 +1,104 @@
+"""The launches that put the first k elements of each row in order. A sort has k equal to the row's length.
+
+One launch serves a row that fits a tile. For a longer one, each tile leaves a sorted run, and further launches merge
+the runs in pairs. For a small k, one pass first finds the best key of each group of neighbours. The first k elements
+lie in the first k groups, which are chosen by the same plan, so only about 2 sqrt(length * k) records are ever sorted.
+No step depends on the data, or uses an atomic.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.op.layout import Ints, packed_strides
+from ferrule.ops.sorting.kernels import best_of_groups, merge_runs, sort_tiles
+from ferrule.symbolic.symbols import pinned
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+# Positions have 32 bits, and those of the padding go up to twice the length and a tile.
+MAX_LENGTH = 2**29
+# The most records that one program sorts. Compile time grows faster than this does.
+TILE = 2048
+# A row up to this long is sorted as it is, since grouping takes two more launches.
+UNGROUPED = 1024
+_SMALLEST_GROUP, _LARGEST_GROUP = 4, 256
+_SMALLEST_TILE, _RECORDS_OF_A_WARP = 128, 256
+_GROUPING_BLOCK, _MERGING_BLOCK = 4096, 512
+
+
+class Rows(NamedTuple):
+    """A tensor of the plan. Its strides are the one along a row, then those across the rows, innermost first."""
+
+    tensor: Value
+    strides: Ints
+
+
+class SortPlanner(NamedTuple):
+    plan: LaunchPlan
+    device: torch.device
+    across: Ints  # the sizes across the rows, innermost first
+    k: int
+
+    def _scratch(self, width: int, dtype: torch.dtype) -> Rows:
+        shape = (width, *self.across)
+        tensor = self.plan.allocate((math.prod(shape),), (1,), dtype, self.device)
+        return Rows(tensor, packed_strides(shape, range(len(shape))))
+
+    def _group_size(self, length: int) -> int:
+        """Balances the number of groups against their candidates, which should fit a tile. 1 means no grouping."""
+        if length <= UNGROUPED or length < self.k * _SMALLEST_GROUP**2:
+            return 1
+        group = _SMALLEST_GROUP
+        while group < _LARGEST_GROUP and group * group * self.k < length and 2 * group * self.k <= TILE:
+            group *= 2
+        return group
+
+    def add(self, tensors: tuple[Rows, ...], itemsize: int, length: int, descending: bool) -> None:
+        """`tensors` has the input, the indices and, if they are wanted, the values."""
+        k, rows, sizes = self.k, math.prod(self.across), self.across[:-1]
+        key = {8: torch.int64, 4: torch.int32}.get(itemsize, torch.int16)
+        groups, slots = None, length
+        if (group := self._group_size(length)) > 1:
+            best, chosen = self._scratch(cdiv(length, group), key), self._scratch(k, torch.int64)
+            arguments = tensors[0].tensor, best.tensor, tensors[0].strides, sizes, length, int(descending)
+            self._launch(best_of_groups, rows * cdiv(length, _GROUPING_BLOCK), *arguments, group, _GROUPING_BLOCK)
+            self.add((best, chosen), key.itemsize, cdiv(length, group), False)
+            groups, slots = chosen.tensor, k * group
+
+        block = pinned("the tile's width", min(next_power_of_2(slots), TILE))
+        height, tiles = max(_SMALLEST_TILE // block, 1), cdiv(slots, block)
+        kept = pinned("the run's length", min(next_power_of_2(k), block))
+        narrow = key == torch.int16 and bool(length + tiles * block <= 2**16)
+        words = (torch.int32,) if narrow else (torch.int64, torch.int32) if key == torch.int64 else (torch.int64,)
+        runs = self._runs(tiles * kept, words) if slots > TILE else None
+        operands = tuple(each.tensor for each in tensors), tuple(each.strides for each in tensors), sizes
+        self._launch(
+            sort_tiles,
+            cdiv(rows, height) * tiles,
+            *(*operands, groups, runs, rows, length, slots, k, int(descending), group, narrow, height, block, kept),
+            num_warps=max(block // _RECORDS_OF_A_WARP, 1),
+        )
+        if runs:
+            self._merge(operands, runs, words, tiles * kept, kept)
+
+    def _runs(self, count: int, words: tuple[torch.dtype, ...]) -> tuple[Value, ...]:
+        return tuple(self._scratch(count, each).tensor for each in words)
+
+    def _merge(
+        self, operands: tuple[Any, ...], runs: tuple[Value, ...], words: tuple[torch.dtype, ...], count: int, run: int
+    ) -> None:
+        """Each row has `count` records. Its last run may be short."""
+        rows, spare = math.prod(self.across), self._runs(count, words) if count > 2 * run else ()
+        while count > 2 * run:
+            merged_run = 2 * run if run < self.k else run
+            merged_count = count // (2 * run) * merged_run + min(count % (2 * run), merged_run)
+            numbers = count, run, merged_count, merged_run, _MERGING_BLOCK
+            self._launch(merge_runs, rows * cdiv(count, _MERGING_BLOCK), *operands, runs, spare, *numbers)
+            runs, spare, count, run = spare, runs, merged_count, merged_run
+        numbers = count, run, self.k, self.k, _MERGING_BLOCK
+        self._launch(merge_runs, rows * cdiv(count, _MERGING_BLOCK), *operands, runs, None, *numbers)
+
+    def _launch(self, kernel: Any, programs: int, *arguments: Any, num_warps: int = 4) -> None:
+        self.plan.launch(kernel, (programs,), *arguments, num_warps=num_warps, enable_fp_fusion=False)
