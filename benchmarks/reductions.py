@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 import ferrule
-from benchmarks import optimizer, peers
+from benchmarks import optimizer, peers, random_and_topk
 from benchmarks.device import compiled, device_medians, floor_us, summary
 from benchmarks.host import burst_medians
 from benchmarks.session import Session
@@ -109,4 +109,5 @@ PARTS = {
     "usual sizes": functools.partial(_device_times, "usual sizes", USUAL, ("eager", "compile", "flaggems")),
     "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
     **optimizer.PARTS,
+    **random_and_topk.PARTS,
 }
