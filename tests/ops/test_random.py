@@ -3,6 +3,7 @@
 import io
 import re
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -133,6 +134,7 @@ def test_dropout_at_its_limits():
     x = torch.tensor([torch.nan, torch.inf, -1.0, 2.0])
     same(ops.dropout(x, 1), torch.nn.functional.dropout(x, 1))
     same(seeded(ops.dropout, x, 1 - 1e-12), x * 0)
+    same(seeded(ops.dropout, x, np.float16(0.5)), seeded(ops.dropout, x, 0.5))
     state = torch.get_rng_state()
     assert ops.dropout(x, 0) is x and ops.dropout(x, training=False) is x
     same(torch.get_rng_state(), state)

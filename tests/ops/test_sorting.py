@@ -3,6 +3,7 @@
 import random
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -71,7 +72,7 @@ def test_outputs(backend):
         assert_close(found, expected)
         assert_close(ops.topk(x, 2, largest=False, out=(x.new_empty(0), out[1][:, :2])).values, expected.values[:, :2])
         assert_close(ops.sort(x, out=(x, out[1])), expected)
-        assert ops.topk(x > 0, 1).values.tolist() == (x > 0).any(1, True).tolist()
+        assert ops.topk(x > 0, np.int64(1)).values.tolist() == (x > 0).any(1, True).tolist()
         assert [each._version for each in ops.sort(x)] == [0, 0]
 
 

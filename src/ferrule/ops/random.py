@@ -100,7 +100,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         raise OperandError(f"dropout probability has to be between 0 and 1, but got {p}.")
     if not training or p == 0:
         return input
-    threshold, scale = (0, 0.0) if p == 1 else (int(p * 2**32), 1 / (1 - p))
+    threshold, scale = (0, 0.0) if p == 1 else (int(float(p) * 2**32), 1 / (1 - float(p)))
     key = _draw_key("dropout", input)
     return drop(input, key, threshold, scale, out=input) if inplace else drop(input, key, threshold, scale)
 

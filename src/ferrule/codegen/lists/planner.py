@@ -68,7 +68,7 @@ def _tile(spec: ListSpec, limits: Limits) -> tiles.Tile:
 
 def _spec(plan: planner.PointwisePlan, listed: Sequence[bool]) -> ListSpec | None:
     """None unless every tensor is dense in traversal order or has a single element."""
-    parameters, returned, results, form, _ = plan.spec
+    parameters, returned, results, form, *_ = plan.spec
     if form.rank > 1 or any(form.patterns):
         return None
     tensors = [position for position, each in enumerate(parameters) if each.dtype and not each.by_value]

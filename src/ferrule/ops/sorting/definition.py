@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.codegen.operands import Strided, number_type, strided
+from ferrule.codegen.operands import Strided, number_type, python_number, strided
 from ferrule.codegen.results import is_symbolic
 from ferrule.codegen.rows.axes import axis_of, rows_of
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
@@ -89,7 +89,7 @@ class Sorting(Definition[SortCall]):
             raise ArgumentError(f"{name}: k must be a whole number, not {k!r}.")
         if k is not None and not 0 <= k <= length:
             raise OperandError(f"{name}: k is {k}, which is out of range for a dimension of {length} elements.")
-        k = length if k is None else k
+        k = length if k is None else python_number(k)
         shape = tuple(k if at == axis else size for at, size in enumerate(shape))
         outputs = [New(shape, dtype), New(shape, torch.int64)]
         call = SortCall(name, self.operand_names, values, device, outputs, input, axis, length, k)
@@ -130,5 +130,5 @@ class Sorting(Definition[SortCall]):
             Rows(operands[position], (view[call.axis], *others))
             for position, view, others in zip((_INPUT, _INDICES, _VALUES), views, across.strides, strict=True)
         )
-        planner = SortPlanner(plan, call.device, across.sizes, call.k if shape else 1)
+        planner = SortPlanner(plan, call.device, across.sizes, call.k if shape else 1)  # as in PyTorch, even for k=0
         planner.add(tensors, call.input.dtype.itemsize, call.length, call.inputs[3])
