@@ -84,6 +84,7 @@ REFUSALS = {
     "k must be a whole number, not 1.0": lambda: ops.topk(_X, 1) and ops.topk(_X, 1.0),
     "k must be a whole number, not None": lambda: ops.topk(_X, None),
     "descending must be True or False, not 1": lambda: ops.sort(_X, 0, True) and ops.sort(_X, 0, 1),
+    "dim must be a whole number, not tensor": lambda: ops.sort(_X, torch.tensor(0)),
     "Dimension out of range": lambda: ops.sort(_X, 2),
     "'input' must be a tensor, not list": lambda: ops.sort([1]),
     "not implemented for torch.float8_e5m2": lambda: ops.sort(_X.to(torch.float8_e5m2)),

@@ -94,7 +94,7 @@ def drop(input: tl.tensor, key: tl.tensor, threshold: tl.tensor, scale: float, i
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     _check_tensor("dropout", input)
-    if not isinstance(p, float | numbers.Real | torch.SymFloat):
+    if not isinstance(p, (float, numbers.Real, torch.SymFloat)):
         raise ArgumentError(f"dropout: p must be a number, not {type(p).__name__}.")
     if not 0 <= p <= 1:
         raise OperandError(f"dropout probability has to be between 0 and 1, but got {p}.")

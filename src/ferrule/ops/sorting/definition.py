@@ -81,6 +81,8 @@ class Sorting(Definition[SortCall]):
             raise UnsupportedError(f"{name} is not implemented for {dtype}. Convert it.")
         if type(descending) is not bool:
             raise ArgumentError(f"{name}: {self.operand_names[3]} must be True or False, not {descending!r}.")
+        if number_type(dim) is not int:  # a tensor's value is in no cache key
+            raise ArgumentError(f"{name}: dim must be a whole number, not {dim!r}.")
         axis = axis_of(name, dim, len(shape))
         length = shape[axis] if shape else 1
         if length > MAX_LENGTH:
