@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import ferrule
-from benchmarks import indexing, losses, norm_backwards, optimizer, peers
+from benchmarks import indexing, losses, norm_backwards, optimizer, peers, random_and_topk
 from benchmarks.device import compiled, device_medians, floor_us, summary
 from benchmarks.host import burst_medians
 from benchmarks.session import Session
@@ -143,4 +143,5 @@ PARTS = {
     **optimizer.PARTS,
     **indexing.PARTS,
     **losses.PARTS,
+    **random_and_topk.PARTS,
 }

@@ -52,5 +52,6 @@ def unmerged(shape: Ints, views: Sequence[View], vector: int, limits: Limits, ma
 
 def strided(planner: Planner, operands: Sequence[Operand], results: Results, exact: bool) -> PointwisePlan:
     spec, flat = _flat(planner, operands, results, exact, 2)
-    traversal = unmerged(results.shape, _views(operands), spec.form.vector, planner.schema.limits, flat.max_programs)
+    views = _views(operands) + [View(results.shape, row_major(results.shape))] * spec.indexed
+    traversal = unmerged(results.shape, views, spec.form.vector, planner.schema.limits, flat.max_programs)
     return PointwisePlan(spec._replace(form=traversal.form, numbers=tuple(traversal.numbers)), traversal)
