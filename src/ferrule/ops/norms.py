@@ -122,19 +122,19 @@ def _check_layer(input: Tensor, eps: float, weight: Any, bias: Any, shape: Any, 
         raise OperandError(f"layer_norm: the weight and bias must be {input.dtype}, or both float32 for a half type.")
 
 
+def _check_backward(name: str, input: Tensor, grad: Tensor, *others: Any) -> None:
+    *statistics, weight, shape = others
+    _check_shapes(name, input, shape, weight)
+    if (grad.shape, grad.dtype) != (input.shape, input.dtype):
+        raise OperandError(f"{name}: the gradient must have the shape and dtype of the input.")
+    wanted = (*input.shape[: -len(shape)], *[1] * len(shape))
+    if any(tuple(each.shape) != wanted or each.dtype not in FLOATS for each in statistics):
+        raise OperandError(f"{name}: the statistics must hold floats in the shape {wanted}.")
+
+
 def _backward_kernels(name: str, sums: tuple[Any, Any, Any], finalize: Any, then: Any, outputs: str) -> list[Function]:
     """Two reductions: for the input's gradient, and for the parameters' gradients, whose dtype is `dtype`."""
-
-    def check(input: Tensor, grad: Tensor, *others: Any) -> None:
-        *statistics, weight, shape, _, _ = others
-        _check_shapes(name, input, shape, weight)
-        if (grad.shape, grad.dtype) != (input.shape, input.dtype):
-            raise OperandError(f"{name}: the gradient must have the shape and dtype of the input.")
-        wanted = (*input.shape[: -len(shape)], *[1] * len(shape))
-        if any(tuple(each.shape) != wanted or each.dtype not in FLOATS for each in statistics):
-            raise OperandError(f"{name}: the statistics must hold floats in the shape {wanted}.")
-
-    rules: dict[str, Any] = {"dtypes": FLOATS, "check": check}
+    rules: dict[str, Any] = {"dtypes": FLOATS, "check": lambda *inputs: _check_backward(name, *inputs[:-2])}
     return [
         make_reduction(name, *sums, finalize, then, dims=_trailing, **rules),
         make_reduction(name, *sums, outputs=outputs, dims=_leading, result=lambda *inputs: inputs[-1], **rules),
@@ -168,6 +168,7 @@ def native_layer_norm_backward(
 ) -> Any:
     shape, tensors = tuple(normalized_shape), (input, grad_out, mean, rstd)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (*tensors, weight)):
+        _check_backward("native_layer_norm_backward", *tensors, weight, shape)  # ATen would read out of bounds
         return torch.ops.aten.native_layer_norm_backward(grad_out, input, shape, mean, rstd, weight, bias, output_mask)
     found = [_layer_input(*tensors, weight, shape) if output_mask[0] else None, None, None]
     wanted = {at: each for at, each in ((1, weight), (2, bias)) if output_mask[at] and each is not None}
