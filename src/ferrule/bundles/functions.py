@@ -1,6 +1,7 @@
 """One exported function: its parameters from its examples, and its program for a device."""
 
 import functools
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ from ferrule.errors import ExportError, FerruleError
 from ferrule.symbolic.expressions import MULTIPROCESSORS, WORKSPACE, Node, Values, evaluate, parts
 from ferrule.symbolic.proxies import SymbolicTensor, lies_as
 from ferrule.symbolic.symbols import Symbol, every, node_of, require
-from ferrule.symbolic.trace import Inexpressible
+from ferrule.symbolic.trace import Inexpressible, operator_around
 from ferrule.triton_api import sources
 from ferrule.triton_api.code import describe
 
@@ -225,4 +226,7 @@ def _explore(run: Any, exploration: Exploration, assumed: list[Node], guide: Val
 def _check(block: Block, example: Values) -> None:
     if refusal := refusal_of(block, example):
         shown = "" if refusal.shown is None else f" (it is {evaluate(refusal.shown, example)})"
-        raise ExportError((refusal.why.rstrip(".") or "its arithmetic fails on an example") + shown) from refusal.cause
+        why = (refusal.why.rstrip(".") or "its arithmetic fails on an example") + shown
+        frames = [frame for frame, _ in traceback.walk_tb(refusal.cause.__traceback__ if refusal.cause else None)]
+        operator = operator_around(frames[-1]) if frames else ""
+        raise ExportError(why if operator in why else f"{operator}: {why}") from refusal.cause

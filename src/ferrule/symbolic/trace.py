@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -15,6 +16,7 @@ from ferrule.errors import ExportError
 from ferrule.symbolic.expressions import Node
 
 OWN_PACKAGES = ("ferrule", "triton", "torch")
+_OPERATOR_PACKAGES = ("ferrule.attention.", "ferrule.gemm.", "ferrule.ops.", "ferrule.quant.")
 
 
 class _Thread(threading.local):
@@ -35,11 +37,26 @@ def frame_outside(packages: tuple[str, ...], frame: FrameType | None) -> FrameTy
     return frame
 
 
+def operator_around(frame: FrameType) -> str:
+    """The name of the public operator through which the user's code reached this frame, or "" if there is none."""
+    name = ""
+    for each, _ in traceback.walk_stack(frame):
+        if package_of(each) not in OWN_PACKAGES:
+            break
+        function = each.f_code.co_qualname
+        if each.f_globals["__name__"].startswith(_OPERATOR_PACKAGES) and function.isidentifier() and function[0] != "_":
+            name = function
+    return name
+
+
 class Inexpressible(BaseException):
     """Python did something that a plan cannot repeat. The traced code's own `except Exception` must not hide that."""
 
     def __init__(self, what: str, frame: FrameType | None = None) -> None:
-        if frame := frame_outside(OWN_PACKAGES, frame or sys._getframe(1)):
+        inner = frame or sys._getframe(1)
+        if operator := operator_around(inner):
+            what += f", in {operator}"
+        if frame := frame_outside(OWN_PACKAGES, inner):
             what += f" ({os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno})"
         super().__init__(what)
 
