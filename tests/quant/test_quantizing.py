@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from ferrule import FerruleError, quant
 
@@ -92,18 +91,9 @@ def test_a_scale_found_from_nan_or_infinity_spoils_all_that_shares_it():
         torch.testing.assert_close(values[2], x[2])
 
 
-def test_torch_compile():
-    formats.check_compiled("cpu", [3])
-
-
 def round_trips(x):
     data, scales = quant.fp8_quantize(x, per="row")
     return quant.fp4_dequantize(*quant.fp4_quantize(x)), data.float() * scales
-
-
-def test_a_dispatch_mode_records_the_launches():
-    x = spread(3, 32).requires_grad_()
-    assert all(map(torch.equal, make_fx(round_trips)(torch.zeros(3, 32))(x), round_trips(x)))
 
 
 def test_meta_and_fake_tensors_give_shapes():

@@ -196,6 +196,11 @@ class StandIn:
         """Every launch that this process has made, recorded or not."""
         return ctypes.c_long.in_dll(self._cuda, "standin_launch_count").value
 
+    @property
+    def allocation_count(self) -> int:
+        """Every allocation that this process has asked of the driver itself."""
+        return ctypes.c_long.in_dll(self._cuda, "standin_allocation_count").value
+
     def set_version(self, version: int) -> None:
         ctypes.c_int.in_dll(self._cuda, "standin_version").value = version
 

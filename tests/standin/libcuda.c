@@ -43,7 +43,7 @@ static size_t journal_size;
 
 /* Python reads and writes these directly. */
 int standin_recording = 1, standin_next_failure, standin_version;
-long standin_launch_count;
+long standin_launch_count, standin_allocation_count;
 
 /* Hands over the launches since the last call, one JSON object a line. The caller frees the text. */
 char *standin_take(void) {
@@ -68,6 +68,7 @@ __attribute__((destructor)) static void save_journal(void) {
 /* Memory is the host's, at addresses that repeat from run to run. */
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
   static _Atomic CUdeviceptr next = 0x200000000000;
+  standin_allocation_count++;
   size = (size / 4096 + 1) * 4096;
   void *place = (void *)(*address = (next += size) - size);
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
