@@ -65,12 +65,21 @@ def test_configs_that_break_the_compiler_are_skipped(standin, warnings_logged):
 
 @pytest.mark.versions
 def test_when_none_is_left_the_error_lists_each_reason(standin):
-    with ferrule.settings(compile_deadline=4), pytest.raises(ferrule.FerruleError) as caught:
-        tune(standin, ABORTS, RAISES, ASSERTS, HANGS)
+    with pytest.raises(ferrule.FerruleError) as caught:
+        tune(standin, ABORTS, RAISES, ASSERTS)
     head, *lines, _ = str(caught.value).splitlines()
-    assert head == "fragile: none of its 4 configs can be used."
-    reasons = ["died of SIGKILL", "out of sorts", "not this size", "deadline of 4 s (compile_deadline)"]
+    assert head == "fragile: none of its 3 configs can be used."
+    reasons = ["died of SIGKILL", "out of sorts", "not this size"]
     assert [reason for reason, line in zip(reasons, lines, strict=True) if reason in line] == reasons
+
+
+@pytest.mark.versions
+def test_a_compile_that_hangs_ends_at_the_deadline(standin):
+    """On a busy machine the other config may pass the deadline too."""
+    reason = r"BLOCK=64.*deadline of 0.5 s \(compile_deadline\)"
+    with ferrule.settings(compile_deadline=0.5), pytest.raises(ferrule.FerruleError, match=reason):
+        tune(standin, HANGS, RAISES)
+    assert winner(tune(standin, 16, 32)) == 32
 
 
 def test_a_killed_server_is_replaced(only_workers_compile):

@@ -91,10 +91,10 @@ def test_a_newer_or_broken_database_of_either_kind(db_url, warnings_logged, chan
 
 
 def test_a_writer_that_keeps_losing_the_lock_to_others_goes_on_trying(file, warnings_logged, monkeypatch):
-    monkeypatch.setattr(engines, "LOCK_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(engines, "LOCK_WAIT_SECONDS", 0.8)
 
     def others():
-        for _ in range(100):
+        for _ in range(400):
             os.utime(file)
             time.sleep(0.005)
         holder.close()

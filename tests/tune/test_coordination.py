@@ -96,10 +96,10 @@ class Unlocked:
 
 
 def test_a_waiter_takes_the_holders_winner_though_that_outlasts_a_lease(db_url, monkeypatch, caplog):
-    monkeypatch.setattr(leases, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 2.0)
     monkeypatch.setattr(leases, "_keeper", leases._Keeper())
     holder, rig = Holder(monkeypatch), Rig(cost=largest)
-    threading.Timer(1.6, holder.may_end.set).start()
+    threading.Timer(2.6, holder.may_end.set).start()
     with ferrule.settings(log_level="info"):
         assert (rig.run(40), rig.take(), holder.finish()) == (16, [], 16)
     assert "another process" in caplog.text

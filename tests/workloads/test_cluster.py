@@ -53,8 +53,10 @@ def cluster(lacking, tmp_path, monkeypatch, pytestconfig):
 
 
 @pytest.mark.services
-def test_each_model_gets_every_key_and_a_lost_worker_loses_nothing(cluster, recording, file, tmp_path, cache_dir):
-    workload = Gated(recording, tmp_path, keys=3, free=0)
+def test_each_model_gets_every_key_and_a_lost_worker_loses_nothing(
+    cluster, recording, file, tmp_path, cache_dir, monkeypatch
+):
+    workload = Gated(recording, tmp_path, monkeypatch, keys=3, free=0)
     command = [sys.executable, "-m", "ferrule", "tune", "--ray", file]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:

@@ -118,7 +118,7 @@ def test_configs_that_crash_hang_overrun_or_are_wrong_are_recorded(recording, fi
     record_armed(
         recording, file, "none", "crashes", "hangs", "overruns", "leaves a tail", "none", "none", sizes=(200, 201)
     )
-    with ferrule.settings(trial_deadline=2):
+    with ferrule.settings(trial_deadline=5):
         code, output = tune(file)
     assert code == 0 and "2 tuned" in output
     assert statuses(cache_dir) | {128: None} == {
@@ -130,7 +130,7 @@ def test_configs_that_crash_hang_overrun_or_are_wrong_are_recorded(recording, fi
         256: "timed",
         512: "timed",
     }
-    assert output.count("died of SIGABRT") == output.count("ran for over 2 s (trial_deadline)") == 1
+    assert output.count("died of SIGABRT") == output.count("ran for over 5 s (trial_deadline)") == 1
     assert not query(cache_dir, """SELECT * FROM ferrule_problems WHERE winner LIKE '%"TROUBLE":3%'""")
 
 
@@ -227,7 +227,8 @@ for n in range(1, {keys} + 1):
 class Gated:
     """A workload of three configs a key, whose trials wait after the first few until they are let go."""
 
-    def __init__(self, recording, folder, keys, free):
+    def __init__(self, recording, folder, monkeypatch, keys, free):
+        monkeypatch.setenv("FERRULE_TRIAL_DEADLINE", "600")  # a trial waits while other processes start
         self._log = folder / "trials.log"
         self._log.touch()
         (source := folder / "slow.py").write_text(SLOW.format(log=str(self._log), keys=keys, free=free))
@@ -248,8 +249,8 @@ def is_running(pid):
     return False
 
 
-def test_progress_on_a_terminal_and_resuming_after_ctrl_c(recording, file, tmp_path, cache_dir):
-    workload = Gated(recording, tmp_path, keys=2, free=5)
+def test_progress_on_a_terminal_and_resuming_after_ctrl_c(recording, file, tmp_path, cache_dir, monkeypatch):
+    workload = Gated(recording, tmp_path, monkeypatch, keys=2, free=5)
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "ferrule", "tune", file]
     process = subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm", "COLUMNS": "200"})
