@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -14,7 +15,18 @@ from ferrule import log
 pytest_plugins = ["tests.standin.plugin", "tests.services"]
 
 
+def _with_room(function):
+    return function()
+
+
+# CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a recursion crosses an edge, as Triton's
+# front end does all the time. A frame of 1 MB gets a chunk of 2 MB, and the rest holds every frame beneath it.
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=1 << 17)
+
+
 def pytest_collection_modifyitems(items):
+    for item in items:
+        item.runtest = functools.partial(_with_room, item.runtest)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

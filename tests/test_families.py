@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import triton
 
 import ferrule
 from ferrule import ops
@@ -65,6 +66,7 @@ def test_tuned_tiles_and_a_graphs_table_state_their_fp_fusion():
 
 
 @pytest.mark.versions
+@pytest.mark.skipif(not hasattr(triton._utils, "FP_FUSION_DEFAULT_WARNING"), reason="this Triton has no such warning")
 def test_exporting_and_launching_print_no_warning_about_fp_fusion(run_python, tmp_path, monkeypatch):
     program = """
         import sys, torch, ferrule

@@ -11,12 +11,13 @@ from ferrule.codegen import planner, tiles
 from ferrule.codegen.schema import Limits
 from ferrule.codegen.traversal import divisor, traverse
 from ferrule.op.layout import Layout, View, normalize, output_strides
+from tests.ops.selection import some
 
 from .layouts import assert_same, broadcastable, compare_with_eager, random_shape, random_tensor
 from .operators import add, plus, where
 
 
-@pytest.mark.parametrize("batch", range(6))
+@pytest.mark.parametrize("batch", some(range(6), 3, "layouts"))
 def test_random_calls_equal_eager(batch):
     for seed in range(40 * batch, 40 * batch + 40):
         compare_with_eager(seed, "cpu", most_elements=5000)

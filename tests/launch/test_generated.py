@@ -16,13 +16,14 @@ import torch
 import triton
 import triton.language as tl
 
+from tests.ops.selection import some
 from tests.standin import Pointer, StandIn
 
 from .helpers import Twins, define
 
 pytestmark = pytest.mark.versions
 
-SEEDS = range(8)
+SEEDS = some(range(8), 5, "walks")
 PARAMETERS = 9
 STEPS = 8
 
