@@ -210,6 +210,7 @@ def native_layer_norm_backward(
 ) -> Any:
     shape, tensors = tuple(normalized_shape), (input, grad_out, mean, rstd)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (*tensors, weight)):
+        _check_backward("native_layer_norm_backward", *tensors, weight, shape)  # ATen would read out of bounds
         return torch.ops.aten.native_layer_norm_backward(grad_out, input, shape, mean, rstd, weight, bias, output_mask)
     wanted = {at: each for at, each in ((1, weight), (2, bias)) if output_mask[at] and each is not None}
     if output_mask[0] and wanted and _takes_one_pass(_layer_at_once, (*tensors, weight), shape):
