@@ -44,6 +44,8 @@ def test_a_position_past_the_table_is_nan(backend):
     x, table = torch.ones(2, 3, 4), torch.tensor([[1.0, 1, 0, 0]])
     q, _ = attention.apply_rope_with_cos_sin_cache(torch.tensor([0, 1]), x, x, 4, table, backend=backend)
     assert torch.equal(q[0], x[0]) and q[1].isnan().all()
+    q, _ = attention.apply_rope_with_cos_sin_cache(torch.tensor([0, 1]), x, x, 4, table[:0], backend=backend)
+    assert q.isnan().all()
 
 
 @BOTH

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrule
 from ferrule import attention, ops, quant
+from ferrule.gemm.grouped_wgrad import grouped_wgrad
 from ferrule.launch.launcher import Launcher
 from ferrule.ops.table import TABLE
 from tests.bundles.cases import planned_wrapper
@@ -63,6 +64,11 @@ _QUERY, _PAGES, _POSITIONS = (1, 4, 32), (2, 2, 4, 2, 32), ints(5, 0, 2)
 _SELF_CONTAINED = {
     "matmul": (_matmul, _floats(3)),
     "matmul, out=": (lambda a, b, out: ferrule.matmul(a, b, out=out), _floats((2, 3))),
+    "the weight gradient of groups": (lambda x, y, offsets: grouped_wgrad(x, y, offsets, x.dtype), [ints(1, 3)]),
+    "linear_cross_entropy": (
+        lambda x, w, b, target: ops.linear_cross_entropy(x, w, target, bias=b),
+        [_POSITIONS.long()],
+    ),
     "fp4": (_fp4, []),
     "fp8": (lambda x: quant.fp8_quantize(x, per="row"), []),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5), []),

@@ -13,6 +13,7 @@ from ferrule.errors import CompileError
 from ferrule.ops.table import TABLE
 from tests.codegen.rows.conftest import tiny_tiles  # noqa: F401
 from tests.launch.helpers import library_calls, python_calls
+from tests.op.test_cuda_graphs import Runtime
 from tests.routing.scenarios import both
 
 from . import rows, samples
@@ -172,7 +173,8 @@ def test_it_compiles_for_a_gpu(gpu, name):
         calls = samples.made_up(entry, dtype)[:1] if "backward" in name else []
         for call in calls or some(rows.along_rows(name, torch.ones(3, 512, dtype=dtype)), 1, name):
             try:
-                call.map(gpu.to_gpu)(entry.function)
+                with Runtime(gpu):
+                    call.map(gpu.to_gpu)(entry.function)
             except CompileError:
                 raise
             except FerruleError:

@@ -20,6 +20,7 @@ from ferrule.kernel.decorators import jit
 from ferrule.op.autograd import Backward, is_tracked, overwrite
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
+from ferrule.symbolic.symbols import pinned
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -99,7 +100,8 @@ def _by_kernel(
 def _rows(cache: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
     """NaN for a position that the cache lacks."""
     held = (places >= 0) & (places < len(cache))
-    return torch.where(held[:, None], cache[places * held], math.nan)
+    rows = cache[places * held] if len(cache) else cache.new_empty(len(places), cache.shape[1])
+    return torch.where(held[:, None], rows, math.nan)
 
 
 @_rotate.register("torch")
@@ -167,7 +169,7 @@ def _apply(q: Any, k: Any, places: torch.Tensor, cache: Any, how: _Rotary, in_pl
 
 def _at_positions(q: Any, k: Any, pos_ids: Any, options: tuple[Any, ...], in_place: bool, backend: str) -> Pair:
     rotary_dim, interleave, rope_scale, rope_theta = options
-    dims = tensor_checks.floats("q", q, 3).shape[2]
+    dims = pinned("the head dim", tensor_checks.floats("q", q, 3).shape[2])
     dims = whole_number("rotary_dim", dims if rotary_dim is None else rotary_dim, 2, min(dims, _MAX_DIMS))
     how = _Rotary(dims, bool(interleave), positive("rope_scale", rope_scale), positive("rope_theta", rope_theta))
     places = tensor_checks.integers("pos_ids", pos_ids, q.shape[0], q.device)
@@ -194,7 +196,10 @@ def _from_cache(
     tensor_checks.expect(
         "cos_sin_cache", tensor_checks.tensor("cos_sin_cache", cache, 2), cache.shape, torch.float32, query.device
     )
-    how = _Rotary(whole_number("The width of cos_sin_cache", cache.shape[1], 2, min(size, _MAX_DIMS)), not is_neox)
+    how = _Rotary(
+        whole_number("The width of cos_sin_cache", pinned("the rotary dim", cache.shape[1]), 2, min(size, _MAX_DIMS)),
+        not is_neox,
+    )
     places = tensor_checks.integers("positions", places, query.shape[0], query.device)
     q, k = _apply(heads[0], heads[1], places, cache.contiguous(), how, in_place, backend)
     return q.reshape(query.shape), k.reshape(key.shape)

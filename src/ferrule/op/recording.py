@@ -16,7 +16,7 @@ from ferrule.launch.plans import LaunchPlan, Program, Value
 from ferrule.symbolic.expressions import Node, Values, apply, constant, evaluate, negation, variable
 from ferrule.symbolic.proxies import SymbolicTensor, unsupported
 from ferrule.symbolic.symbols import Symbol, is_symbol, mapped
-from ferrule.symbolic.trace import Inexpressible, Trace
+from ferrule.symbolic.trace import Inexpressible, Trace, active
 
 
 class Recording(Trace):
@@ -68,6 +68,11 @@ class Recording(Trace):
         value = node.kind(self._value(node))
         self.holds(apply("equal", node, constant(value)))
         return value
+
+
+def is_exporting() -> bool:
+    """Whether the thread's trace is an export's, which follows every branch, and so must meet few."""
+    return not isinstance(active(), Recording | None)
 
 
 class _WithoutTensors(TorchFunctionMode):

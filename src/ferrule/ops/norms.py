@@ -15,6 +15,7 @@ from ferrule.codegen.rows.persistent import PersistentReduction
 from ferrule.codegen.rows.within_blocks import row_sum
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.op.autograd import is_tracked
+from ferrule.op.recording import is_exporting
 from ferrule.op.sharding import is_dtensor
 from ferrule.ops import combines
 from ferrule.ops.combines import add, average
@@ -169,7 +170,7 @@ def _takes_one_pass(operator: PersistentReduction, tensors: Sequence[Any], shape
         return False  # the separate kernels name what is wrong
     if torch.compiler.is_dynamo_compiling() or is_tracked(tensors) or any(map(is_dtensor, tensors)) or not input.ndim:
         return False
-    if current().batch_invariant or (input.is_cpu and current().cpu_backend != "interpreter"):
+    if is_exporting() or current().batch_invariant or (input.is_cpu and current().cpu_backend != "interpreter"):
         return False
     return bool((input.numel() > 0) & (math.prod(shape) <= operator.longest) & (input.stride(-1) == 1))
 

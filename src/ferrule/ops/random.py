@@ -80,6 +80,7 @@ def _like(name: str, kernel: Function) -> Function:
         return result.requires_grad_() if requires_grad else result
 
     draw.__name__ = draw.__qualname__ = name
+    draw.__code__ = draw.__code__.replace(co_name=name, co_qualname=name)  # for tracebacks and an export's errors
     return draw
 
 

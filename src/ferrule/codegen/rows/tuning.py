@@ -5,9 +5,8 @@ from typing import Any
 
 from ferrule.codegen.rows.emit import RowSpec
 from ferrule.kernel.decorators import autotune
-from ferrule.op.recording import Recording
+from ferrule.op.recording import is_exporting
 from ferrule.settings import current
-from ferrule.symbolic.trace import active
 from ferrule.triton_api import Config, JITFunction
 
 # In smaller problems, a few percent of the time would never repay the compiles.
@@ -18,7 +17,7 @@ PATIENCE = 200
 def patience() -> int | None:
     """The launches before a kernel is tuned, or None if the rule's tile stays."""
     settings = current()
-    if settings.batch_invariant or (active() and not isinstance(active(), Recording)):  # an export
+    if settings.batch_invariant or is_exporting():
         return None
     return 0 if settings.tune_generated else PATIENCE if settings.mode in ("tune", "background") else None
 
