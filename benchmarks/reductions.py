@@ -13,6 +13,7 @@ from benchmarks import indexing, losses, norm_backwards, optimizer, peers, rando
 from benchmarks.device import compiled, device_medians, floor_us, summary
 from benchmarks.host import burst_medians
 from benchmarks.session import Session
+from ferrule.codegen.rows import tuning
 
 
 class Case(NamedTuple):
@@ -94,7 +95,9 @@ def _contenders(session: Session, case: Case, x: torch.Tensor, others: tuple[str
     """Those whose result is right."""
     eager, ours = case.bound_to(torch), case.bound_to(ferrule.ops)
     expected = eager(x.double())
-    for _ in range(2):  # The second call takes the path that is timed.
+    for _ in range(tuning.PATIENCE):  # A problem that recurs is tuned, and that must not happen while it is timed.
+        ours(x)
+    for _ in range(2):
         _check(result := ours(x), expected, slack=1)
         result.fill_(-1)
         del result

@@ -54,6 +54,42 @@ def test_a_weights_gradient_is_laid_out_as_the_weight(transposed):
         assert torch.autograd.grad(y.sum(), b)[0].is_contiguous()
 
 
+def test_numbers_and_tensors_stand_for_each_other_as_in_a_kernel():
+    a, b = leaves((3, 8), (8, 4))
+    found = matmul(a, b, epilogue=ops.maximum, operands=(0.25,))
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), a) for y in (found, (a @ b).clamp(min=0.25))))
+    level = torch.zeros(4)
+    torch.testing.assert_close(matmul(a, b, epilogue=ops.threshold, operands=(level, level)), (a @ b).relu())
+    with pytest.raises(FerruleError, match=r"relu takes 0 operand\(s\), not 1"):
+        matmul(a, b, prologue=ops.relu, prologue_operands=(1.0,))
+
+
+def test_rows_of_no_group_reach_no_gradient():
+    a, b, gain, scale = leaves((6, 8), (2, 8, 4), (8,), ())
+    padded = a.detach().index_fill(0, torch.tensor([4, 5]), torch.nan)
+    for options, leaf in [({"scale_a": scale}, scale), ({"prologue": ops.mul, "prologue_operands": (gain,)}, gain)]:
+        results = (matmul(x, b, offsets=torch.tensor([1, 4]), **options) for x in (padded, a[:4]))
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in results))
+
+
+def test_a_graph_with_a_prologue_or_a_norms_backward_serves_any_number_of_rows():
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return matmul(x, b.detach(), prologue=ops.neg)
+
+    def of_some_rows(x):
+        return ops.rms_norm(x[x[:, 0] > 0], (8,), gain).sum()
+
+    x, b, gain = leaves((20, 8), (8, 4), (8,))
+    with ferrule.settings(cpu_backend="interpreter"):
+        program = torch.export.export(
+            Layer(), (torch.ones(3, 8),), dynamic_shapes=[{0: torch.export.Dim("rows", max=99)}]
+        )
+        torch.testing.assert_close(program.module()(x.detach()), -x @ b)
+        compiled = torch.compile(of_some_rows, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(*(torch.autograd.grad(f(x), (x, gain)) for f in (compiled, of_some_rows)))
+
+
 def test_second_derivatives():
     def penalty(function):
         a, b = leaves((3, 8), (8, 4))

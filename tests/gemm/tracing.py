@@ -13,8 +13,8 @@ def check_compiled(bench, backend):
     activate, mix = ferrule.pointwise(silu), ferrule.pointwise(gated)
 
     def layer(x, gate):
-        norm = {"prologue": ferrule.ops.rms_norm, "prologue_operands": (gain, 1e-6)}
-        hidden = ferrule.matmul(x, weight.T, bias=bias, epilogue=activate, **norm)
+        scaled = {"prologue": ferrule.ops.mul, "prologue_operands": (gain,)}
+        hidden = ferrule.matmul(x, weight.T, bias=bias, epilogue=activate, **scaled)
         out = torch.empty_like(gate)
         ferrule.matmul(hidden * 2, other, epilogue=mix, operands=(gate, gate > 0, gate, 0.5, "relu"), out=out)
         return out + 1

@@ -101,6 +101,12 @@ def test_a_build_machine_compiles_the_winners_of_the_targets_devices(standin, re
         assert program(standin) == launches
 
 
+def test_kernels_that_started_early_are_compiled_plainly_for_an_older_gpu(gpu, recording, file):
+    with recording():
+        ferrule.ops.neg(gpu.tensor(64))
+    assert ferrule.warm(file, target="sm_80").binaries == 1
+
+
 def test_it_loads_what_frozen_mode_picks_whatever_is_stored(standin, recording, tmp_path, loads):
     def fitting(configs, arguments, **_):
         return [config for config in configs if config.kwargs["BLOCK"] <= max(16, arguments["n"])]

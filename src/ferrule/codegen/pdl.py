@@ -5,11 +5,14 @@ can neither read too soon nor overwrite too soon. It does not release its own su
 kernel may read its weights or page tables before it waits.
 """
 
+from collections.abc import Container
 from typing import Any
 
 import torch
 
 from ferrule.hardware import properties
+
+_EARLY = {"PDL": True, "launch_pdl": True}
 
 
 def is_supported(device: torch.device) -> bool:
@@ -18,4 +21,11 @@ def is_supported(device: torch.device) -> bool:
 
 def options(device: torch.device) -> dict[str, Any]:
     """The keywords of a launch that starts early where it can."""
-    return {"PDL": True, "launch_pdl": True} if is_supported(device) else {}
+    return dict(_EARLY) if is_supported(device) else {}
+
+
+def adapted(keywords: dict[str, Any], features: Container[str]) -> dict[str, Any]:
+    """A recorded launch's keywords, as they would be on a GPU with these features."""
+    if "pdl" in features or any(keywords.get(name) is not True for name in _EARLY):
+        return keywords
+    return {name: value for name, value in keywords.items() if name not in _EARLY}

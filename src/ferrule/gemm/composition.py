@@ -35,7 +35,9 @@ def _as_fused(prologue: Any, operands: Sequence[Any], a: torch.Tensor) -> tuple[
             raise ArgumentError(f"matmul: the prologue rms_norm takes a weight and eps, not {len(operands)} operands.")
         weight, eps = (*operands, None, None)[:2]
         suits = weight is None or getattr(weight, "shape", None) == a.shape[-1:]
-        if not suits or eps is None or a.dtype == torch.float16:  # a * weight could overflow fp16, before the division
+        if (
+            not suits or type(eps) is not float or a.dtype == torch.float16
+        ):  # a * weight could overflow fp16, before the division
             return None
         function, operands = rms_weighted, (1.0 if weight is None else weight, eps)
     elif (function := scalar_function(functors.jit_function(prologue))) is None:
@@ -54,7 +56,16 @@ def _gains_from_fusion(a: torch.Tensor, options: GemmOptions, values: Sequence[A
         return False
     if active() or is_any_autocast_enabled() or is_tracked(values) or any(map(is_dtensor, values)):
         return False
-    return bool(math.prod(a.shape[:-1]) <= MOST_FUSED_ROWS)
+    if isinstance(is_few := math.prod(a.shape[:-1]) <= MOST_FUSED_ROWS, bool):
+        return is_few
+    from ferrule.torch_api.symbolic import statically_known_true
+
+    return statically_known_true(is_few)  # a guard would tie a graph with dynamic sizes to few rows, or to many
+
+
+def _in_groups(x: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """With zeros in the rows past the last offset."""
+    return torch.where(torch.arange(x.shape[0], device=x.device)[:, None] < offsets[-1], x, 0)
 
 
 def _with_prologue(
@@ -85,9 +96,7 @@ def _with_differentiable_epilogue(matmul: Any, epilogue: Any, options: GemmOptio
     accumulator = matmul.multiply(None, None, plain, inputs[: len(FIXED_INPUTS)], None)
     operands = [x.float() if getattr(x, "dtype", None) in FLOATS else x for x in inputs[len(FIXED_INPUTS) :]]
     result = functors.run_alone(epilogue, accumulator, operands).to(dtype)
-    if (offsets := inputs[_OFFSETS]) is None:
-        return result
-    return torch.where(torch.arange(result.shape[0], device=result.device)[:, None] < offsets[-1], result, 0)
+    return result if inputs[_OFFSETS] is None else _in_groups(result, inputs[_OFFSETS])
 
 
 def multiply(
@@ -95,6 +104,10 @@ def multiply(
 ) -> Any:
     """`matmul` is the operator's definition, and `operands` are the prologue's."""
     if prologue is not None:
+        if inputs[_OFFSETS] is not None and is_tracked(operands):
+            # Rows of no group may hold anything, and must not reach the operands' gradients.
+            matmul.result_dtype(functors.jit_function(epilogue), GemmOptions(*options), inputs)
+            inputs = _in_groups(inputs[0], inputs[_OFFSETS]), *inputs[1:]
         prologue, inputs = _with_prologue(prologue, operands, GemmOptions(*options), inputs)
     if out is None and _has_backward(epilogue) and is_tracked(inputs):
         return _with_differentiable_epilogue(matmul, epilogue, GemmOptions(*options), inputs)

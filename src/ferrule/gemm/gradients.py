@@ -102,7 +102,8 @@ class _Gradients:
         return found.squeeze(-1) if self._b_is_vector else found
 
     def scale_a(self) -> torch.Tensor:
-        return (self._of_scaled_a * self._a.float()).sum(-1, keepdim=True)
+        """The first factor is 0 in a row of no group, where a may hold anything."""
+        return torch.where(self._of_scaled_a == 0, 0, self._of_scaled_a * self._a.float()).sum(-1, keepdim=True)
 
     def scale_b(self) -> torch.Tensor:
         return (self._of_scaled_b * self._b.float()).sum(-2, keepdim=True)

@@ -172,7 +172,12 @@ def _takes_one_pass(operator: PersistentReduction, tensors: Sequence[Any], shape
         return False
     if is_exporting() or current().batch_invariant or (input.is_cpu and current().cpu_backend != "interpreter"):
         return False
-    return bool((input.numel() > 0) & (math.prod(shape) <= operator.longest) & (input.stride(-1) == 1))
+    fits = (input.numel() > 0) & (math.prod(shape) <= operator.longest) & (input.stride(-1) == 1)
+    if not isinstance(fits, torch.SymBool):
+        return bool(fits)
+    from ferrule.torch_api.symbolic import guard_or_false
+
+    return guard_or_false(fits)  # the number of rows may depend on data
 
 
 def _backward_kernels(name: str, sums: tuple[Any, Any, Any], finalize: Any, then: Any, outputs: str) -> list[Function]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ferrule import log
+from ferrule.codegen import pdl
 from ferrule.compiler.compilation import Compilation
 from ferrule.errors import ArgumentError, DeviceError, summarize
 from ferrule.hardware import properties
@@ -74,6 +75,7 @@ class _Warmer:
         self._where, self._all_configs = where, all_configs
         target = where.target if isinstance(where, Device) else where
         self._grid_limits = Device(0, "", target).grid_limits
+        self._features = properties.device(where).features
         self._compiler = compiler_build(target)  # which covers the architecture
         self._stored_models = [] if isinstance(where, Device) else current_store().devices(self._compiler)
         self._families: dict[Family, FamilyCache] = {}
@@ -125,7 +127,8 @@ class _Warmer:
             try:
                 if setting and setting.grid:
                     checked_grid(job.replay.variant.kernel, setting.grid, self._grid_limits)
-                request = make_request(job.replay.fn, *job.replay.lowered(setting), self._where)
+                args, kwargs = job.replay.lowered(setting)
+                request = make_request(job.replay.fn, args, pdl.adapted(kwargs, self._features), self._where)
                 if not request.in_memory() and not request.on_disk():
                     self.compiled.add(request.disk_key)
                 job.compilation = Compilation(request)

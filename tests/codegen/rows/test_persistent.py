@@ -52,6 +52,13 @@ def test_a_norms_backward_reads_its_rows_once_and_adds_no_floats_atomically():
     assert "cp.async.cg" in ptx and accesses(ptx, "st")[1] == 0 and not re.search(r"\b(atom|red)\.", ptx)
 
 
+def test_float64_rows_beside_a_float32_weight_compile():
+    x, rstd = empty(64, 64, dtype=torch.float64), empty(64, 1, dtype=torch.float64)
+    with collecting("sm_90") as launches:
+        ops._fused_rms_norm_backward(x, x, [64], rstd, empty(64, dtype=torch.float32), [True, True])
+    assert "add.f64" in launches[0].compile("sm_90").asm["ptx"].replace(".rn", "")
+
+
 def test_what_takes_separate_kernels():
     others = backward_launches(8200), backward_launches(64, (True, False)), backward_launches(64, batch_invariant=True)
     assert not any(launch.kernel.fn.__name__.endswith("mixed") for launches in others for launch in launches)

@@ -90,7 +90,7 @@ class _Writer(OffsetWriter):
     def _write(self, index: int) -> str:
         domain, output, tensor = self._domains[index], self._spec.outputs[index], len(self._tensors) + index
         if domain == "columns":
-            return f"total{index} += tl.where(mask, results[{index}], 0)"
+            return f"total{index} += tl.where(mask, results[{index}], 0).to(total{index}.dtype)"
         if domain == "elements":
             place = f"{self.offsets(tensor, vectors=True)}, mask"
         elif domain == "rows":
@@ -186,8 +186,9 @@ class PersistentReduction:
             most = resident * planner.processors_of(device)
             programs = select(programs > most, most, programs)
             sums = {at: each for at, each in enumerate(outputs) if self._domains[at] == "columns"}
+            is_wide = any(each.dtype == torch.float64 for each in (*tensors, *outputs))
             for at, each in sums.items():
-                written[at] = each.new_empty((programs, length), dtype=torch.promote_types(each.dtype, torch.float32))
+                written[at] = each.new_empty((programs, length), dtype=torch.float64 if is_wide else torch.float32)
         spec = _Spec(tuple(map(_parameter, inputs)), tuple(map(_parameter, written)), form, tuple(numbers))
         options = {"enable_fp_fusion": True, **pdl.options(device)}
         arguments = *map(fp8_as_bytes, (*inputs, *written)), *numbers.values(), tile.rows, tile.block, stages
