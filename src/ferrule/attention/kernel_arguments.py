@@ -12,7 +12,7 @@ from ferrule.attention.online_softmax import FP_FUSION, padded
 from ferrule.attention.plan_table import Frame, pages_at
 from ferrule.attention.problem import FP8_DTYPES, Problem
 from ferrule.attention.tensor_checks import Style
-from ferrule.codegen.dtypes import short_name
+from ferrule.codegen.dtypes import as_bytes, short_name
 from ferrule.errors import ArgumentError
 from ferrule.hardware.properties import Properties
 from ferrule.launch.plans import LaunchPlan
@@ -72,13 +72,13 @@ def add_launches(
     q, q_rest, k, v, *others = operands
     partials, table, _ = held
     overlap = _pdl_options(style, device)
-    as_bytes = problem.kv_dtype in FP8_DTYPES and not reads_fp8_itself(device)
+    takes_bytes = problem.kv_dtype in FP8_DTYPES and not reads_fp8_itself(device)
     lse_scale = 0.0 if lse_strides is None else 1 / LOG2_E if style.natural_lse else 1.0
     programs = frame.work_items * problem.kv_heads
     page_ids_at = pages_at(problem, frame)
     stats_at = frame.slots * problem.kv_heads * frame.tile_rows * problem.value_dim
     output = OutputLayout._make((*geometry.out, *(lse_strides or (0, 0)), lse_scale, stats_at, frame.tile_rows))
-    unit, fp8 = geometry.unit, short_name(problem.kv_dtype) if as_bytes else ""
+    unit, fp8 = geometry.unit, short_name(problem.kv_dtype) if takes_bytes else ""
 
     # The tuples come before the numbers, whose part of the cache key a launch plan computes only once.
     fixed = (
@@ -92,7 +92,7 @@ def add_launches(
         *(bool(overlap), frame.machine.rows),
     )
     options = {**overlap, **FP_FUSION}
-    if as_bytes:
+    if takes_bytes:
         k, v = plan.call(as_bytes, k), v if geometry.joined else plan.call(as_bytes, v)
     if backend == "hopper":
         attend, programs = kernel_configs.hopper_kernel(), min(programs, frame.machine.width)
