@@ -172,7 +172,8 @@ def check_backward_twice(device, dtype):
     for factor, retains in (1, True), (4, True), (-2, False):
         found = torch.autograd.grad(loss * factor, tensors, retain_graph=retains)
         assert_close(list(found), [each * factor for each in expected], rtol=0, atol=0)
-        torch._foreach_zero_([each.detach() for each in found])
+        assert not any(each.requires_grad for each in found)
+        torch._foreach_zero_(found)
 
 
 def check_group_norm(seed, device, shape=None, groups=None):

@@ -1,6 +1,7 @@
 """What OpInfo's samples do not reach in cross_entropy, linear_cross_entropy and group_norm."""
 
 import contextlib
+import functools
 import itertools
 import re
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ferrule
 from ferrule import FerruleError, ops
@@ -172,6 +174,14 @@ def test_second_derivatives_and_those_of_probabilities():
 @pytest.mark.usefixtures("either_back_end")
 def test_backward_twice():
     losses.check_backward_twice("cpu", BF16)
+
+
+def test_selective_checkpointing_may_keep_a_loss():
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.ferrule.call.default])
+    x = torch.linspace(-2, 2, 20).view(4, 5)
+    for ours, theirs in _both_losses(torch.tensor([0, 4, -100, 1])):
+        kept = functools.partial(checkpoint, ours, use_reentrant=False, context_fn=contexts)
+        assert_close(with_gradients(kept, [x]), with_gradients(theirs, [x]))
 
 
 @pytest.mark.parametrize(

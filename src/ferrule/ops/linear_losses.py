@@ -19,7 +19,7 @@ from ferrule.op.inference import New
 from ferrule.op.modes import is_plain_call
 from ferrule.ops import logit_chunks, losses
 from ferrule.ops.arithmetic import mul
-from ferrule.ops.elementwise import FLOATS, as_new, derivative_of
+from ferrule.ops.elementwise import FLOATS, derivative_of
 from ferrule.ops.loss_kernels import Criterion
 from ferrule.quant.reference import serves
 from ferrule.torch_api.autograd import retains_graph
@@ -59,7 +59,7 @@ def _times(gradient: Tensor, factor: Tensor) -> Any:
         return gradient.to(factor.dtype) * factor
     if factor.ndim or retains_graph() or not is_plain_call([gradient, factor]):
         return mul(gradient, factor)
-    return _RESCALE([gradient], factor)[0]
+    return _RESCALE([gradient.detach()], factor)[0]  # as a saved output, it has the forward's grad_fn
 
 
 def _in_torch(input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *arguments: Any) -> Tensor:
@@ -170,4 +170,4 @@ def linear_cross_entropy(
     loss = New(leading if reduction == "none" else (), dtype or losses.loss_dtype(logits_dtype, target, class_weight))
     early = _early_gradients(input, weight, bias, logits_dtype, criterion)
     outputs = [loss, peak, log, mass, peak, New((), peak.dtype), *early]
-    return as_new(_FORWARD(outputs, input, weight, bias, logits_dtype, *criterion)[0])
+    return losses.loss_of(_FORWARD(outputs, input, weight, bias, logits_dtype, *criterion))

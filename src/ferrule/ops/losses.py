@@ -12,6 +12,7 @@ from ferrule.errors import ArgumentError, DimensionError, OperandError, Unsuppor
 from ferrule.op.autograd import Backward
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
+from ferrule.op.modes import is_plain_call
 from ferrule.ops.class_indices import put
 from ferrule.ops.elementwise import FLOATS, as_new, derivative_of
 from ferrule.ops.groups import Group
@@ -92,6 +93,11 @@ def row_outputs(logits: torch.dtype, criterion: Criterion) -> list[New]:
     batch, _, positions = criterion.target.shape
     rows = New((batch, 1, positions), torch.promote_types(logits, torch.float32))
     return [rows, rows, rows if criterion.is_soft else New((0,), rows.dtype)]
+
+
+def loss_of(outputs: Sequence[Tensor]) -> Tensor:
+    """At version 0, unless a dispatch mode has seen it. Selective checkpointing takes any new version for a write."""
+    return as_new(outputs[0]) if not torch.compiler.is_compiling() and is_plain_call(outputs[:1]) else outputs[0]
 
 
 def loss_in_torch(logits: Tensor, *arguments: Any) -> Tensor:
@@ -180,4 +186,4 @@ def cross_entropy(
     shape = (*input.shape[:axis], *input.shape[axis + 1 :]) if reduction == "none" else ()
     outputs = [New(shape, loss_dtype(input.dtype, target, weight)), *row_outputs(input.dtype, criterion)]
     logits = input.reshape(target.shape[0], input.shape[axis], target.shape[2])
-    return as_new(_FORWARD(outputs, logits, *criterion)[0])
+    return loss_of(_FORWARD(outputs, logits, *criterion))
