@@ -142,6 +142,18 @@ def test_one_compiled_graph_serves_any_number_of_indices():
             assert_close(with_gradients(compiled, args, {}), with_gradients(_block, (_PyTorch(), *args), {}))
 
 
+def test_one_compiled_graph_serves_any_amounts_of_padding():
+    def program(library, x):
+        return library.pad(library.pad(x, (0, 16 - x.shape[1]), value=2.0), (x.shape[0], 1), "reflect")
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: program(ops, x), backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape, stance in (((3, 5), "default"), ((4, 9), "fail_on_recompile")):
+        x = torch.randn(shape)
+        with torch.compiler.set_stance(stance):
+            assert_close(with_gradients(compiled, (x,), {}), with_gradients(program, (_PyTorch(), x), {}))
+
+
 def test_second_derivatives(backend):
     def second(library):
         weight = torch.linspace(-1, 1, 28, dtype=torch.float64).view(7, 4).requires_grad_()

@@ -115,9 +115,9 @@ def _check_padding(name: str, mode: str, size: int, before: int, after: int) -> 
         raise OperandError(f"{name}: {mode} padding must not {rule}, but is ({before}, {after}) for the size {size}.")
 
 
-def padded(name: str, options: Any, tensor: Strided) -> Addressing:
-    """`options` is the mode and `pad`'s amounts. Circular ones are not negative."""
-    (mode, amounts), shape = options, list(tensor.view.shape)
+def padded(name: str, mode: Bounds, tensor: Strided, *amounts: int) -> Addressing:
+    """As `pad` does. Circular amounts are not negative."""
+    shape = list(tensor.view.shape)
     count, rank = len(amounts) // 2, len(shape)
     if len(amounts) % 2 or count > rank:
         raise OperandError(f"{name}: 'pad' needs two numbers for each of at most {rank} dimensions, not {amounts}.")

@@ -72,6 +72,8 @@ class Indexing:
     strides: Callable[[Ints, Sequence[View]], Ints | None] | None = None  # of a new result, from the input's view
     always_ordered: bool = False  # whether PyTorch's sums are deterministic in every mode
     load_backward: Callable[..., Tensor] | None = None  # in place of `summed`, with its arguments
+    # Whether ints take the place of the indices. A graph can keep each one symbolic, unlike those in the options.
+    takes_amounts: bool = False
 
     def __post_init__(self) -> None:
         leading = [Input("dim", "constant", None, MISSING), Input(self.input_name, "tensor", None, MISSING)]
@@ -83,7 +85,8 @@ class Indexing:
     def _operator(self, kind: str, definition: Any, leading: list[Input], rule: Any) -> Variadic:
         indices, measured = range(len(leading), sys.maxsize), (_INPUT if kind == "load" else _VALUES,)
         backward = Backward(rule, lambda wanted: indices, recordable=True, measured=measured)
-        return Variadic(self.name, f"ops.{self.name}.{kind}", partial(definition, self), leading, "index", backward)
+        listed = Input("index", "constant" if self.takes_amounts else "tensor", None, MISSING)
+        return Variadic(self.name, f"ops.{self.name}.{kind}", partial(definition, self), leading, listed, backward)
 
     def summed(self, options: Any, shape: Sequence[int], values: Tensor, *indices: Tensor) -> Any:
         """Adds the values into zeros."""
@@ -136,15 +139,14 @@ class _Indexed(FixedArity[IndexedCall]):
             raise UnsupportedError(f"{self.name} is not implemented for {input.dtype}. Convert it.")
         if out and out.dtype != input.dtype:
             raise OperandError(f"{self.name}: the output must have the dtype {input.dtype}, not {out.dtype}.")
-        indices = described[self.first_index : -1]
-        addressing = self.rules.address(self.name, values[0], input, *indices)
+        first_index = len(values) - 1 if self.rules.takes_amounts else self.first_index
+        amounts, indices = values[self.first_index : first_index], described[first_index:-1]
+        addressing = self.rules.address(self.name, values[0], input, *amounts, *indices)
         for dim in addressing.dims if indices and input.view.shape else ():
             if input.view.shape[dim] == 0 and 0 not in addressing.shape[addressing.span.start : addressing.span.stop]:
                 raise DimensionError(f"{self.name}: every index is out of range for dimension {dim}, which is empty.")
         outputs = [New(shape_of(addressing), input.dtype)]
-        return IndexedCall(
-            self.name, self.operand_names, values, device, outputs, described, addressing, self.first_index
-        )
+        return IndexedCall(self.name, self.operand_names, values, device, outputs, described, addressing, first_index)
 
     def layouts(self, call: IndexedCall) -> list[New]:
         [new], strides = call.outputs, self.rules.strides
@@ -154,7 +156,7 @@ class _Indexed(FixedArity[IndexedCall]):
         """On the CPU the indices are checked first, since that takes no wait for a device."""
         addressing, sizes = call.addressing, call.tensor(_INPUT).view.shape or (1,)
         if call.device.type == "cpu" and 0 not in addressing.shape:
-            for index, dim in zip(operands[self.first_index : -1], addressing.dims, strict=False):
+            for index, dim in zip(operands[call.first_index : -1], addressing.dims, strict=False):
                 plan.call(indexed_reference.check_range, self.name, index, dim, sizes[dim], addressing.bounds == "wrap")
         super().plan(call, shrink, plan, operands)
 
@@ -173,7 +175,7 @@ class _Load(_Indexed):
         add_transfer(plan, Transfer(shape, [source], store), any_sizes=any_sizes)
 
     def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
-        _, input, other, *indices, out = values
+        (_, input, other, *_, out), indices = values, values[call.first_index : -1]
         out.data.copy_(indexed_reference.load(call.addressing, input, other, indices))
 
 
@@ -213,7 +215,7 @@ class _Store(_Indexed):
             add_scatter(plan, transfer, adds=call.values[_ADDS], always_ordered=ordered, any_sizes=any_sizes)
 
     def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
-        _, input, source, alpha, adds, start, *indices, out = values
+        (_, input, source, alpha, adds, start, *_, out), indices = values, values[call.first_index : -1]
         out, shape = out.data, call.addressing.shape
         if start != "in place":
             out.zero_() if start == "zeros" else out.copy_(input)

@@ -115,7 +115,8 @@ def _stack_backward(grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[in
 
 def _operator(name: str, rule: Rule) -> Variadic:
     backward = Backward(rule, lambda wanted: (), recordable=True, measured=range(1, 1 + _MOST_TENSORS))
-    return Variadic(name, f"ops.{name}", _Join, [Input("dim", "constant", None, MISSING)], "tensors[{}]", backward)
+    dim, tensor = Input("dim", "constant", None, MISSING), Input("tensors[{}]", "tensor", None, MISSING)
+    return Variadic(name, f"ops.{name}", _Join, [dim], tensor, backward)
 
 
 _CAT, _STACK = _operator("cat", _cat_backward), _operator("stack", _stack_backward)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError, suggest
 from ferrule.op.layout import channels_last_strides
@@ -17,30 +17,30 @@ from ferrule.ops.scatter_gather import group
 _MODES = ("constant", "reflect", "replicate", "circular")
 
 
-def _backward(options: Any, shape: Sequence[int], grad: Tensor) -> Any:
-    mode, amounts = options
+def _backward(mode: str, shape: Sequence[int], grad: Tensor, *amounts: Any) -> Any:
     if mode == "constant":
-        return _PAD.load((mode, tuple(-each for each in amounts)), grad, None)
-    return _PAD.summed(options, shape, grad)
+        return _PAD.load(mode, grad, None, *(-each for each in amounts))
+    return _PAD.summed(mode, shape, grad, *amounts)
 
 
-_PAD = Indexing("pad", addressing.padded, strides=channels_last_strides, load_backward=_backward)
+_PAD = Indexing("pad", addressing.padded, strides=channels_last_strides, load_backward=_backward, takes_amounts=True)
 
 
 def _amounts(pad: Sequence[int]) -> tuple[int, ...]:
+    """`operator.index` would specialize a graph on a symbol's value."""
     try:
-        return tuple([operator.index(each) for each in pad])
+        return tuple([each if type(each) in (int, SymInt) else operator.index(each) for each in pad])
     except TypeError:
         raise ArgumentError(f"pad: 'pad' must be a sequence of whole numbers, not {pad!r}.") from None
 
 
 def _constant(input: Tensor, pad: Sequence[int], value: Any = 0) -> Any:
     check_fits("pad", value, input)
-    return _PAD.load(("constant", _amounts(pad)), input, value)
+    return _PAD.load("constant", input, value, *_amounts(pad))
 
 
 def _by_mode(mode: str, input: Tensor, padding: Sequence[int]) -> Any:
-    return _PAD.load((mode, _amounts(padding)), input, None)
+    return _PAD.load(mode, input, None, *_amounts(padding))
 
 
 def _cropped(input: Tensor, amounts: tuple[int, ...]) -> tuple[Tensor, list[int]]:

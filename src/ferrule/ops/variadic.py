@@ -24,7 +24,6 @@ from ferrule.op.sharding import Axes
 from ferrule.settings import current
 from ferrule.symbolic.symbols import some
 from ferrule.triton_api import knobs
-from ferrule.triton_api.guards import MISSING
 
 
 @dataclasses.dataclass
@@ -36,7 +35,7 @@ _Call = TypeVar("_Call", bound=DescribedCall)
 
 
 class Variadic:
-    """Takes the `leading` inputs, then the list's tensors one by one, and perhaps `out=`."""
+    """Takes the `leading` inputs, then the list's items one by one, and perhaps `out=`."""
 
     def __init__(
         self,
@@ -44,10 +43,10 @@ class Variadic:
         handle: str,
         define: Callable[["Variadic", Schema], Any],
         leading: Sequence[Input],
-        listed: str,
+        listed: Input,
         backward: Backward,
     ) -> None:
-        """`listed` is the format of a listed tensor's name."""
+        """`listed` declares each item of the list. Its name is a format, for the item's position."""
         self.name, self.backward, self.handle = name, backward, registry.register(handle, self)
         self._define, self._leading, self._listed = define, tuple(leading), listed
         self._definitions: dict[int, Any] = {}
@@ -58,10 +57,8 @@ class Variadic:
 
             return call_method(self.handle, "fill", inputs, (out,))
         if (definition := self._definitions.get(len(inputs))) is None:
-            listed = (
-                Input(self._listed.format(at), "tensor", None, MISSING)
-                for at in range(len(inputs) - len(self._leading))
-            )
+            names = map(self._listed.name.format, range(len(inputs) - len(self._leading)))
+            listed = (dataclasses.replace(self._listed, name=name) for name in names)
             schema = Schema(self.name, (*self._leading, *listed), (Output(0, (), Promotion.NO_OPMATH),), 1, Limits())
             definition = self._definitions.setdefault(len(inputs), self._define(self, schema))
         return definition(*inputs, out=out)
