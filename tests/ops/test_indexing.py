@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import ferrule
 from ferrule import ops
 from ferrule.errors import OperandError, UnsupportedError
+from ferrule.ops.scatter_gather import add_rows
 
 from .indexing import CALLS, check_random_call, deterministic, with_gradients
 from .selection import some
@@ -65,6 +66,13 @@ def test_a_batch_invariant_sum_does_not_depend_on_the_other_rows():
 def test_gradients_scaled_by_frequency(padding_idx, backend):
     args = torch.tensor([[1, 0, 3], [3, 1, 3]]), torch.randn(5, 4), padding_idx, None, 2.0, True
     assert_close(with_gradients(ops.embedding, args, {}), with_gradients(F.embedding, args, {}))
+
+
+def test_wider_rows_are_added_with_one_rounding(backend):
+    """From 256 on, bf16 has only even numbers. A term that was rounded first, or added alone, would be lost."""
+    table, rows = torch.full((3, 2), 256.0).bfloat16(), torch.tensor([[0.75], [1.001], [0.75]]).expand(3, 2)
+    add_rows(table, torch.tensor([2, 0, 2]), rows)
+    assert table.tolist() == [[258] * 2, [256] * 2, [258] * 2]
 
 
 STORES = {

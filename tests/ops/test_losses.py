@@ -96,7 +96,6 @@ def test_the_kernels_assert_and_touch_nothing(wrong):
     with pytest.raises(FerruleError, match="neither a class nor ignore_index"):
         class_indices._move(values, tensor, target, -100, 0, put=False)
     class_indices.put(tensor, values, target, -100)
-    class_indices.add_to_classes(tensor[0], values[0], values[0, 0], target[0, 0], -100)
     assert not tensor.any()
 
 
@@ -303,7 +302,8 @@ def test_it_compiles_for_a_gpu(name):
     for launch in launches:
         ptx = launch.compile("sm_90").asm["ptx"]
         assert "enable_fp_fusion" in launch.kwargs and not re.search(r"\b(atom|red)\.", ptx)
-        assert ("__assertfail" in ptx) == (launch.arguments.get("PUT") is False)
+        if launch.kernel is class_indices.move_targets:
+            assert ("__assertfail" in ptx) != launch.named("PUT")
     assert launches
 
 

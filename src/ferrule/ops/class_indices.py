@@ -4,7 +4,6 @@ Tensors of classes are [batch, classes, positions], with any strides. Targets an
 element for each row: [batch, 1, positions].
 """
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -15,8 +14,6 @@ from ferrule.quant.reference import serves
 from ferrule.triton_api.host_math import cdiv
 
 _BLOCK = 128
-# The tile of `add_to_classes`.
-_TERMS, _WIDTH = 8, 512
 _UNSPECIALIZED = ["batch_stride", "class_stride", "position_stride", "rows", "positions", "classes", "ignored", "first"]
 
 
@@ -78,43 +75,3 @@ def put(out: Tensor, values: Tensor, target: Tensor, ignored: int, first: int = 
         out[batch, target[inside] - first, position] = values[inside].to(out.dtype)
     elif target.numel():
         _move(values, out, target, ignored, first, put=True)
-
-
-@jit(do_not_specialize=["rows", "classes", "ignored"])
-def add_runs(
-    out: tl.tensor, terms: tl.tensor, factors: tl.tensor, sorted_target: tl.tensor, order: tl.tensor,
-    width: tl.tensor, rows: tl.int64, classes: tl.int64, ignored: tl.int64,
-    TERMS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """The program at the start of each run of equal targets sums that run, so no atomics are needed."""
-    start = tl.program_id(0).to(tl.int64)
-    index = tl.load(sorted_target + start)
-    leads = tl.load(sorted_target + start - 1, start > 0, -1) != index
-    if leads & (index != ignored) & (index >= 0) & (index < classes):
-        column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-        sums = tl.zeros((TERMS, WIDTH), factors.dtype.element_ty)
-        while tl.load(sorted_target + start, start < rows, -1) == index:
-            at = start + tl.arange(0, TERMS)
-            in_run = tl.load(sorted_target + at, at < rows, -1) == index
-            row = tl.load(order + at, in_run, 0)
-            block = tl.load(terms + row[:, None] * width + column, in_run[:, None] & (column < width), 0)
-            sums += tl.load(factors + row, in_run, 0)[:, None] * fm.cast(block, sums.dtype)
-            start += TERMS
-        place = out + index * width + column
-        total = fm.cast(tl.load(place, column < width), sums.dtype) + tl.sum(sums, 0)
-        tl.store(place, fm.cast(total, out.dtype.element_ty), column < width)
-
-
-def add_to_classes(out: Tensor, terms: Tensor, factors: Tensor, target: Tensor, ignored: int) -> None:
-    """`out[target[i]] += factors[i] * terms[i]`, with one rounding for each class. All are contiguous."""
-    if serves(out):
-        counted = target != ignored
-        classes, slots = target[counted].unique(return_inverse=True)
-        sums = out[classes].to(factors.dtype).index_add_(0, slots, factors[counted, None] * terms[counted])
-        out[classes] = sums.to(out.dtype)
-    elif terms.numel():
-        (rows, width), classes = terms.shape, out.shape[0]
-        add_runs[rows, cdiv(width, _WIDTH)](
-            *(out, terms, factors, *torch.sort(target, stable=True), width, rows, classes, ignored, _TERMS, _WIDTH),
-            enable_fp_fusion=True,
-        )

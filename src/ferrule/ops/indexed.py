@@ -223,6 +223,4 @@ class _Store(_Indexed):
             source = source if isinstance(source, Tensor) else out.new_empty(()).fill_(source)
             source = source.as_strided(shape, ending_at(View(source.shape, source.stride()), len(shape), len(shape)))
             source = source if alpha is None else source * (alpha if out.is_floating_point() else out.new_tensor(alpha))
-            total = out.to(source.dtype)  # An embedding's scaled gradient is wider.
-            indexed_reference.store(call.addressing, total, source, indices, adds)
-            out.copy_(total)
+            indexed_reference.store(call.addressing, out, source, indices, adds)

@@ -72,6 +72,12 @@ def store(addressing: Addressing, out: Tensor, values: Tensor, indices: Sequence
         if addressing.bounds == "skip":
             kept = rows != addressing.numbers[0]
             rows, values = rows[kept], values[kept]
-        scatter(flat, start, rows.view(-1, *[1] * (values.ndim - start - 1)).expand_as(values), values)
+        total = flat
+        if values.dtype != out.dtype:  # An embedding's terms may be wider. Only the rows that they reach are widened.
+            reached, rows = rows.unique(return_inverse=True)
+            total = flat.index_select(start, reached).to(values.dtype)
+        scatter(total, start, rows.view(-1, *[1] * (values.ndim - start - 1)).expand_as(values), values)
+        if total is not flat:
+            flat.index_copy_(start, reached, total.to(out.dtype))
         if flat.data_ptr() != moved.data_ptr():
             moved.copy_(flat.view(moved.shape))

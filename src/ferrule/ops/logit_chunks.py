@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ferrule.ops import reductions
-from ferrule.ops.arithmetic import addcmul
-from ferrule.ops.class_indices import add_to_classes, put
+from ferrule.ops.arithmetic import addcmul, mul
+from ferrule.ops.class_indices import put
 from ferrule.ops.loss_kernels import Criterion
+from ferrule.ops.scatter_gather import add_rows
 from ferrule.triton_api.host_math import cdiv
 
 # The most chunks of tokens whose gradients are summed in bf16.
@@ -84,14 +85,15 @@ def _add_targets(
     criterion: Criterion,
 ) -> None:
     """Adds the targets' terms, which are by far the largest. They come last, so that they are rounded only once."""
-    target, ignored = criterion.target.flatten(), criterion.ignore_index
-    terms = terms.flatten().masked_fill_(target == ignored, 0)
+    target = criterion.target.flatten()
+    terms = terms.flatten().masked_fill_(target == criterion.ignore_index, 0)[:, None]
+    target = target.clamp(0, len(weight) - 1)  # so an ignored row adds its 0 to some class
     if d_input.numel():
-        addcmul(d_input, weight[target.clamp(0, len(weight) - 1)], terms[:, None], out=d_input)
+        addcmul(d_input, weight[target], terms, out=d_input)
     if d_weight.numel():
-        add_to_classes(d_weight, input.contiguous(), terms, target, ignored)
+        add_rows(d_weight, target, mul(input, terms))
     if d_bias.numel():
-        add_to_classes(d_bias[:, None], input.new_ones(len(input), 1), terms, target, ignored)
+        add_rows(d_bias[:, None], target, terms)
 
 
 def forward(

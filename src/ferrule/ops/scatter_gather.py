@@ -83,6 +83,11 @@ _INDEX_PUT = Indexing(
 )
 
 
+def add_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`table[index] += rows` in a fixed order, with one rounding for each of the table's rows. `rows` may be wider."""
+    _EMBEDDING.store((_NO_PADDING, False, False), table, rows, None, True, "in place", index, out=table)
+
+
 def _aten_embedding(
     weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Any:
