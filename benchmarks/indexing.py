@@ -133,7 +133,7 @@ def _check(found: Any, expected: Any) -> None:
     for ours, theirs in zip(found, expected, strict=True):
         slack = 4 * max(torch.finfo(theirs.dtype).eps, 1e-5) * theirs.abs().max().item()
         if not (error := (ours - theirs).abs_().max().item()) <= slack:
-            raise AssertionError(f"It differs from eager by {error}, more than {slack}.")
+            raise AssertionError(f"It differs from the reference by {error}, more than {slack}.")
 
 
 def _backward(function: Callable, inputs: tuple, grad: torch.Tensor) -> Callable:
@@ -141,6 +141,12 @@ def _backward(function: Callable, inputs: tuple, grad: torch.Tensor) -> Callable
     tracked = [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
     result, leaves = function(*tracked), [each for each in tracked if each.requires_grad]
     return functools.partial(torch.autograd.grad, result, leaves, grad, retain_graph=True)
+
+
+def _exact_gradients(function: Callable, inputs: tuple, grad: torch.Tensor) -> list[torch.Tensor]:
+    """Summed in fp64, so that no contender is blamed for the errors of eager's own sums."""
+    wide = tuple(each.double() if each.is_floating_point() else each for each in inputs)
+    return [each.to(grad.dtype) for each in _backward(function, wide, grad.double())()]
 
 
 def _row(session: Session, label: str, makers: dict[str, Callable], expected: Any, size: int) -> float:
@@ -173,8 +179,8 @@ def _case(session: Session, label: str, case: Case, new: Maker) -> list[float]:
     if case.has_backward:
         grad = torch.randn_like(result)
         makers = {name: lambda make=make: _backward(make(), inputs, grad) for name, make in functions.items()}
-        expected = makers["eager"]()()
-        written = [each for each in expected if each.data_ptr() != grad.data_ptr()]
+        expected = _exact_gradients(eager, inputs, grad)
+        written = [each for each in makers["eager"]()() if each.data_ptr() != grad.data_ptr()]
         size = _everything(grad, *written, *(each for each in inputs if not each.is_floating_point()))
         ratios.append(_row(session, f"{label}, backward", makers, expected, size))
     return ratios
