@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import ferrule
 from ferrule import ops
 from ferrule.errors import OperandError, UnsupportedError
+from ferrule.ops.scatter_gather import add_rows
 
 from .indexing import CALLS, check_random_call, deterministic, with_gradients
 from .selection import some
@@ -65,6 +66,13 @@ def test_a_batch_invariant_sum_does_not_depend_on_the_other_rows():
 def test_gradients_scaled_by_frequency(padding_idx, backend):
     args = torch.tensor([[1, 0, 3], [3, 1, 3]]), torch.randn(5, 4), padding_idx, None, 2.0, True
     assert_close(with_gradients(ops.embedding, args, {}), with_gradients(F.embedding, args, {}))
+
+
+def test_wider_rows_are_added_with_one_rounding(backend):
+    """From 256 on, bf16 has only even numbers. A term that was rounded first, or added alone, would be lost."""
+    table, rows = torch.full((3, 2), 256.0).bfloat16(), torch.tensor([[0.75], [1.001], [0.75]]).expand(3, 2)
+    add_rows(table, torch.tensor([2, 0, 2]), rows)
+    assert table.tolist() == [[258] * 2, [256] * 2, [258] * 2]
 
 
 STORES = {
@@ -140,6 +148,18 @@ def test_one_compiled_graph_serves_any_number_of_indices():
         args = torch.randn(7, 4), torch.arange(count) * 3 % 7
         with torch.compiler.set_stance(stance):
             assert_close(with_gradients(compiled, args, {}), with_gradients(_block, (_PyTorch(), *args), {}))
+
+
+def test_one_compiled_graph_serves_any_amounts_of_padding():
+    def program(library, x):
+        return library.pad(library.pad(x, (0, 16 - x.shape[1]), value=2.0), (x.shape[0], 1), "reflect")
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: program(ops, x), backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape, stance in (((3, 5), "default"), ((4, 9), "fail_on_recompile")):
+        x = torch.randn(shape)
+        with torch.compiler.set_stance(stance):
+            assert_close(with_gradients(compiled, (x,), {}), with_gradients(program, (_PyTorch(), x), {}))
 
 
 def test_second_derivatives(backend):
