@@ -1,14 +1,11 @@
 """Matmul's backward: its values on both CPU back ends, what it keeps, and what it refuses."""
 
-from unittest import mock
-
 import pytest
 import torch
 import triton
 
 import ferrule
 from ferrule import FerruleError, matmul, ops, quant
-from ferrule.gemm import spaces
 from tests.targets import pretending
 
 from . import gradients
@@ -142,14 +139,9 @@ def test_what_has_no_backward_says_so():
 
 
 def test_a_new_number_of_tokens_starts_no_tuning_of_the_weights_gradient():
-    def family(tokens):
-        x, weight = leaves((tokens, 256), (512, 256), dtype=BF16)
-        with ferrule.settings(cpu_backend="interpreter"), pretending("sm_90"):
-            y = matmul(x, weight.T)
-            with mock.patch.object(spaces, "tuned", wraps=spaces.tuned) as tuned:
-                torch.autograd.grad(y, weight, torch.empty_like(y))
-        return tuned.call_args.args[0]
-
-    with mock.patch.object(spaces, "autotune") as autotune:
-        spaces.tuned.__wrapped__(family(1000))
-    assert autotune.call_args.kwargs["strategy"]["K"] == "log"
+    x, weight = leaves((1000, 256), (512, 256), dtype=BF16)
+    with ferrule.settings(cpu_backend="interpreter"), pretending("sm_90") as launches:
+        y = matmul(x, weight.T)
+        torch.autograd.grad(y, weight, torch.empty_like(y))
+    forward, *_, backward = (each.kernel._ferrule_options.buckets for each in launches if "K" in each.arguments)
+    assert backward["K"].apply(1000) == 1024 and "K" not in forward
