@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ferrule.bundles.loading import load_bundle
     from ferrule.codegen.pointwise import pointwise
     from ferrule.codegen.reduction import reduction, scan
+    from ferrule.fusion.fused import fuse
     from ferrule.gemm.function import matmul
     from ferrule.hardware.properties import device
     from ferrule.kernel.async_compile import compile_async
@@ -46,6 +47,7 @@ __all__ = [
     "dispatch",
     "enable",
     "export",
+    "fuse",
     "heuristics",
     "jit",
     "load_bundle",
@@ -75,6 +77,7 @@ _HOMES = {
     "dispatch": "backends.dispatcher",
     "enable": "routing.switch",
     "export": "bundles.exporting",
+    "fuse": "fusion.fused",
     "heuristics": "kernel.decorators",
     "jit": "kernel.decorators",
     "load_bundle": "bundles.loading",

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import ferrule
 from ferrule import FerruleError, ops, quant
 from ferrule.codegen.lists.calls import BaseListCalls
+from tests.fusion.ranks import a_fused_model_gets_the_gradients_of_both_batches
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate(), Partial()]
 
@@ -124,6 +125,7 @@ if __name__ == "__main__":
     an_optimizers_step_shares_its_launches()
     under_torch_compile()
     refusals()
+    a_fused_model_gets_the_gradients_of_both_batches(mesh)
     dist.barrier()
     print("done", flush=True)
     os._exit(0)  # gloo's threads may abort an orderly exit

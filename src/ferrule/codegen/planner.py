@@ -147,7 +147,7 @@ class Planner:
             *converted(plan, map(slot_of, described, spec.parameters), operands),
             *traversal.numbers.values(),
         )
-        options = {"enable_fp_fusion": True, **pdl.options(cast(Strided, described[-1]).device)}
+        options = {"enable_fp_fusion": self.schema.fp_fusion, **pdl.options(cast(Strided, described[-1]).device)}
         if tuned and len(traversal.tiles) > 1:
             names: Sequence[str] = emit.tile_names(spec.form)
 

@@ -65,6 +65,7 @@ class Schema:
     returned: int
     limits: Limits
     indexed: bool = False  # whether the function's last parameter gets the element's index, in row-major order
+    fp_fusion: bool = True  # whether a multiplication and an addition may become one FMA
 
     def operand_name(self, position: int) -> str:
         """Outputs follow the inputs."""

@@ -56,7 +56,7 @@ def check_mixed_order(device, seed, sizes):
     rank = chance.randint(1, 2)
     shape = [*chance.choices(sizes, k=chance.randint(0, 2)), *[3] * (rank - 1), chance.choice(sizes)]
     order = chance.sample(range(len(shape)), len(shape)) if chance.random() < 0.5 else range(len(shape))
-    x = torch.empty_permuted(shape, order, device=device).normal_()
+    x = torch.empty_permuted(shape, list(order), device=device).normal_()
     temperature = 1 + torch.rand(*shape[:-rank], *[1] * rank, device=device)
     shares, means, totals = statistics([torch.float32] * 3, rank, x, temperature, None)
     scaled = (x.double() / temperature).flatten(-rank)

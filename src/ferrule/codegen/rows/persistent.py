@@ -29,7 +29,7 @@ from ferrule.kernel.decorators import jit
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.layout import View, broadcast, expanded_strides
-from ferrule.symbolic.symbols import pinned, select
+from ferrule.symbolic.symbols import node_of, pinned, select
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.host_math import cdiv
 
@@ -61,7 +61,9 @@ def sum_columns(
 def _parameter(value: Any) -> Parameter:
     if isinstance(value, torch.Tensor):
         return Parameter(value.dtype, negated=value.is_neg())
-    return Parameter(None) if value is None else Parameter(torch.float32, by_value=True)
+    if value is None:
+        return Parameter(None)
+    return Parameter(torch.float32 if node_of(value).kind is float else torch.int64, by_value=True)
 
 
 class _Writer(OffsetWriter):
@@ -78,7 +80,8 @@ class _Writer(OffsetWriter):
         found, rank = [], self.form.along_rank
         for tensor, position in enumerate(self._tensors):
             pattern, place = self.form.patterns[tensor], f"{self.offsets(tensor, vectors=True)}, mask, mask"
-            if is_shared := set(pattern[rank:]) == {0}:
+            is_shared = set(pattern[rank:]) == {0} != set(pattern[:rank])
+            if is_shared:
                 place = f"{self.offsets(tensor, vectors=True)}, in_row, in_row"
             elif set(pattern[:rank]) == {0}:
                 place = f"{self._row_starts(tensor)}, is_row, is_row"
@@ -129,7 +132,8 @@ class _Writer(OffsetWriter):
 class PersistentReduction:
     """`name` is as for a hand-written operator. It has no backward, and no CPU back end but the interpreter."""
 
-    def __init__(self, name: str, function: JITFunction, domains: Sequence[Domain]) -> None:
+    def __init__(self, name: str, function: JITFunction, domains: Sequence[Domain], *, fp_fusion: bool = True) -> None:
+        self._fp_fusion = fp_fusion
         self._function, self._domains, self._is_mixed = function, tuple(domains), "columns" in domains
         self._group = max((each for each in domains if isinstance(each, int)), default=1)
         self._operator, self._kernel = Handwritten(name, self._launch), functools.cache(self._build)
@@ -140,7 +144,7 @@ class PersistentReduction:
         return tiling.LONGEST_WHOLE if self._is_mixed else tiling.LONGEST_KEPT
 
     def __call__(self, dtypes: Sequence[torch.dtype], rank: int, *inputs: Any) -> list[torch.Tensor]:
-        """A row is the last `rank` axes. The first input has the whole shape. Others are tensors, floats or None."""
+        """A row is the last `rank` axes. The first input has the whole shape. Others are tensors, numbers or None."""
         name, shape = self._operator.name, tuple(inputs[0].shape)
         if any(broadcast(shape, tuple(x.shape)) != shape for x in inputs if isinstance(x, torch.Tensor)):
             raise OperandError(f"{name}: every input must broadcast to the first one's shape, {shape}.")
@@ -190,7 +194,7 @@ class PersistentReduction:
             for at, each in sums.items():
                 written[at] = each.new_empty((programs, length), dtype=torch.float64 if is_wide else torch.float32)
         spec = _Spec(tuple(map(_parameter, inputs)), tuple(map(_parameter, written)), form, tuple(numbers))
-        options = {"enable_fp_fusion": True, **pdl.options(device)}
+        options = {"enable_fp_fusion": self._fp_fusion, **pdl.options(device)}
         arguments = *map(fp8_as_bytes, (*inputs, *written)), *numbers.values(), tile.rows, tile.block, stages
         self._kernel(spec)[(programs,)](*arguments, num_warps=tile.num_warps, **options)
         if sums:

@@ -162,7 +162,7 @@ class RowPlanner:
             names = (name for name in emit.extra_parameters(stages.is_scan, phase) if name != "scratch")
             constants = {name: (known | changes)[name] for name in names} | {"num_warps": num_warps}
             # FMA fusion differs between binaries, which would break batch invariance.
-            constants["enable_fp_fusion"] = not spec.form.invariant
+            constants["enable_fp_fusion"] = stages.schema.fp_fusion and not spec.form.invariant
             strategy = "merge" if phase == "merge" else spec.strategy
             return RowLaunch(spec._replace(phase=phase, strategy=strategy), programs, constants)
 

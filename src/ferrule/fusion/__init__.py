@@ -1,0 +1,1 @@
+"""PyTorch graphs, as generated kernels in one launch plan."""

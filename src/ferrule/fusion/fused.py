@@ -1,0 +1,56 @@
+"""`ferrule.fuse`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ferrule.errors import ArgumentError
+from ferrule.fusion import explanations
+from ferrule.fusion.backend import compile_graph
+from ferrule.fusion.explanations import FusionExplanation, Step
+from ferrule.torch_api.capture import captured
+
+# Past this many captures of one function, as for a number that changes with every call, it runs eagerly.
+MOST_GRAPHS = 64
+
+
+class Fused:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._compiled = captured(function, compile_graph, MOST_GRAPHS)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._function if torch.compiler.is_compiling() else self._compiled)(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is fused again, so that a copied module runs on its own parameters."""
+        return Fused, (self._function,)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> FusionExplanation:
+        """Calls the function once, and tells which steps ran and which its backward would run."""
+        (ran := explanations.recent.graphs).clear()
+        self(*args, **kwargs)
+        uncaptured = [Step("torch", ("Python",), reason="no graph was captured")] * (not ran)
+        forward = [step for graph in ran for step in graph.forward]
+        return FusionExplanation(forward + uncaptured, [step for graph in reversed(ran) for step in graph.backward])
+
+
+def fuse(function: Callable[..., Any]) -> Any:
+    """A callable with the results and gradients of this function or module, on fused kernels. Also a decorator."""
+    if not callable(function) or isinstance(function, type):
+        raise ArgumentError(f"ferrule.fuse takes a function or an instance of a module, not {function!r}.")
+    fused = Fused(function)
+    if not isinstance(function, types.FunctionType):
+        return fused
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        """A real function, so that it can be a method, and pickles by name."""
+        return fused(*args, **kwargs)
+
+    vars(call)["explain"] = fused.explain
+    return call

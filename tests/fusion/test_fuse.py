@@ -1,0 +1,181 @@
+"""What is fused, and that a fused function is never stale or silently different."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import ferrule
+from benchmarks import fusion_cases
+from ferrule.fusion import importer
+from tests.launch.helpers import library_calls, python_calls
+from tests.targets import collecting
+
+SCALE = 2
+
+
+def kinds(steps):
+    return [step.kind for step in steps]
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The ATen graphs that have been compiled."""
+    graphs, read = [], importer.read
+    monkeypatch.setattr(importer, "read", lambda module: graphs.append(module) or read(module))
+    return graphs
+
+
+def test_a_norm_is_one_kernel_each_way_and_new_sizes_need_no_capture_and_no_python(captures):
+    function = fusion_cases.residual_and_norm
+    fused, inputs = ferrule.fuse(function), functools.partial(fusion_cases.inputs_of, function, width=32)
+    explanation = fused.explain(*inputs(32))  # equal sizes must not be taken for the same
+    assert kinds(explanation.forward) == kinds(explanation.backward) == ["generated"]
+    assert "row_sum(" in explanation.forward[0].source and str(explanation).startswith("forward   generated  add, ")
+    with collecting("sm_90") as launches:
+        fusion_cases.values_and_gradients(fused, inputs(5))
+    assert [each.kernel.fn.__name__.rpartition("_")[2] for each in launches] == ["persistent", "mixed", "columns"]
+    assert all("ld.global.v4" in each.compile("sm_90").asm["ptx"] for each in launches[:2])
+
+    count = len(captures)
+    for rows in (6, 7, 9):
+        with python_calls() as calls:
+            fusion_cases.values_and_gradients(fused, inputs(rows))
+    assert len(captures) == count and not [each for each in library_calls(calls) if "region_kernels" in str(each)]
+
+
+def test_explain_tells_what_is_left_to_pytorch_and_why():
+    @ferrule.fuse
+    def mixed(x, weight):
+        y = ferrule.ops.softmax(x @ weight, -1).cumsum(0)
+        return y + 1 if y.sum() > 0 else y
+
+    steps = mixed.explain(torch.ones(2, 3), torch.ones(3, 4)).forward
+    assert kinds(steps) == ["torch", "ferrule", "torch", "generated", "generated", "torch", "generated"]
+    assert (steps[2].operators, "neither elementwise" in steps[2].reason) == (("cumsum",), True)
+    assert steps[5].operators == ("Python",) and steps[5].reason
+    assert ferrule.fuse(lambda: 1).explain().forward[0].reason == "no graph was captured"
+    complex_step = ferrule.fuse(lambda x: x * 2).explain(torch.ones(2, dtype=torch.complex64)).forward[0]
+    assert (complex_step.kind, complex_step.reason) == ("torch", "it works on torch.complex64")
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.shift = torch.nn.RMSNorm(4), 0.5
+
+    def forward(self, x):
+        return self.norm(x) * SCALE + (self.shift if self.training else 0)
+
+
+def test_every_change_takes_effect_on_the_next_call(monkeypatch):
+    block, x = Block(), torch.randn(3, 4)
+    fused, hooks = ferrule.fuse(block), []
+    for change in [
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "SCALE", 3),
+        lambda: setattr(block, "shift", 0.25),
+        lambda: setattr(block.norm, "weight", torch.nn.Parameter(torch.randn(4))),
+        lambda: hooks.append(block.norm.register_forward_hook(lambda module, inputs, output: -output)),
+        lambda: hooks[0].remove(),
+        block.eval,
+    ]:
+        change()
+        with torch.no_grad():
+            assert_close(fused(x), block(x))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_closures_writes_aliases_and_sizes_of_0_and_1(first):
+    def update(a, b):
+        a.mul_(factor)
+        return (a + b).sum(-1)
+
+    torch.compiler.reset()
+    fused = ferrule.fuse(update)
+    for factor, shape, aliased in [(2, (3, 2), first), (2, (3, 2), not first), (3, (0, 2), False), (3, (1, 1), False)]:  # noqa: B007
+        ours, theirs = ([a, a[:] if aliased else a + 1] for a in (torch.ones(shape), torch.ones(shape)))
+        assert_close((fused(*ours), ours), (update(*theirs), theirs))
+
+
+def test_every_operator_rounds_as_it_does_in_eager():
+    def chain(x, y, count):
+        return ((x * y + x).float() * 1.001).half().to(torch.float8_e5m2).float(), x > y.float().mean(), count * 3 - 1
+
+    x, y = torch.randn(2, 500).bfloat16()
+    inputs = x, y, torch.arange(100, dtype=torch.int8)
+    fused = ferrule.fuse(chain)
+    assert set(kinds(fused.explain(*inputs).forward)) == {"generated"}
+    assert_close(fused(*inputs), chain(*inputs), rtol=0, atol=0)
+
+
+def test_autocast_checkpointing_dropout_and_a_second_backward():
+    def layer(x, weight):
+        return F.dropout(F.gelu(x @ weight), 0.5).softmax(-1)
+
+    def gradients(function):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(4, 4, requires_grad=True) for _ in range(2))
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = function(x, weight)[:, 0].sum()
+        return [torch.autograd.grad(loss, (x, weight), retain_graph=True) for _ in range(2)]
+
+    fused = ferrule.fuse(layer)
+    assert_close(gradients(lambda *inputs: checkpoint(fused, *inputs, use_reentrant=False)), gradients(fused))
+    assert_close(gradients(fused), gradients(layer), rtol=0.02, atol=0.01)
+
+
+@ferrule.fuse
+def doubled(x):
+    """Twice x."""
+    return x + x
+
+
+class Holder(torch.nn.Module):
+    @ferrule.fuse
+    def forward(self, x):
+        return doubled(x) + 1
+
+
+def test_it_stands_in_for_its_function():
+    assert (doubled.__doc__, pickle.loads(pickle.dumps(doubled)), copy.deepcopy(doubled)) == (
+        "Twice x.",
+        doubled,
+        doubled,
+    )
+    assert Holder()(torch.ones(2)).tolist() == [3, 3]
+    assert torch.compile(Holder(), backend="ferrule", fullgraph=True)(torch.ones(2)).tolist() == [3, 3]
+    block = Block()
+    for twin in (copy.deepcopy(ferrule.fuse(block)), pickle.loads(pickle.dumps(ferrule.fuse(block)))):
+        with torch.no_grad():
+            block.norm.weight.zero_()
+            assert twin(torch.ones(4)).tolist() != block(torch.ones(4)).tolist()
+            block.norm.weight.fill_(1)
+    with pytest.raises(ferrule.FerruleError, match="a function or an instance of a module"):
+        ferrule.fuse(Block)
+
+
+def test_the_backward_recomputes_what_is_larger_than_the_input():
+    function = fusion_cases.capped_cross_entropy
+    logits, labels = fusion_cases.inputs_of(function, 5, 64, torch.bfloat16)
+    loss = ferrule.fuse(function)(logits, labels)
+    assert [each.data_ptr() for each in loss.grad_fn.saved_tensors if each.numel() > 64] == [logits.data_ptr()]
+
+
+@pytest.mark.parametrize(("reduction", "ignored"), [("mean", -100), ("none", 2)])
+def test_cross_entropy_ignores_and_refuses_targets_as_eager_does(reduction, ignored):
+    def loss(logits, labels):
+        return F.cross_entropy(logits, labels, ignore_index=ignored, reduction=reduction)
+
+    fused, logits, labels = ferrule.fuse(loss), torch.randn(3, 5), torch.tensor([4, ignored, 0])
+    logits[0, 1] = float("-inf")
+    fusion_cases.check(loss, fused, [logits.requires_grad_(), labels])
+    assert "nll_loss" not in str(fused.explain(logits, labels))
+    for wrong in (5, -1):
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            fused(logits, torch.tensor([4, wrong, 0]))
