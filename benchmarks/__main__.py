@@ -17,6 +17,7 @@ SUITES = (
     "calls",
     "pointwise",
     "reductions",
+    "fusion",
     "models",
     "attention",
     "matmul",

@@ -1,0 +1,132 @@
+"""`ferrule.fuse` on functions from models, forward and backward: device time, host time and first calls."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+
+import ferrule
+from benchmarks import fusion_cases, host, isolated
+from benchmarks.device import bytes_per_us, compiled, device_medians, summary
+from benchmarks.fusion_cases import CASES, values_and_gradients
+from benchmarks.session import Session
+
+HOST_ROWS = 8
+DEADLINE_S = 120
+MAKERS = {"ferrule": ferrule.fuse, "eager": lambda function: function, "compile": compiled}
+
+
+def _liger(function: Callable) -> Callable | None:
+    """Liger's kernel for the whole function, where it has one. Its backward may overwrite its inputs."""
+    if not importlib.util.find_spec("liger_kernel"):
+        return None
+    liger = importlib.import_module("liger_kernel.transformers.functional")
+    return {
+        fusion_cases.residual_and_norm: lambda *inputs: liger.liger_fused_add_rms_norm(*inputs, 1e-6, in_place=False),
+        fusion_cases.gate: liger.liger_swiglu,
+        fusion_cases.capped_cross_entropy: functools.partial(liger.liger_cross_entropy, softcap=30.0),
+    }.get(function)
+
+
+def _inputs(function: Callable, rows: int) -> list[torch.Tensor]:
+    return fusion_cases.inputs_of(function, rows, CASES[function].width, torch.bfloat16, "cuda")
+
+
+def _step(function: Callable, contender: Callable, rows: int) -> Callable[[], list[torch.Tensor]]:
+    """A forward and a backward, on tensors of its own."""
+    inputs = _inputs(function, rows)
+    tracked = [each for each in fusion_cases.outputs_of(function, inputs) if each.requires_grad]
+    gradients = [each.to(x.dtype) for each, x in zip(fusion_cases.gradients_for(tracked), tracked, strict=True)]
+    return functools.partial(values_and_gradients, contender, inputs, gradients)
+
+
+def _contenders(session: Session, function: Callable) -> dict[str, Callable]:
+    found = {name: make(function) for name, make in MAKERS.items() if session.peers or name == "ferrule"}
+    return found | ({"liger": liger} if session.peers and (liger := _liger(function)) else {})
+
+
+def _replay(step: Callable) -> Callable:
+    """In a CUDA graph, so that nobody is charged for host time."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    return lambda: (step, results, graph.replay())
+
+
+def _floor_us(function: Callable) -> float:
+    """The backward reads the inputs again and the outputs' gradients, and writes the inputs' gradients."""
+    case = CASES[function]
+    inputs = _inputs(function, case.rows)
+    outputs = fusion_cases.outputs_of(function, inputs)
+    moved = [*inputs, *outputs]
+    if any(each.requires_grad for each in outputs):
+        needed = inputs[:1] + inputs[2:] if function in fusion_cases.ADDING_THEIR_FIRST_TWO else inputs
+        moved += [*needed, *(each for each in (*outputs, *needed) if each.requires_grad)]
+    return sum(each.nbytes for each in moved) / bytes_per_us()
+
+
+def _device_times(session: Session) -> None:
+    ratios = []
+    for function, case in CASES.items():
+        name, replays = f"{function.__name__}, {case.rows} x {case.width}", {}
+        with session.attempt(name):
+            contenders = _contenders(session, function)
+            fusion_cases.check(function, contenders["ferrule"], _inputs(function, case.rows))
+            for contender, each in contenders.items():
+                with session.attempt(f"{name}, {contender}"):
+                    replays[contender] = _replay(_step(function, each, case.rows))
+            times, floor = device_medians(replays, ()), _floor_us(function)
+            session.row(name, "us", own := times.pop("ferrule"), floor=floor, peers=times)
+            ratios.append(own / floor)
+    session.note("Over the floor", summary(ratios))
+
+
+def _host_times(session: Session) -> None:
+    for function in CASES:
+        with session.attempt(name := f"{function.__name__}, host time"):
+            contenders = _contenders(session, function)
+            fusion_cases.check(function, contenders["ferrule"], _inputs(function, HOST_ROWS))
+            steps = {contender: _step(function, each, HOST_ROWS) for contender, each in contenders.items()}
+            times = host.call_medians(steps)
+            session.row(name, "us", times.pop("ferrule"), peers=times)
+
+
+def first_calls(contender: str, name: str, folder: str) -> Callable[[], list[float]]:
+    """A trial: the seconds of a first call, and of one with fewer rows. `folder` has what earlier trials cached."""
+    for variable in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ[variable] = os.path.join(folder, contender, variable)
+    importlib.import_module("torch._dynamo")
+    function = getattr(fusion_cases, name)
+    made = ferrule.fuse(function) if contender == "ferrule" else torch.compile(function)
+    steps = [_step(function, made, rows) for rows in (CASES[function].rows // 4, CASES[function].rows // 4 - 24)]
+
+    def seconds(step: Callable) -> float:
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return lambda: [seconds(step) for step in steps]
+
+
+def _first_calls(session: Session) -> None:
+    contenders = ("ferrule", "compile") if session.peers else ("ferrule",)
+    for function in list(CASES)[:6]:
+        with session.attempt(name := function.__name__), tempfile.TemporaryDirectory() as folder:
+            for titles in (("first call", "second shape"), ("first call in a second process",)):
+                with isolated.prepared(isolated.Group(first_calls, contenders, (name, folder))) as processes:
+                    found = {contender: each.measure(DEADLINE_S) for contender, each in processes.items()}
+                for at, title in enumerate(titles):
+                    times = {contender: each[at] for contender, each in found.items()}
+                    session.row(f"{name}, {title}", "s", times.pop("ferrule"), peers=times)
+
+
+PARTS = {"device time": _device_times, "host time": _host_times, "first calls": _first_calls}
