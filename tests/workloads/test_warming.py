@@ -102,8 +102,13 @@ def test_a_build_machine_compiles_the_winners_of_the_targets_devices(standin, re
 
 
 def test_kernels_that_started_early_are_compiled_plainly_for_an_older_gpu(gpu, recording, file):
-    with ferrule.settings(verify=True), recording():  # a change of settings drops what earlier tests planned
-        ferrule.ops.neg(gpu.tensor(64))
+    @ferrule.pointwise
+    @ferrule.jit
+    def negated(x):  # a new operator, since a recorder misses what the fast path already serves
+        return -x
+
+    with recording():
+        negated(gpu.tensor(64))
     assert ferrule.warm(file, target="sm_80").binaries == 1
 
 
