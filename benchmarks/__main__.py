@@ -19,6 +19,7 @@ SUITES = (
     "reductions",
     "fusion",
     "models",
+    "training",
     "attention",
     "matmul",
     "export",

@@ -14,7 +14,7 @@ RETURNED = {
     "ferrule.device(...)": "hardware.properties:Properties",
     "ferrule.dispatch(...)": "backends.dispatcher:Dispatcher",
     "ferrule.enable(...)": "routing.switch:Routing",
-    "ferrule.enable(...).summary()[name]": "routing.summary:Counts",
+    "ferrule.enable(...).summary()[name]": "summary:Counts",
     "ferrule.export(...)": "bundles.exporting:Exported",
     "ferrule.load_bundle(...)": "bundles.loading:Bundle",
     "ferrule.patch()": "kernel.patching:Patch",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ferrule.kernel.async_compile import compile_async
     from ferrule.kernel.decorators import autotune, heuristics, jit
     from ferrule.kernel.patching import patch
+    from ferrule.models.accelerating import accelerate
     from ferrule.op.buffers import StridedBuffer
     from ferrule.routing.switch import enable
     from ferrule.triton_api import Config
@@ -40,6 +41,7 @@ __all__ = [
     "FerruleError",
     "Space",
     "StridedBuffer",
+    "accelerate",
     "autotune",
     "cdiv",
     "compile_async",
@@ -70,6 +72,7 @@ _HOMES = {
     "Example": "bundles.examples",
     "Space": "tune.space",
     "StridedBuffer": "op.buffers",
+    "accelerate": "models.accelerating",
     "autotune": "kernel.decorators",
     "cdiv": "triton_api.host_math",
     "compile_async": "kernel.async_compile",

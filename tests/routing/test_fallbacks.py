@@ -10,7 +10,7 @@ import triton
 import ferrule
 from ferrule.errors import CompileError, OperandError
 from ferrule.routing import refusals, route
-from ferrule.routing.summary import Counts
+from ferrule.summary import Counts
 from ferrule.torch_api import operators
 from tests.routing import scenarios
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ferrule
 from ferrule.routing import route
-from ferrule.routing.summary import Counts
+from ferrule.summary import Counts
 from tests.routing import scenarios
 from tests.routing.scenarios import both, routed
 

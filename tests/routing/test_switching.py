@@ -7,7 +7,7 @@ import torch
 import ferrule
 from ferrule.errors import SettingError
 from ferrule.ops.table import TABLE
-from ferrule.routing.summary import Counts
+from ferrule.summary import Counts
 
 X = torch.arange(4.0)
 

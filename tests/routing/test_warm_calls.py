@@ -16,7 +16,7 @@ from ferrule.ops.direct import direct_calls
 from ferrule.ops.table import TABLE
 from ferrule.routing import refusals, route
 from ferrule.routing.original import Overload
-from ferrule.routing.summary import Counts
+from ferrule.summary import Counts
 from tests.launch.helpers import library_calls, python_calls
 
 X = torch.arange(6.0).view(2, 3)

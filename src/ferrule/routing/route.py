@@ -12,7 +12,7 @@ from ferrule.log import warn_once
 from ferrule.ops.direct import direct_calls
 from ferrule.routing import refusals, wrapping
 from ferrule.routing.original import Overload
-from ferrule.routing.summary import Counts
+from ferrule.summary import Counts
 from ferrule.torch_api import autograd, modes
 from ferrule.torch_api.abi import address_of
 from ferrule.torch_api.dynamo import current_callback, hidden_from_dynamo

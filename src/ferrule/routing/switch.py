@@ -5,7 +5,7 @@ from ferrule.locks import Lock
 from ferrule.ops import table
 from ferrule.routing.names import Names, select
 from ferrule.routing.registration import Registration
-from ferrule.routing.summary import Counts, Summary
+from ferrule.summary import Counts, Summary
 
 _KEYS = {"cuda": "CUDA", "cpu": "CPU"}
 

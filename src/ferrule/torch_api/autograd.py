@@ -22,6 +22,10 @@ retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 below_inplace_or_view = torch._C._AutoDispatchBelowADInplaceOrView
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -1,0 +1,1 @@
+"""transformers models on fused kernels. Only `accelerating` can be imported without transformers."""

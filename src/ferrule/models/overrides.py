@@ -1,0 +1,78 @@
+"""Attributes set on one module instance, which its copies, pickles and DataParallel's replicas do not get."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ferrule.torch_api.modules import REPLICATE
+
+_KEY = "_ferrule_overrides"
+
+
+def outermost(module: nn.Module, kind: type) -> list[Any]:
+    """The modules of this class that are inside no other."""
+    if isinstance(module, kind):
+        return [module]
+    return list(dict.fromkeys(each for child in module.children() for each in outermost(child, kind)))
+
+
+def _restore(state: dict[str, Any]) -> dict[str, Any]:
+    """An attribute that someone has wrapped or replaced since is theirs, and stays."""
+    for name, (ours, earlier) in state.pop(_KEY, {}).items():
+        if state.get(name) is ours:
+            del state[name]
+            state |= {} if earlier is None else {name: earlier}
+    return state
+
+
+def _plain_state(module: nn.Module) -> dict[str, Any]:
+    return _restore(dict(type(module).__getstate__(module)))
+
+
+def _plain_replica(module: nn.Module) -> Any:
+    _restore(vars(replica := getattr(type(module), REPLICATE)(module)))
+    return replica
+
+
+def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+    state = vars(module)
+    if _KEY not in state:
+        state[_KEY] = {}
+        set_attribute(module, "__getstate__", types.MethodType(_plain_state, module))
+        set_attribute(module, REPLICATE, types.MethodType(_plain_replica, module))
+    state[_KEY][name] = value, state.get(name)
+    state[name] = value
+
+
+def set_method(module: nn.Module, name: str, call: Callable[..., Any]) -> None:
+    """`call` gets the method that it replaces, and then the arguments."""
+    state, replaced = vars(module), getattr(module, name)
+    earlier = state.get(name)
+
+    @functools.wraps(getattr(type(module), name))  # Trainer and generate read the signature
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self is module:
+            return call(replaced, *args, **kwargs)
+        # Mixed precision wraps this function, and a deep copy then binds the wrapper to the copy.
+        function = getattr(type(self), name) if earlier is None else earlier.__func__
+        return function(self, *args, **kwargs)
+
+    set_attribute(module, name, types.MethodType(method, module))
+
+
+def has_ours(module: nn.Module, name: str) -> bool:
+    state = vars(module)
+    return name in state.get(_KEY, ()) and state.get(name) is state[_KEY][name][0]
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether another library has replaced this instance's `forward`."""
+    forward = vars(module).get("forward")
+    return not (forward is None or has_ours(module, "forward") or forward == type(module).forward.__get__(module))
+
+
+def remove_all(module: nn.Module) -> None:
+    _restore(vars(module))

@@ -1,0 +1,31 @@
+"""A module's hooks, and the marks that sharding leaves on it."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as _module
+
+REPLICATE = "_replicate_for_data_parallel"  # the method with which DataParallel copies a module
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's own table, in the order of the calls."""
+    return module._forward_hooks
+
+
+def has_other_hooks(module: nn.Module) -> bool:
+    """Whether any hook but the module's forward hooks sees its calls, counting the hooks on all modules."""
+    own = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _module._has_any_global_hook())
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """`parameters(recurse=False)`, in a tenth of the time."""
+    return [each for each in module._parameters.values() if each is not None]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Under FSDP and ZeRO a parameter looks plain during the forward, and may have no memory after it."""
+    marks = ("_fsdp_flattened", "ds_id")
+    managed = "_is_fsdp_managed_module" in vars(module)
+    return managed or any(hasattr(each, mark) for each in own_parameters(module) for mark in marks)
