@@ -26,7 +26,7 @@ ARCHITECTURES = {
 }
 
 
-def build(name, device="cpu", **options):
+def build(name, device="cpu", noise=0.1, **options):
     """Every parameter is random, so that no bias or norm can be dropped unseen."""
     torch.manual_seed(0)
     kind, defaults = ARCHITECTURES[name]
@@ -34,7 +34,7 @@ def build(name, device="cpu", **options):
     model = kind(kind.config_class(**{**_SIZES, **defaults, **options}))
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
+            parameter += noise * torch.randn_like(parameter)
     return model.to(device).train()
 
 
@@ -79,3 +79,8 @@ def compare(model, eager, batch, loss_of=lambda output: output.loss, tolerance=1
 
 def reasons_of(model):
     return set(model.ferrule.summary()["forward"].fallbacks)
+
+
+def cache_of(output):
+    """Its name depends on transformers' release."""
+    return next(each for each in output.values() if isinstance(each, transformers.Cache))

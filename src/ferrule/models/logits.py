@@ -47,7 +47,11 @@ class Projection:
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, on_read: Callable[[], None]) -> None:
         self.operands = (hidden, weight) if bias is None else (hidden, weight, bias)
-        self.device, self.autocast, self.has_grad = hidden.device, _autocast_dtype(hidden.device), torch.is_grad_enabled()
+        self.device, self.autocast, self.has_grad = (
+            hidden.device,
+            _autocast_dtype(hidden.device),
+            torch.is_grad_enabled(),
+        )
         self.is_open = True  # until the model's forward returns
         self.has_loss = self.is_read = False
         self.nodes: list[weakref.ref[_Node]] = []
@@ -56,7 +60,9 @@ class Projection:
     def logits(self) -> Tensor:
         hidden, weight = self.operands[:2]
         dtype = self.autocast if self.autocast and hidden.dtype != torch.float64 else hidden.dtype
-        return _Node(self, None, (), torch.empty((*hidden.shape[:-1], len(weight)), dtype=dtype, device="meta")).tensor()
+        return _Node(
+            self, None, (), torch.empty((*hidden.shape[:-1], len(weight)), dtype=dtype, device="meta")
+        ).tensor()
 
     def check(self) -> None:
         for before, operand in zip(self._checksums, self.operands, strict=True):

@@ -1,6 +1,7 @@
 """Attributes set on one module instance, which its copies, pickles and DataParallel's replicas do not get."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ def outermost(module: nn.Module, kind: type) -> list[Any]:
 def _restore(state: dict[str, Any]) -> dict[str, Any]:
     """An attribute that someone has wrapped or replaced since is theirs, and stays."""
     for name, (ours, earlier) in state.pop(_KEY, {}).items():
-        if state.get(name) is ours:
+        if state.get(name) == ours:
             del state[name]
             state |= {} if earlier is None else {name: earlier}
     return state
@@ -49,23 +50,26 @@ def set_attribute(module: nn.Module, name: str, value: Any) -> None:
 
 def set_method(module: nn.Module, name: str, call: Callable[..., Any]) -> None:
     """`call` gets the method that it replaces, and then the arguments."""
-    state, replaced = vars(module), getattr(module, name)
-    earlier = state.get(name)
+    earlier = vars(module).get(name)
 
-    @functools.wraps(getattr(type(module), name))  # Trainer and generate read the signature
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self is module:
-            return call(replaced, *args, **kwargs)
+        if self is module:  # the class is read in each call, since FSDP changes it
+            return call(earlier or types.MethodType(getattr(type(self), name), self), *args, **kwargs)
         # Mixed precision wraps this function, and a deep copy then binds the wrapper to the copy.
-        function = getattr(type(self), name) if earlier is None else earlier.__func__
-        return function(self, *args, **kwargs)
+        if earlier is None:
+            return getattr(type(self), name)(self, *args, **kwargs)
+        return (earlier.func if isinstance(earlier, functools.partial) else earlier.__func__)(self, *args, **kwargs)
 
+    # Trainer and generate read the signature. With `__wrapped__`, undoing mixed precision would remove this too.
+    functools.update_wrapper(method, original := getattr(type(module), name))
+    vars(method).pop("__wrapped__")
+    vars(method)["__signature__"] = inspect.signature(original)
     set_attribute(module, name, types.MethodType(method, module))
 
 
 def has_ours(module: nn.Module, name: str) -> bool:
     state = vars(module)
-    return name in state.get(_KEY, ()) and state.get(name) is state[_KEY][name][0]
+    return name in state.get(_KEY, ()) and state.get(name) == state[_KEY][name][0]
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
