@@ -83,6 +83,12 @@ def test_a_later_wrapper_survives_copying_and_undo(used):
     assert model(**BATCH) == 2 * eager(**BATCH).loss and not handle.summary()["forward"].routed
 
 
+@pytest.mark.skipif(not WHOLE, reason="runs with OPS_TESTS=all")
+def test_torch_compile_traces_the_plain_model(used):
+    model, eager = used
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(**BATCH).loss, eager(**BATCH).loss)
+
+
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_generate_runs_as_it_was(use_cache):
     (model, eager), before = zoo.pair("llama"), scenarios.captures()

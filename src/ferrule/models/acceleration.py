@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
@@ -87,7 +86,7 @@ class Acceleration:
             self._counts[name] += counts
 
     def _generate(self, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or thread.is_generating or not self.is_active:
+        if thread.is_generating or not self.is_active:
             return eager(*args, **kwargs)
         self._count("generate", Counts(0, {NO_GENERATION: 1}))
         thread.is_generating = True
@@ -97,7 +96,7 @@ class Acceleration:
             thread.is_generating = False
 
     def _forward(self, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or thread.is_generating or not self.is_active:
+        if thread.is_generating or not self.is_active:
             return eager(*args, **kwargs)
         call, outer = Call(reasons=set(self._reasons)), thread.call
         if (args[self._labels_at] if self._labels_at < len(args) else kwargs.get("labels")) is not None:
@@ -127,7 +126,7 @@ class Acceleration:
             self._changed.append(head)
 
     def _project(self, eager: Any, /, input: Tensor) -> Any:
-        if torch.compiler.is_compiling() or (call := thread.call) is None or call.head is not eager.__self__:
+        if (call := thread.call) is None or call.head is not eager.__self__:
             return eager(input)
         weight, bias = call.head.weight, call.head.bias
         if reason := self._operand_refusal(input, weight, bias):

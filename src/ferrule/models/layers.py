@@ -81,7 +81,7 @@ class FusedLayer:
             recorders.restore(module)
 
     def _forward(self, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or thread.is_generating or not self.is_active:
+        if thread.is_generating or not self.is_active:
             return eager(*args, **kwargs)
         layer, call, arguments = self._layer, thread.call, (*args, *kwargs.values())
         first = next((each for each in arguments if isinstance(each, torch.Tensor)), None)

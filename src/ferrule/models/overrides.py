@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ferrule.torch_api.modules import REPLICATE
@@ -49,13 +50,14 @@ def set_attribute(module: nn.Module, name: str, value: Any) -> None:
 
 
 def set_method(module: nn.Module, name: str, call: Callable[..., Any]) -> None:
-    """`call` gets the method that it replaces, and then the arguments."""
+    """`call` gets the method that it replaces, and then the arguments. Under torch.compile it is left out."""
     earlier = vars(module).get(name)
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self is module:  # the class is read in each call, since FSDP changes it
+        # Mixed precision wraps this function, and a deep copy then binds the wrapper to another module.
+        if not torch.compiler.is_compiling() and self is module:
+            # The class is read in each call, since FSDP changes it.
             return call(earlier or types.MethodType(getattr(type(self), name), self), *args, **kwargs)
-        # Mixed precision wraps this function, and a deep copy then binds the wrapper to the copy.
         if earlier is None:
             return getattr(type(self), name)(self, *args, **kwargs)
         return (earlier.func if isinstance(earlier, functools.partial) else earlier.__func__)(self, *args, **kwargs)
