@@ -143,7 +143,6 @@ def test_smollm2_follows_eagers_loss_curve(tmp_path, monkeypatch):
         model = change(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
         with ferrule.settings(cpu_backend="auto"):
             curves.append(losses_under_trainer(model, rows, tmp_path, learning_rate=1e-4))
-    print(curves)
     assert_close(*curves, rtol=2e-3, atol=0)
     assert curves[0][-1] < 0.8 * curves[0][0] and model.ferrule.summary()["forward"] == Counts(8)
 

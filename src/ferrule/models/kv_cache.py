@@ -53,5 +53,6 @@ class DeferredCache(DynamicCache):
     def close(self) -> None:
         """Also hands over any attribute that the layer has set."""
         for name in vars(self).keys() - {"_cache", "_is_direct", "_pending"}:
-            setattr(self._cache, name, vars(self).pop(name))
+            setattr(self._cache, name, getattr(self, name))
+            delattr(self, name)
         self._flushed()

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from ferrule.errors import OperandError, UnsupportedError
-from ferrule.ops import linear_cross_entropy
+from ferrule.ops.linear_losses import linear_cross_entropy
 from ferrule.torch_api.dynamo import hidden_from_dynamo
 from ferrule.torch_api.modes import disable_torch_function
 from ferrule.torch_api.tensor_kinds import make_wrapper_subclass, tree_map_only
@@ -130,21 +130,24 @@ class _Node:
         """`cross_entropy`, or None if `linear_cross_entropy` would not give the same."""
         projection = self.projection
         arithmetic = [(_ARITHMETIC[each.function], *each.args) for each in self.steps if each.function in _ARITHMETIC]
-        cap = arithmetic[0][-1] if len(arithmetic) == 3 else None
+        cap: Any = arithmetic[0][-1] if len(arithmetic) == 3 else None
+        others = [options.pop(name, None) for name in ("weight", "size_average", "reduce")]
         if (
             (arithmetic and not (arithmetic == [("div", cap), ("tanh",), ("mul", cap)] and 0 < cap < torch.inf))
             or not projection.is_open
             or projection.autocast != _autocast_dtype(projection.device)
             or (type(target), target.dtype, self.meta.ndim) != (Tensor, torch.int64, 2)
             or target.shape != self.meta.shape[:1]
-            or any([options.pop(name, None) is not None for name in ("weight", "size_average", "reduce")])  # noqa: C419
+            or any(each is not None for each in others)
         ):
             return None
-        hidden, weight, bias = (*projection.operands, None)[:3]
+        hidden, weight, *biases = projection.operands
         dtype = torch.promote_types(self.meta.dtype, torch.float32) if projection.autocast else self.meta.dtype
         projection.has_loss = True
         rows = hidden.reshape(len(target), weight.shape[1])
-        return linear_cross_entropy(rows, weight, target, bias=bias, softcap=cap, dtype=dtype, **options)
+        return linear_cross_entropy(
+            rows, weight, target, bias=next(iter(biases), None), softcap=cap, dtype=dtype, **options
+        )
 
 
 class _Defer(torch.autograd.Function):
