@@ -99,6 +99,16 @@ def router_loss(device):
     assert model.ferrule.summary()["forward"] == Counts(1, {layers.HOOKED: 1})
 
 
+def grouped_experts(device):
+    """Every token goes to every expert, so that rounding cannot change the routing."""
+    options = {"experts_implementation": "grouped_mm", "num_experts_per_tok": 4, "num_hidden_layers": 2}
+    (model, eager), batch = zoo.pair("qwen3_moe", device, **options), zoo.batch_for("qwen3_moe", device)
+    zoo.compare(model, eager, batch)
+    before = captures()
+    zoo.compare(model.bfloat16(), eager.bfloat16(), batch, tolerance=0.05)
+    assert captures() - before <= 1 and model.ferrule.summary()["forward"] == Counts(2, {layers.EXPERTS: 1})
+
+
 def decoding_by_hand(device):
     model, eager = zoo.pair("llama", device)
     tokens, logits = zoo.batch_for("llama", device)["input_ids"], []
@@ -140,6 +150,7 @@ ALL = [
     dropout_is_recomputed_as_it_was,
     hidden_states_and_hooks,
     router_loss,
+    grouped_experts,
     decoding_by_hand,
     lora,
     lora_added_later,

@@ -20,7 +20,7 @@ ARCHITECTURES = {
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
     "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 4}),
     "gemma3": ("Gemma3ForCausalLM", {**_DECODER, **_GEMMA, "sliding_window": 4}),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", {**_DECODER, **_EXPERTS}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", {**_DECODER, **_EXPERTS, "experts_implementation": "batched_mm"}),
     "bert": ("BertForMaskedLM", {"vocab_size": VOCABULARY, **_NO_DROPOUT}),
     "vit": ("ViTForImageClassification", {"image_size": 8, "patch_size": 4, "num_labels": 5, **_NO_DROPOUT}),
 }

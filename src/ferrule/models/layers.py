@@ -22,6 +22,7 @@ ON_CPU = "layers: on the CPU"
 WRAPPED = "layers: another library has replaced a forward"
 HOOKED = "layers: a hook is inside, or an inner output is recorded"
 NOT_PLAIN = "layers: quantized or sharded parameters, or a mode or transform"
+EXPERTS = "layers: the experts would run in a loop on the host"
 CACHED = "layers: the KV cache is not an empty DynamicCache"
 
 
@@ -40,6 +41,12 @@ def _checkpoints(forward: Any) -> bool:
     return inspect.isfunction(forward) and forward.__code__.co_name == "forward_with_checkpointing"
 
 
+def _loops_over_experts(module: nn.Module, weight: torch.Tensor) -> bool:
+    """While it is traced, transformers replaces `grouped_mm` with such a loop for any dtype but bf16."""
+    kind = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    return kind == "eager" or (kind == "grouped_mm" and weight.dtype != torch.bfloat16)
+
+
 def _refusal(layer: nn.Module) -> str | None:
     """The layer's own hooks run outside its forward. Inner ones would see tensors that fusing does away with."""
     parameters = []
@@ -49,7 +56,9 @@ def _refusal(layer: nn.Module) -> str | None:
                 return HOOKED
             if overrides.has_foreign_forward(module):
                 return WRAPPED
-        parameters += own_parameters(module)
+        parameters += (own := own_parameters(module))
+        if own and hasattr(module, "is_transposed") and _loops_over_experts(module, own[0]):  # transformers' experts
+            return EXPERTS
     is_plain = is_plain_call(parameters) and all(each.is_floating_point() for each in parameters)
     return None if is_plain else NOT_PLAIN
 
