@@ -27,6 +27,8 @@ _STEPS = [
         "{0}.contiguous()",
         "{0}.clone().mul_(2)",
     ],
+    *["torch.cat([{0}, {1}], -1)", "torch.cat([-{0}.chunk(2, -1)[1], {0}.chunk(2, -1)[0]], -1)"],
+    *["{0}[..., : {0}.shape[-1] // 2]", "{0}[..., {0}.shape[-1] // 2 :]", "{0}.unflatten(-1, (2, -1))"],
     *["torch.cat([{0}, {1}], {d})", "{0} @ {1}.mT", "{0}.cumsum({d})", "{0}.double().exp2().log1p().to({0}.dtype)"],
 ]
 

@@ -25,3 +25,16 @@ def test_a_random_program(seed):
 @pytest.mark.parametrize("function", some(fusion_cases.CASES, 3, "functions"))
 def test_a_models_function(function):
     fusion_cases.check(function, ferrule.fuse(function), fusion_cases.inputs_of(function, 3, 128, torch.bfloat16))
+
+
+def test_rope_is_one_kernel_each_way_and_its_result_may_be_written():
+    def rope(q, cos, sin):
+        q, half = q.transpose(1, 2), q.shape[-1] // 2
+        return q * cos + torch.cat([-q[..., half:], q[..., :half]], -1) * sin
+
+    fused, inputs = ferrule.fuse(rope), [torch.randn(2, 5, 3, 8, requires_grad=True), *torch.randn(2, 5, 8)]
+    fusion_cases.check(rope, fused, inputs)
+    explanation = fused.explain(*inputs)
+    for steps in (explanation.forward, explanation.backward):
+        assert [step.operators if step.reason else step.kind for step in steps] == [("arange",), "generated"]
+    assert fused(*inputs).mul_(2).stride() == rope(*inputs).stride()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ferrule.codegen.rows.axes import wrapped_dims
+from ferrule.fusion import halves
 from ferrule.torch_api.capture import decompositions_of
 
 aten = torch.ops.aten
@@ -92,6 +93,8 @@ def _nll_loss_backward(
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     return decompositions_of([getattr(aten, name) for name in _BY_PYTORCH.split()]) | {
+        aten.cat.default: halves.cat,
+        aten.slice_backward.default: halves.slice_backward,
         aten.mean.default: _mean,
         aten.mean.dim: _mean,
         aten.var.correction: _var,

@@ -89,6 +89,13 @@ def expression_of(size: int | torch.SymInt) -> Any:
     return int(expression) if getattr(expression, "is_Integer", False) else expression
 
 
+def is_known(condition: Any) -> bool:
+    """Whether it holds in the captured call, which adds a guard. False if it depends on data."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
 def example_of(size: int | torch.SymInt) -> int | None:
     """The size in the call that was captured, or None if it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
