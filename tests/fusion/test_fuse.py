@@ -179,3 +179,15 @@ def test_cross_entropy_ignores_and_refuses_targets_as_eager_does(reduction, igno
     for wrong in (5, -1):
         with pytest.raises(RuntimeError, match="out of bounds"):
             fused(logits, torch.tensor([4, wrong, 0]))
+
+
+def test_the_limit_on_captures_is_for_each_function(monkeypatch):
+    monkeypatch.setattr("ferrule.fusion.fused.MOST_GRAPHS", 1)
+    torch.compiler.reset()
+    x, scaled = torch.ones(2), functools.partial(lambda factor, x: x * factor)
+    for function in (functools.partial(lambda x: x + x), torch.no_grad()(lambda x: x * x), torch.nn.ReLU()):
+        assert kinds(ferrule.fuse(function).explain(x).forward) == ["generated"]
+    fused = ferrule.fuse(scaled)
+    assert [kinds(fused.explain(each, x).forward) for each in (0.5, 1.5)] == [["generated"], ["torch"]]
+    assert fused(1.5, x).tolist() == [1.5, 1.5]
+    torch.compiler.reset()

@@ -1,6 +1,8 @@
 """Dynamo's and AOTAutograd's private interfaces. Each function imports them, since that takes seconds."""
 
 import functools
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +56,29 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return function
 
 
+@functools.lru_cache(maxsize=4096)
+def _copy_for(owner: Any, code: types.CodeType) -> types.CodeType:
+    return code.replace()
+
+
+def _in_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo counts captures by code object, and has one for all partials, built-in modules and PyTorch's decorators.
+
+    Here only callables of the same function or class share one, so that a model's equal layers are captured once.
+    """
+    inner = inspect.unwrap(function)
+    while isinstance(inner, functools.partial):
+        inner = inspect.unwrap(inner.func)
+    if inner is function and isinstance(function, types.FunctionType | types.MethodType):
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__code__ = _copy_for(getattr(inner, "__code__", type(inner)), call.__code__)
+    return call
+
+
 def captured(function: Callable[..., Any], backend: Callable[..., Any], most_graphs: int) -> Any:
     """As `torch.compile` with dynamic sizes. But Dynamo notices a changed hook, keeps floats as constants, and does not
     take equal sizes for the same."""
@@ -74,7 +99,7 @@ def captured(function: Callable[..., Any], backend: Callable[..., Any], most_gra
             return convert(*args, **kwargs)
 
     context.callback = convert_frame
-    return context(function)
+    return context(_in_own_frame(function))
 
 
 def graph_break_of(module: torch.fx.GraphModule) -> str | None:
