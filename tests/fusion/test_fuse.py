@@ -191,3 +191,18 @@ def test_the_limit_on_captures_is_for_each_function(monkeypatch):
     assert [kinds(fused.explain(each, x).forward) for each in (0.5, 1.5)] == [["generated"], ["torch"]]
     assert fused(1.5, x).tolist() == [1.5, 1.5]
     torch.compiler.reset()
+
+
+def test_an_operators_error_is_eagers_and_can_be_caught():
+    @ferrule.fuse
+    def flat(x):
+        try:
+            return x.view(-1) * 2
+        except RuntimeError:
+            return x.reshape(-1)
+
+    assert flat(torch.ones(2, 2).t()).tolist() == [1] * 4
+    loss, logits = ferrule.fuse(lambda x, labels: F.nll_loss(x, labels)), torch.ones(3, 4)
+    with pytest.raises(ValueError, match=r"batch_size \(3\)"):
+        loss(logits, torch.tensor([0, 1]))
+    assert "generated" in kinds(loss.explain(logits, torch.tensor([0, 1, 2])).forward)

@@ -82,7 +82,8 @@ def _in_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
 def captured(function: Callable[..., Any], backend: Callable[..., Any], most_graphs: int) -> Any:
     """As `torch.compile` with dynamic sizes. But Dynamo notices a changed hook, keeps floats as constants, and does not
     take equal sizes for the same."""
-    from torch._dynamo import config, optimize
+    from torch._dynamo import config, exc, optimize
+    from torch._dynamo.types import ConvertFrameReturn
     from torch.fx.experimental import _config as shapes
 
     context: Any = optimize(backend, dynamic=True)
@@ -96,7 +97,10 @@ def captured(function: Callable[..., Any], backend: Callable[..., Any], most_gra
             config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=most_graphs),
             shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
-            return convert(*args, **kwargs)
+            try:
+                return convert(*args, **kwargs)
+            except exc.TorchRuntimeError:  # only this call is eager, so that it raises, or catches, eager's own error
+                return ConvertFrameReturn(apply_to_code=False)
 
     context.callback = convert_frame
     return context(_in_own_frame(function))
