@@ -206,3 +206,11 @@ def test_an_operators_error_is_eagers_and_can_be_caught():
     with pytest.raises(ValueError, match=r"batch_size \(3\)"):
         loss(logits, torch.tensor([0, 1]))
     assert "generated" in kinds(loss.explain(logits, torch.tensor([0, 1, 2])).forward)
+
+
+def test_integers_promote_to_the_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert ferrule.fuse(lambda x: x / 3)(torch.arange(3)).tolist() == [0, 1 / 3, 2 / 3]
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -94,6 +94,9 @@ def _as_pointwise(node: Node, sizes: set[Node]) -> Node:
         each.meta is None and each not in sizes for each in operands
     ):
         raise _Unfusible("it reads no strided tensor")
+    reads_floats = any(each.meta and each.meta.dtype.is_floating_point for each in operands)
+    if not (is_copy or reads_floats) and node.tensor.dtype.is_floating_point and node.tensor.dtype != torch.float32:
+        raise _Unfusible("it promotes integers to a default dtype other than float32")
     expression, dtypes = scalars.converted(text, node.tensor.dtype), tuple(x.meta and x.meta.dtype for x in operands)
     if obstacle := scalars.obstacle_to(expression, dtypes, node.tensor.device.type == "cpu"):
         raise _Unfusible(obstacle)
