@@ -214,3 +214,11 @@ def test_integers_promote_to_the_default_dtype():
         assert ferrule.fuse(lambda x: x / 3)(torch.arange(3)).tolist() == [0, 1 / 3, 2 / 3]
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_a_fused_module_belongs_to_its_parent():
+    parent, x = torch.nn.Module(), torch.ones(4)
+    parent.block = ferrule.fuse(block := Block())
+    assert list(map(id, parent.eval().parameters())) == [id(block.norm.weight)] and not block.training
+    with torch.no_grad():
+        assert_close(ferrule.fuse(lambda x: parent.block(x))(x), block(x))

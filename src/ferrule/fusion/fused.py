@@ -39,10 +39,26 @@ class Fused:
         return FusionExplanation(forward + uncaptured, [step for graph in reversed(ran) for step in graph.backward])
 
 
+class FusedModule(torch.nn.Module):
+    """A module too, so that a parent that holds it finds the parameters, and passes on `to` and `eval`."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module, self.training, self._fused = module, module.training, Fused(module)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._fused(*args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> FusionExplanation:
+        return self._fused.explain(*args, **kwargs)
+
+
 def fuse(function: Callable[..., Any]) -> Any:
     """A callable with the results and gradients of this function or module, on fused kernels. Also a decorator."""
     if not callable(function) or isinstance(function, type):
         raise ArgumentError(f"ferrule.fuse takes a function or an instance of a module, not {function!r}.")
+    if isinstance(function, torch.nn.Module):
+        return FusedModule(function)
     fused = Fused(function)
     if not isinstance(function, types.FunctionType):
         return fused
