@@ -222,3 +222,11 @@ def test_a_fused_module_belongs_to_its_parent():
     assert list(map(id, parent.eval().parameters())) == [id(block.norm.weight)] and not block.training
     with torch.no_grad():
         assert_close(ferrule.fuse(lambda x: parent.block(x))(x), block(x))
+
+
+def test_what_pytorch_fails_to_capture_runs_eagerly():
+    fused, x = ferrule.fuse(lambda a, b: a.add_(1) + b), torch.zeros(2)
+    assert fused(x, x.view(torch.int32)).tolist() == (x + x.view(torch.int32)).tolist() and x.tolist() == [1, 1]
+    lazy = ferrule.fuse(torch.nn.Sequential(torch.nn.LazyLinear(3), torch.nn.ReLU()))
+    assert_close(lazy(x), lazy.module(x))
+    assert kinds(lazy.explain(x).forward) == ["torch", "generated"]

@@ -99,7 +99,11 @@ def captured(function: Callable[..., Any], backend: Callable[..., Any], most_gra
         ):
             try:
                 return convert(*args, **kwargs)
-            except exc.TorchRuntimeError:  # only this call is eager, so that it raises, or catches, eager's own error
+            except (exc.TorchRuntimeError, exc.InternalTorchDynamoError, exc.BackendCompilerFailed) as error:
+                # AOTAutograd refuses some aliased inputs in these words. Any other failure there is the fuser's own.
+                if isinstance(error, exc.BackendCompilerFailed) and "does not yet handle" not in str(error):
+                    raise
+                # Only this call is eager, so that it raises, or catches, eager's own error.
                 return ConvertFrameReturn(apply_to_code=False)
 
     context.callback = convert_frame
