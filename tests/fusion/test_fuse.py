@@ -90,6 +90,14 @@ def test_every_change_takes_effect_on_the_next_call(monkeypatch):
             assert_close(fused(x), block(x))
 
 
+def test_a_hook_on_all_modules_takes_effect():
+    relu, x = torch.nn.ReLU(), torch.ones(2)
+    fused = ferrule.fuse(lambda x: relu(x))
+    assert fused(x).tolist() == [1, 1]
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, output: -output):
+        assert fused(x).tolist() == [-1, -1]
+
+
 @pytest.mark.parametrize("first", [False, True])
 def test_closures_writes_aliases_and_sizes_of_0_and_1(first):
     def update(a, b):

@@ -11,7 +11,7 @@ from ferrule.errors import ArgumentError
 from ferrule.fusion import explanations
 from ferrule.fusion.backend import compile_graph
 from ferrule.fusion.explanations import FusionExplanation, Step
-from ferrule.torch_api.capture import captured
+from ferrule.torch_api.capture import captured, has_global_hooks
 
 # Past this many captures of one function, as for a number that changes with every call, it runs eagerly.
 MOST_GRAPHS = 64
@@ -24,7 +24,8 @@ class Fused:
         self._compiled = captured(function, compile_graph, MOST_GRAPHS)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._function if torch.compiler.is_compiling() else self._compiled)(*args, **kwargs)
+        is_plain = torch.compiler.is_compiling() or has_global_hooks()
+        return (self._function if is_plain else self._compiled)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is fused again, so that a copied module runs on its own parameters."""
