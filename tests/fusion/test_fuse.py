@@ -113,7 +113,8 @@ def test_closures_writes_aliases_and_sizes_of_0_and_1(first):
 
 def test_every_operator_rounds_as_it_does_in_eager():
     def chain(x, y, count):
-        return ((x * y + x).float() * 1.001).half().to(torch.float8_e5m2).float(), x > y.float().mean(), count * 3 - 1
+        rounded = ((x * y + x).float() * 1.001).half().to(torch.float8_e5m2).float()
+        return rounded, x > y.float().mean(), x - y.float().amax() / 3, count * 3 - 1
 
     x, y = torch.randn(2, 500).bfloat16()
     inputs = x, y, torch.arange(100, dtype=torch.int8)

@@ -28,7 +28,8 @@ _ELEMENTWISE = frozenset(
     threshold threshold_backward trunc where
     """.split()  # noqa: SIM905
 )
-_COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
+# Eager rounds two tensors to their common dtype. In a kernel, a 0-dim one would keep its precision.
+_ROUND_OPERANDS = ("add", "eq", "ge", "gt", "le", "lt", "ne", "rsub", "sub")
 _TAKE_SIZES = ("add", "div", "mul", "rsub", "sub")
 _COPIES = (aten._to_copy.default, aten.clone.default, torch.ops.prims.convert_element_type.default)
 _REDUCTIONS = (aten.sum.default, aten.sum.dim_IntList, aten.amax.default, aten.amin.default)
@@ -79,8 +80,8 @@ def _call_text(node: Node, sizes: set[Node]) -> tuple[str, list[Node]]:
             raise _Unfusible("it takes a number that is known only at run time")
         texts.append(f"{{{len(operands)}}}")
         operands.append(value)
-    if node.name in _COMPARISONS and len(operands) == 2:  # in a kernel, a 0-dim tensor would promote like any other
-        texts = [scalars.converted(each, _common_dtype(operands)) for each in texts]
+    if node.name in _ROUND_OPERANDS and sum(each.meta is not None for each in operands) == 2:
+        texts[:2] = [scalars.converted(each, _common_dtype(operands)) for each in texts[:2]]
     return f"ops.{node.name}({', '.join(texts)})", operands
 
 
