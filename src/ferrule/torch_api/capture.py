@@ -75,7 +75,8 @@ def _in_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    call.__code__ = _copy_for(getattr(inner, "__code__", type(inner)), call.__code__)
+    owner: Any = getattr(inner, "__code__", None) or type(inner)
+    call.__code__ = _copy_for(owner, call.__code__)
     return call
 
 
@@ -112,7 +113,7 @@ def captured(function: Callable[..., Any], backend: Callable[..., Any], most_gra
 
 def has_global_hooks() -> bool:
     """Whether a hook is registered for all modules. Dynamo does not guard on those."""
-    return bool(torch.nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+    return bool(torch.nn.modules.module._has_any_global_hook())
 
 
 def graph_break_of(module: torch.fx.GraphModule) -> str | None:
