@@ -26,8 +26,8 @@ def _is_half(x: torch.Tensor, dim: int) -> bool:
 
 def _joined(first: Any, second: Any, like: torch.Tensor, length: int) -> torch.Tensor:
     is_second = torch.arange(2, dtype=torch.uint8, device=like.device).view(torch.bool).unsqueeze(1)
-    halves = (each.unsqueeze(-2) if isinstance(each, torch.Tensor) else each for each in (second, first))
-    return torch.where(is_second, *halves).contiguous().view(*like.shape[:-1], length)
+    first, second = (each.unsqueeze(-2) if isinstance(each, torch.Tensor) else each for each in (first, second))
+    return torch.where(is_second, second, first).contiguous().view(*like.shape[:-1], length)
 
 
 def cat(parts: Sequence[torch.Tensor], dim: int = 0) -> Any:
