@@ -87,9 +87,9 @@ def without_compiling():
 @pytest.mark.parametrize("name", ALL)
 def test_a_capture_neither_waits_nor_allocates_nor_tunes(name, standin, placed):
     function, arguments = placed(name)
-    with without_compiling() as launch:
-        capture(standin, function, arguments, tune_generated=name in OTHERS)  # a tuner compiles its first config
-    assert launch.called
+    with without_compiling() as resolve:  # a tuner compiles its first config all the same
+        launches = capture(standin, function, arguments, tune_generated=name in OTHERS)
+    assert resolve.called or launches  # the fast path serves a kernel that an earlier test has loaded
 
 
 @pytest.mark.parametrize("name", [*some(OTHERS, 3, "capture"), *some(TABLE, 3, "capture")])
