@@ -266,6 +266,7 @@ def test_state_that_cannot_be_followed_is_read_every_time(monkeypatch):
 
     slotted, local, variable, lazy = Slotted(), threading.local(), contextvars.ContextVar("on"), ModuleType("lazy")
     lazy.__getattr__ = lambda name: "SLOW" not in os.environ
+    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)  # importing OpInfos clears it
     for check, change in (
         (lambda: slotted.on, lambda: setattr(slotted, "on", False)),
         (lambda: variable.get(True), lambda: variable.set(False)),

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.versions
 @pytest.mark.parametrize("fraction", [0, 0.5])
 def test_truncated_file(twins, standin, x, name, fraction, warnings_logged, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    disk_cache.prepare_disk_cache()  # or the substitute for an earlier test's folder would stay in use
     twins.stock()[(2,)](x, 64, 0.5)
     (expected,) = standin.take()
     (path,) = (tmp_path / "triton").glob(f"*/{name}")
