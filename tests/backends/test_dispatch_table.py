@@ -266,7 +266,8 @@ def test_state_that_cannot_be_followed_is_read_every_time(monkeypatch):
 
     slotted, local, variable, lazy = Slotted(), threading.local(), contextvars.ContextVar("on"), ModuleType("lazy")
     lazy.__getattr__ = lambda name: "SLOW" not in os.environ
-    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)  # importing OpInfos clears it
+    # Importing PyTorch's OpInfos forbids setting its flags.
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", True)
     for check, change in (
         (lambda: slotted.on, lambda: setattr(slotted, "on", False)),
         (lambda: variable.get(True), lambda: variable.set(False)),
