@@ -40,8 +40,7 @@ def _inputs(function: Callable, rows: int) -> list[torch.Tensor]:
 def _step(function: Callable, contender: Callable, rows: int) -> Callable[[], list[torch.Tensor]]:
     """A forward and a backward, on tensors of its own."""
     inputs = _inputs(function, rows)
-    tracked = [each for each in fusion_cases.outputs_of(function, inputs) if each.requires_grad]
-    gradients = [each.to(x.dtype) for each, x in zip(fusion_cases.gradients_for(tracked), tracked, strict=True)]
+    gradients = fusion_cases.gradients_for(fusion_cases.outputs_of(function, inputs))
     return functools.partial(values_and_gradients, contender, inputs, gradients)
 
 

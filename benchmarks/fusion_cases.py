@@ -117,8 +117,12 @@ def outputs_of(function, inputs):
 
 def gradients_for(outputs):
     """Fixed values that every float type holds exactly, for the outputs that require grad."""
-    steps = [(torch.arange(x.numel(), device=x.device) % 1009).view_as(x) for x in outputs if x.requires_grad]
-    return [(each * math.e).cos().bfloat16() for each in steps]
+
+    def gradient(x):
+        steps = (torch.arange(x.numel(), device=x.device) % 1009).view_as(x)
+        return (steps * math.e).cos().bfloat16().to(x.dtype)
+
+    return [gradient(each) for each in outputs if each.requires_grad]
 
 
 def values_and_gradients(function, inputs, gradients=None):
@@ -126,7 +130,7 @@ def values_and_gradients(function, inputs, gradients=None):
     tracked, leaves = ([each for each in tensors if each.requires_grad] for tensors in (outputs, inputs))
     if not tracked:
         return outputs
-    given = gradients or [each.to(x.dtype) for each, x in zip(gradients_for(outputs), tracked, strict=True)]
+    given = gradients or gradients_for(outputs)
     return [*outputs, *torch.autograd.grad(tracked, leaves, given, allow_unused=True, materialize_grads=True)]
 
 

@@ -11,7 +11,8 @@ from ferrule.errors import ArgumentError
 from ferrule.fusion import explanations
 from ferrule.fusion.backend import compile_graph
 from ferrule.fusion.explanations import FusionExplanation, Step
-from ferrule.torch_api.capture import captured, has_global_hooks
+from ferrule.torch_api.capture import captured
+from ferrule.torch_api.modules import has_global_hooks
 
 # Past this many captures of one function, as for a number that changes with every call, it runs eagerly.
 MOST_GRAPHS = 64

@@ -13,14 +13,14 @@ import torch
 
 from ferrule.fusion.graph import Graph, Meta, Node, in_dependency_order
 from ferrule.fusion.regions import Users
+from ferrule.ops.elementwise import FLOATS
 from ferrule.torch_api.capture import is_known
 
 aten = torch.ops.aten
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _is_half(x: torch.Tensor, dim: int) -> bool:
-    is_row = x.ndim > 0 and dim % x.ndim == x.ndim - 1 and x.dtype in _DTYPES
+    is_row = x.ndim > 0 and dim % x.ndim == x.ndim - 1 and x.dtype in FLOATS
     return is_row and is_known(x.shape[-1] > 1) and is_known(x.stride(-1) == 1) and is_known(x.numel() > 0)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -26,14 +25,11 @@ EXPERTS = "layers: the experts would run in a loop on the host"
 CACHED = "layers: the KV cache is not an empty DynamicCache"
 
 
-def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
-
-
 @functools.lru_cache(maxsize=64)
 def _fused(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo limits the graphs of a code object, and decorators share theirs. So each class gets a new one."""
-    return functools.partial(fuse(types.FunctionType(_call.__code__.replace(), globals())), forward)
+    """As a partial it is traced in a frame of its own, apart from the user's `torch.compile` of the same code."""
+    fused: Callable[..., Any] = fuse(functools.partial(forward))
+    return fused
 
 
 def _checkpoints(forward: Any) -> bool:

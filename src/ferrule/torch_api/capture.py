@@ -111,11 +111,6 @@ def captured(function: Callable[..., Any], backend: Callable[..., Any], most_gra
     return context(_in_own_frame(function))
 
 
-def has_global_hooks() -> bool:
-    """Whether a hook is registered for all modules. Dynamo does not guard on those."""
-    return bool(torch.nn.modules.module._has_any_global_hook())
-
-
 def graph_break_of(module: torch.fx.GraphModule) -> str | None:
     """Why Dynamo ended this graph before the function's end, if it did."""
     reason = getattr(module, "compile_subgraph_reason", None)

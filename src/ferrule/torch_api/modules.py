@@ -13,10 +13,15 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules. Dynamo does not guard on those."""
+    return bool(_module._has_any_global_hook())
+
+
 def has_other_hooks(module: nn.Module) -> bool:
     """Whether any hook but the module's forward hooks sees its calls, counting the hooks on all modules."""
     own = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or _module._has_any_global_hook())
+    return bool(own) or has_global_hooks()
 
 
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
