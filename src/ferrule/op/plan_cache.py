@@ -1,6 +1,8 @@
 """Tables of launch plans. A plan serves one cache key or, if it is general, many sizes of one kind of call."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,17 @@ MAX_PLANS_OF_A_KIND = 64
 PATIENCE = 32
 # After a recording fails, the next is likely to fail too, so it waits for this many misses.
 _PAUSE = 256
+_records_at_once = contextvars.ContextVar("records_at_once", default=False)
+
+
+@contextlib.contextmanager
+def expecting_new_sizes() -> Iterator[None]:
+    """Records a general plan on a kind's first miss, so that the second size already finds it."""
+    token = _records_at_once.set(True)
+    try:
+        yield
+    finally:
+        _records_at_once.reset(token)
 
 
 @dataclass
@@ -63,7 +76,7 @@ class PlanCache(Table, native.Operator):
             self._misses.clear()
         misses = self._misses.setdefault(kind, _Misses())
         misses.count += 1
-        if misses.count == 1:
+        if misses.count == 1 and not _records_at_once.get():
             return True
         if misses.count < misses.next_recording:
             return False
@@ -98,7 +111,7 @@ class RecordedFunction(PlanCache):
         super().__init__(list(map(str, range(count))), {}, kinds, [None] * count, count - outputs)
         if constants is None:
             self.key_constants()
-        self.name, self._function, self._constants = name, function, constants
+        self.name, self.function, self._constants = name, function, constants
 
     def check(self, operands: Sequence[Any]) -> None:
         """May refuse a call. It runs on a miss, and its branches become conditions of a general plan."""
@@ -108,15 +121,15 @@ class RecordedFunction(PlanCache):
         numbers = [at for at, x in enumerate(operands) if type(x) in varying and at not in (self._constants or ())]
         with (recording := FunctionRecording(operands, numbers)).activated():
             self.check(recording.values)
-            plan = recording.record(self._function)
+            plan = recording.record(self.function)
             plan.conditions.append((torch.is_grad_enabled, torch.is_grad_enabled()))
             return plan.assemble(recording.program)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.check(args)
-        guards, result = (guard(current()),), self._function(*args)
+        guards, result = (guard(current()),), self.function(*args)
         if key is not None and not self.generalize(key, lambda: self._record(args), guards):
             plan = LaunchPlan(len(args))
-            plan.result = plan.call(self._function, *plan.operands)
+            plan.result = plan.call(self.function, *plan.operands)
             self.remember(key, native.Entry(plan.assemble(), guards))
         return result

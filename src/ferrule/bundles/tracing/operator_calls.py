@@ -2,18 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from ferrule.bundles.tracing.paths import current
 from ferrule.bundles.tracing.statements import BinaryLaunch, Block, statements
-from ferrule.launch import plans, signature
+from ferrule.launch import signature
 from ferrule.op.buffers import tensor_behind
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred
 from ferrule.op.layout import View, spread_strides
+from ferrule.op.rehearsal import replay
 from ferrule.symbolic.proxies import SymbolicTensor, allocate, lies_as
-from ferrule.symbolic.symbols import every, is_symbol, mapped, never, pinned, require, some
+from ferrule.symbolic.symbols import every, never, pinned, require, some
 from ferrule.symbolic.trace import Inexpressible
 
 
@@ -56,27 +56,6 @@ def _require_apart(definition: Definition[Any], call: Inferred) -> None:
         require(never(repeats & (out.numel() > 0)), why)
         for other in (at for at in range(written) if isinstance(call.values[at], SymbolicTensor)):
             current().aside(functools.partial(_require_no_overlap, definition, call, written, other))
-
-
-def replay(plan: plans.LaunchPlan, operands: Sequence[Any]) -> None:
-    """Runs a plan's steps on symbolic tensors."""
-    known = dict(zip(plan.operands, operands, strict=True))
-
-    def found(argument: Any) -> Any:
-        return mapped(lambda each: known[each] if isinstance(each, plans.Value) else each, argument)
-
-    for step in plan.steps:
-        if isinstance(step, plans.Allocate):
-            tensor = allocate(step.shape, step.dtype, step.strides)
-            known[step] = tensor.zero_() if step.zeroed else tensor
-            continue
-        args, kwargs = found(step.arguments), {name: found(each) for name, each in step.keywords.items()}
-        if isinstance(step, plans.Launch):
-            step.kernel[step.grid](*args, **kwargs)
-        elif step.function in (bool, int, float) and is_symbol(args[0]):  # the launch converts it
-            known[step] = args[0]
-        else:
-            known[step] = step.function(*args, **kwargs)
 
 
 def _has_refused_binary(block: Block) -> bool:
