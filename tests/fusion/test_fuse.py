@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import ferrule
 from benchmarks import fusion_cases
-from ferrule.fusion import importer
 from tests.launch.helpers import library_calls, python_calls
 from tests.targets import collecting
 
@@ -21,14 +20,6 @@ SCALE = 2
 
 def kinds(steps):
     return [step.kind for step in steps]
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    """The ATen graphs that have been compiled."""
-    graphs, read = [], importer.read
-    monkeypatch.setattr(importer, "read", lambda module: graphs.append(module) or read(module))
-    return graphs
 
 
 def test_a_norm_is_one_kernel_each_way_and_new_sizes_need_no_capture_and_no_python(captures):

@@ -1,21 +1,37 @@
 """The back end for `torch.compile`: each ATen graph becomes one launch plan."""
 
 import functools
-import operator
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
-from ferrule.fusion import decompositions, explanations, halves, importer, region_kernels, regions, rewrites
+from ferrule.fusion import (
+    decompositions,
+    explanations,
+    graph_autograd,
+    graph_cache,
+    halves,
+    importer,
+    precompiling,
+    regions,
+    rewrites,
+    schedules,
+    tangents,
+)
 from ferrule.fusion.explanations import FusionExplanation, Step
-from ferrule.fusion.graph import Graph, Node, nodes_in
+from ferrule.fusion.graph import Graph, Node
+from ferrule.fusion.graph_cache import Absent, Compiled
 from ferrule.fusion.regions import Region
-from ferrule.launch.plans import LaunchPlan, Value
-from ferrule.torch_api import capture
+from ferrule.fusion.schedules import Schedule, Slot
+from ferrule.locks import Lock
+from ferrule.op.plan_cache import expecting_new_sizes
+from ferrule.torch_api import aot, capture
 
-_ALIASED = FusionExplanation([Step("torch", ("Python",), reason="it writes a tensor that shares memory with another")])
+_EAGER_WRITE = "it writes a tensor that shares memory, or changes an argument's layout"
+_EAGER = FusionExplanation([Step("torch", ("Python",), reason=_EAGER_WRITE)])
 
 
 def _scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
@@ -24,72 +40,129 @@ def _scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]
     return graph, regions.schedule(graph)
 
 
-def _plan(graph: Graph, steps: Sequence[Node | Region], explanation: FusionExplanation | None) -> Callable[..., Any]:
-    """It takes a list of the inputs and empties it, so that each saved tensor is freed after its last use."""
-    plan, values = LaunchPlan(1), dict[Node, Value]()
-
-    def passed(value: Any) -> Any:
-        if isinstance(value, Node):
-            return values[value]
-        if not any(nodes_in(value)):
-            return value
-        if isinstance(value, dict):
-            return plan.call(dict, tuple((key, passed(each)) for key, each in value.items()))
-        items = tuple(map(passed, value))
-        return plan.call(list, items) if isinstance(value, list) else items
-
-    if explanation:
-        plan.call(deque.append, plan.call(getattr, explanations.recent, "graphs"), explanation)
-    values |= {node: plan.call(operator.getitem, plan.operands[0], at) for at, node in enumerate(graph.inputs)}
-    plan.call(list.clear, plan.operands[0])
-    for step in steps:
-        if isinstance(step, Region):
-            results = plan.call(region_kernels.function_for(region_kernels.spec_of(step)), *map(passed, step.inputs))
-            values |= {node: plan.call(operator.getitem, results, at) for at, node in enumerate(step.outputs)}
-        elif step.kind != "input":
-            keywords = {name: passed(each) for name, each in step.kwargs.items()}
-            values[step] = plan.call(capture.without_python(step.target), *map(passed, step.args), **keywords)
-    # Autograd refuses writes to a view that a custom function made, and in eager this result may be no view.
-    viewed = (x for x in dict.fromkeys(nodes_in(graph.outputs)) if x.meta and x.kind in ("free", "reduction"))
-    values |= {x: plan.call(torch.Tensor.detach, values[x]) for x in viewed if x.target is not operator.getitem}
-    plan.result = plan.call(list, passed(graph.outputs))
-    return capture.boxed(functools.partial(plan.assemble()))
+def fused_schedule(module: GraphModule) -> Schedule:
+    return schedules.schedule_of(*_scheduled(module))
 
 
-def _is_aliased(values: Sequence[Any], positions: Sequence[int]) -> bool:
-    """Whether a tensor at one of the positions shares its storage with another."""
+class _Runner:
+    """Runs a captured graph's forward, and its backward for each set of absent tangents."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._break, self._inputs = capture.graph_break_of(module), capture.fake_inputs(module)
+        self._lock, self._aten_backward = Lock(), None
+        self._backwards: dict[Absent, aot.Boxed] = {}
+        self._forward: aot.Boxed = self._first_forward
+
+    def take(self, compiled: Compiled, entry: graph_cache.Entry | None, trace: aot.Trace | None = None) -> None:
+        """Without a trace the schedules are from the disk cache, and their binaries are likely to be there too."""
+        self._compiled, self._entry, self._is_new = compiled, entry, trace is not None
+        self._aten_backward = trace.backward if trace else None
+        self._complete = (False,) * compiled.tangents
+        steps = [Step("torch", ("Python",), reason=self._break.partition("\n")[0])] if self._break else []
+        backward = compiled.backwards.get(self._complete)
+        self._explanation = FusionExplanation(compiled.forward.steps + steps, backward.steps if backward else [])
+
+    def forward(self, values: list[Any]) -> list[Any]:
+        explanations.recent.graphs.append(self._explanation)
+        return self._forward(values)
+
+    def backward(self, values: list[Any]) -> list[Any]:
+        absent = tuple([each is None for each in values[len(values) - len(self._complete) :]])
+        if plan := self._backwards.get(absent):
+            return plan(values)
+        with self._lock:
+            if absent not in self._compiled.backwards:
+                self._add_backward(absent)
+                precompiling.start(self._compiled.backwards[absent], values)
+            elif self._is_new and not self._compiled.convention:
+                precompiling.start(self._compiled.backwards[absent], values)
+            plan = schedules.plan_for(self._compiled.backwards[absent])
+        if len(self._backwards) >= graph_cache.MOST_BACKWARDS:
+            self._backwards.clear()
+        self._backwards[absent] = plan
+        with expecting_new_sizes():
+            return plan(values)
+
+    def _first_forward(self, values: list[Any]) -> list[Any]:
+        compiled = self._compiled
+        precompiling.wait_until_prepared()
+        if self._is_new:
+            precompiling.start(compiled.forward, values, compiled.backwards.get(self._complete), compiled.convention)
+        self._forward = plan = schedules.plan_for(compiled.forward)
+        with expecting_new_sizes():
+            return plan(values)
+
+    def _add_backward(self, absent: Absent) -> None:
+        compiled = self._compiled
+        if self._aten_backward is None:
+            assert compiled.unfused and compiled.convention
+            with aot.faking(aot.fake_mode(self._inputs)):
+                results = schedules.traced(compiled.unfused[0], self._inputs)[1]
+                self._aten_backward = schedules.traced(compiled.unfused[1], compiled.convention.passed_back(results))[0]
+        if len(compiled.backwards) >= graph_cache.MOST_BACKWARDS:
+            compiled.backwards.popitem()
+        compiled.backwards[absent] = fused_schedule(tangents.without_absent(self._aten_backward, absent))
+        if self._entry:
+            self._entry.save(compiled)
+
+
+def _needs_link(forward: Schedule, convention: aot.Convention, inputs: Sequence[Any]) -> bool:
+    """Whether an input that requires grad cannot be reached from the saved tensors."""
+    saved = set(forward.outputs[convention.outputs :])
+    tracked = {Slot(at) for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.requires_grad}
+    return not tracked <= saved and saved.isdisjoint(forward.outputs[at] for at in convention.tangents)
+
+
+def _direct(runner: _Runner, compiled: Compiled, inputs: Sequence[Any]) -> Callable[..., Any]:
+    assert compiled.convention
+    if not compiled.backwards:
+        return graph_autograd.inference_function(runner.forward)
+    needs_link = _needs_link(compiled.forward, compiled.convention, inputs)
+    return graph_autograd.training_function(runner.forward, runner.backward, compiled.convention, needs_link)
+
+
+def _shares_memory(values: Sequence[Any], positions: Sequence[int]) -> bool:
+    """Whether a tensor at one of the positions is expanded, or shares its storage with another."""
     tensors = {at: x for at, x in enumerate(values) if isinstance(x, torch.Tensor) and x.layout == torch.strided}
     storages = {at: x.untyped_storage() for at, x in tensors.items()}
     counts = Counter(map(id, storages.values()))
-    return any(counts[id(storages[at])] > 1 for at in positions if at in storages)
+    return any(counts[id(storages[at])] > 1 or 0 in tensors[at].stride() for at in positions if at in storages)
 
 
-def compile_graph(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """What `torch.compile(backend="ferrule")` calls for each graph that Dynamo captures."""
-    explanation, reason = FusionExplanation(), capture.graph_break_of(module)
+def _wrapped(trace: aot.Trace, module: GraphModule, count: int) -> Any:
+    aot.keep_tangents_absent(trace)
+    wrapped, written, changes_layouts = trace.wrapped, trace.written(count), trace.changes_layouts()
 
-    def forward(aten: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph, steps = _scheduled(aten)
-        explanation.forward = explanations.steps_of(steps)
-        explanation.forward += [Step("torch", ("Python",), reason=reason.partition("\n")[0])] if reason else []
-        return _plan(graph, steps, explanation)
-
-    def backward(aten: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _plan(*_scheduled(aten), None)
-
-    def describe_backward(aten: torch.fx.GraphModule) -> None:
-        explanation.backward = explanations.steps_of(_scheduled(aten)[1])
-
-    table = decompositions.table()
-    compiled, written = capture.compile_aten(module, inputs, table, (forward, backward), describe_backward)
-    if not written:
-        return compiled
-
-    def unless_aliased(*values: Any) -> Any:
+    def unless_shared(*values: Any) -> Any:
         """A functional graph has lost the order of writes, and Dynamo does not guard on what its inputs share."""
-        if not _is_aliased(values, written):
-            return compiled(*values)
-        explanations.recent.graphs.append(_ALIASED)
+        if not (changes_layouts or _shares_memory(values, written)):
+            return wrapped(*values)
+        explanations.recent.graphs.append(_EAGER)
         return module(*values)
 
-    return torch.compiler.disable(unless_aliased)
+    return torch.compiler.disable(unless_shared) if written else wrapped
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
+    """What `torch.compile(backend="ferrule")` calls for each graph that Dynamo captures."""
+    capture.guard_signs_of_zeros()
+    precompiling.prepare()
+    runner, entry = _Runner(module), graph_cache.entry_for(module, inputs)
+    if entry and (compiled := entry.load()):
+        runner.take(compiled, entry)
+        return _direct(runner, compiled, inputs)
+
+    precompiling.start_workers(inputs)
+    run = functools.partial(runner.forward), functools.partial(runner.backward)
+    trace = aot.trace(module, inputs, decompositions.table(), *run)
+    convention, count = aot.convention_of(trace, module, inputs), trace.tangent_count
+    entry = entry if convention else None
+    backwards = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
+    unfused = (schedules.unfused(trace.forward), schedules.unfused(trace.backward)) if trace.backward else None
+    compiled = Compiled(convention, count, fused_schedule(trace.forward), backwards, unfused)
+    if entry and entry.take_guards():
+        entry.save(compiled)
+    else:
+        entry = None
+    runner.take(compiled, entry, trace)
+    return _direct(runner, compiled, inputs) if convention else _wrapped(trace, module, len(inputs))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ferrule.errors import ArgumentError
-from ferrule.fusion import explanations
+from ferrule.fusion import explanations, precompiling
 from ferrule.fusion.backend import compile_graph
 from ferrule.fusion.explanations import FusionExplanation, Step
 from ferrule.torch_api.capture import captured
@@ -22,7 +22,7 @@ class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._compiled = captured(function, compile_graph, MOST_GRAPHS)
+        self._compiled = captured(function, compile_graph, MOST_GRAPHS, precompiling.prepare)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_plain = torch.compiler.is_compiling() or has_global_hooks()

@@ -1,4 +1,4 @@
-"""Dynamo's and AOTAutograd's private interfaces. Each function imports them, since that takes seconds."""
+"""Dynamo's private interfaces. Each function imports them, since that takes seconds."""
 
 import functools
 import inspect
@@ -8,52 +8,13 @@ from typing import Any
 
 import torch
 
+from ferrule.torch_api.dynamo import current_callback, skipped_by_dynamo
+
 
 def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
 
     return dict(get_decompositions(operators))
-
-
-def compile_aten(
-    module: torch.fx.GraphModule,
-    inputs: Sequence[Any],
-    decompositions: dict[Any, Callable[..., Any]],
-    compilers: tuple[Callable[..., Any], Callable[..., Any]],
-    on_backward: Callable[[torch.fx.GraphModule], None],
-) -> tuple[Any, list[int]]:
-    """Turns Dynamo's graph into functional ATen graphs, for the forward's and the backward's compiler.
-
-    The backward is compiled when it first runs, but `on_backward` sees it at once. Returns the function, and the
-    positions of the inputs that it may write.
-    """
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    def partition(*args: Any, **kwargs: Any) -> Any:
-        forward, backward = min_cut_rematerialization_partition(*args, **kwargs)
-        on_backward(backward)
-        return forward, backward
-
-    def forward(*args: Any) -> Any:
-        metadata: Any = torch._guards.TracingContext.get().fw_metadata
-        metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so `retain_graph=True` must stay allowed
-        writes = [each.mutates_data or each.mutates_metadata for each in metadata.input_info]
-        are_in_step = len(writes) == len(inputs)  # duplicates and subclasses shift the positions
-        written.extend(at for at in range(len(inputs)) if (writes[at] if are_in_step else any(writes)))
-        return compilers[0](*args)
-
-    written: list[int] = []
-    options = {"fw_compiler": forward, "bw_compiler": compilers[1], "partition_fn": partition}
-    with config.patch(donated_buffer=False):
-        return aot_autograd(**options, decompositions=decompositions)(module, inputs), written
-
-
-def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """Marks a function that takes its arguments as a list, which it may clear."""
-    function._boxed_call = True  # type: ignore[attr-defined]
-    return function
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,22 +41,48 @@ def _in_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def captured(function: Callable[..., Any], backend: Callable[..., Any], most_graphs: int) -> Any:
+def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any) -> Callable[..., Any]:
+    """Dynamo's wrapper, `compiled`, serves tracers, stances and nested calls. Others only need its callback set."""
+    from torch._dynamo import eval_frame
+    from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+    set_callback, ordinary = torch._C._dynamo.eval_frame.set_eval_frame, eval_frame.DynamoStance()
+    is_jit_tracing, mode_count = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+    tracing_context = torch._guards.TracingContext.try_get
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_traced = mode_count() or is_jit_tracing() or tracing_context() or is_fx_symbolic_tracing()
+        if is_traced or current_callback() is not None or vars(eval_frame._stance) != vars(ordinary):
+            return compiled(*args, **kwargs)
+        set_callback(callback)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_callback(None)
+
+    return skipped_by_dynamo(call)
+
+
+def captured(
+    function: Callable[..., Any], backend: Callable[..., Any], most_graphs: int, on_capture: Callable[[], None]
+) -> Any:
     """As `torch.compile` with dynamic sizes. But Dynamo notices a changed hook, keeps floats as constants, and does not
     take equal sizes for the same."""
     from torch._dynamo import config, exc, optimize
     from torch._dynamo.types import ConvertFrameReturn
     from torch.fx.experimental import _config as shapes
 
-    context: Any = optimize(backend, dynamic=True)
+    context: Any = optimize(backend)
     if not (convert := getattr(context, "callback", None)):  # under TORCHDYNAMO_DISABLE
         return function
 
     @functools.wraps(convert)
     def convert_frame(*args: Any, **kwargs: Any) -> Any:
         """Dynamo calls this only to capture. Around every call, the settings would double its host time."""
+        on_capture()
         with (
             config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=most_graphs),
+            config.patch(assume_static_by_default=False, record_runtime_overhead=False),
             shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             try:
@@ -108,7 +95,34 @@ def captured(function: Callable[..., Any], backend: Callable[..., Any], most_gra
                 return ConvertFrameReturn(apply_to_code=False)
 
     context.callback = convert_frame
-    return context(_in_own_frame(function))
+    compiled = context(_in_own_frame(function))
+    return _with_short_entry(compiled._torchdynamo_orig_callable, convert_frame, compiled)
+
+
+def _has_float_zero(value: Any) -> bool:
+    if type(value) in (tuple, list, frozenset, set):
+        return any(map(_has_float_zero, value))
+    return isinstance(value, float | complex) and not (value.real and (isinstance(value, float) or value.imag))
+
+
+def guard_signs_of_zeros() -> None:
+    """Call it from a back end. Dynamo compares constants with `==`, which takes -0.0 for 0.0."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    def same_signs(builder: Any, guard: Any) -> None:
+        if _has_float_zero(value := builder.get(guard)):
+            text = repr(value)
+            check = lambda found: repr(found) == text  # noqa: E731
+            builder.get_guard_manager(guard).add_lambda_guard(check, [f"repr({guard.name}) == {text!r}"], None)
+
+    by_equality = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
+    for guard in list(torch._guards.TracingContext.get().guards_context.dynamo_guards):
+        if guard.inner_create_fn() in by_equality:
+            install_guard(guard.originating_source.make_guard(same_signs))
+
+
+def fake_inputs(module: torch.fx.GraphModule) -> list[Any]:
+    return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
 
 
 def graph_break_of(module: torch.fx.GraphModule) -> str | None:

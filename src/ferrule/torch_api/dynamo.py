@@ -15,3 +15,10 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     skip = _frames._FrameAction.SKIP
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def skipped_by_dynamo(function: _Function) -> _Function:
+    """Its callees are still captured."""
+    actions = _frames._FrameAction
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function

@@ -8,6 +8,7 @@ import torch
 schemas_of = torch._C._jit_get_schemas_for_operator
 has_kernel = torch._C._dispatch_has_kernel
 has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
+OpOverload = torch._ops.OpOverload
 DispatchKey = torch._C.DispatchKey
 DispatchKeySet = torch._C.DispatchKeySet
 

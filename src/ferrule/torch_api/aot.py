@@ -1,0 +1,224 @@
+"""AOTAutograd's private interfaces. Each function imports them, since that takes seconds."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule
+
+from ferrule.torch_api.autograd import MATERIALIZE_GRADS
+
+Boxed = Callable[[list[Any]], list[Any]]
+_PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
+# What makes AOTAutograd's wrappers do more than pass values on, by the names in its metadata.
+_NEEDING_WRAPPERS = (
+    *("num_mutated_inp_runtime_indices", "num_intermediate_bases", "num_graphsafe_rng_states", "tokens"),
+    *("num_tensors_saved_with_no_vc_check", "num_opaque_objects_saved_for_bw", "is_rng_op_functionalized"),
+    *("num_backward_tokens", "indices_of_inputs_that_requires_grad_with_mutations_in_bw"),
+)
+
+
+class Convention(NamedTuple):
+    """How to call graphs that need none of AOTAutograd's wrappers.
+
+    The forward returns the outputs, the saved tensors and the saved sizes. The backward takes the sizes, the saved
+    tensors and the tangents, and returns a gradient for each input.
+    """
+
+    outputs: int
+    sizes: int
+    tangents: dict[int, torch.memory_format]  # by output
+    untracked: list[int]  # the outputs that are tensors and have no tangent
+    detached: list[int]  # the inputs that require grad and get none
+
+    def passed_back(self, results: Sequence[Any]) -> list[Any]:
+        """The backward's inputs for the forward's results, with outputs standing in for their tangents."""
+        end = len(results) - self.sizes
+        tangents = [torch.empty_like(results[at], memory_format=layout) for at, layout in self.tangents.items()]
+        return [*results[end:], *results[self.outputs : end], *tangents]
+
+
+@dataclass
+class Trace:
+    """What AOTAutograd made of one of Dynamo's graphs."""
+
+    forward: Any = None
+    backward: GraphModule | None = None
+    wrapped: Any = None  # the function that AOTAutograd returned
+    metadata: Any = None
+
+    @property
+    def tangent_count(self) -> int:
+        inputs = self.backward.graph.find_nodes(op="placeholder") if self.backward else []
+        return sum(node.name.startswith("tangents_") and "token" not in node.name for node in inputs)
+
+    def written(self, count: int) -> list[int]:
+        """The positions of the inputs that it may write, among the `count` that Dynamo passes."""
+        writes = [each.mutates_data or each.mutates_metadata for each in self.metadata.input_info]
+        are_in_step = len(writes) == count  # duplicates and subclasses shift the positions
+        return [at for at in range(count) if (writes[at] if are_in_step else any(writes))]
+
+    def changes_layouts(self) -> bool:
+        return any(each.mutates_metadata for each in self.metadata.input_info)
+
+
+def _without_duplicates(module: GraphModule) -> None:
+    """Common subexpression elimination. The partitioner's own takes -0.0 for 0.0, and imports all of Inductor."""
+    calls = [node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    if any(node.target._schema.is_mutable for node in calls):
+        return
+    # Two results must not come to share memory.
+    kept, pending = set(), list(module.graph.output_node().all_input_nodes)
+    while pending:
+        kept.add(node := pending.pop())
+        pending += node.all_input_nodes[:1] if _may_alias(node) else []
+    first: dict[str, torch.fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op != "call_function" or node in kept or not _is_repeatable(node):
+            continue
+        key = repr((node.target, node.args, node.kwargs, node.meta.get("recompute"), node.meta.get("ac_graph_id")))
+        if first.setdefault(key, node) is not node:
+            node.replace_all_uses_with(first[key])
+            module.graph.erase_node(node)
+
+
+def _may_alias(node: torch.fx.Node) -> bool:
+    target: Any = node.target
+    return not isinstance(target, torch._ops.OpOverload) or target.is_view or "unsafe" in target.name()
+
+
+def _is_repeatable(node: torch.fx.Node) -> bool:
+    target: Any = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return getattr(target, "__module__", None) == "_operator"
+    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    return target.namespace in ("aten", "prims") and not is_random and "empty" not in target.name()
+
+
+def trace(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    decompositions: dict[Any, Callable[..., Any]],
+    forward: Boxed,
+    backward: Boxed,
+) -> Trace:
+    """Turns Dynamo's graph into functional ATen graphs. Its `wrapped` runs them by the two given functions."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        _without_duplicates(joint)
+        with config.patch(cse=False):
+            halves = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        found.backward = halves[1]
+        return halves
+
+    def compile_forward(aten: GraphModule, _: Any) -> Boxed:
+        found.forward, found.metadata = aten, torch._guards.TracingContext.get().fw_metadata
+        found.metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so `retain_graph=True` must stay allowed
+        return forward
+
+    found = Trace()
+    for function in (forward, backward):
+        vars(function)["_boxed_call"] = True
+    options = {"fw_compiler": compile_forward, "bw_compiler": lambda *_: backward, "partition_fn": partition}
+    with config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=False):
+        found.wrapped = aot_autograd(**options, decompositions=decompositions)(module, inputs)
+    return found
+
+
+def are_plain(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether no subclass, transform or traced hook on saved tensors is involved."""
+    is_watched = torch._C._are_functorch_transforms_active() or hasattr(module, "saved_tensors_hooks_pack_0")
+    is_watched = is_watched or torch._guards.TracingContext.get().fakify_first_call
+    return not is_watched and all(type(each) in _PLAIN_INPUTS for each in inputs)
+
+
+def _makes_subclasses(module: GraphModule) -> bool:
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+    results = module.graph.output_node().all_input_nodes
+    return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in results)
+
+
+def convention_of(found: Trace, module: GraphModule, inputs: Sequence[Any]) -> Convention | None:
+    """None if the graphs need AOTAutograd's wrappers: for writes, aliases, subclasses or effects."""
+    metadata, outputs = found.metadata, found.metadata.output_info
+    if not are_plain(module, inputs) or _makes_subclasses(module) or len(metadata.input_info) != len(inputs):
+        return None
+    if any(getattr(metadata, name, None) for name in _NEEDING_WRAPPERS) or metadata.grad_enabled_mutation is not None:
+        return None
+    if found.written(len(inputs)) or any(x.output_type.name not in ("non_alias", "unsafe_view_alias") for x in outputs):
+        return None
+    if found.backward is None:
+        return Convention(len(outputs), 0, {}, [], [])
+    tracked = [at for at, each in enumerate(outputs) if each.requires_grad]
+    formats = [getattr(each.memory_format, "memory_format", None) for each in metadata.subclass_tangent_meta]
+    if None in formats or not len(tracked) == len(formats) == found.tangent_count:
+        return None
+    gradients = zip(metadata.input_info, found.backward.graph.output_node().args[0], strict=True)
+    return Convention(
+        len(outputs),
+        metadata.num_symints_saved_for_bw,
+        dict(zip(tracked, formats, strict=True)),
+        [at for at, each in enumerate(outputs) if issubclass(each.raw_type, torch.Tensor) and at not in tracked],
+        [at for at, (each, gradient) in enumerate(gradients) if each.requires_grad and gradient is None],
+    )
+
+
+def keep_tangents_absent(found: Trace) -> None:
+    """Has AOTAutograd's own autograd function pass None for an unused output, where its wrappers allow that.
+
+    They do not for subclasses, whose function has other metadata than the graphs have.
+    """
+    metadata = found.metadata
+    if metadata.num_backward_tokens or metadata.num_graphsafe_rng_states or metadata.is_rng_op_functionalized:
+        return
+    for function in torch.autograd.Function.__subclasses__():
+        if vars(function).get("metadata") is metadata:
+
+            def forward(context: Any, *inputs: Any, original: Any = function.forward) -> Any:
+                setattr(context, MATERIALIZE_GRADS, False)
+                return original(context, *inputs)
+
+            function.forward = staticmethod(forward)  # type: ignore[method-assign]
+
+
+def node_for_size(graph: torch.fx.Graph, size: int | torch.SymInt) -> Any:
+    """Adds the arithmetic that computes it from the graph's own sizes. The partitioner saves every symbol."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+        return int(size)
+    tracer = torch.fx.proxy.GraphAppendingTracer(graph)
+    known = {x.meta["val"].node.expr: x for x in graph.nodes if isinstance(x.meta.get("val"), torch.SymInt)}
+    if size.node.expr not in known:
+        count, symbols = len(graph.nodes), {name: torch.fx.Proxy(node, tracer) for name, node in known.items()}
+        known[size.node.expr] = sympy_interp(PythonReferenceAnalysis, symbols, size.node.expr).node
+        for node in list(graph.nodes)[count:]:
+            node.meta["val"] = size if node is known[size.node.expr] else 0
+    return known[size.node.expr]
+
+
+def fake_mode(inputs: Sequence[Any] = ()) -> Any:
+    """The mode of these fake tensors, or else a new one for plain sizes."""
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    modes = (each.fake_mode for each in inputs if isinstance(each, FakeTensor))
+    return next(modes, None) or FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Runs an ATen graph's operators on fake tensors. It adds no guards: those of the graph's trace hold already."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with mode, torch.no_grad(), torch._C._DisableAutocast(), contextlib.ExitStack() as stack:
+        if mode.shape_env:
+            stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(enable_python_dispatcher())
+        yield

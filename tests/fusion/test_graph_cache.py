@@ -1,0 +1,107 @@
+"""The disk cache of schedules. Resetting Dynamo stands for a new process."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import ferrule
+from benchmarks import fusion_cases
+from ferrule.fusion import graph_cache, plain_data
+from ferrule.torch_api import aot
+from tests.fusion.test_running import gradients, in_pieces
+
+
+@pytest.fixture
+def is_hit(monkeypatch):
+    """Captures a function anew, compares it with eager, and tells whether nothing was traced."""
+    traces, trace = [], aot.trace
+    monkeypatch.setattr(aot, "trace", lambda *args: traces.append(args) or trace(*args))
+
+    def call(function, *inputs):
+        torch.compiler.reset()
+        traces.clear()
+        fused = ferrule.fuse(function)
+        assert_close(*(fusion_cases.values_and_gradients(each, inputs) for each in (fused, function)))
+        return not traces
+
+    return call
+
+
+def test_a_second_process_schedules_only_a_backward_that_is_new(captures):
+    for used, scheduled in [((0,), 3), ((0,), 0), ((1,), 1), ((1,), 0), ((0, 1, 2), 0)]:
+        torch.compiler.reset()
+        captures.clear()
+        fused, rows = ferrule.fuse(in_pieces), 3 + len(used) + scheduled
+        assert_close(gradients(fused, used, rows), gradients(in_pieces, used, rows), equal_nan=True)
+        assert len(captures) == scheduled
+    assert "tanh_backward" not in str(explanation := fused.explain(*torch.rand(2, 3, 4).requires_grad_()))
+    assert explanation.backward
+
+
+def test_what_changes_a_trace_is_a_miss(is_hit):
+    def project(x):
+        return x @ x.t() * factor
+
+    factor, x = 2, torch.rand(3, 4)
+    assert not is_hit(project, x) and is_hit(project, torch.rand(5, 6))
+    assert not is_hit(project, x.double()) and not is_hit(project, x.clone().requires_grad_())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not is_hit(project, x)
+    with ferrule.settings(batch_invariant=True):
+        assert not is_hit(project, x)
+    with ferrule.settings(disable_caches=True):
+        assert not is_hit(project, x) and not is_hit(project, x)
+    factor = -0.0
+    assert not is_hit(project, x)
+
+
+def test_the_guards_of_the_first_trace_hold_for_a_hit(monkeypatch):
+    def lengths(function, *counts):
+        return [function(torch.ones(each)).tolist() for each in counts]
+
+    # A decomposition may branch on sizes, which Dynamo's graph does not show.
+    table = {torch.ops.aten.cumsum.default: lambda x, dim: x.new_full((1,), 1 if x.shape[0] > 4 else 0)}
+    monkeypatch.setattr("ferrule.fusion.decompositions.table", lambda: table)
+    for counts in ([3], [2, 5], [6, 4]):
+        torch.compiler.reset()
+        assert lengths(ferrule.fuse(lambda x: x.cumsum(0)), *counts) == [[int(each > 4)] for each in counts]
+
+
+def test_a_custom_operator_is_never_cached(is_hit):
+    @torch.library.custom_op("cache_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    assert not any(is_hit(lambda x: twice(x), torch.ones(2)) for _ in range(2))
+
+
+def test_damage_and_a_folder_that_cannot_be_made_are_misses(is_hit, cache_dir, tmp_path):
+    def function(x):
+        return F.relu(x) + 0.25
+
+    is_hit(function, x := torch.ones(2))
+    [file] = (cache_dir / "graphs").iterdir()
+    file.write_text(file.read_text().replace("0.25", "0.75"))
+    assert not is_hit(function, x) and is_hit(function, x)
+    with ferrule.settings(cache_dir=file):
+        assert not is_hit(function, x)
+
+
+def test_the_oldest_files_are_dropped(is_hit, cache_dir, monkeypatch):
+    monkeypatch.setattr(graph_cache, "MOST_FILES", 2)
+    for rank in (1, 2, 3):
+        is_hit(lambda x: x.cumsum(0), torch.ones([2] * rank))
+    assert len(list((cache_dir / "graphs").iterdir())) == 1
+
+
+def test_plain_data_names_no_other_function():
+    value = [(-0.0, float("inf"), 1, True), {"a": torch.bfloat16}, torch.ops.aten.add.Tensor, torch.device("cuda:1")]
+    assert repr(plain_data.decode(json.loads(json.dumps(plain_data.encode(value))))) == repr(value)
+    with pytest.raises(plain_data.Unencodable):
+        plain_data.encode(print)
+    with pytest.raises(ValueError, match="unknown data"):
+        plain_data.decode(["record", "builtins", "print"])

@@ -1,0 +1,142 @@
+"""How a captured graph runs: its node in autograd, its first call and its second shape."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import ferrule
+from benchmarks import fusion_cases
+from ferrule.fusion import precompiling
+from ferrule.hardware.runtime import parse_target
+from ferrule.launch.launcher import make_request
+from ferrule.op.plan_cache import PlanCache
+from tests.launch.helpers import python_calls
+from tests.ops.selection import some
+from tests.targets import collecting
+
+
+def with_a_metric(x, y):
+    return (x * y).sum(), (x * 0).sqrt() + y.floor(), x.exp()
+
+
+def in_pieces(x, y):
+    first, second = (x.t() @ y).tanh().split([1, x.shape[1] - 1])
+    return first * 2, second.log(), y.floor()
+
+
+def with_views(x, y):
+    hidden = x.sin()
+    return hidden[0], hidden.t(), (y * 0).sqrt()
+
+
+def with_a_write(x, y):
+    torch.ops.aten.add_(COUNT, 1)
+    return x.cos(), (y * 0).sqrt(), x + y
+
+
+COUNT = torch.zeros(())
+SEVERAL_OUTPUTS = [with_a_metric, in_pieces, with_views, with_a_write]
+
+
+def gradients(function, used, rows=3):
+    torch.manual_seed(0)
+    inputs = [torch.rand(rows, 4, requires_grad=True) for _ in range(2)]
+    outputs = function(*inputs)
+    return torch.autograd.grad(sum(outputs[at].sum() for at in used), inputs, allow_unused=True)
+
+
+@pytest.mark.parametrize("function", SEVERAL_OUTPUTS)
+def test_an_unused_output_gives_no_gradient(function, captures):
+    fused = ferrule.fuse(function)
+    subsets = [each for count in (1, 2) for each in itertools.combinations(range(3), count)]
+    for used in dict.fromkeys([(0,), *some(subsets, 1, function.__name__)]):
+        assert_close(gradients(fused, used), gradients(function, used), equal_nan=True)
+        count = len(captures)
+        assert_close(gradients(fused, used, 5), gradients(function, used, 5), equal_nan=True)
+        assert len(captures) == count
+
+
+def test_an_input_without_a_gradient_ends_the_backward():
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    (made := y.exp()).sum().backward()  # which frees its graph
+    ferrule.fuse(lambda a, b: a * b.detach())(x, made).sum().backward()
+    assert_close(x.grad, made.detach())
+
+
+def test_a_second_derivative_raises_even_if_no_input_is_saved():
+    x, weight = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)
+    loss = ferrule.fuse(lambda x: (x @ weight).sin().sum())(x)
+    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert_close(slope, (x @ weight).cos() @ weight)
+    with pytest.raises(ferrule.FerruleError, match="no second derivative"):
+        torch.autograd.grad(x.sum() + slope.sum(), x)
+
+
+def test_outputs_track_gradients_as_in_eager():
+    def mixed(x):
+        with torch.no_grad():
+            frozen = x @ x
+        return x.exp(), frozen, x > 0, x.shape[0] + 1
+
+    x = torch.ones(2, 2, requires_grad=True)
+    ours, theirs = ferrule.fuse(mixed)(x), mixed(x)
+    assert [each.requires_grad for each in ours[:3]] == [True, False, False] and ours[3] == 3
+    assert_close(*(torch.autograd.grad(each[0].sgn().sum(), x) for each in (ours, theirs)))  # a tangent with no memory
+    assert not ferrule.fuse(torch.no_grad()(lambda x: x @ x))(x).requires_grad and torch.is_grad_enabled()
+
+
+def test_the_sign_of_a_zero_is_kept():
+    def signed(x, zero, zeros):
+        return torch.full_like(x, zero).cumprod(0), torch.full_like(x, 0.0).cumprod(0), x.new_full((1,), zeros[0])
+
+    fused, x = ferrule.fuse(signed), torch.ones(1, requires_grad=True)
+    for zeros in [(0.0, (0.0,)), (-0.0, (0.0,)), (0.0, (-0.0,))]:
+        assert repr(fused(x, *zeros)) == repr(signed(x, *zeros))
+
+
+def test_writes_that_a_graph_cannot_hold_run_eagerly():
+    def first_row(x):
+        x[0] += 1
+        return x * 2
+
+    for function, make in [
+        (first_row, lambda: torch.ones(3).expand(2, 3)),
+        (lambda x: x.t_() + 1, lambda: torch.eye(2, 3)),
+    ]:
+        ours, theirs = make(), make()
+        assert_close((ferrule.fuse(function)(ours), ours), (function(theirs), theirs), check_stride=True)
+
+
+def test_a_second_shape_plans_nothing_and_passes_none_of_aot_autograds_wrappers(monkeypatch):
+    def scaled(x, weight):
+        return F.softmax(x * weight, -1) @ weight[:, None].exp()
+
+    fused = ferrule.fuse(scaled)
+
+    def step(rows):
+        fused(torch.ones(rows, 48, requires_grad=True), torch.ones(48, requires_grad=True)).sum().backward()
+
+    step(100)
+    monkeypatch.setattr(PlanCache, "generalize", lambda *_: pytest.fail("it was planned again"))
+    with python_calls() as calls:
+        step(104)
+    assert not [each for each in calls if "runtime_wrappers" in each.co_filename or each.co_name == "compile_wrapper"]
+
+
+@pytest.mark.parametrize("function", some(fusion_cases.CASES, 2, "rehearsed"))
+def test_every_binary_is_requested_before_the_first_launch(function, monkeypatch):
+    def key(launch):
+        return make_request(*launch, parse_target("sm_90")).disk_key
+
+    torch.compiler.reset()
+    inputs, requested = fusion_cases.inputs_of(function, 24, 256, torch.bfloat16), []
+    monkeypatch.setattr(precompiling, "_is_wanted", lambda values: True)
+    monkeypatch.setattr(precompiling, "start_workers", lambda inputs: None)
+    monkeypatch.setattr(precompiling, "_compile", lambda launch: requested.append((len(launches), key(launch))))
+    monkeypatch.setattr(torch.ops.aten._assert_async.msg, "_op", lambda *_: None)  # no kernel fills its operand
+    with collecting("sm_90") as launches:
+        fusion_cases.values_and_gradients(ferrule.fuse(function), inputs)
+    assert requested == [(0, key(each)) for each in launches] != []
