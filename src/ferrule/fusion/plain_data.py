@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import math
 import operator
 import sys
@@ -29,6 +30,12 @@ def _constants() -> dict[str, Any]:
     found = {f"{x.__name__}.{name}": getattr(x, name) for x, names in _ARITHMETIC.items() for name in names.split()}
     kinds = (torch.dtype, torch.layout, torch.memory_format)
     return found | {str(each): each for each in list(vars(torch).values()) if type(each) in kinds}
+
+
+def _binding(name: str) -> Any:
+    """PyTorch's built-in function for the ATen operator of this name, if there is one."""
+    function = vars(torch).get(name)
+    return function if inspect.isbuiltin(function) and hasattr(torch.ops.aten, name) else None
 
 
 def _is_record(kind: Any) -> bool:
@@ -58,7 +65,9 @@ def encode(value: Any) -> Any:
         return ["operator", *str(value).split(".")]
     if name := next((name for name, each in _constants().items() if each is value), None):
         return ["constant", name]
-    raise Unencodable(f"it holds a {kind.__name__}")
+    if _binding(getattr(value, "__name__", "")) is value:
+        return ["binding", value.__name__]
+    raise Unencodable(f"it holds {getattr(value, '__name__', kind)}")
 
 
 def decode(data: Any) -> Any:
@@ -74,6 +83,8 @@ def decode(data: Any) -> Any:
         case ["operator", "aten" | "prims" as namespace, name, overload]:
             if type(found := getattr(getattr(getattr(torch.ops, namespace), name), overload)) is OpOverload:
                 return found
+        case ["binding", name] if found := _binding(name):
+            return found
         case ["constant", name]:
             return _constants()[name]
     raise ValueError(f"unknown data: {data[:3]}")
