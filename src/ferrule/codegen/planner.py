@@ -115,9 +115,9 @@ class Planner:
         if self.schema.indexed:  # the index is the offset into a contiguous tensor that is never read
             strides.append(contiguous_strides(results.shape))
         layout = normalize(results.shape, strides, leader=len(tensors) - len(self.schema.outputs))
-        # A 0-dim Philox key must not shorten the vector, whose elements share their counters.
-        vectors = [each for each in tensors.values() if each.view.shape or not (self.schema.indexed and results.shape)]
-        widest = max(each.dtype.itemsize for each in vectors)
+        # An operand that is the same along a vector, such as a row's scale, must not shorten it.
+        sizes = [(each.dtype.itemsize, along[0]) for each, along in zip(tensors.values(), layout.strides, strict=False)]
+        widest = max([size for size, stride in sizes if stride] or [size for size, _ in sizes])
         traversal = traverse(layout, widest, tiles.shrunk(self.schema.limits, shrink), MAX_PROGRAMS)
         computed = computations([self.function], self.schema, parameters, results, exact)
         form = pinned("the kernel's form", traversal.form)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ferrule.codegen import tiles
 from ferrule.codegen.schema import Limits
 from ferrule.codegen.tiles import Tile
+from ferrule.codegen.walks import WITHIN_RUNS
 from ferrule.launch.spans import reach
 from ferrule.op.layout import Ints, Layout, packed_strides, reorder
 from ferrule.symbolic.expressions import apply
@@ -105,7 +106,8 @@ def _numbers(layout: Layout, form: PointwiseForm) -> dict[str, int]:
     if form.tiled:
         numbers["aligned"] = sum(_is_aligned(layout, form, vector) for vector in (form.vector, cdiv(form.vector, 2)))
     elif form.rank > 1:
-        numbers["aligned"] = int(_is_aligned(layout, form, form.vector))
+        is_dense = not any(pattern and pattern[0] == 1 for pattern in form.patterns)
+        numbers["aligned"] = 1 if _is_aligned(layout, form, form.vector) else WITHIN_RUNS.value * is_dense
     return numbers
 
 

@@ -14,6 +14,8 @@ import triton.language as tl
 
 # As a tensor's only stride, means dense in traversal order. Not None, which Triton 3.6 mishandles in nested tuples.
 IN_ORDER = tl.constexpr(-1)
+# As a flat walk's `aligned`: only the length of the innermost axis is odd, so a tile inside one run moves in vectors.
+WITHIN_RUNS = tl.constexpr(-1)
 
 
 @triton.constexpr_function
@@ -94,6 +96,9 @@ def flat_tile(
 ) -> None:
     index = tile * TILE + tl.arange(0, TILE // VECTOR)[:, None] * VECTOR
     lanes = tl.arange(0, VECTOR)[None, :]
+    if len(divisors) > 0:
+        column = unravel(tile * TILE, divisors)[0]
+        aligned = tl.where(aligned == WITHIN_RUNS, column <= divisors[0][0] - TILE, aligned != 0)
     if aligned != 0:
         flat_block(visit, operands, strides, index, lanes, unravel(index, divisors), index < count, VECTOR)
     elif tile * TILE + TILE <= count:  # without a mask, dense tensors are still vectorized

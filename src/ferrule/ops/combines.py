@@ -6,10 +6,12 @@ import triton
 import triton.language as tl
 
 from ferrule import math as fm
+from ferrule.codegen.rows.stages import vector_map_of
 from ferrule.math.arithmetic import larger
 
 NO_EXPONENTIALS = (-math.inf, 0)
 NO_MOMENTS = (0, 0, 0)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -46,7 +48,8 @@ def average(total: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def quick_exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp(x) if x.dtype.is_fp32() else fm.exp(x)
+    """exp2 flushes subnormal results. Squaring the root gets them back, in fewer instructions than `tl.exp` takes."""
+    return square(tl.exp2(x * (_LOG2_E / 2))) if x.dtype.is_fp32() else fm.exp(x)
 
 
 @triton.jit
@@ -54,12 +57,21 @@ def one_exponential(input: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return input, tl.full(input.shape, 1, input.dtype)
 
 
+@vector_map_of(one_exponential)
+@triton.jit
+def exponentials_of_vectors(input: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    peak = tl.reduce(input, 2, larger)
+    gap = input - peak[:, :, None]
+    total = tl.sum(tl.exp2(gap * _LOG2_E) if input.dtype.is_fp32() else fm.exp(gap), 2)
+    return peak, tl.where(total != total, 1, total)  # an infinite peak, whose gap from itself is NaN
+
+
 @triton.jit
 def add_exponentials(m: tl.tensor, s: tl.tensor, n: tl.tensor, t: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A state (m, s) stands for s * exp(m), where m is the largest exponent. A NaN stays in m."""
     gap = tl.abs(m - n)
     # The minimum turns the NaN of equal infinities into 0. Unlike exp, exp2 spends nothing on subnormal results.
-    scale = tl.exp2(tl.minimum(gap * -1.4426950408889634, 0)) if m.dtype.is_fp32() else fm.exp(tl.minimum(-gap, 0))
+    scale = tl.exp2(tl.minimum(gap * -_LOG2_E, 0)) if m.dtype.is_fp32() else fm.exp(tl.minimum(-gap, 0))
     first = m > n
     return larger(m, n), tl.where(first, s + t * scale, t + s * scale)
 
@@ -73,6 +85,13 @@ def log_of_exponentials(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
 def one_sample(input: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The Welford state of one element. `input - input` makes the deviation of an infinity NaN."""
     return input, input - input, tl.full(input.shape, 1, input.dtype)
+
+
+@vector_map_of(one_sample)
+@triton.jit
+def _moments_of_vectors(input: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    mean = tl.sum(input * (1 / input.shape[2]), 2)
+    return mean, tl.sum(square(input - mean[:, :, None]), 2), tl.full(mean.shape, input.shape[2], input.dtype)
 
 
 @triton.jit

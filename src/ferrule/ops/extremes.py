@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ferrule.codegen.rows.stages import vector_map_of
 from ferrule.errors import ArgumentError
 from ferrule.math.arithmetic import larger, smaller
 from ferrule.ops.combines import comparable
@@ -41,6 +42,25 @@ def _for_largest(input: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tens
 def _for_smallest(input: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     value, at = _entrant(input, index, float("-inf"))
     return value, at
+
+
+@triton.jit
+def _first_place(best: tl.tensor, x: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where((x == best[:, :, None]) | (x != x), index, ~_lowest(index.dtype)), 2)
+
+
+@vector_map_of(_for_largest)
+@triton.jit
+def _largest_of_vectors(input: tl.tensor, index: tl.tensor) -> tl.tuple:
+    best = tl.reduce(comparable(input), 2, larger).to(input.dtype)
+    return _for_largest(best, _first_place(best, input, index))
+
+
+@vector_map_of(_for_smallest)
+@triton.jit
+def _smallest_of_vectors(input: tl.tensor, index: tl.tensor) -> tl.tuple:
+    best = tl.reduce(comparable(input), 2, smaller).to(input.dtype)
+    return _for_smallest(best, _first_place(best, input, index))
 
 
 @triton.jit

@@ -16,9 +16,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule import math as fm
+from ferrule.codegen.rows.stages import vector_map_of
 from ferrule.ops import combines
 from ferrule.ops.class_indices import take
-from ferrule.ops.combines import add_exponentials, one_exponential, quick_exp
+from ferrule.ops.combines import add_exponentials, exponentials_of_vectors, one_exponential, quick_exp
 from ferrule.ops.elementwise import FLOATS, Rules, make_kernel
 from ferrule.ops.norms import _add_pairs, _scaled
 from ferrule.ops.rows import make_reduction
@@ -43,6 +44,13 @@ def _soft_share(probability: tl.tensor, weight: tl.tensor, smoothing: tl.tensor,
 @triton.jit
 def _exponential(input: tl.tensor, softcap: float = None) -> tuple[tl.tensor, tl.tensor]:
     peak, total = one_exponential(_capped(input, softcap))
+    return peak, total
+
+
+@vector_map_of(_exponential)
+@triton.jit
+def _exponentials_of_vectors(input: tl.tensor, softcap: float = None) -> tuple[tl.tensor, tl.tensor]:
+    peak, total = exponentials_of_vectors(_capped(input, softcap))
     return peak, total
 
 

@@ -114,7 +114,8 @@ def _launch(
 ) -> None:
     slots = next_power_of_2(len(members))
     # Selecting a slot takes instructions in every thread, so with many slots a thread moves more vectors.
-    [tile], warps = tiles.flat_tiles(form.vector, FLAT)[1 if slots <= 8 else 2]
+    vectors, warps = (max(slots // 4, 2), 4) if slots <= 16 else (slots // 4, 2)
+    tile = vectors * form.vector * 32 * warps
     arguments, first = [], 0
     for source, numbers in members:
         arguments += [source, first, *numbers.values()]

@@ -81,7 +81,7 @@ def _with_one_path(traversal: Traversal, strided: Sequence[Access], any_sizes: b
     Otherwise neighbouring threads take neighbouring points, so that they coalesce wherever the indices allow.
     """
     form, numbers = traversal.form, dict(traversal.numbers)
-    aligned = numbers.pop("aligned", traversal.sizes[0] % form.vector == 0)
+    aligned = numbers.pop("aligned") == 1 if "aligned" in numbers else traversal.sizes[0] % form.vector == 0
     steps = {id(each): strides[0] for each, strides in zip(strided, traversal.strides, strict=False)}
     lookups = (lookup for each in strided for lookup in each.lookups)
     if not any_sizes and aligned and every(_keeps_vectors(x, steps[id(x.source)], form.vector) for x in lookups):

@@ -18,8 +18,9 @@ Phase = Literal["whole", "looped", "parts", "merge", "cooperative", "chained"]
 _HELPERS = (
     *(walks.unravel, walks.round_down, walks.offset_of),
     *(places.locate, places.run_from, places.inside, places.peel, places.edges_of),
+    *(places.vector_starts, places.repeated),
     *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
-    *(states.merged, states.through_scalars, states.over_vectors, states.state_types),
+    *(states.merged, states.through_scalars, states.in_vectors, states.over_vectors, states.state_types),
     *(reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.save_part, reducing.load_parts),
     *(reducing.arrive, reducing.await_arrivals),
     *(scanning.block_indices, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
@@ -87,6 +88,7 @@ class _Writer(OffsetWriter):
         super().__init__(spec.form)
         self.stages, self.spec = stages, spec
         self.operands = emit.operand_names(len(spec.parameters), len(spec.results))
+        self.names = [*self.operands, *spec.numbers, *["head"] * spec.form.ragged]
         self.tensors = [at for at, each in enumerate(spec.parameters) if each.dtype and not each.by_value]
 
     def row_start(self) -> str:
@@ -95,13 +97,30 @@ class _Writer(OffsetWriter):
         rows, column = ("row", "[:, None]") if self.spec.phase == "whole" else ("tile", "")
         return f"offset_of(unravel({rows}, {self.divisors()['across']}), {self.strides(tensor)[0]}, 0){column}"
 
+    def _read(self, tensor: int, pointer: str, options: str, vectors: bool) -> str:
+        """A value that a row or a vector shares is read once. Read for each element, it would get another layout."""
+        form, (across, along) = self.form, self.strides(tensor)
+        rank, pattern = form.along_rank, form.patterns[tensor]
+        if "rows" in self.spec.numbers and set(pattern[:rank]) == {0}:
+            offsets, mask = f"offset_of(across, {across}, 0)[:, None]", "(row < rows)[:, None] & (length > 0)"
+        elif form.outer and set(pattern[rank:]) == {0}:
+            offsets, mask = f"offset_of(along, {along}, 0)[None, :]", "(at < length)[None, :]"
+        elif vectors and form.vector > 1 and pattern[0] == 0 and not (form.outer or self.stages.is_scan):
+            starts = f"vector_starts(at, {form.vector})"
+            offsets = f"locate(across, unravel({starts}, {self.divisors()['along']}), {across}, {along}, 1, 1)"
+            mask = f"inside(row, {starts}, rows, length)"
+            return f"repeated(read({pointer}, {offsets}, {mask}, {mask}{options}), mask)"
+        else:
+            return f"read({pointer}, {self.offsets(tensor, vectors)}, mask, mask{options})"
+        return f"read({pointer}, {offsets}, {mask}, mask{options})"
+
     def _reads(self, vectors: bool) -> list[str]:
         found, inputs = [], self.tensors[: -len(self.spec.results)]
         repeats = [pattern.count(0) for pattern in self.form.patterns[: len(inputs)]]
         for tensor, position in enumerate(inputs):
             options = emit.storage_options(self.spec.parameters[position])
             options += ", EVICTION=EVICTION" * (repeats[tensor] == min(repeats))  # broadcast inputs stay cached
-            found.append(f"read({self.operands[position]}, {self.offsets(tensor, vectors)}, mask, mask{options})")
+            found.append(self._read(tensor, self.operands[position], options, vectors))
         return [*found, self.offsets(len(self.tensors), vectors=False)] if self.stages.uses_index else found
 
     def _value(self, name: str) -> str:
@@ -116,7 +135,7 @@ class _Writer(OffsetWriter):
     def _call(self, function: str, stage: Stage | None, before: str) -> str:
         if stage is None:
             return before
-        arguments = [f"*{before}"] * (function != "map_function") + [self._value(name) for name in stage.named]
+        arguments = [f"*{before}"] * (stage is not self.stages.map) + [self._value(name) for name in stage.named]
         return f"tupled({function}({', '.join(arguments)}))"
 
     def _writes(self, source: str, indices: range, vectors: bool, options: str = "") -> list[str]:
@@ -142,10 +161,12 @@ class _Writer(OffsetWriter):
             "rows/steps",
             is_scan=stages.is_scan,
             ragged=self.form.ragged,
-            signature=[*signature, *spec.numbers, *["head"] * self.form.ragged],
+            signature=[*signature, *self.names[len(signature) :]],
+            names=self.names,
             divisors=self.divisors(),
             reads={suffix: self._reads(vectors) for suffix, vectors in variants.items()},
             state=self._call("map_function", stages.map, plain),
+            vector_state=stages.vector_map and self._call("vector_map", stages.map, ""),
             identity=list(map(_literal, stages.identity)),
             reduced=self._call("finalize_function", stages.finalize, "state"),
             reduced_count=stages.finalize.returned if stages.finalize else len(stages.identity),
@@ -171,7 +192,7 @@ def render_steps(stages: Stages, spec: RowSpec) -> str:
 def visible_names(stages: Stages) -> dict[str, Any]:
     """The globals of the generated steps and entry point."""
     visible = {helper.__name__: helper for helper in _HELPERS}
-    visible |= {"combine": stages.combine, "HEADER_WORDS": chain.HEADER_WORDS}
+    visible |= {"combine": stages.combine, "vector_map": stages.vector_map, "HEADER_WORDS": chain.HEADER_WORDS}
     named = {"map": stages.map, "finalize": stages.finalize, "then": stages.then}
     return visible | {f"{name}_function": stage.function for name, stage in named.items() if stage}
 
@@ -191,7 +212,7 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
         is_scan=stages.is_scan,
         mapped=stages.then is not None,
         steps=writer.steps(),
-        names=[*writer.operands, *spec.numbers, *["head"] * form.ragged],
+        names=writer.names,
         row_start=form.ragged and writer.row_start(),
         unspecialized=[*by_value, *numbers],
         parameters=[

@@ -36,7 +36,8 @@ from ferrule.triton_api.host_math import cdiv
 # What an output has a value for. A number stands for each group of that many elements, a power of two.
 Domain = Literal["elements", "rows", "columns"] | int
 _HELPERS = (locate, run_from, offset_of, round_down, unravel, tupled, widened)
-_SUMMED_HEIGHT, _SUMMED_WIDTH = 128, 32
+# Tall and narrow, so that the partial sums take one step, in many programs.
+_SUMMED_HEIGHT, _SUMMED_WIDTH = 512, 8
 
 
 class _Spec(NamedTuple):
@@ -55,7 +56,8 @@ def sum_columns(
         tl.extra.cuda.gdc_wait()
     at = run_from(tl.program_id(0), WIDTH)
     for index in tl.static_range(len(outputs)):
-        tl.store(outputs[index] + at, sum_partials(partials[index], programs, length, at, HEIGHT), at < length)
+        if tl.program_id(1) == index:
+            tl.store(outputs[index] + at, sum_partials(partials[index], programs, length, at, HEIGHT), at < length)
 
 
 def _parameter(value: Any) -> Parameter:
@@ -199,6 +201,6 @@ class PersistentReduction:
         self._kernel(spec)[(programs,)](*arguments, num_warps=tile.num_warps, **options)
         if sums:
             partials, tile_shape = tuple(written[at] for at in sums), (_SUMMED_HEIGHT, _SUMMED_WIDTH)
-            sum_columns[(cdiv(length, _SUMMED_WIDTH),)](
+            sum_columns[(cdiv(length, _SUMMED_WIDTH), len(sums))](
                 tuple(sums.values()), partials, programs, length, *tile_shape, **options
             )

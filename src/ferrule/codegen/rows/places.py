@@ -59,6 +59,20 @@ def inside(row: tl.tensor, at: tl.tensor, rows: tl.tensor, length: tl.tensor) ->
 
 
 @triton.jit
+def vector_starts(at: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    if VECTOR == 1 or at.numel == 1:
+        return at
+    else:
+        return vector_starts(at.reshape(at.numel // 2, 2).split()[0], VECTOR // 2)
+
+
+@triton.jit
+def repeated(x: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """Repeats each vector's value for its elements."""
+    return tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], tile.shape[1] // x.shape[1])).reshape(tile.shape)
+
+
+@triton.jit
 def peel(start: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
     """The lengths of a row's unaligned head and of its vectorized body. `start` is one offset, or a column of them."""
     head = -start & (VECTOR - 1)

@@ -1,32 +1,29 @@
 """The loops of a reduction, and the scratch memory that holds the partial states of a split row.
 
-`steps.py.jinja` generates `fetch`, `begin`, `pad`, `fold` and `apply` for each operator.
+`steps.py.jinja` generates `fetch`, `begin`, `begin_vectors`, `pad`, `fold` and `apply` for each operator.
 """
 
 import triton
 import triton.language as tl
 
 from ferrule.codegen.rows.places import inside, run_from
-from ferrule.codegen.rows.states import from_bits, identity_state, merged, narrowed, to_bits
+from ferrule.codegen.rows.states import from_bits, identity_state, merged, to_bits
 
 
 @triton.jit
 def block_state(
-    pad: tl.constexpr, fold: tl.constexpr, state: tl.tuple, start: tl.tensor, length: tl.tensor, LANES: tl.constexpr
+    pad: tl.constexpr, state: tl.tuple, start: tl.tensor, length: tl.tensor, LANES: tl.constexpr
 ) -> tl.tuple:
     """Pads a block's state past `length`, a multiple of LANES. Rows past the last need none, as they are not stored."""
-    if LANES > 1:
-        state = narrowed(fold, state, LANES)
     return pad(state, (start + tl.arange(0, state[0].shape[1]) * LANES)[None, :] < length)
 
 
 @triton.jit
 def reduce_loop(
     fetch: tl.constexpr,
-    begin: tl.constexpr,
+    begin_vectors: tl.constexpr,
     pad: tl.constexpr,
     combine: tl.constexpr,
-    fold: tl.constexpr,
     arguments: tl.tuple,
     like: tl.tuple,
     row: tl.tensor,
@@ -43,8 +40,8 @@ def reduce_loop(
     for step in tl.range(first, end, num_stages=1):
         at = run_from(step, BLOCK)
         mask = inside(row, at, rows, length)
-        fresh = begin(fetch(row, at, mask, EVICTION, *arguments), mask, *arguments)
-        state = merged(combine, state, block_state(pad, fold, fresh, step * BLOCK, length, LANES))
+        fresh = begin_vectors(fetch(row, at, mask, EVICTION, *arguments), mask, LANES, *arguments)
+        state = merged(combine, state, block_state(pad, fresh, step * BLOCK, length, LANES))
     return state
 
 

@@ -1,7 +1,7 @@
 """The scalar functions of a reduction or scan, and the schema that follows from their parameters."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -56,6 +56,10 @@ class Stages:
         return [self.combine, *(stage.function for stage in (self.map, self.finalize, self.then) if stage)]
 
     @property
+    def vector_map(self) -> JITFunction | None:
+        return self.map and getattr(self.map.function, "_ferrule_vector_map", None)
+
+    @property
     def inputs(self) -> tuple[Input, ...]:
         return self.schema.inputs[:-OPTION_COUNT]
 
@@ -66,6 +70,19 @@ class Stages:
     @property
     def uses_index(self) -> bool:
         return any(INDEX in stage.named for stage in (self.map, self.then) if stage)
+
+
+def vector_map_of(map: JITFunction) -> Callable[[JITFunction], JITFunction]:
+    """Declares a quicker way to map a vector's elements and combine them, such as two passes in place of an online one.
+
+    The function takes the map's arguments, with tensors as [rows, vectors, lanes], and gives a state for each vector.
+    """
+
+    def declare(function: JITFunction) -> JITFunction:
+        map._ferrule_vector_map = function
+        return function
+
+    return declare
 
 
 def _identity(identity: Any, combine: JITFunction) -> tuple[bool | int | float, ...]:

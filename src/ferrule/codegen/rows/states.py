@@ -119,9 +119,9 @@ def fold_as_tree(combine: tl.constexpr, state: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def narrowed(fold: tl.constexpr, state: tl.tuple, LANES: tl.constexpr) -> tl.tuple:
-    """Combines each run of LANES elements. One thread holds a run, so this saves registers at no cost."""
-    return fold([tl.reshape(x, (x.shape[0], x.shape[1] // LANES, LANES)) for x in state], 2, False)
+def in_vectors(blocks: tl.tuple, LANES: tl.constexpr) -> tl.tuple:
+    """[rows, vectors, LANES]. One thread holds a vector, so folding it at once saves registers at no cost."""
+    return [tl.reshape(x, (x.shape[0], x.shape[1] // LANES, LANES)) for x in blocks]
 
 
 @triton.jit
@@ -153,7 +153,7 @@ def _over_vectors(x: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr) -> tl.
 
 @triton.jit
 def over_vectors(results: tl.tuple, BLOCK: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
-    """Broadcasts rows' results in the shape that `narrowed` folded, or else Triton would convert the whole rows."""
+    """Broadcasts rows' results in the shape of `in_vectors`, or else Triton would convert the whole rows."""
     return [_over_vectors(x, BLOCK, LANES) for x in results]
 
 
