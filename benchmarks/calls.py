@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ferrule
 from benchmarks import host, model_cases, turns
@@ -22,6 +23,7 @@ INTRODUCTIONS = 700
 SHAPES = INTRODUCTIONS + host.BURSTS * host.CALLS
 LEAK_SHAPES, LEAK_LIMIT_MIB = 20_000, 2
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 32, 12
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Pair = tuple[Callable, Callable]  # ferrule's, and eager's
 
 
@@ -142,7 +144,8 @@ def generate(session: Session) -> None:
 
     def turn(name: str) -> float:
         prompt = tokens[:, : next(lengths[name])]
-        with ferrule.enable() if name == "ferrule" else ferrule.enable([]):
+        # cuDNN's attention would plan each new length for tens of milliseconds, on the first contender's time alone.
+        with ferrule.enable(None if name == "ferrule" else []), sdpa_kernel(WITHOUT_CUDNN):
             torch.cuda.synchronize()
             start = time.perf_counter()
             model.generate(prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **options)

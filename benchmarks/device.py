@@ -2,9 +2,11 @@
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch._functorch.config
 from triton.testing import do_bench
 
 ROUNDS = 3
@@ -35,6 +37,34 @@ def device_medians(contenders: dict[str, Callable], inputs: tuple) -> dict[str, 
         for _ in range(ROUNDS)
     ]
     return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+
+def in_a_graph(prepare: Callable[[], Callable]) -> Callable:
+    """Replays the call that `prepare` returns, so that nobody is charged for host time. A replay gives its results.
+
+    Both run on one stream, since a backward runs on its forward's.
+    """
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        (call := prepare())()
+    with torch.cuda.graph(graph, stream=stream):
+        results = call()
+
+    def replay(_kept_alive: Callable = call) -> Any:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def backward_of(function: Callable, inputs: Sequence[torch.Tensor], grad: torch.Tensor) -> Callable:
+    """Runs the forward once. The function that it returns runs only the backward."""
+    tracked = [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
+    with torch._functorch.config.patch(donated_buffer=False):  # or a compiled backward could run only once
+        result, leaves = function(*tracked), [each for each in tracked if each.requires_grad]
+        (backward := functools.partial(torch.autograd.grad, result, leaves, grad, retain_graph=True))()
+    return backward
 
 
 def compiled(function: Callable) -> Callable:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from benchmarks.device import bytes_per_us, compiled, device_medians, summary
+from benchmarks.device import backward_of, bytes_per_us, compiled, device_medians, in_a_graph, summary
 from benchmarks.session import Session
 from ferrule import ops
 
@@ -136,17 +136,10 @@ def _check(found: Any, expected: Any) -> None:
             raise AssertionError(f"It differs from the reference by {error}, more than {slack}.")
 
 
-def _backward(function: Callable, inputs: tuple, grad: torch.Tensor) -> Callable:
-    """Runs the forward once. The function that it returns runs only the backward."""
-    tracked = [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
-    result, leaves = function(*tracked), [each for each in tracked if each.requires_grad]
-    return functools.partial(torch.autograd.grad, result, leaves, grad, retain_graph=True)
-
-
 def _exact_gradients(function: Callable, inputs: tuple, grad: torch.Tensor) -> list[torch.Tensor]:
     """Summed in fp64, so that no contender is blamed for the errors of eager's own sums."""
     wide = tuple(each.double() if each.is_floating_point() else each for each in inputs)
-    return [each.to(grad.dtype) for each in _backward(function, wide, grad.double())()]
+    return [each.to(grad.dtype) for each in backward_of(function, wide, grad.double())()]
 
 
 def _row(session: Session, label: str, makers: dict[str, Callable], expected: Any, size: int) -> float:
@@ -173,14 +166,17 @@ def _case(session: Session, label: str, case: Case, new: Maker) -> list[float]:
         function = make()
         return lambda: [function(*inputs)]
 
+    def backward(make: Callable, grad: torch.Tensor) -> Callable:
+        return in_a_graph(lambda: backward_of(make(), inputs, grad))
+
     result = eager(inputs[0].clone(), *inputs[1:])
     makers = {name: functools.partial(forward, make) for name, make in functions.items()}
     ratios = [_row(session, label, makers, [result], case.forward_bytes(result, *inputs))]
     if case.has_backward:
         grad = torch.randn_like(result)
-        makers = {name: lambda make=make: _backward(make(), inputs, grad) for name, make in functions.items()}
+        makers = {name: functools.partial(backward, make, grad) for name, make in functions.items()}
         expected = _exact_gradients(eager, inputs, grad)
-        written = [each for each in makers["eager"]()() if each.data_ptr() != grad.data_ptr()]
+        written = [each for each in backward_of(eager, inputs, grad)() if each.data_ptr() != grad.data_ptr()]
         size = _everything(grad, *written, *(each for each in inputs if not each.is_floating_point()))
         ratios.append(_row(session, f"{label}, backward", makers, expected, size))
     return ratios

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from benchmarks.device import ROUNDS, bytes_per_us, compiled, device_us
+from benchmarks.device import ROUNDS, bytes_per_us, compiled, device_us, in_a_graph
 from benchmarks.session import Session
 from ferrule import ops
 
@@ -100,24 +100,13 @@ def _linear_loss(session: Session, tokens: int, width: int, classes: int) -> Non
     session.row(f"{case}, peak memory beyond the inputs", "MiB", peaks.pop("ferrule"), peers=peaks)
 
 
-def _in_a_graph(step: Step) -> Callable[[], None]:
-    """So that no contender is charged for its host time."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
-    return graph.replay
-
-
 def _norm(session: Session, shape: tuple[int, ...], layout: torch.memory_format) -> None:
     """The floor reads the input and writes the output, then reads the input and a gradient and writes another."""
     case = f"bf16 group_norm {list(shape)}{', channels last' * (layout == torch.channels_last)}, forward and backward"
     x, grad = (_new(*shape).contiguous(memory_format=layout) for _ in range(2))
     ours, eager = (lambda x, w, b, each=each: each.group_norm(x, GROUPS, w, b) for each in (ops, functional))
     steps = _checked(session, case, ours, eager, None, [x, _new(shape[1]), _new(shape[1])], grad)
-    _time(session, case, {name: _in_a_graph(step) for name, step in steps.items()}, 5 * x.nbytes)
+    _time(session, case, {name: in_a_graph(lambda step=step: step) for name, step in steps.items()}, 5 * x.nbytes)
 
 
 def _run(cases: list[tuple], session: Session) -> None:

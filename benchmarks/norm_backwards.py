@@ -6,10 +6,9 @@ import importlib.util
 from collections.abc import Callable
 
 import torch
-import torch._functorch.config
 from torch.nn import functional
 
-from benchmarks.device import bytes_per_us, compiled, device_medians, summary
+from benchmarks.device import backward_of, bytes_per_us, compiled, device_medians, in_a_graph, summary
 from benchmarks.session import Session
 from ferrule import ops
 
@@ -30,20 +29,6 @@ def _liger(name: str) -> Callable:
     return lambda *inputs: getattr(liger, f"liger_{name}")(*inputs, EPS, **options)
 
 
-def _backward_in_a_graph(forward: Callable, inputs: list[torch.Tensor], grad: torch.Tensor) -> tuple[Callable, tuple]:
-    """The replay, so that nobody is charged for host time, and the gradients that it writes."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # a backward runs on its forward's stream
-        leaves = [each.detach().requires_grad_() for each in inputs]
-        torch.autograd.grad(forward(*leaves), leaves, grad)
-        result = forward(*leaves)
-    with torch.cuda.graph(graph, stream=stream):
-        gradients = torch.autograd.grad(result, leaves, grad, retain_graph=True)
-    graph.replay()
-    return lambda: (result, graph.replay()), gradients
-
-
 def _measure(session: Session, name: str, rows: int, length: int) -> float:
     """The floor reads the input and the gradient, and writes the input's gradient."""
     shapes = [(rows, length)] * 2 + [(length,)] * (1 if name == "rms_norm" else 2)
@@ -56,10 +41,9 @@ def _measure(session: Session, name: str, rows: int, length: int) -> float:
         makers |= {"liger": lambda: _liger(name)} if importlib.util.find_spec("liger_kernel") else {}
     contenders = {}
     for contender, make in makers.items():
-        # With donated buffers, a compiled backward could run only once.
-        with session.attempt(f"{case}, {contender}"), torch._functorch.config.patch(donated_buffer=False):
-            replay, found = _backward_in_a_graph(make(), inputs, grad)
-            errors = [((a - b).norm() / b.norm()).item() for a, b in zip(found, expected, strict=True)]
+        with session.attempt(f"{case}, {contender}"):
+            replay = in_a_graph(functools.partial(backward_of, make(), inputs, grad))
+            errors = [((a - b).norm() / b.norm()).item() for a, b in zip(replay(), expected, strict=True)]
             assert all(each < (0.004 if contender == "ferrule" else 0.02) for each in errors), f"errors of {errors}"
             contenders[contender] = replay
     times, floor = device_medians(contenders, ()), 3 * grad.nbytes / bytes_per_us()
