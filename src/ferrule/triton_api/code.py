@@ -42,6 +42,12 @@ def digest_of(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+@functools.lru_cache(maxsize=1024)
+def _normalized(source: str) -> str:
+    """Without comments and layout. Generated kernels share most of their callees."""
+    return ast.unparse(ast.parse(source))
+
+
 def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
@@ -93,7 +99,7 @@ class _Reader:
             if any(reference.is_inlined for reference in found):  # every compile and launch reads the code first
                 fn.get_capture_scope = functools.partial(inlined_scope, fn)
             used = sorted(map(self._reference, found))
-            self.functions[id(fn)] = fn, digest_of(ast.unparse(fn.parse()), options, flags, defaults, used)
+            self.functions[id(fn)] = fn, digest_of(_normalized(fn.src), options, flags, defaults, used)
         return self.functions[id(fn)][1]
 
     def _reference(self, reference: Reference) -> str:
