@@ -33,9 +33,10 @@ def _constants() -> dict[str, Any]:
 
 
 def _binding(name: str) -> Any:
-    """PyTorch's built-in function for the ATen operator of this name, if there is one."""
+    """PyTorch's function for the ATen operator of this name, if there is one."""
     function = vars(torch).get(name)
-    return function if inspect.isbuiltin(function) and hasattr(torch.ops.aten, name) else None
+    is_binding = inspect.isbuiltin(function) or getattr(function, "__module__", None) == "torch.functional"
+    return function if is_binding and hasattr(torch.ops.aten, name) else None
 
 
 def _is_record(kind: Any) -> bool:

@@ -15,7 +15,7 @@ from ferrule.models.calls import Call, thread
 from ferrule.op.modes import is_plain_call
 from ferrule.quant.reference import serves
 from ferrule.torch_api.autograd import in_backward
-from ferrule.torch_api.modules import forward_hooks, has_other_hooks, own_parameters
+from ferrule.torch_api.modules import forward_hooks, has_global_hooks, has_other_hooks, own_parameters, survey
 
 ON_CPU = "layers: on the CPU"
 WRAPPED = "layers: another library has replaced a forward"
@@ -45,17 +45,19 @@ def _loops_over_experts(module: nn.Module, weight: torch.Tensor) -> bool:
 
 def _refusal(layer: nn.Module) -> str | None:
     """The layer's own hooks run outside its forward. Inner ones would see tensors that fusing does away with."""
-    parameters = []
-    for module in layer.modules():
+    if has_global_hooks():
+        return HOOKED
+    marked, parameters = survey(layer, {"forward", "is_transposed"})
+    for module in marked:
         if module is not layer:
             if has_other_hooks(module) or (forward_hooks(module) and not recorders.are_idle(module)):
                 return HOOKED
             if overrides.has_foreign_forward(module):
                 return WRAPPED
-        parameters += (own := own_parameters(module))
+        own = own_parameters(module)
         if own and hasattr(module, "is_transposed") and _loops_over_experts(module, own[0]):  # transformers' experts
             return EXPERTS
-    is_plain = is_plain_call(parameters) and all(each.is_floating_point() for each in parameters)
+    is_plain = is_plain_call(parameters) and all(map(torch.Tensor.is_floating_point, parameters))
     return None if is_plain else NOT_PLAIN
 
 

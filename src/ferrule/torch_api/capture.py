@@ -1,9 +1,11 @@
 """Dynamo's private interfaces. Each function imports them, since that takes seconds."""
 
+import contextlib
 import functools
+import gc
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +41,18 @@ def _in_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
     owner: Any = getattr(inner, "__code__", None) or type(inner)
     call.__code__ = _copy_for(owner, call.__code__)
     return call
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A capture makes so many objects that the garbage collector would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any) -> Callable[..., Any]:
@@ -83,6 +97,8 @@ def captured(
         with (
             config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=most_graphs),
             config.patch(assume_static_by_default=False, record_runtime_overhead=False),
+            config.patch(fake_tensor_cache_enabled=False),  # with symbolic sizes it costs more than it saves
+            _without_collections(),
             shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             try:

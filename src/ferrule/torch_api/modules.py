@@ -24,6 +24,21 @@ def has_other_hooks(module: nn.Module) -> bool:
     return bool(own) or has_global_hooks()
 
 
+def survey(root: nn.Module, attributes: set[str]) -> tuple[list[nn.Module], list[nn.Parameter]]:
+    """The modules that have a hook or one of these instance attributes, and all parameters, in one quick walk."""
+    marked, parameters, modules, seen = list[nn.Module](), list[Any](), list[Any]([root]), {id(None)}
+    for module in modules:
+        if id(module) not in seen:
+            seen.add(id(module))
+            state = vars(module)
+            parameters += state["_parameters"].values()
+            modules += state["_modules"].values()
+            hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+            if hooks or state["_backward_pre_hooks"] or not state.keys().isdisjoint(attributes):
+                marked.append(module)
+    return marked, [each for each in parameters if each is not None]
+
+
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     """`parameters(recurse=False)`, in a tenth of the time."""
     return [each for each in module._parameters.values() if each is not None]
