@@ -18,7 +18,8 @@ from benchmarks.session import Session
 
 HOST_ROWS = 8
 DEADLINE_S = 120
-MAKERS = {"ferrule": ferrule.fuse, "eager": lambda function: function, "compile": compiled}
+PEER_TOLERANCE = 0.05  # beside eager's, in the 2-norm: both are in bf16
+FIRST_CALLS = list(CASES)[:6]
 
 
 def _liger(function: Callable) -> Callable | None:
@@ -33,6 +34,9 @@ def _liger(function: Callable) -> Callable | None:
     }.get(function)
 
 
+PEERS = {"eager": lambda function: function, "compile": compiled, "liger": _liger}
+
+
 def _inputs(function: Callable, rows: int) -> list[torch.Tensor]:
     return fusion_cases.inputs_of(function, rows, CASES[function].width, torch.bfloat16, "cuda")
 
@@ -44,9 +48,24 @@ def _step(function: Callable, contender: Callable, rows: int) -> Callable[[], li
     return functools.partial(values_and_gradients, contender, inputs, gradients)
 
 
-def _contenders(session: Session, function: Callable) -> dict[str, Callable]:
-    found = {name: make(function) for name, make in MAKERS.items() if session.peers or name == "ferrule"}
-    return found | ({"liger": liger} if session.peers and (liger := _liger(function)) else {})
+def _check_peer(function: Callable, peer: Callable, rows: int) -> None:
+    """A peer may round elsewhere than eager does, and may return another dtype."""
+    found = [values_and_gradients(each, _inputs(function, rows)) for each in (peer, function)]
+    for at, (theirs, wanted) in enumerate(zip(*found, strict=True)):
+        error = ((theirs.float() - wanted.float()).norm() / wanted.float().norm()).item()
+        assert theirs.shape == wanted.shape and error < PEER_TOLERANCE, f"result {at} is off by {error:.3f}"
+
+
+def _contenders(session: Session, function: Callable, rows: int) -> dict[str, Callable]:
+    """Those whose results are right. A peer that fails is reported and left out."""
+    found = {"ferrule": ferrule.fuse(function)}
+    fusion_cases.check(function, found["ferrule"], _inputs(function, rows))
+    for name, make in PEERS.items() if session.peers else ():
+        with session.attempt(f"{function.__name__}, {name}"):
+            if peer := make(function):
+                _check_peer(function, peer, rows)
+                found[name] = peer
+    return found
 
 
 def _replay(step: Callable) -> Callable:
@@ -77,9 +96,7 @@ def _device_times(session: Session) -> None:
     for function, case in CASES.items():
         name, replays = f"{function.__name__}, {case.rows} x {case.width}", {}
         with session.attempt(name):
-            contenders = _contenders(session, function)
-            fusion_cases.check(function, contenders["ferrule"], _inputs(function, case.rows))
-            for contender, each in contenders.items():
+            for contender, each in _contenders(session, function, case.rows).items():
                 with session.attempt(f"{name}, {contender}"):
                     replays[contender] = _replay(_step(function, each, case.rows))
             times, floor = device_medians(replays, ()), _floor_us(function)
@@ -91,8 +108,7 @@ def _device_times(session: Session) -> None:
 def _host_times(session: Session) -> None:
     for function in CASES:
         with session.attempt(name := f"{function.__name__}, host time"):
-            contenders = _contenders(session, function)
-            fusion_cases.check(function, contenders["ferrule"], _inputs(function, HOST_ROWS))
+            contenders = _contenders(session, function, HOST_ROWS)
             steps = {contender: _step(function, each, HOST_ROWS) for contender, each in contenders.items()}
             times = host.call_medians(steps)
             session.row(name, "us", times.pop("ferrule"), peers=times)
@@ -103,6 +119,7 @@ def first_calls(contender: str, name: str, folder: str) -> Callable[[], list[flo
     for variable in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ[variable] = os.path.join(folder, contender, variable)
     importlib.import_module("torch._dynamo")
+    ferrule.settings(cache_dir=os.path.join(folder, contender, "ferrule"))
     function = getattr(fusion_cases, name)
     made = ferrule.fuse(function) if contender == "ferrule" else torch.compile(function)
     steps = [_step(function, made, rows) for rows in (CASES[function].rows // 4, CASES[function].rows // 4 - 24)]
@@ -118,14 +135,15 @@ def first_calls(contender: str, name: str, folder: str) -> Callable[[], list[flo
 
 def _first_calls(session: Session) -> None:
     contenders = ("ferrule", "compile") if session.peers else ("ferrule",)
-    for function in list(CASES)[:6]:
+    for function in FIRST_CALLS:
         with session.attempt(name := function.__name__), tempfile.TemporaryDirectory() as folder:
             for titles in (("first call", "second shape"), ("first call in a second process",)):
                 with isolated.prepared(isolated.Group(first_calls, contenders, (name, folder))) as processes:
                     found = {contender: each.measure(DEADLINE_S) for contender, each in processes.items()}
                 for at, title in enumerate(titles):
-                    times = {contender: each[at] for contender, each in found.items()}
-                    session.row(f"{name}, {title}", "s", times.pop("ferrule"), peers=times)
+                    unit, scale = ("us", 1e6) if at else ("s", 1)
+                    times = {contender: scale * each[at] for contender, each in found.items()}
+                    session.row(f"{name}, {title}", unit, times.pop("ferrule"), peers=times)
 
 
 PARTS = {"device time": _device_times, "host time": _host_times, "first calls": _first_calls}

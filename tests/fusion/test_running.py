@@ -5,13 +5,14 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import ferrule
 from benchmarks import fusion_cases
-from ferrule.fusion import precompiling
+from ferrule.fusion import backend, precompiling, schedules
 from ferrule.hardware.runtime import parse_target
-from ferrule.launch.launcher import make_request
+from ferrule.launch.launcher import Launcher, make_request
 from ferrule.op.plan_cache import PlanCache
 from tests.launch.helpers import python_calls
 from tests.ops.selection import some
@@ -140,3 +141,13 @@ def test_every_binary_is_requested_before_the_first_launch(function, monkeypatch
     with collecting("sm_90") as launches:
         fusion_cases.values_and_gradients(ferrule.fuse(function), inputs)
     assert requested == [(0, key(each)) for each in launches] != []
+
+
+def test_a_launch_finds_the_binary_that_a_worker_compiled(gpu, monkeypatch):
+    x = torch.ones(3, 80)
+    schedule = backend.fused_schedule(make_fx(lambda x: [(x * 7.25).sin() + 3], tracing_mode="fake")(x))
+    precompiling.start(schedule, [x := gpu.to_gpu(x)])
+    monkeypatch.setattr(Launcher, "check_frozen", lambda *_: pytest.fail("this process compiled it"))
+    monkeypatch.setattr(torch, "empty_strided", lambda *args, dtype, **_: gpu.to_gpu(torch.empty(args[0], dtype=dtype)))
+    schedules.plan_for(schedule)([x])
+    assert len(gpu.take()) == 1

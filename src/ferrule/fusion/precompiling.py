@@ -23,6 +23,7 @@ from ferrule.symbolic.trace import Inexpressible
 from ferrule.torch_api import aot
 from ferrule.triton_api import Autotuner, driver
 from ferrule.triton_api.binaries import installation_hash
+from ferrule.tune.options import Options
 
 # A function's forward and backward mostly have this many kernels. More workers start on demand.
 _EXPECTED_KERNELS = 4
@@ -80,7 +81,8 @@ def _fake(tensor: Any) -> torch.Tensor:
 
 def _compile(launch: Launch) -> None:
     kernel, args, kwargs = launch
-    if isinstance(kernel, Autotuner):  # its first config serves until it is tuned, which compiles in parallel itself
+    # A patient tuner starts with its first config. Any other compiles its configs in parallel itself.
+    if isinstance(kernel, Autotuner) and getattr(kernel, "_ferrule_options", Options()).patience:
         kernel, kwargs = kernel.fn, kwargs | kernel.configs[0].all_kwargs()
     if kernel is base_function(kernel):
         device = gpu(next(each for _, each in pointers({"arguments": args})).device.index)

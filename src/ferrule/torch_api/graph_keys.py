@@ -58,8 +58,7 @@ def _global_state() -> list[Any]:
     state += [torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy]
     state += [torch.backends.cpu.get_cpu_capability(), sorted(config.get_config_copy().items())]
     if torch.cuda.is_initialized():
-        state += [torch._C._cudnn.getRuntimeVersion() if cudnn.is_available() and not torch.version.hip else None]
-        state += map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+        state += [cudnn.version(), *map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
     return state
 
 

@@ -1,0 +1,46 @@
+"""How fused graphs run on a GPU: compiles in the pool, the disk cache, and absent tangents."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ferrule
+from tests.fusion.test_running import in_pieces
+
+pytestmark = pytest.mark.gpu
+
+PROGRAM = """
+    import logging
+    import torch
+    import ferrule
+    from benchmarks import fusion_cases
+    from ferrule.launch.launcher import Launcher
+    from ferrule.torch_api import aot
+
+    logging.basicConfig()
+    logging.getLogger("ferrule").setLevel("DEBUG")
+    trace = aot.trace
+    aot.trace = lambda *args: print("traced") or trace(*args)
+    Launcher.check_frozen = lambda self, request: print("compiled here:", self.name)
+
+    def block(x, residual, weight):
+        y = fusion_cases.residual_and_norm(x, residual, weight)[0].view(1, -1, 4, 64).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(y, y, y, is_causal=True).sin()
+
+    fusion_cases.check(block, ferrule.fuse(block), fusion_cases.inputs_of(
+        fusion_cases.residual_and_norm, 96, 256, torch.bfloat16, "cuda"
+    ))
+"""
+
+
+def test_workers_compile_every_kernel_and_a_second_process_traces_nothing(run_python, tmp_path):
+    for expected in ("traced\n", ""):
+        done = run_python(PROGRAM, TRITON_CACHE_DIR=str(tmp_path / "triton"))
+        assert done.stdout == expected, done.stderr
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_an_unused_output_gives_no_gradient(used):
+    inputs = [torch.rand(300, 64, device="cuda").div(10).requires_grad_() for _ in range(2)]
+    found = [torch.autograd.grad(each(*inputs)[used].sum(), inputs) for each in (ferrule.fuse(in_pieces), in_pieces)]
+    assert_close(*found, rtol=1e-3, atol=1e-3)
