@@ -34,14 +34,14 @@ _EAGER_WRITE = "it writes a tensor that shares memory, or changes an argument's 
 _EAGER = FusionExplanation([Step("torch", ("Python",), reason=_EAGER_WRITE)])
 
 
-def _scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
+def scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
     halves.move_neighbours(graph := importer.read(module))
     rewrites.simplify(graph)
     return graph, regions.schedule(graph)
 
 
 def fused_schedule(module: GraphModule) -> Schedule:
-    return schedules.schedule_of(*_scheduled(module))
+    return schedules.schedule_of(*scheduled(module))
 
 
 class _Runner:

@@ -11,6 +11,7 @@ from ferrule.errors import ArgumentError
 from ferrule.fusion import explanations, precompiling
 from ferrule.fusion.backend import compile_graph
 from ferrule.fusion.explanations import FusionExplanation, Step
+from ferrule.symbolic.trace import active
 from ferrule.torch_api.capture import captured
 from ferrule.torch_api.modules import has_global_hooks
 
@@ -21,16 +22,19 @@ MOST_GRAPHS = 64
 class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self.function = function
         self._compiled = captured(function, compile_graph, MOST_GRAPHS, precompiling.prepare)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_plain = torch.compiler.is_compiling() or has_global_hooks()
-        return (self._function if is_plain else self._compiled)(*args, **kwargs)
+        if torch.compiler.is_compiling() or has_global_hooks():
+            return self.function(*args, **kwargs)
+        if export := active():
+            return export.intercept(self, None, args, kwargs)
+        return self._compiled(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is fused again, so that a copied module runs on its own parameters."""
-        return Fused, (self._function,)
+        return Fused, (self.function,)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> FusionExplanation:
         """Calls the function once, and tells which steps ran and which its backward would run."""

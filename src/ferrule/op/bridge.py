@@ -47,13 +47,13 @@ def _allocate(*arguments: Any) -> list[torch.Tensor]:
     return outputs
 
 
-def _fill(handle: str, form: str, tensors: list[Any], integers: list[int], outputs: list[torch.Tensor]) -> None:
+def fill(handle: str, form: str, tensors: list[Any], integers: list[int], outputs: list[torch.Tensor]) -> None:
     registry.find(handle).fill(unpack(form, tensors, integers), outputs)
 
 
 def _compute(handle: str, form: str, tensors: list[Any], integers: list[int], *layouts: Any) -> list[torch.Tensor]:
     outputs = _allocate(*layouts)
-    _fill(handle, form, tensors, integers, outputs)
+    fill(handle, form, tensors, integers, outputs)
     return outputs
 
 
@@ -155,7 +155,7 @@ def _call_out(
 
 
 def _write(handle: str, form: str, tensors: list[Any], integers: list[int], bases: list[Any], views: list[int]) -> None:
-    _fill(handle, form, tensors, integers, from_bases(bases, views))
+    fill(handle, form, tensors, integers, from_bases(bases, views))
 
 
 _library.impl("call", _compute, "CompositeExplicitAutograd")

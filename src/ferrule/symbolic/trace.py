@@ -14,6 +14,7 @@ import torch
 
 from ferrule.errors import ExportError
 from ferrule.symbolic.expressions import Node
+from ferrule.torch_api.modes import disable_torch_function
 
 OWN_PACKAGES = ("ferrule", "triton", "torch")
 _OPERATOR_PACKAGES = ("ferrule.attention.", "ferrule.gemm.", "ferrule.ops.", "ferrule.quant.")
@@ -76,6 +77,16 @@ class Trace:
             yield
         finally:
             _thread.trace = before
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For work on ordinary or fake tensors, in the middle of a run."""
+        _thread.trace = None
+        try:
+            with disable_torch_function():
+                yield
+        finally:
+            _thread.trace = self
 
     def holds(self, condition: Node) -> bool:
         """Decides a branch on the condition."""

@@ -65,7 +65,9 @@ def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any
     tracing_context = torch._guards.TracingContext.try_get
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_traced = mode_count() or is_jit_tracing() or tracing_context() or is_fx_symbolic_tracing()
+        if is_fx_symbolic_tracing():  # Dynamo would refuse
+            return function(*args, **kwargs)
+        is_traced = mode_count() or is_jit_tracing() or tracing_context()
         if is_traced or current_callback() is not None or vars(eval_frame._stance) != vars(ordinary):
             return compiled(*args, **kwargs)
         set_callback(callback)

@@ -4,13 +4,16 @@ import functools
 import itertools
 from typing import Any
 
+from ferrule.bundles.tracing.fused_calls import call_fused
 from ferrule.bundles.tracing.paths import current
 from ferrule.bundles.tracing.statements import BinaryLaunch, Block, statements
+from ferrule.fusion.fused import Fused
 from ferrule.launch import signature
 from ferrule.op.buffers import tensor_behind
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred
 from ferrule.op.layout import View, spread_strides
+from ferrule.op.plan_cache import RecordedFunction
 from ferrule.op.rehearsal import replay
 from ferrule.symbolic.proxies import SymbolicTensor, allocate, lies_as
 from ferrule.symbolic.symbols import every, never, pinned, require, some
@@ -92,6 +95,10 @@ def _launch(definition: Definition[Any], values: tuple[Any, ...]) -> None:
 
 
 def call_operator(table: Any, key: object, *arguments: Any) -> Any:
+    if isinstance(table, Fused):
+        return call_fused(table.function, *arguments)
+    if isinstance(table, RecordedFunction):
+        return table.function(*arguments[0])
     current().note(*arguments)
     if not isinstance(table, Definition):
         raise Inexpressible("it calls something other than `kernel[grid](...)` or one of ferrule's operators")

@@ -34,6 +34,7 @@ class Tracer:
         self.has_winners = False
         self.homes: set[str] = set()
         self.wanted: dict[Binary, None] = {}
+        self.captures: dict[object, Any] = {}  # of fused functions, which every path would repeat
         self._binaries: dict[tuple[int, str], Binary] = {}
 
     def binary(self, request: Request, config: dict[str, Any]) -> Binary:
