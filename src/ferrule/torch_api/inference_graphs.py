@@ -50,7 +50,6 @@ class InferenceGraph:
         self,
         function: Callable[..., Any],
         layouts: Sequence[Layout],
-        device: torch.device,
         decompositions: dict[Any, Callable[..., Any]],
     ) -> None:
         from torch._dynamo.source import LocalSource
@@ -66,7 +65,9 @@ class InferenceGraph:
             return list(leaves)
 
         self._sizes: Any = ShapeEnv(duck_shape=False)
-        self._mode, self._device = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True), device
+        self._mode = FakeTensorMode(shape_env=self._sizes, allow_non_fake_inputs=True)
+        # A build without CUDA cannot index even a fake tensor on a GPU.
+        self._device = device = torch.device("cuda", 0) if torch.backends.cuda.is_built() else torch.device("cpu")
         self._sources = [LocalSource(f"t{at}") for at in range(len(layouts))]
         self.inputs, self._symbols = list[torch.Tensor](), dict[Any, tuple[int, str, int]]()
         for at, (shape, strides, dtype) in enumerate(layouts):
@@ -107,9 +108,13 @@ class InferenceGraph:
 
     def conditions(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """The outcome of each guard for these tensors, by its text."""
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+        # Outside ferrule's own modules, an export's symbols would branch on each comparison.
+        scope = {**SYMPY_INTERP, "__name__": __name__, "L": {f"t{at}": each for at, each in enumerate(tensors)}}
         guards = self._sizes.produce_guards(self.inputs, self._sources, ignore_static=False)
         return {
-            re.sub(r"L\['t(\d+)'\]", r"tensors[\1]", each): self._sizes.evaluate_guards_expression(each, tensors)
+            re.sub(r"L\['t(\d+)'\]", r"tensors[\1]", each): eval(each, scope)
             for each in guards
             if "storage_offset" not in each
         }

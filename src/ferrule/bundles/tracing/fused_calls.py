@@ -17,7 +17,7 @@ from ferrule.fusion.regions import Region
 from ferrule.fusion.schedules import replaced
 from ferrule.op import bridge
 from ferrule.symbolic.expressions import Values, evaluate
-from ferrule.symbolic.proxies import DEVICE, SymbolicTensor, allocate, lies_as
+from ferrule.symbolic.proxies import SymbolicTensor, allocate, lies_as
 from ferrule.symbolic.symbols import Symbol, every, node_of, pinned, require
 from ferrule.symbolic.trace import Inexpressible
 from ferrule.torch_api.inference_graphs import InferenceGraph, Layout, data_dependence_errors
@@ -41,7 +41,7 @@ class _Capture:
 
     def __init__(self, function: Callable[..., Any], layouts: Sequence[Layout]) -> None:
         try:
-            self.traced = traced = InferenceGraph(function, layouts, DEVICE, decompositions.table())
+            self.traced = traced = InferenceGraph(function, layouts, decompositions.table())
         except data_dependence_errors():
             raise Inexpressible("a branch or a size in its fused function depends on a tensor's data") from None
         if traced.module.graph.find_nodes(op="get_attr"):
