@@ -13,6 +13,10 @@ from . import pretending
 from .replaying import Replayer
 
 
+def shifted(x, bias):
+    return x[1:].relu() + bias
+
+
 def gated(x, bias, power=2):
     value, gate = (x + bias).chunk(2, -1)
     return (value * F.silu(gate)).pow_(power) / x.shape[0]
@@ -26,14 +30,17 @@ def normalized(x, bias):
     return fusion_cases.residual_and_norm(x, x.exp(), bias)
 
 
-@pytest.mark.parametrize("function", [gated, *some([with_an_operator, normalized], 1, "exported")])
-def test_other_sizes_get_eagers_values(function, standin, bundled, monkeypatch):
+SLOW = [(gated, (6, 1)), (with_an_operator, (6,)), (normalized, (6, 1))]
+
+
+@pytest.mark.parametrize(("function", "examples"), [(shifted, (6,)), *some(SLOW, 0, "exported")])
+def test_other_sizes_get_eagers_values(function, examples, standin, bundled, monkeypatch):
     def inputs(rows):
         return [torch.randn(rows, 64), torch.randn(64)]
 
     replayer, fused = Replayer(monkeypatch), ferrule.fuse(function)
-    bundle = bundled({"call": [ferrule.Example(fused, *inputs(rows)) for rows in (6, 1)]})
-    for rows in (1, 6, 11):
+    bundle = bundled({"call": [ferrule.Example(fused, *inputs(rows)) for rows in examples]})
+    for rows in (*examples, 11):
         expected = fusion_cases.outputs_of(function, arguments := inputs(rows))
         given = [*arguments, *(torch.full_like(each, 77) for each in expected)]
         bundle.call(*map(standin.to_gpu, given))

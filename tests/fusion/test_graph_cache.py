@@ -11,7 +11,9 @@ import ferrule
 from benchmarks import fusion_cases
 from ferrule.fusion import graph_cache, plain_data
 from ferrule.torch_api import aot
+from tests.fusion import programs
 from tests.fusion.test_running import gradients, in_pieces
+from tests.ops.selection import some
 
 
 @pytest.fixture
@@ -39,6 +41,20 @@ def test_a_second_process_schedules_only_a_backward_that_is_new(captures):
         assert len(captures) == scheduled
     assert "tanh_backward" not in str(explanation := fused.explain(*torch.rand(2, 3, 4).requires_grad_()))
     assert explanation.backward
+
+
+@pytest.mark.parametrize("seed", some(range(100), 1, "cached programs"))
+def test_a_random_program_with_unused_outputs(seed):
+    sizes = [(3, 4, 6), (5, 7, 8)]
+    function = programs.function_of(source := programs.source_for(seed, sizes))
+    for used, each in zip((0, -1), sizes, strict=True):  # the second backward is made from the cached graphs
+        torch.compiler.reset()
+        inputs = programs.inputs_for(seed, each, torch.float64)
+        outputs = [call(*inputs)[used] for call in (ferrule.fuse(function), function)]
+        assert_close(*outputs, equal_nan=True, msg=source, rtol=1e-4, atol=1e-4)
+        if outputs[1].requires_grad:
+            found = [torch.autograd.grad(x.sin().sum(), inputs, allow_unused=True) for x in outputs]
+            assert_close(*found, equal_nan=True, msg=lambda text: f"{text}\n{source}", rtol=1e-4, atol=1e-4)
 
 
 def test_what_changes_a_trace_is_a_miss(is_hit):
