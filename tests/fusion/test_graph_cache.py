@@ -50,7 +50,7 @@ def test_a_random_program_with_unused_outputs(seed):
     for used, each in zip((0, -1), sizes, strict=True):  # the second backward is made from the cached graphs
         torch.compiler.reset()
         inputs = programs.inputs_for(seed, each, torch.float64)
-        outputs = [call(*inputs)[used] for call in (ferrule.fuse(function), function)]
+        outputs = [torch.manual_seed(0) and call(*inputs)[used] for call in (ferrule.fuse(function), function)]
         assert_close(*outputs, equal_nan=True, msg=source, rtol=1e-4, atol=1e-4)
         if outputs[1].requires_grad:
             found = [torch.autograd.grad(x.sin().sum(), inputs, allow_unused=True) for x in outputs]

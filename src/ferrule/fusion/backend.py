@@ -29,6 +29,7 @@ from ferrule.fusion.schedules import Schedule, Slot
 from ferrule.locks import Lock
 from ferrule.op.plan_cache import expecting_new_sizes
 from ferrule.torch_api import aot, capture
+from ferrule.torch_api.dynamo import hidden_from_dynamo
 
 _EAGER_WRITE = "it writes a tensor that shares memory, or changes an argument's layout"
 _EAGER = FusionExplanation([Step("torch", ("Python",), reason=_EAGER_WRITE)])
@@ -66,6 +67,10 @@ class _Runner:
         explanations.recent.graphs.append(self._explanation)
         return self._forward(values)
 
+    def backward_plan(self, absent: Absent) -> aot.Boxed | None:
+        return self._backwards.get(absent)
+
+    @hidden_from_dynamo
     def backward(self, values: list[Any]) -> list[Any]:
         absent = tuple([each is None for each in values[len(values) - len(self._complete) :]])
         if plan := self._backwards.get(absent):
@@ -118,7 +123,7 @@ def _direct(runner: _Runner, compiled: Compiled, inputs: Sequence[Any]) -> Calla
     if not compiled.backwards:
         return graph_autograd.inference_function(runner.forward)
     needs_link = _needs_link(compiled.forward, compiled.convention, inputs)
-    return graph_autograd.training_function(runner.forward, runner.backward, compiled.convention, needs_link)
+    return graph_autograd.training_function(runner, compiled.convention, needs_link)
 
 
 def _shares_memory(values: Sequence[Any], positions: Sequence[int]) -> bool:

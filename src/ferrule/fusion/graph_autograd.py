@@ -1,35 +1,60 @@
 """A captured graph as one node of autograd, in place of AOTAutograd's wrappers."""
 
-from collections.abc import Callable
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from types import NoneType, SimpleNamespace
+from typing import Any, Protocol
 
 import torch
 
 from ferrule.errors import UnsupportedError
+from ferrule.fusion.graph_cache import MOST_BACKWARDS, Absent
+from ferrule.launch.plans import LaunchPlan
 from ferrule.op.autograd import plain_gradient
 from ferrule.torch_api.aot import Boxed, Convention
 from ferrule.torch_api.autograd import bare_apply, function_from
 from ferrule.torch_api.dynamo import hidden_from_dynamo
 from ferrule.torch_api.modes import disable_autocast, is_any_autocast_enabled
+from ferrule.torch_api.tensor_kinds import has_storage, is_zero_tensor
 
 _NOTHING = torch.empty(0, device="cpu")
+
+
+class Runner(Protocol):
+    def forward(self, values: list[Any]) -> list[Any]: ...
+
+    def backward(self, values: list[Any]) -> list[Any]: ...
+
+    def backward_plan(self, absent: Absent) -> Boxed | None:
+        """What `backward` runs for these tangents, once it has been called with them."""
 
 
 class _FirstDerivative(torch.autograd.Function):
     """Computes gradients under `create_graph=True`, such that differentiating them raises."""
 
     @staticmethod
-    def forward(context: Any, backward: Boxed, values: list[Any], *sources: Any) -> tuple[Any, ...]:
-        return tuple(backward(values))
+    def forward(context: Any, backward: Callable[[], Any], *sources: Any) -> Any:
+        return backward()
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> Any:
         raise UnsupportedError("A fused function has no second derivative. Call the plain function for that.")
 
 
+def _differentiable_once(backward: Callable[..., Any]) -> Callable[..., Any]:
+    @hidden_from_dynamo
+    def call(context: Any, *grads: Any) -> Any:
+        """A checkpoint lets saved tensors be read only once, so the plan gets a context that has them ready."""
+        ready = SimpleNamespace(sizes=context.sizes, saved_tensors=context.saved_tensors, maybe_clear_saved_tensors=int)
+        return bare_apply(_FirstDerivative)(lambda: backward(ready, *grads), *ready.saved_tensors, *grads)
+
+    return call
+
+
 def _without_autocast(run: Boxed) -> Boxed:
     """The graph has autocast's casts already."""
 
+    @hidden_from_dynamo
     def call(values: list[Any]) -> list[Any]:
         with disable_autocast():
             return run(values)
@@ -51,34 +76,68 @@ def inference_function(run: Boxed) -> Callable[..., Any]:
     return without_grad if torch.is_grad_enabled() else lambda *inputs: run([*inputs])
 
 
-def training_function(run: Boxed, run_backward: Boxed, convention: Convention, needs_link: bool) -> Callable[..., Any]:
-    """`needs_link` adds an empty output and saves it, so that a second derivative finds its way to the inputs."""
-    count, sizes, tangents, untracked, detached = convention
-    if is_any_autocast_enabled():
-        run, run_backward = _without_autocast(run), _without_autocast(run_backward)
+def _unusual_tangent(grad: torch.Tensor, memory_format: torch.memory_format) -> torch.Tensor:
+    return plain_gradient(grad).contiguous(memory_format=memory_format)
+
+
+def _backward_plan(run: Boxed, convention: Convention, has_link: bool, kinds: Sequence[type]) -> Callable[..., Any]:
+    """Takes the context and gradients of these types. It has no Python frame, which is slow on autograd's thread."""
+    plan = LaunchPlan(1 + len(kinds))
+    context, *grads = plan.operands
+    values = plan.call(operator.add, *(plan.call(getattr, context, name) for name in ("sizes", "saved_tensors")))
+    values = plan.call(list, plan.call(operator.getitem, values, slice(-1)) if has_link else values)
+    plan.call(operator.methodcaller("maybe_clear_saved_tensors"), context)
+
+    def tangent(at: int) -> Any:
+        is_usual = plan.call(operator.gt, plan.call(has_storage, grads[at]), plan.call(is_zero_tensor, grads[at]))
+        convert: Any = plan.call(operator.getitem, (_unusual_tangent, torch.Tensor.contiguous), is_usual)
+        return plan.call(convert, grads[at], memory_format=convention.tangents[at])
+
+    plan.call(list.extend, values, tuple(None if kinds[at] is NoneType else tangent(at) for at in convention.tangents))
+    plan.result = plan.call(tuple, plan.call(run, values))
+    assembled: Callable[..., Any] = plan.assemble()
+    return assembled
+
+
+class _Backwards(dict[tuple[Any, ...], Callable[..., Any]]):
+    """By whether grad mode and autocast are on, and then by the types of the gradients."""
+
+    def __init__(self, runner: Runner, convention: Convention, has_link: bool) -> None:
+        self._runner, self._convention, self._has_link = runner, convention, has_link
+
+    @hidden_from_dynamo
+    def __missing__(self, key: tuple[Any, ...]) -> Callable[..., Any]:
+        creates_graph, has_autocast, *kinds = key
+        plan = self._runner.backward_plan(tuple(kinds[at] is NoneType for at in self._convention.tangents))
+        run = plan or self._runner.backward
+        found = _backward_plan(_without_autocast(run) if has_autocast else run, self._convention, self._has_link, kinds)
+        found = _differentiable_once(found) if creates_graph else found
+        if plan and len(self) < MOST_BACKWARDS:
+            self[key] = found
+        return found
+
+
+def training_function(runner: Runner, convention: Convention, has_link: bool) -> Callable[..., Any]:
+    """A link is an empty output that is saved, so that a second derivative finds its way to the inputs."""
+    count, sizes, _, untracked, detached = convention
+    run = _without_autocast(runner.forward) if is_any_autocast_enabled() else runner.forward
 
     def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
         results = run([*inputs])
-        link, end = [_NOTHING.detach()] if needs_link else [], len(results) - sizes
-        context.save_for_backward(*link, *results[count:end])
-        context.sizes = results[end:]
+        link, end = [_NOTHING.detach()] if has_link else [], len(results) - sizes
+        context.save_for_backward(*results[count:end], *link)
+        context.sizes = tuple(results[end:])
         context.set_materialize_grads(False)
         if untracked:
             context.mark_non_differentiable(*[results[at] for at in untracked])
         return *results[:count], *link
 
-    @hidden_from_dynamo
-    def backward(context: Any, *grads: Any) -> tuple[Any, ...]:
-        values = [*context.sizes, *context.saved_tensors]
-        context.maybe_clear_saved_tensors()
-        link = [values.pop(sizes)] if needs_link else []
-        for at, layout in tangents.items():
-            values.append(None if grads[at] is None else plain_gradient(grads[at]).contiguous(memory_format=layout))
-        if torch.is_grad_enabled():
-            return tuple(bare_apply(_FirstDerivative)(run_backward, values, *link, *values))
-        return tuple(run_backward(values))
-
-    apply = function_from("fused", forward, backward)
+    backward = LaunchPlan(1 + count + has_link)
+    modes = backward.call(torch.is_grad_enabled), backward.call(is_any_autocast_enabled)
+    key = *modes, *(backward.call(type, each) for each in backward.operands[1:])
+    chosen: Any = backward.call(operator.getitem, _Backwards(runner, convention, has_link), key)
+    backward.result = backward.call(chosen, *backward.operands)
+    apply = function_from("fused", forward, backward.assemble())
 
     def call(*inputs: Any) -> Any:
         if detached:  # or else the backward would go on through whatever made them

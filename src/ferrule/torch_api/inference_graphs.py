@@ -94,10 +94,6 @@ class InferenceGraph:
             shape = [_evaluated(each, symbols) for each in meta.shape]
             return torch.empty_permuted(shape, meta.order[::-1], dtype=meta.dtype, device=self._device)
 
-    @staticmethod
-    def base_of(view: torch.Tensor) -> torch.Tensor:
-        return view if view._base is None else view._base
-
     def restructured(self, leaves: Sequence[Any]) -> Any:
         return _pytree.tree_unflatten(leaves, self._structure)
 

@@ -12,6 +12,7 @@ unset_fake_temporarily = fake_tensor.unset_fake_temporarily
 
 is_functional = torch._is_functional_tensor
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+has_storage = torch._C._has_storage
 is_zero_tensor: Callable[[torch.Tensor], bool] = operator.methodcaller("_is_zerotensor")
 
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched` makes them

@@ -21,6 +21,7 @@ from ferrule.symbolic.proxies import SymbolicTensor, allocate, lies_as
 from ferrule.symbolic.symbols import Symbol, every, node_of, pinned, require
 from ferrule.symbolic.trace import Inexpressible
 from ferrule.torch_api.inference_graphs import InferenceGraph, Layout, data_dependence_errors
+from ferrule.torch_api.tensor_kinds import base_of
 
 _OTHER_LAYOUT = "a fused kernel lays out its result otherwise than for the examples"
 
@@ -102,7 +103,7 @@ class _Run:
 
     def _tensor(self, fake: torch.Tensor) -> SymbolicTensor:
         if (storage := fake.untyped_storage()) not in self._bases:
-            whole = self._capture.traced.base_of(fake)
+            whole = base_of(fake)
             shape, strides = self._layout(whole)
             self._bases[storage] = allocate(shape, whole.dtype, strides)
         base = self._bases[storage]
