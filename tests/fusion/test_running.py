@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ferrule
 from benchmarks import fusion_cases
@@ -60,6 +61,13 @@ def test_an_unused_output_gives_no_gradient(function, captures):
         assert len(captures) == count
 
 
+def test_a_subclass_gets_no_gradient_from_an_unused_output():
+    x, y = (TwoTensor(torch.ones(2), torch.ones(2), requires_grad=True) for _ in range(2))
+    ferrule.fuse(lambda x, y: (x * 2, y * 3))(x, y)[0].sum().backward()
+    assert x.grad.a.tolist() == [2, 2] and y.grad is None
+    assert ferrule.fuse(lambda x: x * 2).explain(x).forward[0].kind == "generated"
+
+
 def test_an_input_without_a_gradient_ends_the_backward():
     x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     (made := y.exp()).sum().backward()  # which frees its graph
@@ -87,15 +95,17 @@ def test_outputs_track_gradients_as_in_eager():
     assert [each.requires_grad for each in ours[:3]] == [True, False, False] and ours[3] == 3
     assert_close(*(torch.autograd.grad(each[0].sgn().sum(), x) for each in (ours, theirs)))  # a tangent with no memory
     assert not ferrule.fuse(torch.no_grad()(lambda x: x @ x))(x).requires_grad and torch.is_grad_enabled()
+    with torch.no_grad():
+        assert ferrule.fuse(torch.enable_grad()(lambda x: x @ x))(x).requires_grad
 
 
 def test_the_sign_of_a_zero_is_kept():
     def signed(x, zero, zeros):
-        return torch.full_like(x, zero).cumprod(0), torch.full_like(x, 0.0).cumprod(0), x.new_full((1,), zeros[0])
+        return torch.full_like(x, zero).cumprod(0), torch.full_like(x, 0.0).cumprod(0), 1 / (x * zeros[0])
 
     fused, x = ferrule.fuse(signed), torch.ones(1, requires_grad=True)
     for zeros in [(0.0, (0.0,)), (-0.0, (0.0,)), (0.0, (-0.0,))]:
-        assert repr(fused(x, *zeros)) == repr(signed(x, *zeros))
+        assert str(torch.cat(fused(x, *zeros)).tolist()) == str(torch.cat(signed(x, *zeros)).tolist())
 
 
 def test_writes_that_a_graph_cannot_hold_run_eagerly():

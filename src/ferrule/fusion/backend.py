@@ -31,8 +31,9 @@ from ferrule.op.plan_cache import expecting_new_sizes
 from ferrule.torch_api import aot, capture
 from ferrule.torch_api.dynamo import hidden_from_dynamo
 
-_EAGER_WRITE = "it writes a tensor that shares memory, or changes an argument's layout"
-_EAGER = FusionExplanation([Step("torch", ("Python",), reason=_EAGER_WRITE)])
+_SHARED = "it writes a tensor that shares memory"
+_NEW_LAYOUT = "it changes an argument's layout"
+_ZEROS = "with tensor subclasses or effects, an unused output would get a gradient of zero"
 
 
 def scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
@@ -134,16 +135,28 @@ def _shares_memory(values: Sequence[Any], positions: Sequence[int]) -> bool:
     return any(counts[id(storages[at])] > 1 or 0 in tensors[at].stride() for at in positions if at in storages)
 
 
+def _eager(module: GraphModule, reason: str) -> Callable[..., Any]:
+    explanation = FusionExplanation([Step("torch", ("Python",), reason=reason)])
+
+    def call(*values: Any) -> Any:
+        explanations.recent.graphs.append(explanation)
+        return module(*values)
+
+    return call
+
+
 def _wrapped(trace: aot.Trace, module: GraphModule, count: int) -> Any:
-    aot.keep_tangents_absent(trace)
-    wrapped, written, changes_layouts = trace.wrapped, trace.written(count), trace.changes_layouts()
+    """For a graph that needs AOTAutograd's wrappers."""
+    if trace.changes_layouts():
+        return _eager(module, _NEW_LAYOUT)
+    wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
+    tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
+    if trace.backward and not aot.keep_tangents_absent(trace) and tracked + len(written) > 1:
+        return _eager(module, _ZEROS)
 
     def unless_shared(*values: Any) -> Any:
         """A functional graph has lost the order of writes, and Dynamo does not guard on what its inputs share."""
-        if not (changes_layouts or _shares_memory(values, written)):
-            return wrapped(*values)
-        explanations.recent.graphs.append(_EAGER)
-        return module(*values)
+        return (eager if _shares_memory(values, written) else wrapped)(*values)
 
     return torch.compiler.disable(unless_shared) if written else wrapped
 

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from ferrule.torch_api.autograd import MATERIALIZE_GRADS
+from ferrule.torch_api.capture import fake_outputs
 
 Boxed = Callable[[list[Any]], list[Any]]
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
@@ -140,8 +141,7 @@ def are_plain(module: GraphModule, inputs: Sequence[Any]) -> bool:
 def _makes_subclasses(module: GraphModule) -> bool:
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-    results = module.graph.output_node().all_input_nodes
-    return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in results)
+    return any(map(is_traceable_wrapper_subclass, fake_outputs(module)))
 
 
 def convention_of(found: Trace, module: GraphModule, inputs: Sequence[Any]) -> Convention | None:
@@ -155,6 +155,8 @@ def convention_of(found: Trace, module: GraphModule, inputs: Sequence[Any]) -> C
         return None
     if found.backward is None:
         return Convention(len(outputs), 0, {}, [], [])
+    if not torch.is_grad_enabled():  # the function itself turns it on
+        return None
     tracked = [at for at, each in enumerate(outputs) if each.requires_grad]
     formats = [getattr(each.memory_format, "memory_format", None) for each in metadata.subclass_tangent_meta]
     if None in formats or not len(tracked) == len(formats) == found.tangent_count:
@@ -169,14 +171,14 @@ def convention_of(found: Trace, module: GraphModule, inputs: Sequence[Any]) -> C
     )
 
 
-def keep_tangents_absent(found: Trace) -> None:
-    """Has AOTAutograd's own autograd function pass None for an unused output, where its wrappers allow that.
+def keep_tangents_absent(found: Trace) -> bool:
+    """Has AOTAutograd's own autograd function pass None for an unused output. False if its wrappers forbid that.
 
-    They do not for subclasses, whose function has other metadata than the graphs have.
+    They do for effects, and for subclasses, whose function has other metadata than the graphs have.
     """
     metadata = found.metadata
     if metadata.num_backward_tokens or metadata.num_graphsafe_rng_states or metadata.is_rng_op_functionalized:
-        return
+        return False
     for function in torch.autograd.Function.__subclasses__():
         if vars(function).get("metadata") is metadata:
 
@@ -185,6 +187,8 @@ def keep_tangents_absent(found: Trace) -> None:
                 return original(context, *inputs)
 
             function.forward = staticmethod(forward)  # type: ignore[method-assign]
+            return True
+    return False
 
 
 def node_for_size(graph: torch.fx.Graph, size: int | torch.SymInt) -> Any:

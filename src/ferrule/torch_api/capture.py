@@ -143,6 +143,10 @@ def fake_inputs(module: torch.fx.GraphModule) -> list[Any]:
     return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
 
 
+def fake_outputs(module: torch.fx.GraphModule) -> list[Any]:
+    return [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+
+
 def graph_break_of(module: torch.fx.GraphModule) -> str | None:
     """Why Dynamo ended this graph before the function's end, if it did."""
     reason = getattr(module, "compile_subgraph_reason", None)
