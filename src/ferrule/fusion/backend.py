@@ -51,7 +51,8 @@ class _Runner:
 
     def __init__(self, module: GraphModule) -> None:
         self._break, self._inputs = capture.graph_break_of(module), capture.fake_inputs(module)
-        self._lock, self._aten_backward = Lock(), None
+        self._lock = Lock()
+        self._aten_backward: GraphModule | None = None
         self._backwards: dict[Absent, aot.Boxed] = {}
         self._forward: aot.Boxed = self._first_forward
 

@@ -68,7 +68,7 @@ def start_workers(inputs: Sequence[Any]) -> None:
         shared_pool().start(_EXPECTED_KERNELS)
 
 
-def _layout_of(tensor: torch.Tensor) -> SymbolicTensor:
+def _layout_of(tensor: torch.Tensor) -> Any:
     return SymbolicTensor(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 

@@ -158,10 +158,11 @@ def convention_of(found: Trace, module: GraphModule, inputs: Sequence[Any]) -> C
     if not torch.is_grad_enabled():  # the function itself turns it on
         return None
     tracked = [at for at, each in enumerate(outputs) if each.requires_grad]
-    formats = [getattr(each.memory_format, "memory_format", None) for each in metadata.subclass_tangent_meta]
+    formats: list[Any] = [getattr(each.memory_format, "memory_format", None) for each in metadata.subclass_tangent_meta]
     if None in formats or not len(tracked) == len(formats) == found.tangent_count:
         return None
-    gradients = zip(metadata.input_info, found.backward.graph.output_node().args[0], strict=True)
+    results: Any = found.backward.graph.output_node().args[0]
+    gradients = zip(metadata.input_info, results, strict=True)
     return Convention(
         len(outputs),
         metadata.num_symints_saved_for_bw,

@@ -78,7 +78,8 @@ class Sizes:
     """The symbols in a graph's inputs. Make it before tracing, which may replace some."""
 
     def __init__(self, module: GraphModule) -> None:
-        self._environment: Any = torch._guards.TracingContext.get().fake_mode.shape_env
+        mode: Any = torch._guards.TracingContext.get().fake_mode
+        self._environment = mode.shape_env
         numbers = [x for each in fake_inputs(module) for x in _numbers(each) if isinstance(x, torch.SymInt)]
         self._symbols = {x.node.expr: x for x in numbers if x.node.expr.is_Symbol}
         self._are_all = all(x.node.expr.free_symbols <= self._symbols.keys() for x in numbers)

@@ -38,7 +38,7 @@ def _evaluated(expression: Any, symbols: dict[Any, Any]) -> Any:
         return functools.reduce(operator.mul, operands[:1] * operands[1])
     if expression.is_Add or expression.is_Mul:
         return functools.reduce(operator.add if expression.is_Add else operator.mul, operands)
-    by_class = {functions.FloorDiv: operator.floordiv, functions.CleanDiv: operator.floordiv, functions.Max: max}
+    by_class: Any = {functions.FloorDiv: operator.floordiv, functions.CleanDiv: operator.floordiv, functions.Max: max}
     by_class |= {functions.Min: min, functions.Mod: operator.mod, functions.PythonMod: operator.mod}
     return functools.reduce(by_class[type(expression)], operands)
 
@@ -60,7 +60,7 @@ class InferenceGraph:
 
         def flat(*inputs: Any) -> list[Any]:
             leaves, self._structure = _pytree.tree_flatten(function(*inputs))
-            checks = torch._functionalize_has_data_mutation, torch._functionalize_has_metadata_mutation
+            checks = [getattr(torch, f"_functionalize_has_{kind}_mutation") for kind in ("data", "metadata")]
             self.writes_inputs = any(check(each.elem) for each in inputs for check in checks)
             return list(leaves)
 
@@ -72,7 +72,7 @@ class InferenceGraph:
         self.inputs, self._symbols = list[torch.Tensor](), dict[Any, tuple[int, str, int]]()
         for at, (shape, strides, dtype) in enumerate(layouts):
             sample = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            symbolic = self._sizes.create_symbolic_sizes_strides_storage_offset(sample, self._sources[at])
+            symbolic: Any = self._sizes.create_symbolic_sizes_strides_storage_offset(sample, self._sources[at])
             with self._mode:
                 self.inputs.append(torch.empty_strided(*symbolic[:2], dtype=dtype, device=device))
             for method, numbers in zip(("size", "stride"), symbolic, strict=False):

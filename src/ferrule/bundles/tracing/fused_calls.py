@@ -101,7 +101,7 @@ class _Run:
     def _layout(self, fake: torch.Tensor) -> tuple[list[Any], list[Any]]:
         return list(map(self._size, fake.shape)), list(map(self._size, fake.stride()))
 
-    def _tensor(self, fake: torch.Tensor) -> SymbolicTensor:
+    def _tensor(self, fake: torch.Tensor) -> Any:
         if (storage := fake.untyped_storage()) not in self._bases:
             whole = base_of(fake)
             shape, strides = self._layout(whole)
