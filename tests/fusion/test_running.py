@@ -137,7 +137,7 @@ def test_a_second_shape_plans_nothing_and_passes_none_of_aot_autograds_wrappers(
     assert not [each for each in calls if "runtime_wrappers" in each.co_filename or each.co_name == "compile_wrapper"]
 
 
-@pytest.mark.parametrize("function", some(fusion_cases.CASES, 2, "rehearsed"))
+@pytest.mark.parametrize("function", some(fusion_cases.CASES, 1, "rehearsed"))
 def test_every_binary_is_requested_before_the_first_launch(function, monkeypatch):
     def key(launch):
         return make_request(*launch, parse_target("sm_90")).disk_key

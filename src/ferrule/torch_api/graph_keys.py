@@ -1,6 +1,7 @@
 """All that AOTAutograd's trace of one of Dynamo's graphs depends on, for a disk cache's key and guards."""
 
 import inspect
+import logging
 from typing import Any
 
 import torch
@@ -100,4 +101,11 @@ class Sizes:
         return bool(self._environment.evaluate_guards_expression(guards, list(map(example_of, self._symbols.values()))))
 
     def install(self, guards: str) -> None:
-        bool(self._environment.evaluate_guards_expression(guards, list(self._symbols.values())))
+        from torch.fx.experimental.symbolic_shapes import log
+
+        # PyTorch warns when SymPy fails to simplify a remainder, though it then adds the guard as it is.
+        log.addFilter(is_error := lambda record: record.levelno >= logging.ERROR)
+        try:
+            bool(self._environment.evaluate_guards_expression(guards, list(self._symbols.values())))
+        finally:
+            log.removeFilter(is_error)
