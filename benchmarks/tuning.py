@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import triton
 
-from benchmarks import cold, isolated, serving, stock
+from benchmarks import background, cold, isolated, stock
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS, Problem, Values, matmul_problem, require_close
 
@@ -66,7 +66,7 @@ def _judge(session: Session, case: str, kernel, problem: Problem, outcomes: dict
 def _group(session: Session, part: str) -> isolated.Group:
     peers = ("triton",) if session.peers else ()
     if part == "background":
-        return isolated.Group(serving.serve, ("background",))
+        return isolated.Group(background.serve, ("background",))
     if part == "fla":
         return isolated.Group(cold.delta_rule, ("ferrule", *peers) if importlib.util.find_spec("fla") else ())
     return isolated.Group(cold.tune_workload, (*POLICIES, *peers), (part,))
@@ -137,7 +137,7 @@ def _describe_waits(calls: list[dict], first_number: int) -> str:
 
 def _judge_bucket(session: Session, kernel, bucket: int, winner: Values) -> None:
     # Multiples of 16 are a second specialization, which would double the compiling for one length in 16.
-    served = sorted(m for m in serving.served_lengths() if serving.bucket(m) == bucket and m % 16)
+    served = sorted(m for m in background.served_lengths() if background.bucket(m) == bucket and m % 16)
     problems = [matmul_problem(served[len(served) * eighth // 8]) for eighth in (1, 3, 5, 7)]
     candidates = WORKLOADS["matmul"].all_values()
     stock.compile_all(kernel, problems, candidates)
@@ -160,12 +160,12 @@ def _background(session: Session) -> None:
         session.row("background, longest host wait after it", "s", max(call["host"] for call in calls))
         session.row("background, longest call and synchronize after it", "s", max(call["total"] for call in calls))
         session.note("Host waits in background mode", _describe_waits(calls, 2))
-        buckets = {serving.bucket(m) for m in serving.served_lengths()}
+        buckets = {background.bucket(m) for m in background.served_lengths()}
         convergence = (
             f"{len(winners)} of {len(buckets)} buckets after {len(later)} more calls in {outcome['seconds']:.1f} s"
         )
         if later:
-            convergence += f", whose host waits were {_describe_waits(later, serving.CALLS + 1)}"
+            convergence += f", whose host waits were {_describe_waits(later, background.CALLS + 1)}"
         session.note("Convergence in background mode", convergence)
 
         kernel = triton.jit(WORKLOADS["matmul"].source)
