@@ -72,6 +72,11 @@ def _append(k, v, cache):
     return cache
 
 
+def _rope_and_append(q, k, v, weight, *caches):
+    arguments = _POSITIONS, _TABLE, *caches, ints(6, -1, 1)
+    return attention.rope_and_append(q, k, v, *arguments, q_weight=weight, k_weight=weight), caches
+
+
 def _multiply_into(a, b):
     out = a.new_empty(len(a), b.shape[1])
     ferrule.matmul(a, b, out=out)
@@ -127,6 +132,7 @@ _OTHERS = {
     "decode, out=": (_decode_into, [(1, 2, 16), _CACHE]),
     "single decode": (attention.single_decode_with_kv_cache, [(2, 16), (3, 1, 16), (3, 1, 16)]),
     "append": (_append, [(2, 1, 16), (2, 1, 16), _CACHE]),
+    "rope and append": (_rope_and_append, [*_HEADS, (3, 1, 16), (16,), *[(2, 4, 1, 16)] * 2]),
     "merge_state": (attention.merge_state, _STATE * 2),
     "merge_state_in_place": (lambda v, s, *others: attention.merge_state_in_place(v, s, *others) or (v, s), _STATE * 2),
     "merge_states": (attention.merge_states, [(2, 3, 2, 8), (2, 3, 2)]),
@@ -138,6 +144,11 @@ _OTHERS = {
     ),
     "rope from a cache": (
         lambda q, k: attention.apply_rope_with_cos_sin_cache(_POSITIONS, q, k, 16, _TABLE, backend="triton"),
+        _HEADS,
+        lambda q, k: [_rotated(x, *_ROWS) for x in (q, k)],
+    ),
+    "rope from a cache, in place": (
+        lambda q, k: attention.apply_rope_with_cos_sin_cache_inplace(_POSITIONS, q, k, 16, _TABLE),
         _HEADS,
         lambda q, k: [_rotated(x, *_ROWS) for x in (q, k)],
     ),

@@ -44,11 +44,20 @@ def _fp4(x):
 
 
 def _rope_from_a_cache(q, k, positions, table):
-    return attention.apply_rope_with_cos_sin_cache(positions, q, k, 16, table, backend="triton")
+    return attention.apply_rope_with_cos_sin_cache(positions, q.flatten(1), k, 16, table, backend="triton")
+
+
+def _rope_from_a_cache_in_place(q, k, positions, table):
+    attention.apply_rope_with_cos_sin_cache_inplace(positions, q, k.flatten(1), 16, table, backend="triton")
 
 
 def _append(k, v, cache, requests, positions, *pages):
     attention.append_paged_kv_cache(k, v, requests, positions, cache, *pages, backend="triton")
+
+
+def _rope_and_append(q, k, v, weight, k_cache, v_cache, positions, table, slots):
+    arguments = positions, table, k_cache, v_cache, slots
+    return attention.rope_and_append(q, k, v, *arguments, q_weight=weight, k_weight=weight, backend="triton")
 
 
 def _decode(wrapper, q, cache, out=None):
@@ -76,9 +85,11 @@ _SELF_CONTAINED = {
     "merge_state_in_place": (_kernel_of(attention.merge_state_in_place), []),
     "merge_states": (_kernel_of(attention.merge_states), []),
     "append": (_append, [ints(0, 0), ints(3, 4), ints(1, 0), ints(0, 2), ints(1)]),
+    "rope and append": (_rope_and_append, [_POSITIONS, *_floats((6, 8)), ints(6, -1, 1)]),
     "rope": (_kernel_of(attention.apply_rope_pos_ids), [_POSITIONS]),
     "rope in place": (_kernel_of(attention.apply_rope_pos_ids_inplace, rotary_dim=8), [_POSITIONS]),
     "rope from a cache": (_rope_from_a_cache, [_POSITIONS, *_floats((6, 8))]),
+    "rope from a cache, in place": (_rope_from_a_cache_in_place, [_POSITIONS, *_floats((6, 8))]),
 }
 _DECODES = {"decode": (_QUERY, _PAGES), "decode, out=": (_QUERY, _PAGES, _QUERY)}
 

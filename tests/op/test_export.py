@@ -24,9 +24,7 @@ from .forms import ALL, self_contained, tensors_in
 REFUSED = {
     "flip": "flip",
     "linear_cross_entropy": "linear_cross_entropy",
-    "append": "append_paged_kv_cache",
     "single decode": "single_decode_with_kv_cache",
-    "rope from a cache": "apply_rope_with_cos_sin_cache",  # it rotates part of each head, and copies the rest
 }
 ALIKE = [name for name in TABLE if (TABLE[name].group in ELEMENTWISE or "_foreach" in name) and name not in REFUSED]
 PLANNED = {*ALL} - {*ALIKE} | {*some(ALIKE, 15, "planned")}

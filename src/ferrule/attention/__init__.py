@@ -15,6 +15,8 @@ from ferrule.attention.rope import (
     apply_rope_with_cos_sin_cache,
     apply_rope_with_cos_sin_cache_inplace,
 )
+from ferrule.attention.rope_append import rope_and_append
+from ferrule.attention.rope_scaling import rope_cos_sin_cache
 from ferrule.attention.single import single_decode_with_kv_cache, single_prefill_with_kv_cache
 
 __all__ = [
@@ -39,6 +41,8 @@ __all__ = [
     "merge_state_in_place",
     "merge_states",
     "packbits",
+    "rope_and_append",
+    "rope_cos_sin_cache",
     "segment_packbits",
     "single_decode_with_kv_cache",
     "single_prefill_with_kv_cache",

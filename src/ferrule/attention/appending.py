@@ -26,16 +26,22 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _copy_heads(
-    source: tl.tensor, target: tl.tensor, source_head: tl.tensor, target_head: tl.tensor,
-    scale: tl.tensor, heads: tl.tensor, DIMS: tl.constexpr, FP8: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    elements = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    head, dim, inside = (elements // DIMS).to(tl.int64), elements % DIMS, elements < heads * DIMS
-    values = tl.load(source + head * source_head + dim, inside)
+def as_stored(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """FP8 names the cache's format where wider values go into it, and is otherwise empty."""
     if FP8 != "":
         values = math.float_to_fp8(tl.div_rn(values.to(tl.float32), tl.cast(scale, tl.float32)), FP8, True)
-    tl.store(target + head * target_head + dim, values, inside)
+    return values
+
+
+@triton.jit
+def copy_heads(
+    source: tl.tensor, target: tl.tensor, source_head: tl.tensor, target_head: tl.tensor, scale: tl.tensor,
+    block: tl.tensor, heads: tl.tensor, DIMS: tl.constexpr, FP8: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    elements = block * BLOCK + tl.arange(0, BLOCK)
+    head, dim, inside = (elements // DIMS).to(tl.int64), elements % DIMS, elements < heads * DIMS
+    values = tl.load(source + head * source_head + dim, inside)
+    tl.store(target + head * target_head + dim, as_stored(values, scale, FP8), inside)
 
 
 @jit(do_not_specialize=["requests", "listed", "pages"], debug=True)  # Without `debug`, Triton drops assertions.
@@ -59,8 +65,13 @@ def append_tokens(
     tl.device_assert(has_page | (request < 0), "an appended token has no page. Pass check=True to learn which")
     if has_page:
         k_row, v_row = k_cache + page * k_page + slot * k_slot, v_cache + page * v_page + slot * v_slot
-        _copy_heads(k + token * new_k_token, k_row, new_k_head, k_head, k_scale, HEADS, K_DIMS, FP8, BLOCK)
-        _copy_heads(v + token * new_v_token, v_row, new_v_head, v_head, v_scale, HEADS, V_DIMS, FP8, BLOCK)
+        block = tl.program_id(1)
+        copy_heads(k + token * new_k_token, k_row, new_k_head, k_head, k_scale, block, HEADS, K_DIMS, FP8, BLOCK)
+        copy_heads(v + token * new_v_token, v_row, new_v_head, v_head, v_scale, block, HEADS, V_DIMS, FP8, BLOCK)
+
+
+def with_dense_heads(x: torch.Tensor) -> torch.Tensor:
+    return x if x.stride(2) == 1 else x.contiguous()
 
 
 @dispatch(rank=by_device)
@@ -73,7 +84,7 @@ def _append(
 def _by_kernel(
     out: torch.Tensor, v_cache: torch.Tensor, new: Tensors, indices: Tensors, scales: tuple[float, float]
 ) -> None:
-    k, v = (each if each.stride(2) == 1 else each.contiguous() for each in new)
+    k, v = map(with_dense_heads, new)
     pages, page_size, heads, _ = out.shape
     elements = heads * max(k.shape[2], v.shape[2])
     block = min(next_power_of_2(elements), _BLOCK)
@@ -103,24 +114,28 @@ def _find_slots(cache: torch.Tensor, indices: Tensors) -> tuple[torch.Tensor, to
     return pages, positions % cache.shape[1]
 
 
+def put_tokens(
+    cache: torch.Tensor, pages: torch.Tensor, slots: torch.Tensor, values: torch.Tensor, scale: float
+) -> None:
+    """In PyTorch. A token with a negative page is padding."""
+    if cache.dtype in FP8_DTYPES and values.dtype != cache.dtype:
+        largest = torch.finfo(cache.dtype).max
+        values = (values.float() / values.new_tensor(scale, dtype=torch.float32)).clamp(-largest, largest)
+    placed = pages >= 0
+    fp8_as_bytes(cache)[pages[placed], slots[placed]] = fp8_as_bytes(values.to(cache.dtype))[placed]
+
+
 @_append.register("torch")
 def _in_torch(
     out: torch.Tensor, v_cache: torch.Tensor, new: Tensors, indices: Tensors, scales: tuple[float, float]
 ) -> None:
     pages, slots = _find_slots(out, indices)
-    placed = pages >= 0
     for cache, values, scale in zip((out, v_cache), new, scales, strict=True):
-        if values.dtype != cache.dtype:
-            largest = torch.finfo(cache.dtype).max
-            scaled = values.float() / values.new_tensor(scale, dtype=torch.float32)
-            values = scaled.clamp(-largest, largest).to(cache.dtype)
-        fp8_as_bytes(cache)[pages[placed], slots[placed]] = fp8_as_bytes(values)[placed]
+        put_tokens(cache, pages, slots, values, scale)
 
 
-def _write(
-    new: dict[str, Any], caches: Tensors, given: Tensors, scales: dict[str, Any], check: Any, backend: str
-) -> None:
-    """`new` has the tokens as [tokens, heads, dims], and the caches are [pages, slots, heads, dims]."""
+def checked_scales(new: dict[str, Any], caches: Tensors, scales: dict[str, Any]) -> tuple[float, ...]:
+    """Also checks the tokens in `new`, [tokens, heads, dims], against their caches, [pages, slots, heads, dims]."""
     first, device = next(iter(new.values())), caches[0].device
     factors = tuple(positive(name, scale, 1.0) for name, scale in scales.items())
     quantizes = caches[0].dtype in FP8_DTYPES and first.dtype in FLOATS
@@ -131,7 +146,7 @@ def _write(
             f"the cache for {name}", cache, (*caches[0].shape[:3], cache.shape[3]), caches[0].dtype, device
         )
         tensor_checks.expect(
-            name, values, (len(first), *cache.shape[2:]), first.dtype if quantizes else cache.dtype, device
+            name, values, (first.shape[0], *cache.shape[2:]), first.dtype if quantizes else cache.dtype, device
         )
         tensor_checks.require_dense_heads(f"the cache for {name}", cache)
         tensor_checks.require_writable(f"the cache for {name}", cache)
@@ -139,13 +154,24 @@ def _write(
         raise OperandError(
             f"The cache's pages have no slots: as [pages, slots, heads, dims] it is {list(caches[0].shape)}."
         )
-    counts = {"batch_indices": len(first), "positions": len(first), "kv_indices": None, "kv_indptr": None}
+    return factors
+
+
+def forget_history(caches: Tensors) -> None:
+    if not torch.compiler.is_compiling() and is_tracked(caches):
+        forget_earlier_writes(caches)
+
+
+def _write(
+    new: dict[str, Any], caches: Tensors, given: Tensors, scales: dict[str, Any], check: Any, backend: str
+) -> None:
+    factors, tokens, device = checked_scales(new, caches, scales), next(iter(new.values())).shape[0], caches[0].device
+    counts = {"batch_indices": tokens, "positions": tokens, "kv_indices": None, "kv_indptr": None}
     indices = tuple(
         tensor_checks.integers(name, x, count, device) for (name, count), x in zip(counts.items(), given, strict=False)
     )
-    tensor_checks.integers("kv_last_page_len", given[4], len(read_starts("kv_indptr", indices[3])) - 1)
-    if not torch.compiler.is_compiling() and is_tracked(caches):
-        forget_earlier_writes(caches)
+    tensor_checks.integers("kv_last_page_len", given[4], read_starts("kv_indptr", indices[3]).shape[0] - 1)
+    forget_history(caches)
     if check is None:  # The `torch` back end always checks.
         check = device.type == "cpu" and backend == "triton"
     _APPEND(caches, *new.values(), *indices, factors, bool(check), backend)

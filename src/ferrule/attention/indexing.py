@@ -17,7 +17,7 @@ def get_indptr(x: torch.Tensor) -> torch.Tensor:
 
 def read_starts(name: str, indptr: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     starts = integers(name, indptr, None, device)
-    if not len(starts):
+    if not starts.shape[0]:
         raise OperandError(f"{name} needs an entry for each request and one more, but is empty.")
     return starts
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
+from torch.compiler import is_dynamo_compiling
 
 from ferrule.attention import positions, tensor_checks
+from ferrule.attention.appending import with_dense_heads
 from ferrule.attention.backend_choice import by_device
 from ferrule.attention.indexing import place_tokens, read_starts
 from ferrule.attention.online_softmax import FP_FUSION
 from ferrule.attention.problem import positive, whole_number
-from ferrule.attention.rotary import cos_sin, rotate_by
+from ferrule.attention.rope_kernel import rotate_tokens
 from ferrule.backends.dispatcher import dispatch
+from ferrule.codegen import pdl
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.kernel.decorators import jit
 from ferrule.op.autograd import Backward, is_tracked, overwrite
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
@@ -25,6 +25,7 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 _MAX_DIMS = 4096
+_TILE_PAIRS = 1024  # with four warps, a thread loads one 16-byte vector of each half
 
 
 class _Rotary(NamedTuple):
@@ -32,103 +33,54 @@ class _Rotary(NamedTuple):
     interleave: bool
     scale: float = 1.0
     theta: float = 1e4
-
-
-@triton.jit
-def _rotate_heads(
-    source: tl.tensor, target: tl.tensor, source_head: tl.tensor, target_head: tl.tensor, heads: tl.tensor,
-    cos: tl.tensor, sin: tl.tensor, DIMS: tl.constexpr, INTERLEAVE: tl.constexpr, HEADS: tl.constexpr,
-) -> None:  # fmt: skip
-    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None]
-    pairs = tl.arange(0, cos.shape[1])[None, :]
-    sources, targets = source + head * source_head, target + head * target_head
-    inside = (head < heads) & (pairs < DIMS // 2)
-    first = 2 * pairs if INTERLEAVE else pairs
-    second = first + (1 if INTERLEAVE else DIMS // 2)
-    x, y = rotate_by(tl.load(sources + first, inside), tl.load(sources + second, inside), cos, sin)
-    tl.store(targets + first, x, inside)
-    tl.store(targets + second, y, inside)
-
-
-@jit(do_not_specialize=["cached"])
-def rotate_tokens(
-    q_out: tl.tensor, k_out: tl.tensor, q: tl.tensor, k: tl.tensor, places: tl.tensor, cache: tl.tensor,
-    q_out_token: tl.tensor, q_out_head: tl.tensor, k_out_token: tl.tensor, k_out_head: tl.tensor,
-    q_token: tl.tensor, q_head: tl.tensor, k_token: tl.tensor, k_head: tl.tensor, cached: tl.tensor,
-    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, DIMS: tl.constexpr, INTERLEAVE: tl.constexpr,
-    FIRST_LOG: tl.constexpr, LOG_STEP: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr,
-) -> None:  # fmt: skip
-    """The grid is tokens by blocks of heads. Pair d makes 2 ** (FIRST_LOG - d * LOG_STEP) turns for each position."""
-    token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, PAIRS)
-    place = tl.load(places + token + tl.arange(0, 1))
-    if cache is None:
-        turns = tl.exp2(tl.full([PAIRS], FIRST_LOG, tl.float64) - pairs * tl.full([PAIRS], LOG_STEP, tl.float64))
-        cos, sin = cos_sin(place, (turns * 4294967296.0 + 0.5).to(tl.int64))
-    else:
-        row = cache + place.to(tl.int64)[:, None] * DIMS + pairs[None, :]
-        held = ((place >= 0) & (place < cached))[:, None] & (pairs < DIMS // 2)[None, :]
-        cos, sin = tl.load(row, held, float("nan")), tl.load(row + DIMS // 2, held, float("nan"))
-    _rotate_heads(
-        q + token * q_token, q_out + token * q_out_token, q_head, q_out_head, Q_HEADS, cos, sin, DIMS, INTERLEAVE, HEADS
-    )
-    _rotate_heads(
-        k + token * k_token, k_out + token * k_out_token, k_head, k_out_head, K_HEADS, cos, sin, DIMS, INTERLEAVE, HEADS
-    )
+    band: positions.Band | None = None
 
 
 @dispatch(rank=by_device)
 def _rotate(
-    out: torch.Tensor, k_out: torch.Tensor, inputs: Pair, places: torch.Tensor, cache: Any, how: _Rotary
-) -> None: ...
+    out: torch.Tensor, k_out: torch.Tensor, inputs: Pair | None, places: torch.Tensor, cache: Any, how: _Rotary
+) -> None:
+    """With no `inputs`, it works in place."""
 
 
 @_rotate.register("triton")
 def _by_kernel(
-    out: torch.Tensor, k_out: torch.Tensor, inputs: Pair, places: torch.Tensor, cache: Any, how: _Rotary
+    out: torch.Tensor, k_out: torch.Tensor, inputs: Pair | None, places: torch.Tensor, cache: Any, how: _Rotary
 ) -> None:
+    q, k = map(with_dense_heads, inputs) if inputs else (out, k_out)
     pairs, heads = next_power_of_2(how.dims // 2), max(out.shape[1], k_out.shape[1], 1)
-    block = min(max(2048 // pairs, 1), next_power_of_2(heads))
-    strides = [stride for each in (out, k_out, *inputs) for stride in each.stride()[:2]]
+    tile = _TILE_PAIRS * (2 if cache is None else 1)  # so that more heads share the cost of the angles
+    block = min(max(tile // pairs, 1), next_power_of_2(heads))
+    rest = pinned("the head dim", out.shape[2]) - how.dims if inputs else 0
+    strides = [stride for each in (out, k_out, q, k) for stride in each.stride()[:2]]
     rotate_tokens[out.shape[0], cdiv(heads, block)](
-        *(out, k_out, *inputs, places, cache, *strides, 0 if cache is None else cache.shape[0]),
-        *(out.shape[1], k_out.shape[1], how.dims, how.interleave),
-        *(-math.log2(2 * math.pi * how.scale), 2 * math.log2(how.theta) / how.dims, block, pairs),
+        *(out, k_out, q, k, places, cache, *strides, 0 if cache is None else cache.shape[0]),
+        *(out.shape[1], k_out.shape[1], how.dims, rest, how.interleave),
+        *(-math.log2(math.tau), 2 * math.log2(how.theta) / how.dims, how.scale, *(how.band or (None, None))),
+        *(block, pairs, min(next_power_of_2(max(rest, 1)), max(pairs, 64))),
         **FP_FUSION,
+        **pdl.options(out.device),
     )
-
-
-def _rows(cache: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """NaN for a position that the cache lacks."""
-    held = (places >= 0) & (places < len(cache))
-    rows = cache[places * held] if len(cache) else cache.new_empty(len(places), cache.shape[1])
-    return torch.where(held[:, None], rows, math.nan)
 
 
 @_rotate.register("torch")
 def _in_torch(
-    out: torch.Tensor, k_out: torch.Tensor, inputs: Pair, places: torch.Tensor, cache: Any, how: _Rotary
+    out: torch.Tensor, k_out: torch.Tensor, inputs: Pair | None, places: torch.Tensor, cache: Any, how: _Rotary
 ) -> None:
     if cache is None:
-        cos, sin = positions.cos_sin(places[:, None, None], how.dims, how.scale, how.theta)
+        cos, sin = positions.cos_sin(places[:, None, None], how.dims, how.scale, how.theta, how.band)
     else:
-        cos, sin = _rows(cache, places)[:, None].chunk(2, -1)
-    half = how.dims // 2
-    first, second = (
-        (slice(0, how.dims, 2), slice(1, how.dims, 2)) if how.interleave else (slice(half), slice(half, how.dims))
-    )
-    for source, target in zip(inputs, (out, k_out), strict=True):
-        target[..., first], target[..., second] = positions.rotate(source[..., first], source[..., second], cos, sin)
+        cos, sin = positions.cached_rows(cache, places)[:, None].chunk(2, -1)
+    for source, target in zip(inputs or (out, k_out), (out, k_out), strict=True):
+        target.copy_(positions.rotate_heads(source, cos, sin, how.interleave))
 
 
 def _launch(q_out: Any, k_out: Any, q: Any, k: Any, places: torch.Tensor, cache: Any, how: Any, backend: str) -> None:
-    how = _Rotary(*how)
-    if how.dims < q.shape[2] or q.stride(2) != 1 or k.stride(2) != 1:
-        q, k = q_out.copy_(q), k_out.copy_(k)
-    _rotate(q_out, k_out, (q, k), places, cache, how, backend=backend)
+    _rotate(q_out, k_out, (q, k), places, cache, _Rotary(*how), backend=backend)
 
 
 def _launch_in_place(q: Any, k: Any, places: torch.Tensor, cache: Any, how: Any, backend: str) -> None:
-    _rotate(q, k, (q, k), places, cache, _Rotary(*how), backend=backend)
+    _rotate(q, k, None, places, cache, _Rotary(*how), backend=backend)
 
 
 def _backward(grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
@@ -139,7 +91,7 @@ def _backward(grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...
     if cache is None:
         places = -places
     else:  # only the rows that are used
-        cos, sin = _rows(cache, places).chunk(2, -1)
+        cos, sin = positions.cached_rows(cache, places).chunk(2, -1)
         places, cache = torch.arange(len(places), device=places.device), torch.cat([cos, -sin], -1)
     found = _ROPE([New(each.shape, each.dtype) for each in grads], *grads, places, cache, how, backend)
     return [found[position] for position in wanted]
@@ -149,34 +101,50 @@ _ROPE = Handwritten("attention.rope", _launch, Backward(_backward, lambda wanted
 _ROPE_IN_PLACE = Handwritten("attention.rope_in_place", _launch_in_place)
 
 
-def _apply(q: Any, k: Any, places: torch.Tensor, cache: Any, how: _Rotary, in_place: bool, backend: str) -> Pair:
-    if how.dims % 2:
-        raise ArgumentError(f"RoPE rotates pairs, so the number of rotary dims must be even, not {how.dims}.")
+def _check_heads(q: torch.Tensor, k: torch.Tensor, in_place: bool) -> None:
     tensor_checks.expect("k", k, (q.shape[0], k.shape[1], q.shape[2]), None, q.device)
+    for name, each in (("q", q), ("k", k)) if in_place else ():
+        tensor_checks.require_dense_heads(name, each)
+        tensor_checks.require_writable(name, each)
+
+
+def _apply(q: Any, k: Any, places: torch.Tensor, cache: Any, how: _Rotary, in_place: bool, backend: str) -> Pair:
+    _check_heads(q, k, in_place)
     arguments = places, cache, tuple(how), backend
-    if in_place:
-        for name, each in (("q", q), ("k", k)):
-            tensor_checks.require_dense_heads(name, each)
-            tensor_checks.require_writable(name, each)
-        if not is_tracked((q, k, cache)):
-            _ROPE_IN_PLACE((q, k), *arguments)
-            return q, k
+    if in_place and not is_tracked((q, k, cache)):
+        _ROPE_IN_PLACE((q, k), *arguments)
+        return q, k
     q_out, k_out = _ROPE([New(q.shape, q.dtype), New(k.shape, k.dtype)], q, k, *arguments)
     if in_place:
         overwrite(_ROPE.name, (q, k), (q_out, k_out))
     return q_out, k_out
 
 
-def _at_positions(q: Any, k: Any, pos_ids: Any, options: tuple[Any, ...], in_place: bool, backend: str) -> Pair:
-    rotary_dim, interleave, rope_scale, rope_theta = options
-    dims = pinned("the head dim", tensor_checks.floats("q", q, 3).shape[2])
-    dims = whole_number("rotary_dim", dims if rotary_dim is None else rotary_dim, 2, min(dims, _MAX_DIMS))
-    how = _Rotary(dims, bool(interleave), positive("rope_scale", rope_scale), positive("rope_theta", rope_theta))
+def read_rotary_dim(name: str, dims: Any, head_dim: int) -> int:
+    count = whole_number(name, dims, 2, min(head_dim, _MAX_DIMS))
+    if count % 2:
+        raise ArgumentError(f"RoPE rotates pairs, so the number of rotary dims must be even, not {count}.")
+    return count
+
+
+def cached_dims(cache: Any, head_dim: int, device: torch.device) -> int:
+    """Checks a cos and sin cache, and gives the number of dims that it rotates."""
+    shape = tensor_checks.tensor("cos_sin_cache", cache, 2).shape
+    tensor_checks.expect("cos_sin_cache", cache, shape, torch.float32, device)
+    return read_rotary_dim("The width of cos_sin_cache", pinned("the rotary dim", shape[1]), head_dim)
+
+
+def at_positions(q: Any, k: Any, pos_ids: Any, options: tuple[Any, ...], in_place: bool, backend: str) -> Pair:
+    """The options are `rotary_dim`, `interleave`, `rope_scale`, `rope_theta` and perhaps a band."""
+    rotary_dim, interleave, scale, theta, *band = options
+    head_dim = pinned("the head dim", tensor_checks.floats("q", q, 3).shape[2])
+    dims = read_rotary_dim("rotary_dim", head_dim if rotary_dim is None else rotary_dim, head_dim)
+    how = _Rotary(dims, bool(interleave), positive("rope_scale", scale), positive("rope_theta", theta), *band)
     places = tensor_checks.integers("pos_ids", pos_ids, q.shape[0], q.device)
     return _apply(q, tensor_checks.floats("k", k, 3), places, None, how, in_place, backend)
 
 
-def _positions(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:
+def positions_in_requests(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:
     """Tokens outside every request get position 0, and so are not rotated."""
     starts = read_starts("indptr", indptr, tensor_checks.floats("q", q, 3).device)
     firsts = tensor_checks.integers("offsets", offsets, len(starts) - 1, q.device)
@@ -184,25 +152,31 @@ def _positions(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:
     return places * (requests >= 0)
 
 
-def _from_cache(
-    places: Any, query: Any, key: Any, head_size: int, cache: Any, is_neox: bool, in_place: bool, backend: str
-) -> Pair:
+def _read_cached(
+    places: Any, query: Any, key: Any, head_size: int, cache: Any, is_neox: bool
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, _Rotary]:
+    """The leading arguments of `_apply`."""
     size, heads = whole_number("head_size", head_size), []
     for name, each in (("query", query), ("key", key)):
         width = tensor_checks.floats(name, each, 2, 3).shape[-1]
         if width % size or (each.ndim == 3 and width != size):
             raise OperandError(f"The last axis of {name} has {width} elements, which does not suit head_size = {size}.")
         heads.append(each if each.ndim == 3 else each.unflatten(1, (width // size, size)))
-    tensor_checks.expect(
-        "cos_sin_cache", tensor_checks.tensor("cos_sin_cache", cache, 2), cache.shape, torch.float32, query.device
-    )
-    how = _Rotary(
-        whole_number("The width of cos_sin_cache", pinned("the rotary dim", cache.shape[1]), 2, min(size, _MAX_DIMS)),
-        not is_neox,
-    )
+    how = _Rotary(cached_dims(cache, size, query.device), not is_neox)
     places = tensor_checks.integers("positions", places, query.shape[0], query.device)
-    q, k = _apply(heads[0], heads[1], places, cache.contiguous(), how, in_place, backend)
-    return q.reshape(query.shape), k.reshape(key.shape)
+    return heads[0], heads[1], places, cache.contiguous(), how
+
+
+def _check_and_launch(
+    query: Any, key: Any, places: Any, cache: Any, head_size: int, is_neox: bool, backend: str
+) -> None:
+    q, k, places, cache, how = _read_cached(places, query, key, head_size, cache, is_neox)
+    _check_heads(q, k, in_place=True)
+    _launch_in_place(q, k, places, cache, how, backend)
+
+
+# Engines make this call in every layer. Its checks are recorded with its launch, so that a warm call skips them.
+_CACHED_IN_PLACE = Handwritten("attention.rope_from_cache_in_place", _check_and_launch)
 
 
 def apply_rope(
@@ -218,8 +192,13 @@ def apply_rope(
     backend: str = "auto",
 ) -> Pair:
     """Rotates q and k, [tokens, heads, dims]. Request b starts at token `indptr[b]` and position `offsets[b]`."""
-    return _at_positions(
-        q, k, _positions(q, indptr, offsets), (rotary_dim, interleave, rope_scale, rope_theta), False, backend
+    return at_positions(
+        q,
+        k,
+        positions_in_requests(q, indptr, offsets),
+        (rotary_dim, interleave, rope_scale, rope_theta),
+        False,
+        backend,
     )
 
 
@@ -235,7 +214,9 @@ def apply_rope_inplace(
     *,
     backend: str = "auto",
 ) -> None:
-    _at_positions(q, k, _positions(q, indptr, offsets), (rotary_dim, interleave, rope_scale, rope_theta), True, backend)
+    at_positions(
+        q, k, positions_in_requests(q, indptr, offsets), (rotary_dim, interleave, rope_scale, rope_theta), True, backend
+    )
 
 
 def apply_rope_pos_ids(
@@ -250,7 +231,7 @@ def apply_rope_pos_ids(
     backend: str = "auto",
 ) -> Pair:
     """Rotates q and k, [tokens, heads, dims], each token by its own position."""
-    return _at_positions(q, k, pos_ids, (rotary_dim, interleave, rope_scale, rope_theta), False, backend)
+    return at_positions(q, k, pos_ids, (rotary_dim, interleave, rope_scale, rope_theta), False, backend)
 
 
 def apply_rope_pos_ids_inplace(
@@ -264,7 +245,7 @@ def apply_rope_pos_ids_inplace(
     *,
     backend: str = "auto",
 ) -> None:
-    _at_positions(q, k, pos_ids, (rotary_dim, interleave, rope_scale, rope_theta), True, backend)
+    at_positions(q, k, pos_ids, (rotary_dim, interleave, rope_scale, rope_theta), True, backend)
 
 
 def apply_rope_with_cos_sin_cache(
@@ -278,7 +259,8 @@ def apply_rope_with_cos_sin_cache(
     backend: str = "auto",
 ) -> Pair:
     """Rotates [tokens, heads, head_size], flat or not, by rows of cosines then sines. A missing row gives NaN."""
-    return _from_cache(positions, query, key, head_size, cos_sin_cache, is_neox, False, backend)
+    q, k = _apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), False, backend)
+    return q.reshape(query.shape), k.reshape(key.shape)
 
 
 def apply_rope_with_cos_sin_cache_inplace(
@@ -291,4 +273,8 @@ def apply_rope_with_cos_sin_cache_inplace(
     *,
     backend: str = "auto",
 ) -> None:
-    _from_cache(positions, query, key, head_size, cos_sin_cache, is_neox, True, backend)
+    tensors = positions, query, key, cos_sin_cache
+    if is_dynamo_compiling() or set(map(type, tensors)) != {torch.Tensor} or positions.is_meta or is_tracked(tensors):
+        _apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), True, backend)
+    else:
+        _CACHED_IN_PLACE((query, key), positions, cos_sin_cache, head_size, bool(is_neox), backend)

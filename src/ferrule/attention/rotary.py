@@ -29,3 +29,41 @@ def rotate_by(x: tl.tensor, y: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tup
 def rotate(x: tl.tensor, y: tl.tensor, positions: tl.tensor, frequencies: tl.tensor) -> tl.tuple:
     cos, sin = cos_sin(positions, frequencies)
     return rotate_by(x, y, cos, sin)
+
+
+@triton.jit
+def cached_cos_sin(
+    cache: tl.tensor, rows: tl.tensor, position: tl.tensor, DIMS: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of a cos and sin cache for one position or a column of them. NaN for a position that it lacks."""
+    pairs = tl.arange(0, PAIRS)[None, :]
+    row, held = cache + position.to(tl.int64) * DIMS + pairs, (position >= 0) & (position < rows) & (pairs < DIMS // 2)
+    return tl.load(row, held, float("nan")), tl.load(row + DIMS // 2, held, float("nan"))
+
+
+@triton.jit
+def load_pairs(
+    heads: tl.tensor, inside: tl.tensor, DIMS: tl.constexpr, INTERLEAVE: tl.constexpr, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first and second members of each head's pairs. `heads` is a column of pointers, and `inside` its mask."""
+    if INTERLEAVE:  # One dense load, since loads with a stride of 2 are not vectorized.
+        dims = tl.arange(0, 2 * PAIRS)[None, :]
+        x, y = tl.split(tl.load(heads + dims, inside & (dims < DIMS), 0).reshape(heads.shape[0], PAIRS, 2))
+    else:
+        pairs = tl.arange(0, PAIRS)[None, :]
+        mask = inside & (pairs < DIMS // 2)
+        x, y = tl.load(heads + pairs, mask, 0), tl.load(heads + DIMS // 2 + pairs, mask, 0)
+    return x, y
+
+
+@triton.jit
+def store_pairs(
+    heads: tl.tensor, inside: tl.tensor, x: tl.tensor, y: tl.tensor, DIMS: tl.constexpr, INTERLEAVE: tl.constexpr
+) -> None:
+    if INTERLEAVE:
+        dims = tl.arange(0, 2 * x.shape[1])[None, :]
+        tl.store(heads + dims, tl.join(x, y).reshape(x.shape[0], 2 * x.shape[1]), inside & (dims < DIMS))
+    else:
+        pairs = tl.arange(0, x.shape[1])[None, :]
+        tl.store(heads + pairs, x, inside & (pairs < DIMS // 2))
+        tl.store(heads + DIMS // 2 + pairs, y, inside & (pairs < DIMS // 2))

@@ -207,6 +207,15 @@ class SymbolicTensor(torch.Tensor):
         start, end = (range(max(self.ndim, 1))[each] for each in (start_dim, end_dim))
         return self.view(*self._shape[:start], math.prod(self._shape[start : end + 1]), *self._shape[end + 1 :])
 
+    def unflatten(self, dim: int, sizes: Sequence[Any]) -> Any:
+        axis, shape, strides = range(self.ndim)[dim], self._shape, self._strides
+        fits = (math.prod(sizes) == shape[axis]) & every(size >= 0 for size in sizes)
+        require(fits, f"an axis of {shape[axis]} elements cannot be split into {tuple(sizes)}")
+        steps = (step * strides[axis] for step in row_major(sizes))
+        return self._viewed(
+            (*shape[:axis], *sizes, *shape[axis + 1 :]), (*strides[:axis], *steps, *strides[axis + 1 :])
+        )
+
     def narrow(self, dim: int, start: Any, length: Any) -> Any:
         require((start >= 0) & (length >= 0) & (start + length <= self._shape[dim]), "it narrows an axis past its end")
         return self[(slice(None),) * range(self.ndim)[dim] + (slice(start, start + length),)]
