@@ -23,7 +23,7 @@ RETURNED = {
     "ferrule.scan(...)": "codegen.reduction:Scan",
     "ferrule.settings()": "settings:Settings",
     "ferrule.warm(...)": "workloads.warming:Warmed",
-    "ferrule.compat.backend_requirement(...)": "compat.flashinfer:_Required",
+    "ferrule.compat.backend_requirement(...)": "compat.requirements:_Required",
     "explain(...)": "backends.dispatcher:Explanation",
     "search": "tune.search:Search",
 }

@@ -1,0 +1,41 @@
+"""`flashinfer.norm`. Gemma's forms multiply by 1 + weight."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ferrule.compat.flashinfer.missing import missing_names
+from ferrule.ops.decoder_layers import add_rms_norm, rms_norm
+from ferrule.ops.norms import layer_norm
+
+__all__ = ["fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "gemma_rmsnorm", "layernorm", "rmsnorm"]
+__getattr__ = missing_names(__name__)
+
+
+def rmsnorm(
+    input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None
+) -> Any:
+    return rms_norm(input, eps, weight, 0.0, -1, out=out)
+
+
+def gemma_rmsnorm(
+    input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None
+) -> Any:
+    return rms_norm(input, eps, weight, 1.0, -1, out=out)
+
+
+def fused_add_rmsnorm(
+    input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
+) -> None:
+    """Adds `input` to `residual`, and writes the norm of that sum into `input`."""
+    add_rms_norm(input, residual, eps, weight, 0.0, -1, out0=input, out1=residual)
+
+
+def gemma_fused_add_rmsnorm(
+    input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
+) -> None:
+    add_rms_norm(input, residual, eps, weight, 1.0, -1, out0=input, out1=residual)
+
+
+def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> Any:
+    return layer_norm(input, input.shape[-1:], gemma, beta, eps)

@@ -1,0 +1,63 @@
+"""What engines use of FlashInfer's wrappers beyond `plan` and `run`: private state, and the older methods."""
+
+from typing import Any
+
+import torch
+
+from ferrule.attention.backend_choice import read_backend
+from ferrule.attention.wrapper import Wrapper
+
+# The options that `forward` may change, each with its default. `sm_scale` needs no new plan, and is not among them.
+_FORWARDED = {
+    "causal": False,
+    "pos_encoding_mode": "NONE",
+    "window_left": -1,
+    "logits_soft_cap": None,
+    "rope_scale": None,
+    "rope_theta": None,
+}
+
+
+def _changed(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `forward`'s options that are not at their defaults. A cap of 0 is none."""
+    given = {**options, "logits_soft_cap": options.get("logits_soft_cap") or None}
+    return {name: given[name] for name, default in _FORWARDED.items() if given.get(name, default) != default}
+
+
+class EngineFacing(Wrapper):
+    """Goes before one of ferrule's wrappers among the bases."""
+
+    _planning: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # the latest plan's arguments
+    _int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")  # Engines share it. ferrule needs none.
+
+    @property
+    def _backend(self) -> str:
+        return self._backend_name
+
+    @_backend.setter
+    def _backend(self, name: str) -> None:
+        self._backend_name = read_backend(name)
+
+    _window_left = property(lambda self: self._planned().problem.window)
+    _sm_scale = property(lambda self: self._planned().problem.sm_scale)
+    _logits_soft_cap = property(lambda self: self._planned().problem.cap)
+    _causal = property(lambda self: self._planned().problem.mask == "causal")
+
+    def plan(self, *args: Any, **options: Any) -> None:
+        super().plan(*args, **options)  # type: ignore[misc]
+        self._planning = args, options
+
+    begin_forward = plan
+
+    def forward(self, *tensors: Any, sm_scale: float | None = None, **options: Any) -> Any:
+        """`run`, with options that replace the plan's. If they differ from the plan's, it plans again."""
+        (args, planned), problem = self._planning, self._planned().problem
+        if (wanted := _changed(options)) != _changed(planned):
+            self.plan(*args, **{name: value for name, value in planned.items() if name not in _FORWARDED}, **wanted)
+        others = {name: value for name, value in options.items() if name not in _FORWARDED}
+        ratio = (problem.head_dim**-0.5 if sm_scale is None else sm_scale) / problem.sm_scale
+        q_scale = others.pop("q_scale", None)
+        return self.run(*tensors, q_scale=ratio if q_scale is None else ratio * q_scale, **others)
+
+    def forward_return_lse(self, *tensors: Any, **options: Any) -> Any:
+        return self.forward(*tensors, return_lse=True, **options)
