@@ -1,8 +1,4 @@
-"""Random numbers and dropout. A call draws a Philox key from PyTorch's generator, and its kernel is pure.
-
-The key is a tensor from `torch.randint`, which PyTorch already handles under seeds, checkpoints, CUDA graphs and
-compilers. Python cannot use a generator's offset itself: it cannot be read during a capture, nor advanced atomically.
-"""
+"""Random numbers and dropout, as pure functions of a Philox key."""
 
 import numbers
 from typing import Any
@@ -14,6 +10,7 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.math import philox
+from ferrule.op.random_keys import draw_key
 from ferrule.op.sharding import is_dtensor
 from ferrule.ops.elementwise import FLOATS, Function, as_new
 from ferrule.ops.groups import Group
@@ -30,18 +27,11 @@ def _check_tensor(name: str, input: Any) -> None:
 
 
 def _draw_key(name: str, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """Checks first, so that a refused call leaves the generator as it was."""
     if like.dtype not in FLOATS:
         raise UnsupportedError(f"{name} is not implemented for {like.dtype}. Use a floating-point dtype.")
     if is_dtensor(like):  # its shards would repeat each other's numbers
         raise UnsupportedError(f"{name}: {_NO_DTENSORS} Use PyTorch's function.")
-    if generator is None:  # `generator=None` would choose an overload that Inductor does not know
-        return torch.randint(2**63 - 1, (), device=like.device)
-    if not isinstance(generator, torch.Generator):
-        raise ArgumentError(f"{name}: generator must be a torch.Generator, not {type(generator).__name__}.")
-    if like.device.type not in (generator.device.type, "meta"):
-        raise OperandError(f"{name}: the generator is on {generator.device}, but the result is on {like.device}.")
-    return torch.randint(2**63 - 1, (), device=like.device, generator=generator)
+    return draw_key(name, like.device, generator)
 
 
 @group.kernel("rand_like", "NO_OPMATH", apart="key", indexed=True)
