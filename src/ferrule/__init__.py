@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ferrule import math as math
     from ferrule import ops as ops
     from ferrule import quant as quant
+    from ferrule import sampling as sampling
     from ferrule.backends.dispatcher import dispatch
     from ferrule.bundles.examples import Example
     from ferrule.bundles.exporting import export
@@ -65,7 +66,7 @@ __all__ = [
     "warm",
 ]
 
-_MODULES = ("attention", "compat", "math", "ops", "quant")
+_MODULES = ("attention", "compat", "math", "ops", "quant", "sampling")
 # Imported on first use, so that compile workers and `ferrule --help` do not pay for torch.
 _HOMES = {
     "Config": "triton_api",

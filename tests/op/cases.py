@@ -9,7 +9,7 @@ import triton
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import ferrule
-from ferrule import attention, ops, quant
+from ferrule import attention, ops, quant, sampling
 from ferrule.gemm.grouped_wgrad import grouped_wgrad
 from ferrule.ops.groups import find
 from ferrule.ops.table import TABLE
@@ -123,6 +123,7 @@ _OTHERS = {
     "fp4": (_round_trip_fp4, [(2, 32)]),
     "fp8": (lambda x: torch.mul(*(each.float() for each in quant.fp8_quantize(x, per="row"))), [(2, 8)]),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5)[0].float(), [(2, 8)]),
+    "sample": (lambda x: x.gather(1, sampling.sample(x, 0.9, 5, 0.9, seed=1)[:, None]) * sampling.softmax(x), [(2, 8)]),
     "decode": (lambda q, cache: _DECODER.run(q, cache, return_lse=True), [(1, 2, 16), _CACHE]),
     "decode, out=": (_decode_into, [(1, 2, 16), _CACHE]),
     "single decode": (attention.single_decode_with_kv_cache, [(2, 16), (3, 1, 16), (3, 1, 16)]),

@@ -12,6 +12,7 @@ from ferrule.errors import ArgumentError, OperandError, suggest
 
 _Value = TypeVar("_Value")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = (torch.int32, torch.int64)
 FP8_DTYPES = tuple(sorted(FP8, key=str))
 
 

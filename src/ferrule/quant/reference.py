@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import pad
 
+from ferrule.quant.checks import chosen
 from ferrule.quant.codes import NVFP4_BLOCK
 from ferrule.quant.layouts import TILE_ROWS, tile_scales, untile_scales
 from ferrule.settings import current
@@ -30,6 +31,11 @@ def forces_interpreter() -> bool:
 
 def serves(x: torch.Tensor) -> bool:
     return x.is_cpu and not forces_interpreter()
+
+
+def uses_torch(owner: str, backend: str, x: torch.Tensor) -> bool:
+    """Whether a call with this `backend` option runs in plain PyTorch."""
+    return chosen(owner, "backend", backend, {"auto": serves(x), "triton": False, "torch": True})
 
 
 def _chunks(rows: int, length: int) -> Iterator[slice]:
