@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import ferrule
-from ferrule.attention import kernel_arguments, kernel_configs
+from ferrule.attention import device_schedule, kernel_arguments, kernel_configs
 from ferrule.codegen import pdl
 from ferrule.codegen.rows import planner as row_planner
 from ferrule.gemm import grouped_wgrad, planner, spaces
@@ -18,6 +18,7 @@ from ferrule.quant import fp4, fp8, tensor
 TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 KERNELS = [
     *[(kernel_arguments, "merge_splits"), (kernel_configs, "tuned_attend"), (planner, "merge_splits")],
+    (device_schedule, "schedule_batch"),
     *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
 ]
 KERNEL_MAKERS = [(kernel_configs, "hopper_kernel"), (spaces, "tuned"), (grouped_wgrad, "tuned")]

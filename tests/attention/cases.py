@@ -1,6 +1,7 @@
 """Batches for every mode, each with its data, its calls and its float64 answer. The GPU tests use them too."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -43,6 +44,7 @@ class Case:
     scales: tuple = (1.0, 1.0, 1.0)  # of q, k and v; for MLA, the last two are of ckv and kpe
     split: int | None = None
     seed: int = 0
+    sinks: bool = False
 
     def but(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -68,6 +70,7 @@ class Batch:
         )
         self.masks = [self._random(*pair) > 0 for pair in case.lengths] if case.mask in ("bool", "packed") else None
         self.items = [self._items(keys) for keys in self.keys] if case.mask == "items" else None
+        self.sinks = (3 * self._random(case.heads[0])).to(case.out_dtype or case.dtype) if case.sinks else None
         if case.kind != "ragged":
             self._fill_pages(pages)
 
@@ -168,9 +171,10 @@ class Batch:
         return wrapper
 
     def run(self, wrapper, **options):
+        options |= {"sinks": self.sinks} if self.case.sinks else {}
         return wrapper.run(*self.operands(), return_lse=True, **self.scale_options(), **options)
 
-    def expected(self):
+    def expected(self, variant=None):
         case, results = self.case, []
         q_scale, k_scale, v_scale = case.scales
         pieces = zip(self.q.split(self.queries), self.k.split(self.keys), self.v.split(self.keys), strict=True)
@@ -187,6 +191,8 @@ class Batch:
                 cap=case.cap,
                 positions=case.positions,
                 rope=case.rope,
+                sinks=self.sinks,
+                variant=variant and functools.partial(variant, request),
             )
             results.append(found)
         return [torch.cat(each) for each in zip(*results, strict=True)]
@@ -194,7 +200,7 @@ class Batch:
     def require(self, out, lse, expected=None):
         right_out, right_lse = (x.double() for x in expected or self.expected())
         case = self.case
-        tolerance = max(TOLERANCES[case.dtype], TOLERANCES[case.out_dtype or case.dtype]) * max(
+        tolerance = max(TOLERANCES.get(case.dtype, 0), TOLERANCES[case.out_dtype or case.dtype]) * max(
             1, math.prod(case.scales)
         )
         assert (out.dtype, lse.dtype) == (case.out_dtype or case.dtype, SINGLE)
@@ -250,6 +256,9 @@ def modes(grow=1, dims=16):
         "ragged": ragged.but(dims=(dims * 3 // 2, dims), split=32),
         "ragged, HND and RoPE": ragged.but(layout="HND", positions="ROPE_LLAMA", heads=(2, 2)),
         "ragged, items in FP8": ragged.but(mask="items", kv_dtype=E4M3, scales=(1.0, 0.5, 2.0), positions="ALIBI"),
+        "decode, sinks": decode.but(sinks=True, split=8, positions="ALIBI"),
+        "prefill, sinks and FP8 queries": paged.but(sinks=True, dtype=E4M3, out_dtype=BRAIN, scales=(0.5, 1.5, 1.0)),
+        "MLA, sinks": mla.but(sinks=True),
         "MLA": mla.but(split=8),
         "MLA, FP8": mla.but(mask="none", kv_dtype=E4M3, scales=(1.0, 0.5, 2.0), page=1),
     }

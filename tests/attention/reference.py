@@ -23,8 +23,26 @@ def rotated(x, positions, scale=1.0, theta=1e4, dims=None, interleave=False):
     return x
 
 
-def attention(q, k, v, scale, *, causal=False, mask=None, items=None, window=-1, cap=None, positions="NONE", rope=()):
-    """The output and the LSE in base 2. `items` is the prefix's length, and each later token's place in its item."""
+def attention(
+    q,
+    k,
+    v,
+    scale,
+    *,
+    causal=False,
+    mask=None,
+    items=None,
+    window=-1,
+    cap=None,
+    positions="NONE",
+    rope=(),
+    sinks=None,
+    variant=None,
+):
+    """The output and the LSE in base 2. `items` is the prefix's length, and each later token's place in its item.
+
+    `variant` takes the scores, the queries' positions and the keys' indices, and gives new scores.
+    """
     q, k, v = q.double(), k.double(), v.double()
     i, j = torch.arange(len(q), device=q.device)[:, None], torch.arange(len(k), device=q.device)
     p = i + len(k) - len(q)
@@ -36,6 +54,8 @@ def attention(q, k, v, scale, *, causal=False, mask=None, items=None, window=-1,
         scores = scores + scores.new_tensor(slopes(q.shape[1]))[:, None, None] * (j - i)
     if cap:
         scores = cap * torch.tanh(scores / cap)
+    if variant:
+        scores = variant(scores, p, j)
     seen = mask if mask is not None else j <= p if causal or items else (j >= 0) & (i >= 0)
     if items:
         prefix, places = items
@@ -44,5 +64,7 @@ def attention(q, k, v, scale, *, causal=False, mask=None, items=None, window=-1,
     if window >= 0:
         seen = seen & (j >= p - window)
     scores = scores.masked_fill(~seen, -math.inf)
-    weights = scores.softmax(-1).nan_to_num(0)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(q), 1)], -1)
+    weights = scores.softmax(-1).nan_to_num(0)[..., : len(k)]
     return torch.einsum("hij,jhd->ihd", weights, v), scores.logsumexp(-1).T / math.log(2)

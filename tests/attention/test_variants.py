@@ -121,9 +121,9 @@ def test_other_batches_windows_and_caps_share_one_binary(backend):
 def test_the_kernels_take_the_groups_fields_in_order():
     hopper = first_launch(EVERY_MOD, "hopper").kernel.fn
     names = ["score_args", "mask_args", *kernel_groups.Mods._fields]
-    for group in ("QueryStrides", "CacheStrides", "OutputLayout", "PlanSizes", "HeadShape", "Addressing"):
+    for group in ("QueryStrides", "CacheStrides", "OutputLayout", "PlanSizes", "Paging", "HeadShape", "Addressing"):
         names += getattr(kernel_groups, group)._fields
-    assert attend.arg_names[12:-4] == names and attend.arg_names[:-1] == hopper.arg_names
+    assert attend.arg_names[17:-5] == names and attend.arg_names[:-1] == hopper.arg_names
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])

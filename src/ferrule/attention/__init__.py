@@ -1,6 +1,8 @@
 """Attention over paged and ragged KV caches, with FlashInfer's names. docs/attention.md is the guide."""
 
 from ferrule.attention.appending import append_paged_kv_cache, append_paged_mla_kv_cache
+from ferrule.attention.block_tables import paged
+from ferrule.attention.custom_variant import CustomVariant
 from ferrule.attention.decode import BatchDecodeWithPagedKVCacheWrapper
 from ferrule.attention.indexing import get_batch_indices_positions, get_indptr, get_seq_lens, packbits, segment_packbits
 from ferrule.attention.latent import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
@@ -22,6 +24,7 @@ __all__ = [
     "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
+    "CustomVariant",
     "MLAPlanMetadata",
     "append_paged_kv_cache",
     "append_paged_mla_kv_cache",
@@ -39,6 +42,7 @@ __all__ = [
     "merge_state_in_place",
     "merge_states",
     "packbits",
+    "paged",
     "segment_packbits",
     "single_decode_with_kv_cache",
     "single_prefill_with_kv_cache",

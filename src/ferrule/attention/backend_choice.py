@@ -32,8 +32,11 @@ def by_device(names: list[str], out: torch.Tensor) -> list[str]:
 
 
 def _rank(names: list[str], problem: Problem, rows: int, device: Properties) -> list[str]:
-    """Hopper's tiles are large, and few rows are served as fast by the portable kernel."""
-    if rows <= 64 and not problem.is_latent:
+    """Hopper's tiles are large, and few rows are served as fast by the portable kernel.
+
+    A user's mods may call what Gluon refuses, such as `tl.zeros`.
+    """
+    if (rows <= 64 and not problem.is_latent) or problem.variant:
         names = sorted(names, key=lambda name: name != "triton")
     return _torch_first_if(device.vendor == "cpu", names)
 
@@ -70,7 +73,9 @@ def _triton_refusal(problem: Problem, device: Properties) -> str:
     return shortage and f"its smallest tile needs {shortage}"
 
 
-def _torch_refusal(graphs: bool, device: Properties) -> str:
+def _torch_refusal(problem: Problem, graphs: bool, device: Properties) -> str:
+    if problem.variant:
+        return "it cannot call a variant's jit functions"
     return "a CUDA graph cannot follow its plans" if graphs and device.vendor != "cpu" else ""
 
 

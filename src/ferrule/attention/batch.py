@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ferrule.attention.problem import MAX_INDEX, whole_number
+from ferrule.attention.problem import MAX_INDEX, Problem, whole_number
 from ferrule.errors import ArgumentError
 
 Ints = NDArray[np.int64]
@@ -133,6 +133,26 @@ def paged(query_starts: Ints, starts: Ints, key_counts: Ints, indices: Any, name
         _reject(name, ids, (ids < 0) | (ids >= limit), f"a page id must be from 0 to {limit - 1}")
     needed = int(ids.max()) + 1 if end > first else 0
     return _within_limits(Batch(query_starts, key_counts, starts[:-1], ids, needed))
+
+
+def from_block_table(
+    problem: Problem, block_table: torch.Tensor, kv_lens: Any, q_indptr: Any, tokens: int, pages: int, owner: str = ""
+) -> Batch:
+    """The rows of q past the last request count as one more request, which has no keys. `owner` starts each error."""
+    (requests, width), size = block_table.shape, problem.page_size
+    starts = np.arange(requests + 1) if q_indptr is None else read_indptr("q_indptr", q_indptr, from_zero=True)
+    _reject("q_indptr", starts, starts > tokens, f"q has {tokens} rows")
+    first_pages, queries = np.arange(requests + 1) * width, np.diff(starts)
+    keys = whole_lengths(first_pages, f"{owner}kv_lens", kv_lens, size) * (queries > 0)
+    first = np.maximum(keys - queries - problem.window, 0) if problem.window >= 0 else 0 * keys
+    ids, entries = block_table.cpu().numpy().astype(np.int64), np.arange(width)
+    used = (entries >= first[:, None] // size) & (entries * size < keys[:, None])
+    if len(strays := np.argwhere(used & ((ids < 0) | (ids >= pages)))):
+        row, entry = strays[0]
+        raise ArgumentError(
+            f"{owner}block_table[{row}, {entry}] is {ids[row, entry]}, but the cache has {pages} pages."
+        )
+    return Batch(np.append(starts, tokens), np.append(keys, 0), first_pages, ids.reshape(-1))
 
 
 def lengths_from_last_pages(starts: Ints, name: str, last: Ints, page_size: int) -> Ints:

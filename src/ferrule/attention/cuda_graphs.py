@@ -56,8 +56,7 @@ class GraphState:
         else:
             extra = 0 if tight.split == NEVER else max(_MOST_FIXED_PROGRAMS // problem.kv_heads, tight.slots)
         slots = int(min(min(tiles, extra) + extra, room // slot_bytes(problem, tile_rows)))
-        return replace(
-            tight,
+        return tight._replace(
             tile_rows=tile_rows,
             work_items=tiles + min(extra, slots),
             merges=min(tiles, extra, slots // 2),

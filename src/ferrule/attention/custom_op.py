@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ferrule.attention.custom_variant import NO_ARGUMENTS
 from ferrule.attention.problem import Problem
 from ferrule.attention.tensor_checks import Style, result_shapes
 from ferrule.errors import OperandError
@@ -14,14 +15,15 @@ from ferrule.op.inference import New
 
 _wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+NO_MORE = (None, *NO_ARGUMENTS)  # the sinks, and a variant's arguments
 
 
 def _launch(*values: Any) -> None:
-    *results, q, q_rest, k, v, scale, rest_scale, out_scale, style, number = values
+    *results, q, q_rest, k, v, scale, rest_scale, out_scale, style, number = values[: -len(NO_MORE)]
     if (wrapper := _wrappers.get(number)) is None:
         raise OperandError("The graph runs an attention wrapper that no longer exists.")
     out, lse = (*results, None)[:2]
-    wrapper._run(q, q_rest, k, v, out, lse, (scale, rest_scale, out_scale), style)
+    wrapper._run(q, q_rest, k, v, out, lse, (scale, rest_scale, out_scale), style, values[-len(NO_MORE) :])
 
 
 RUN = Handwritten("attention.run", _launch, stateful=True)
@@ -34,11 +36,18 @@ def enlist(wrapper: Any) -> int:
 
 
 def call(
-    number: int, problem: Problem, inputs: tuple[Any, ...], out: Any, lse: Any, scales: tuple[Any, ...], style: Style
+    number: int,
+    problem: Problem,
+    inputs: tuple[Any, ...],
+    out: Any,
+    lse: Any,
+    scales: tuple[Any, ...],
+    style: Style,
+    more: tuple[Any, ...],
 ) -> tuple[torch.Tensor, Any]:
     out_shape, lse_shape = result_shapes(problem, inputs[0].shape[0], style)
     outputs = [New(out_shape, problem.out_dtype) if out is None else out]
     if lse is not None or style.wants_lse:
         outputs.append(New(lse_shape, torch.float32) if lse is None else lse)
-    out, *others = RUN(outputs, *inputs, *scales, (len(outputs) > 1, *style[1:]), number)
+    out, *others = RUN(outputs, *inputs, *scales, (len(outputs) > 1, *style[1:]), number, *more)
     return out, others[0] if others else None

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ferrule.attention import batch as batches
+from ferrule.attention.custom_variant import CustomVariant, spread_arguments
 from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import is_fp8, read_problem, refuse_unsupported, whole_number
 from ferrule.attention.tensor_checks import members
@@ -66,13 +67,19 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         disable_split_kv: bool = False,
         q_len_per_req: int = 1,
         num_pages: int | None = None,
+        variant: CustomVariant | None = None,
         **others: Any,
     ) -> Reading:
         queries = whole_number("q_len_per_req", q_len_per_req, 1, 65536)
         q_data_type = q_data_type or (data_type if data_type and not is_fp8(data_type) else torch.float16)
         others |= {"q_data_type": q_data_type, "kv_data_type": kv_data_type or data_type, "o_data_type": o_data_type}
         others |= {"pos_encoding_mode": pos_encoding_mode, "rope_scale": rope_scale, "rope_theta": rope_theta}
-        others |= {"sm_scale": sm_scale, "window_left": window_left, "logits_soft_cap": logits_soft_cap}
+        others |= {
+            "sm_scale": sm_scale,
+            "window_left": window_left,
+            "logits_soft_cap": logits_soft_cap,
+            "variant": variant,
+        }
         heads, mask = (num_qo_heads, num_kv_heads), "causal" if queries > 1 else "none"
         page_size = whole_number("page_size", page_size)
         problem = read_problem(heads, (head_dim, None), page_size, self._layout, mask, others)
@@ -104,6 +111,8 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         enable_pdl: bool | None = None,
         window_left: int | None = None,
         q_len_per_req: int | None = None,
+        sinks: torch.Tensor | None = None,
+        variant_args: tuple[Any, ...] = (),
         **others: Any,
     ) -> Any:
         """The output, as [queries, heads, dims]; with `return_lse`, also the LSE in base 2."""
@@ -112,9 +121,10 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
                 f"q_len_per_req is {q_len_per_req}, but the plan has {self._declared}. Pass it to plan()."
             )
         k, v = members(paged_kv_cache)
-        unscaled = q_scale is None and k_scale is None and v_scale is None
-        if unscaled and lse is None and enable_pdl is None and window_left is None and not (return_lse or others):
+        plain = q_scale is None and k_scale is None and v_scale is None and sinks is None and variant_args == ()
+        if plain and lse is None and enable_pdl is None and window_left is None and not (return_lse or others):
             return self._run(q, None, k, v, out)[0]
         style = self._style(return_lse or lse is not None, enable_pdl, window_left, others)
-        results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style)
+        more = sinks, *spread_arguments(variant_args)
+        results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style, more)
         return results if return_lse else results[0]

@@ -1,12 +1,13 @@
 """Turns a plan and the layouts of `run`'s tensors into its one or two launches."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ferrule.attention import kernel_configs, variants
-from ferrule.attention.kernel_groups import Addressing, CacheStrides, OutputLayout, PlanSizes, QueryStrides
+from ferrule.attention.device_schedule import ASSERTIONS
+from ferrule.attention.kernel_groups import Addressing, CacheStrides, OutputLayout, Paging, PlanSizes, QueryStrides
 from ferrule.attention.merge_kernels import merge_splits
 from ferrule.attention.online_softmax import FP_FUSION, padded
 from ferrule.attention.plan_table import Frame, pages_at
@@ -16,23 +17,31 @@ from ferrule.codegen.dtypes import as_bytes, short_name
 from ferrule.errors import ArgumentError
 from ferrule.hardware.properties import Properties
 from ferrule.launch.plans import LaunchPlan
+from ferrule.op.inference import New
 from ferrule.quant.codes import converts_fp8
+from ferrule.symbolic.symbols import select
 from ferrule.triton_api.host_math import cdiv
 
 LOG2_E = math.log2(math.e)
-Held = tuple[Any, torch.Tensor, torch.Tensor | None]  # the workspace, the table and the packed mask
+_NO_PAGING = Paging._make(0 for _ in Paging._fields)._replace(share=0.0)
+# The most programs for merging a schedule that is made on the device. They start whether or not a tile was split.
+_MERGE_PROGRAMS = 4096
 
 
-def _strides(x: torch.Tensor, axes: int) -> list[int]:
+def strides_of(x: torch.Tensor | New) -> tuple[int, ...]:
+    return tuple(x.with_strides().strides or ()) if isinstance(x, New) else x.stride()
+
+
+def _strides(x: torch.Tensor | New, axes: int) -> list[int]:
     """An axis of size 1 gets the stride 0: its real stride is arbitrary, and would lower the common divisor."""
-    return [stride if size > 1 else 0 for size, stride in zip(x.shape[:axes], x.stride(), strict=False)]
+    return [stride if size > 1 else 0 for size, stride in zip(x.shape[:axes], strides_of(x), strict=False)]
 
 
 class Geometry:
-    """The strides of one call's tensors. `v_start` is the values' offset if one cache has both."""
+    """The strides of one call's tensors. `v_start` is the values' offset if one cache has both. `out` may be new."""
 
     def __init__(
-        self, q: torch.Tensor, q_rest: Any, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, v_start: int | None
+        self, q: torch.Tensor, q_rest: Any, k: torch.Tensor, v: torch.Tensor, out: Any, v_start: int | None
     ) -> None:
         self.joined = v_start is not None
         rest = [0, 0] if q_rest is None else _strides(q_rest, 2)
@@ -50,28 +59,52 @@ def reads_fp8_itself(device: Properties) -> bool:
     return device.vendor == "cpu" or converts_fp8(device)
 
 
-def _pdl_options(style: Style, device: Properties) -> dict[str, bool]:
+def pdl_options(style: Style, device: Properties) -> dict[str, bool]:
     if style.pdl and "pdl" not in device.features:
         raise ArgumentError(f"enable_pdl is True, but {device} has no programmatic dependent launch. Leave it at None.")
     return {"launch_pdl": True} if style.pdl is not False and "pdl" in device.features else {}
 
 
-def add_launches(
-    plan: LaunchPlan,
-    operands: list[Any],
-    backend: str,
-    problem: Problem,
-    frame: Frame,
-    held: Held,
-    geometry: Geometry,
-    lse_strides: tuple[int, ...] | None,
-    style: Style,
-    device: Properties,
-) -> None:
-    """The operands are q and its positional part, k and v, the three scales of `run`, out and the LSE."""
-    q, q_rest, k, v, *others = operands
-    partials, table, _ = held
-    overlap = _pdl_options(style, device)
+class Operands(NamedTuple):
+    """The kernels' first parameters: a launch plan's values, or constants."""
+
+    q: Any
+    q_rest: Any
+    k: Any
+    v: Any
+    scale: Any
+    rest_scale: Any
+    out_scale: Any
+    out: Any
+    lse: Any  # without an LSE any pointer to floats, so that the kernels need no second binary
+    partials: Any
+    table: Any
+    mask: Any = None
+    sinks: Any = None
+    prefix_out: Any = None
+    prefix_lse: Any = None
+    block_table: Any = None
+    kv_lens: Any = None
+
+
+class Launches(NamedTuple):
+    """All else that the attention kernel and its merge are launched with."""
+
+    backend: str
+    problem: Problem
+    frame: Frame
+    geometry: Geometry
+    lse_strides: tuple[int, ...] | None
+    style: Style
+    device: Properties
+    variant_args: tuple[Any, ...] = ()
+    paging: Paging = _NO_PAGING
+    request_block: int = 0  # if the kernel finds its own work items
+
+
+def add_launches(plan: LaunchPlan, operands: Operands, launches: Launches) -> None:
+    backend, problem, frame, geometry, lse_strides, style, device, variant_args, paging, request_block = launches
+    overlap = pdl_options(style, device)
     takes_bytes = problem.kv_dtype in FP8_DTYPES and not reads_fp8_itself(device)
     lse_scale = 0.0 if lse_strides is None else 1 / LOG2_E if style.natural_lse else 1.0
     programs = frame.work_items * problem.kv_heads
@@ -82,28 +115,59 @@ def add_launches(
 
     # The tuples come before the numbers, whose part of the cache key a launch plan computes only once.
     fixed = (
-        *held,
-        *variants.variant_of(problem).kernel_arguments().values(),
+        *variants.variant_of(problem).kernel_arguments(variant_args).values(),
         *(stride // unit for stride in (*geometry.queries, *geometry.cache)),
         *output._replace(out_token=output.out_token // unit, out_head=output.out_head // unit),
         *PlanSizes(frame.load, frame.constants_at, frame.items_at, page_ids_at, programs, problem.kv_heads),
+        *paging,
         *problem.head_shape,
         *Addressing(fp8, unit, geometry.wide, geometry.alike),
-        *(bool(overlap), frame.machine.rows),
+        *(request_block, bool(overlap), frame.machine.rows),
     )
     options = {**overlap, **FP_FUSION}
     if takes_bytes:
-        k, v = plan.call(as_bytes, k), v if geometry.joined else plan.call(as_bytes, v)
+        names = ("q", "q_rest", "k", "v") if problem.q_dtype in FP8_DTYPES else ("k", "v")
+        absent = {"q_rest": not problem.is_latent, "v": geometry.joined}
+        viewed = {name: plan.call(as_bytes, getattr(operands, name)) for name in names if not absent.get(name)}
+        operands = operands._replace(**viewed)
+    if geometry.joined:
+        operands = operands._replace(v=operands.k)
     if backend == "hopper":
-        attend, programs = kernel_configs.hopper_kernel(), min(programs, frame.machine.width)
+        attend = kernel_configs.hopper_kernel()
+        programs = select(programs < frame.machine.width, programs, frame.machine.width)
     else:
         attend = kernel_configs.tuned_attend
-    plan.launch(attend, (programs,), q, q_rest, k, k if geometry.joined else v, *others, *fixed, **options)
-    if frame.merges:
+    plan.launch(attend, (programs,), *operands, *fixed, **options, **(ASSERTIONS if request_block else {}))
+    if frame.merges > 0:
         columns = min(padded(problem.value_dim), 128 if frame.many_parts else 512)
-        grid = frame.merges * frame.tile_rows, problem.kv_heads, cdiv(problem.value_dim, columns)
+        records, on_device = frame.merges, operands.block_table is not None
+        if on_device:
+            most = max(_MERGE_PROGRAMS // (frame.tile_rows * problem.kv_heads), 1)
+            records = select(records < most, records, most)
+        grid = records * frame.tile_rows, problem.kv_heads, cdiv(problem.value_dim, columns)
         arguments = (
-            *(partials, table, *geometry.out, output.lse_token, output.lse_head, lse_scale, frame.tile_rows, stats_at),
-            *(frame.merges_at, problem.group, problem.value_dim, bool(overlap), 32 if frame.many_parts else 4, columns),
+            *(operands.out, operands.lse, operands.partials, operands.table, *geometry.out),
+            *(output.lse_token, output.lse_head, lse_scale, frame.tile_rows, stats_at, frame.merges_at, frame.merges),
+            *(problem.group, problem.value_dim, bool(overlap), 32 if frame.many_parts else 4, columns, on_device),
         )
-        plan.launch(merge_splits, grid, *others[-2:], *arguments, num_warps=2, **options)
+        plan.launch(merge_splits, grid, *arguments, num_warps=2, **options)
+
+
+def with_dense_heads(plan: LaunchPlan, x: Any, operand: Any) -> tuple[Any, Any]:
+    """The queries and their value in the plan, copied if their last stride is not 1."""
+    if x is None or x.stride(2) == 1:
+        return x, operand
+    return x.new_empty(x.shape), plan.call(_dense, operand)
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(x.shape).copy_(x.detach())
+
+
+def hopper_oddity(inputs: tuple[Any, ...], geometry: Geometry, rest_scale: Any = None) -> str:
+    """What keeps Hopper's kernel from these arguments."""
+    if rest_scale is not None:
+        return "ckv_scale and kpe_scale must be equal"
+    if geometry.unit == 1 or any(each is not None and each.data_ptr() % 16 for each in inputs):
+        return "each head of each tensor must start at a multiple of 16 bytes"
+    return ""

@@ -35,9 +35,9 @@ def machine_for(backend: str, problem: Problem, rows: int, device: properties.Pr
         return Machine(64 if problem.is_latent else 128, processors, in_waves=True)
     # A tile's accumulator must fit the registers, and its queries a third of the shared memory.
     most = 128 if problem.value_dim <= 128 else 64
-    head_bytes = sum(map(padded, filter(None, problem.parts))) * problem.q_dtype.itemsize
+    head_bytes = sum(map(padded, filter(None, problem.parts))) * problem.mma_dtype.itemsize
     while most > LEAST_ROWS and (
-        3 * most * head_bytes > resources.shared_memory(device) or most * problem.q_dtype.itemsize > 256
+        3 * most * head_bytes > resources.shared_memory(device) or most * problem.mma_dtype.itemsize > 256
     ):
         most //= 2
     tile = min(padded(max(rows, 1)), most)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule.attention import batch as batches
+from ferrule.attention.custom_variant import NO_ARGUMENTS
 from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import (
     MAX_LATENT_DIM,
@@ -157,6 +158,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         kv_cache: Parts = None,
         ckv_scale: float | None = None,
         kpe_scale: float | None = None,
+        sinks: Buffer = None,
         **others: Any,
     ) -> Any:
         """The output, as [queries, heads, head_dim_ckv]; with `return_lse`, also the LSE."""
@@ -169,8 +171,8 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             ckv_cache, kpe_cache = _parts(
                 "kv_cache", kv_cache, (ckv_cache, kpe_cache), latent_dim, declared.kv_cache_layout
             )
-        unscaled = ckv_scale is None and kpe_scale is None
-        if unscaled and lse is None and declared.pdl is None and not (return_lse or return_lse_base_on_e):
+        plain = ckv_scale is None and kpe_scale is None and sinks is None
+        if plain and lse is None and declared.pdl is None and not (return_lse or return_lse_base_on_e):
             return self._run(q_nope, q_pe, ckv_cache, kpe_cache, out)[0]
         if return_lse_base_on_e and declared.lse_mode == "base2":
             raise ArgumentError("return_lse_base_on_e is True, but the plan's lse_mode is 'base2'.")
@@ -178,5 +180,5 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         scales = self._usual_scales[0] * latent, None if positional == latent else positional / latent, latent
         natural = bool(return_lse_base_on_e) or declared.lse_mode == "basee"
         style = bool(return_lse) or lse is not None, natural, False, declared.pdl
-        results = self._run(q_nope, q_pe, ckv_cache, kpe_cache, out, lse, scales, style)
+        results = self._run(q_nope, q_pe, ckv_cache, kpe_cache, out, lse, scales, style, (sinks, *NO_ARGUMENTS))
         return results if return_lse else results[0]

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ferrule.attention.kernel_groups import OutputLayout
 from ferrule.attention.online_softmax import finite_shift
-from ferrule.attention.work_items import partial_rows
+from ferrule.attention.work_items import WorkItem, partial_rows
 from ferrule.kernel.decorators import jit
 
 MERGE_RECORD = tl.constexpr(8)  # words of the table for each tile that was split
@@ -42,20 +42,25 @@ def _merged(
     return acc * tl.where(row_sum == 0, 0.0, 1 / row_sum), row_max + tl.log2(row_sum)
 
 
-@jit(do_not_specialize=[*OutputLayout._fields, "merges_at"])
-def merge_splits(
-    out: tl.tensor, lse: tl.tensor, partials: tl.tensor, table: tl.tensor,
-    out_token: tl.int64, out_head: tl.int64, lse_token: tl.int64, lse_head: tl.int64,
-    lse_scale: tl.tensor, tile_rows: tl.int32, stats_at: tl.int64, merges_at: tl.int32,
-    GROUP: tl.constexpr, VALUE: tl.constexpr, PDL: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit
+def write_merge(record: tl.tensor, tile: WorkItem, first_slot: tl.tensor, parts: tl.tensor, mask: tl.tensor) -> None:
+    words = tile.first_query, tile.query_count, tile.first_row, first_slot, parts
+    for word in tl.static_range(len(words)):
+        tl.store(record + word, words[word], mask)
+
+
+@triton.jit
+def _read_merge(record: tl.tensor) -> tl.tuple:
+    return [tl.load(record + word) for word in (0, 1, 2, 3, 4)]
+
+
+@triton.jit
+def _merge_row(
+    out: tl.tensor, lse: tl.tensor, partials: tl.tensor, record: tl.tuple, layout: OutputLayout,
+    GROUP: tl.constexpr, VALUE: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is each split tile's rows, by KV heads, by blocks of columns."""
-    record = table + merges_at + tl.program_id(0) // tile_rows * MERGE_RECORD
-    first_query, query_count, first_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-    first_slot, parts = tl.load(record + 3), tl.load(record + 4)
-    if PDL:  # Even a program with no work waits, or the next kernel could overtake the attention kernel.
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    first_query, query_count, first_row, first_slot, parts = record
+    out_token, out_head, lse_token, lse_head, lse_scale, stats_at, tile_rows = layout
     within, head, heads = tl.program_id(0) % tile_rows, tl.program_id(1).to(tl.int64), tl.num_programs(1)
     query, q_head = (first_row + within) // GROUP, head * GROUP + (first_row + within) % GROUP
     if query < query_count:
@@ -68,6 +73,35 @@ def merge_splits(
         tl.store(
             lse + token * lse_token + q_head * lse_head, logs * lse_scale, (tl.program_id(2) == 0) & (lse_scale != 0)
         )
+
+
+@jit(do_not_specialize=[*OutputLayout._fields, "merges_at", "merges"])
+def merge_splits(
+    out: tl.tensor, lse: tl.tensor, partials: tl.tensor, table: tl.tensor,
+    out_token: tl.int64, out_head: tl.int64, lse_token: tl.int64, lse_head: tl.int64,
+    lse_scale: tl.tensor, tile_rows: tl.int32, stats_at: tl.int64, merges_at: tl.int32, merges: tl.int32,
+    GROUP: tl.constexpr, VALUE: tl.constexpr, PDL: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
+    ON_DEVICE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is each split tile's rows, by KV heads, by blocks of columns.
+
+    The records of a schedule made ON_DEVICE may come from the attention kernel, and most are usually empty. So the
+    grid covers only a few, and its programs go on until they meet an empty one.
+    """
+    layout = OutputLayout(out_token, out_head, lse_token, lse_head, lse_scale, stats_at, tile_rows)
+    at = tl.program_id(0) // tile_rows
+    if not ON_DEVICE:
+        record = _read_merge(table + merges_at + at * MERGE_RECORD)
+    if PDL:  # Even a program with no work waits, or the next kernel could overtake the attention kernel.
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    if ON_DEVICE:
+        while at < merges:
+            record = _read_merge(table + merges_at + at * MERGE_RECORD)
+            _merge_row(out, lse, partials, record, layout, GROUP, VALUE, PARTS, COLUMNS)
+            at = tl.where(record[1] == 0, merges, at + tl.num_programs(0) // tile_rows)
+    else:
+        _merge_row(out, lse, partials, record, layout, GROUP, VALUE, PARTS, COLUMNS)
 
 
 @jit(do_not_specialize=["parts", "heads"])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ferrule.attention.variants import Context, apply_mask_mods, apply_score_mods, shift_lse, softmax_scale
+from ferrule.attention.variants import LOG2_E, Context, apply_mask_mods, apply_score_mods, shift_lse, softmax_scale
 
 # From this base-2 score on, neighbouring floats are at least 16 apart, so the softmax is a maximum at any scale.
 HUGE = tl.constexpr(2.0**28)
@@ -51,10 +51,39 @@ def update(
 
 
 @triton.jit
+def _with_score(score: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+    """As `update`, for one more score in each row."""
+    new_max = tl.maximum(row_max, score)
+    shift = finite_shift(new_max)
+    prob, rescale = tl.exp2(score - shift), tl.exp2(row_max - shift)
+    return prob, rescale, new_max, row_sum * rescale + prob
+
+
+@triton.jit
+def prefix_rows(context: Context, heads: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    """Each row's index in the shared prefix's state, and whether this work item adds it. Idle requests do not."""
+    work, rows = context.work, context.rows
+    return rows.tokens * heads * GROUP + rows.q_heads, rows.valid & (work.part == 0) & (work.key_count > 0)
+
+
+@triton.jit
 def finish(
-    row_max: tl.tensor, row_sum: tl.tensor, out_scale: tl.tensor, context: Context, MODS: tl.constexpr
-) -> tl.tuple:
-    """The factor that normalizes each row's accumulator, and the row's maximum. The LSE is that plus log2(row_sum)."""
+    row_max: tl.tensor, row_sum: tl.tensor, out_scale: tl.tensor, sinks: tl.tensor, prefix_lse: tl.tensor,
+    context: Context, MODS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The factors of each row's accumulator and of its output over a shared prefix, then its maximum and its sum.
+
+    The LSE is the maximum plus log2 of the sum. A sink joins a tile's first KV split, so a merge counts it once.
+    """
     scale, power = _scales(context, MODS)
     row_max = shift_lse(tl.where(tl.abs(row_max) < HUGE, row_max, row_max * (scale / power)), context, MODS)
-    return tl.where(row_sum == 0, 0.0, out_scale / row_sum), row_max
+    if sinks is not None:
+        sink = tl.load(sinks + context.rows.q_heads, context.work.part == 0, float("-inf")).to(tl.float32) * LOG2_E
+        _, rescale, row_max, row_sum = _with_score(sink, row_max, row_sum)
+        out_scale *= rescale
+    prefix_factors = 0.0
+    if prefix_lse is not None:
+        prob, rescale, row_max, row_sum = _with_score(prefix_lse, row_max, row_sum)
+        out_scale *= rescale
+        prefix_factors = tl.where(row_sum == 0, 0.0, prob / row_sum)
+    return tl.where(row_sum == 0, 0.0, out_scale / row_sum), prefix_factors, row_max, row_sum

@@ -1,14 +1,17 @@
 """A planned batch, as an operator that can be run on any tensors that suit it."""
 
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ferrule.attention import custom_op, kernel_arguments, kernel_configs, tensor_checks
+from ferrule.attention import custom_op, custom_variant, kernel_arguments, kernel_configs, tensor_checks
 from ferrule.attention.backend_choice import choose
+from ferrule.attention.batch import Batch
+from ferrule.attention.kernel_arguments import Launches, Operands
 from ferrule.attention.plan_sizing import Request, workspace_bytes
 from ferrule.attention.plan_table import Frame
 from ferrule.attention.problem import OWNER
@@ -23,9 +26,14 @@ from ferrule.op.inference import Inferred, New
 from ferrule.symbolic.trace import Inexpressible, active
 from ferrule.triton_api import OutOfResources
 
-_NAMES = ("q", "q_pe", "the cache", "the cache of values", "scale", "rest_scale", "out_scale", "style", "out", "lse")
+Held = tuple[Any, torch.Tensor | None]  # the workspace and the packed mask
+
+_NAMES = (
+    *("q", "q_pe", "the cache", "the cache of values", "scale", "rest_scale", "out_scale", "the plan's table"),
+    *("sinks", *custom_variant.ARGUMENT_NAMES, "style", "out", "lse"),
+)
 _KINDS = bytes(signature.CONSTEXPR if name == "style" else signature.INFERRED for name in _NAMES)
-_STYLE, _OUT = _NAMES.index("style"), _NAMES.index("out")
+_TABLE, _SINKS, _STYLE, _OUT = map(_NAMES.index, ("the plan's table", "sinks", "style", "out"))
 
 
 @dataclass
@@ -38,29 +46,41 @@ class BatchPlan(Definition[Run]):
     """`native.run_operands` takes the operands in the order of `_NAMES`, and gives the output and perhaps the LSE.
 
     `wrapper` is the number by which traced graphs know the plan's owner. In an export, `held` has no workspace.
+    A later batch with the same launches takes it over, and with it the launch plans: see `serves`.
     """
 
     name = OWNER
 
     def __init__(
-        self, wrapper: int, request: Request, frame: Frame, backend: str, held: kernel_arguments.Held, graphs: bool
+        self, wrapper: int, request: Request, frame: Frame, backend: str, held: Held, device: torch.device, graphs: bool
     ) -> None:
         super().__init__(_NAMES, {}, _KINDS, (None,) * len(_NAMES), _OUT)
         self.key_alignment()
-        self.request, self.problem, self.batch, self.frame = request, request.problem, request.batch, frame
-        self.tensors, self.device = held, held[1].device
+        self.request, self.problem, self.frame = request, request.problem, frame
+        self.held_tensors, self.device = held, device
         self._wrapper, self._asked, self._graphs = wrapper, backend, graphs
         self._too_large = ""  # why Hopper's kernel does not fit the GPU
+        self._fewest_pages = math.inf  # of any cache that a launch plan was made for
 
-    def over(self, table: torch.Tensor, mask: torch.Tensor | None = None) -> "BatchPlan":
-        """For an export, whose function is passed these tensors."""
-        return BatchPlan(self._wrapper, self.request, self.frame, self._asked, (None, table, mask), self._graphs)
+    def over(self, mask: torch.Tensor | None = None) -> "BatchPlan":
+        """For an export, whose function is passed the mask."""
+        return BatchPlan(self._wrapper, self.request, self.frame, self._asked, (None, mask), self.device, self._graphs)
+
+    def serves(self, request: Request) -> bool:
+        """Whether the checks that the launch plans have passed hold for a batch with the same frame and queries."""
+        fits = request.batch.pages_needed <= self._fewest_pages
+        return fits and request.batch.mask is self.held_tensors[1] and self.frame.backend != "torch"
+
+    @property
+    def batch(self) -> Batch:
+        return self.request.batch
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if custom_op.RUN.needs_dispatcher(args):
             tensor_checks.tensor("q", args[0], 3)
             style, (out, lse) = Style(*args[_STYLE]), args[_OUT:]
-            results = custom_op.call(self._wrapper, self.problem, args[:4], out, lse, args[4:_STYLE], style)
+            scales, more = args[4:_TABLE], args[_SINKS:_STYLE]
+            results = custom_op.call(self._wrapper, self.problem, args[:4], out, lse, scales, style, more)
             return results if style.wants_lse else results[0]
         try:
             return super().resolve(key, args, kwargs)
@@ -80,6 +100,10 @@ class BatchPlan(Definition[Run]):
         views = tensor_checks.cache_views(problem, k, v)
         tensor_checks.check_cache(problem, views, self.batch.pages_needed, device)
         tensor_checks.check_results(problem, out, lse, q.shape[0], style, device)
+        tensor_checks.check_sinks(problem, values[_SINKS], device)
+        custom_variant.check_arguments(problem.variant, values[_SINKS + 1 : _STYLE], device)
+        if not active():
+            self._fewest_pages = min(self._fewest_pages, *map(len, views))
         outputs = map(New, tensor_checks.result_shapes(problem, q.shape[0], style), (problem.out_dtype, torch.float32))
         return Run(OWNER, _NAMES[: len(values)], values, device, list(outputs)[: len(values) - _OUT], style, views)
 
@@ -101,53 +125,40 @@ class BatchPlan(Definition[Run]):
         if self.frame.backend == "torch":
             return self._plan_in_torch(call.style, plan, operands)
         q, q_rest, k, v, _, rest_scale = call.values[:6]
-        if any(part is not None and part.stride(2) != 1 for part in (q, q_rest)):
-            q, q_rest = _dense(q), _dense(q_rest)
-            operands[:2] = (plan.call(_dense, each) for each in operands[:2])
-        out, *lse = (
-            torch.empty(new.shape, device="meta") if given is None else given
-            for given, new in zip(call.given, call.outputs, strict=True)
-        )
+        q, operands[0] = kernel_arguments.with_dense_heads(plan, q, operands[0])
+        q_rest, operands[1] = kernel_arguments.with_dense_heads(plan, q_rest, operands[1])
+        out, *lse = (new if given is None else given for given, new in zip(call.given, call.outputs, strict=True))
         geometry = kernel_arguments.Geometry(q, q_rest, *call.views, out, k.stride(1) if v is None else None)
-        lse_strides = lse[0].stride()[:: -1 if call.style.heads_first_lse else 1] if lse else None
+        lse_strides = kernel_arguments.strides_of(lse[0])[:: -1 if call.style.heads_first_lse else 1] if lse else None
         backend, device = self.frame.backend, properties.device(self.device)
-        if backend == "hopper" and (oddity := self._too_large or _oddity((q, q_rest, k, v), geometry, rest_scale)):
+        if backend == "hopper" and (
+            oddity := self._too_large or kernel_arguments.hopper_oddity((q, q_rest, k, v), geometry, rest_scale)
+        ):
             # The portable kernel can follow a plan that was made for Hopper's.
             backend = choose(self.problem, 128, device, self._graphs, oddity, backend=self._asked)
-        workspace: Any = self.tensors[0]
+        workspace, mask = self.held_tensors
         if workspace is None:
             floats = workspace_bytes(self.problem, self.frame) // 4 + 1
             workspace = plan.allocate((floats,), (1,), torch.float32, self.device)
-        # Without an LSE the kernels take any pointer to floats, so that they need no second binary.
-        passed = [*operands[:_STYLE], *operands[_OUT:], workspace][: len(_NAMES) - 1]
-        facts = self.problem, self.frame, (workspace, *self.tensors[1:]), geometry, lse_strides, call.style, device
-        return kernel_arguments.add_launches(plan, passed, backend, *facts)
+        results = (*operands[_OUT:], workspace)[:2]
+        sinks = None if call.values[_SINKS] is None else operands[_SINKS]
+        passed = Operands(*operands[:_TABLE], *results, workspace, operands[_TABLE], mask, sinks)  # type: ignore[call-arg]
+        variant_args = tuple(operands[at] for at in range(_SINKS + 1, _STYLE) if call.values[at] is not None)
+        launches = Launches(backend, self.problem, self.frame, geometry, lse_strides, call.style, device, variant_args)
+        return kernel_arguments.add_launches(plan, passed, launches)
 
     def _plan_in_torch(self, style: Style, plan: LaunchPlan, operands: list[Value]) -> None:
         if style.pdl:
             raise ArgumentError("enable_pdl is True, but the back end 'torch' has no such launches. Leave it at None.")
         if active():
             raise Inexpressible("attention's back end 'torch' has no kernel. Make the wrapper with backend='triton'")
-        alone = self.frame.load == kernel_configs.UNTUNED
-        plan.call(functools.partial(_run_in_torch, self.request, alone, style), *operands[:_STYLE], *operands[_OUT:])
+        alone, inputs = self.frame.load == kernel_configs.UNTUNED, (*operands[:_TABLE], operands[_SINKS])
+        plan.call(functools.partial(_run_in_torch, self.request, alone, style), *inputs, *operands[_OUT:])
 
 
 def _run_in_torch(request: Request, alone: bool, style: Style, *operands: Any) -> None:
-    q, q_rest, k, v, scale, rest_scale, out_scale, out, *results = operands
+    q, q_rest, k, v, scale, rest_scale, out_scale, sinks, out, *results = operands
     lse: Any = None if not results else results[0].T if style.heads_first_lse else results[0]
     tensors = q, q_rest, *tensor_checks.cache_views(request.problem, k, v), out, lse
     scales = scale, rest_scale or 1.0, out_scale, 1.0 if style.natural_lse else kernel_arguments.LOG2_E
-    attend_in_torch(request.problem, request.batch, alone, tensors, scales)
-
-
-def _oddity(inputs: tuple[Any, ...], geometry: kernel_arguments.Geometry, rest_scale: Any) -> str:
-    """What keeps Hopper's kernel from these arguments."""
-    if rest_scale is not None:
-        return "ckv_scale and kpe_scale must be equal"
-    if geometry.unit == 1 or any(each is not None and each.data_ptr() % 16 for each in inputs):
-        return "each head of each tensor must start at a multiple of 16 bytes"
-    return ""
-
-
-def _dense(x: Any) -> Any:
-    return x if x is None else x.new_empty(x.shape).copy_(x.detach())
+    attend_in_torch(request.problem, request.batch, alone, tensors, scales, sinks)

@@ -1,6 +1,6 @@
 """The plan's table, which is the one tensor through which a plan reaches the kernels, and its sections' sizes."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,7 @@ from ferrule.codegen.lists.address_table import upload
 from ferrule.errors import ArgumentError
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     """The back end and sizes that launches depend on. A CUDA graph keeps its first frame, so later plans must fit."""
 
     backend: str

@@ -2,14 +2,16 @@
 
 A head's dims come in two parts, FIRST and REST, each padded to a power of two: the halves that RoPE pairs, the latent
 and positional parts of MLA, or 64 and 32 of 96. kernel_groups.py describes the parameters.
+
+A program reads its work item from the table. With `kv_lens`, of at most REQUESTS entries, it finds the item itself.
 """
 
 import triton
 import triton.language as tl
 
 from ferrule import math
-from ferrule.attention import online_softmax, work_items
-from ferrule.attention.kernel_groups import UNSPECIALIZED, Mods
+from ferrule.attention import device_schedule, online_softmax, work_items
+from ferrule.attention.kernel_groups import UNSPECIALIZED, Mods, Paging
 from ferrule.attention.online_softmax import padded
 from ferrule.attention.rotary import rotate
 from ferrule.attention.variants import LOG2_E, Context, load_slopes
@@ -31,7 +33,9 @@ def _read(starts: tl.tensor, live: tl.tensor, dtype: tl.constexpr, SIZE: tl.cons
 def attend(
     q: tl.tensor, q_rest: tl.tensor, k: tl.tensor, v: tl.tensor,
     scale: tl.tensor, rest_scale: tl.tensor, out_scale: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    partials: tl.tensor, table: tl.tensor, mask: tl.tensor, score_args: tl.tuple, mask_args: tl.tuple,
+    partials: tl.tensor, table: tl.tensor, mask: tl.tensor,
+    sinks: tl.tensor, prefix_out: tl.tensor, prefix_lse: tl.tensor, block_table: tl.tensor, kv_lens: tl.tensor,
+    score_args: tl.tuple, mask_args: tl.tuple,
     SCORE_MODS: tl.constexpr, MASK_MODS: tl.constexpr, GAP: tl.constexpr,
     q_token: tl.int64, q_head: tl.int64, rest_token: tl.int64, rest_head: tl.int64,
     k_page: tl.int64, k_slot: tl.int64, k_head: tl.int64,
@@ -39,29 +43,39 @@ def attend(
     out_token: tl.int64, out_head: tl.int64, lse_token: tl.int64, lse_head: tl.int64,
     lse_scale: tl.tensor, stats_at: tl.int64, tile_rows: tl.int32,
     load: tl.int32, constants_at: tl.int32, items_at: tl.int32, pages_at: tl.int32, programs: tl.int32, heads: tl.int32,
+    requests: tl.int32, queries: tl.int32, row_stride: tl.int32, capacity: tl.int32, pages: tl.int32,
+    share: tl.tensor, shortest: tl.int32, extras: tl.int32, merges_at: tl.int32, merges: tl.int32,
     GROUP: tl.constexpr, PAGE: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr, VALUE: tl.constexpr,
     LATENT: tl.constexpr, ROPE: tl.constexpr,
     FP8: tl.constexpr, UNIT: tl.constexpr, WIDE: tl.constexpr, ALIKE: tl.constexpr,
-    PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, AHEAD: tl.constexpr,
+    REQUESTS: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    dtype: tl.constexpr = q.dtype.element_ty
+    FP8_QUERIES: tl.constexpr = q.dtype.element_ty.primitive_bitwidth == 8
+    dtype: tl.constexpr = out.dtype.element_ty if FP8_QUERIES else q.dtype.element_ty
     MODS: tl.constexpr = Mods(SCORE_MODS, MASK_MODS, GAP)
     if PDL:  # Wait before reading the table: under graph capture, an earlier kernel writes it.
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    work = work_items.read_work_item(table, tl.program_id(0), heads)
+    if kv_lens is None:
+        work = work_items.read_work_item(table, tl.program_id(0), heads)
+    else:
+        paging = Paging(requests, queries, row_stride, capacity, pages, share, shortest, extras, merges_at, merges)
+        work = device_schedule.find_work_item(table, kv_lens, paging, heads, mask_args, MODS, GROUP, ROWS, REQUESTS)
+    page_ids = table + pages_at if block_table is None else block_table
     rows, columns = work_items.describe_rows(tl.arange(0, ROWS), work, GROUP), tl.arange(0, KEYS)
     valid, tokens, q_heads = rows.valid, rows.tokens, rows.q_heads
     if AHEAD:  # With the page ids prefetched, Triton gives all its pipeline stages to the keys and values.
-        next_pages = work_items.find_pages(work.kv_start + columns, work, table + pages_at, PAGE, GAP)
+        next_ids = work_items.find_pages(work.kv_start + columns, work, page_ids, PAGE, GAP)
     if work.query_count == 0:  # a program that a CUDA graph launches and this plan does not need
         return
 
     q_rows = q + (tokens * q_token + q_heads * q_head) * UNIT
-    q_first = _read(q_rows, valid, dtype, FIRST, "")
+    q_first = _read(q_rows, valid, dtype, FIRST, FP8 if FP8_QUERIES else "")
     if REST:
         rest_rows = q_rest + (tokens * rest_token + q_heads * rest_head) * UNIT if LATENT else q_rows + FIRST
-        q_second = _read(rest_rows, valid, dtype, REST, "")
+        q_second = _read(rest_rows, valid, dtype, REST, FP8 if FP8_QUERIES else "")
+    if kv_lens is not None:
+        device_schedule.check_pages(block_table, work, pages, 0, 1, PAGE)
     if ROPE:
         pairs = tl.arange(0, padded(FIRST))
         frequencies = tl.load(table + constants_at + pairs, pairs < FIRST, 0)
@@ -78,13 +92,13 @@ def attend(
     acc = tl.zeros([ROWS, padded(VALUE)], tl.float32)
     for start in range(work.kv_start, work.kv_end, KEYS):
         if AHEAD:
-            pages = next_pages
-            next_pages = work_items.find_pages(start + KEYS + columns, work, table + pages_at, PAGE, GAP)
+            ids = next_ids
+            next_ids = work_items.find_pages(start + KEYS + columns, work, page_ids, PAGE, GAP)
         else:
-            pages = work_items.find_pages(start + columns, work, table + pages_at, PAGE, GAP)
+            ids = work_items.find_pages(start + columns, work, page_ids, PAGE, GAP)
         live = start + columns < work.kv_end
-        k_offsets = work_items.find_offsets(start, columns, pages, work, k_strides, PAGE, GAP)
-        v_offsets = k_offsets if ALIKE else work_items.find_offsets(start, columns, pages, work, v_strides, PAGE, GAP)
+        k_offsets = work_items.find_offsets(start, columns, ids, work, k_strides, PAGE, GAP)
+        v_offsets = k_offsets if ALIKE else work_items.find_offsets(start, columns, ids, work, v_strides, PAGE, GAP)
         k_first = _read(k + k_offsets, live, dtype, FIRST, FP8)
         if REST:
             k_second = _read(v + v_offsets if LATENT else k + k_offsets + FIRST, live, dtype, REST, FP8)
@@ -103,8 +117,15 @@ def attend(
         values = k_first if LATENT else _read(v + v_offsets, live, dtype, VALUE, FP8)
         acc = tl.dot(probs.to(dtype), values, acc * rescale[:, None], input_precision="ieee")
 
-    factors, row_max = online_softmax.finish(row_max, row_sum, out_scale, context, MODS)
+    if prefix_lse is not None:
+        places, joins = online_softmax.prefix_rows(context, heads, GROUP)
+        prefix_logs = tl.load(prefix_lse + places, joins, float("-inf"))
+    factors, prefix_factors, row_max, row_sum = online_softmax.finish(
+        row_max, row_sum, out_scale, sinks, None if prefix_lse is None else prefix_logs, context, MODS
+    )
     acc, dims = acc * factors[:, None], tl.arange(0, padded(VALUE))[None, :]
+    if prefix_lse is not None:
+        acc += prefix_factors[:, None] * _read(prefix_out + places * VALUE, joins, tl.float32, VALUE, "")
     if work.slot < 0:
         work_items.write_rows(acc, out + (tokens * out_token + q_heads * out_head) * UNIT, valid, dims, VALUE)
         logs = row_max + tl.log2(row_sum)

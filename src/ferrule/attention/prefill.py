@@ -6,6 +6,7 @@ import torch
 
 from ferrule.attention import batch as batches
 from ferrule.attention.batch import Batch
+from ferrule.attention.custom_variant import spread_arguments
 from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import read_problem, refuse_unsupported, whole_number
 from ferrule.attention.tensor_checks import members
@@ -71,10 +72,13 @@ class _Prefill(Wrapper):
         lse_layout: str = "NH",
         enable_pdl: bool | None = None,
         window_left: int | None = None,
+        sinks: Buffer = None,
+        variant_args: tuple[Any, ...] = (),
         **others: Any,
     ) -> Any:
         style = self._style(return_lse or lse is not None, enable_pdl, window_left, others, lse_base, lse_layout)
-        results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style)
+        more = sinks, *spread_arguments(variant_args)
+        results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style, more)
         return results if return_lse else results[0]
 
 

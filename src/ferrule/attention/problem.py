@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ferrule.attention.custom_variant import handle_of
 from ferrule.attention.kernel_groups import HeadShape
 from ferrule.errors import ArgumentError
 from ferrule.op.autograd import is_tracked
@@ -38,10 +39,16 @@ class Problem:
     cap: float = 0.0
     rope_scale: float = 1.0
     rope_theta: float = 1e4
+    variant: str = ""  # the handle of a `CustomVariant`
 
     @property
     def group(self) -> int:
         return self.q_heads // self.kv_heads
+
+    @property
+    def mma_dtype(self) -> torch.dtype:
+        """What the kernels multiply in. FP8 queries are widened to the output's dtype."""
+        return self.out_dtype if self.q_dtype in FP8_DTYPES else self.q_dtype
 
     @property
     def is_latent(self) -> bool:
@@ -103,8 +110,10 @@ def is_fp8(dtype: Any) -> bool:
 
 
 def read_dtypes(q: Any, kv: Any, out: Any) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
-    """The cache's and the output's dtype default to the queries'."""
-    q = _dtype("q_data_type", q, FLOATS)
+    """The cache's and the output's dtype default to the queries'. FP8 queries need a cache in their format."""
+    q = _dtype("q_data_type", q, (*FLOATS, *FP8_DTYPES))
+    if q in FP8_DTYPES:
+        return q, _dtype("kv_data_type", kv or q, (q,)), _dtype("o_data_type", out or torch.bfloat16, FLOATS)
     return q, _dtype("kv_data_type", kv or q, (q, *FP8_DTYPES)), _dtype("o_data_type", out or q, FLOATS)
 
 
@@ -134,6 +143,7 @@ def read_problem(
         cap=positive("logits_soft_cap", options.pop("logits_soft_cap", None) or None, 0.0),
         rope_scale=positive("rope_scale", options.pop("rope_scale", None), 1.0),
         rope_theta=positive("rope_theta", options.pop("rope_theta", None), 1e4),
+        variant=handle_of(options.pop("variant", None)),
     )
     refuse_unsupported(**options)
     return problem

@@ -1,5 +1,6 @@
 """Whether a config of the portable kernel fits a GPU. An estimate shortlists configs, and their binaries decide."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,9 +34,13 @@ def _columns(arguments: Arguments) -> tuple[int, int, int]:
     return head, value, head + (0 if arguments["LATENT"] else value)
 
 
+def _mma_bytes(arguments: Arguments) -> int:
+    return int(arguments["q" if arguments["q"].dtype.itemsize > 1 else "out"].dtype.itemsize)
+
+
 def is_promising(arguments: Arguments, config: Config, device: Properties) -> bool:
     """Whether the config is likely to fit the shared memory, and not to spill registers."""
-    rows, wide, stored = arguments["ROWS"], arguments["q"].dtype.itemsize, arguments["k"].dtype.itemsize
+    rows, wide, stored = arguments["ROWS"], _mma_bytes(arguments), arguments["k"].dtype.itemsize
     keys, (head, value, columns) = config.kwargs["KEYS"], _columns(arguments)
     # Keys that are converted or rotated pass through registers, and then through shared memory again.
     reworked = stored != wide or arguments["ROPE"]
@@ -55,7 +60,7 @@ def is_promising(arguments: Arguments, config: Config, device: Properties) -> bo
 def has_room_to_spare(arguments: Arguments, config: Config, device: Properties) -> bool:
     """Whether a config of one stage would fit with all its operands in shared memory twice, so needs no compile."""
     rows, keys, (head, value, columns) = arguments["ROWS"], config.kwargs["KEYS"], _columns(arguments)
-    operands = (rows * (head + keys) + keys * columns) * arguments["q"].dtype.itemsize
+    operands = (rows * (head + keys) + keys * columns) * _mma_bytes(arguments)
     return bool(max(2 * operands, 4 * rows * value) <= shared_memory(device))
 
 
@@ -85,18 +90,20 @@ def aligned(arguments: Arguments) -> Arguments:
 
 
 def usual_arguments(problem: Problem, rows: int, device: Properties) -> Arguments:
-    """The kernel's arguments for a future run on aligned tensors, with the default options."""
+    """The kernel's arguments for a future run on aligned tensors, with the default options and no user's mods."""
     as_bytes, pdl = problem.kv_dtype in FP8_DTYPES and not converts_fp8(device), "pdl" in device.features
-    q, cache = MockTensor(problem.q_dtype), MockTensor(torch.uint8 if as_bytes else problem.kv_dtype)
+    cache = MockTensor(torch.uint8 if as_bytes else problem.kv_dtype)
+    q = cache if problem.q_dtype in FP8_DTYPES else MockTensor(problem.q_dtype)
     return aligned(
         dict.fromkeys((parameter.name for parameter in attend.params if not parameter.is_constexpr), 0)
-        | dict.fromkeys(("scale", "out_scale", "lse_scale"), 1.0)
+        | dict.fromkeys(("scale", "out_scale", "lse_scale", "share"), 1.0)
+        | dict.fromkeys(("sinks", "prefix_out", "prefix_lse", "block_table", "kv_lens"))
         | dict.fromkeys(("lse", "partials"), MockTensor(torch.float32))
         | {"q": q, "q_rest": q if problem.is_latent else None, "k": cache, "v": cache, "rest_scale": None}
         | {"out": MockTensor(problem.out_dtype), "table": MockTensor(torch.int32)}
         | {"mask": MockTensor(torch.uint8) if problem.mask == "custom" else None}
         | problem.head_shape._asdict()
-        | variants.variant_of(problem).kernel_arguments()
+        | variants.variant_of(replace(problem, variant="")).kernel_arguments()
         | {"FP8": short_name(problem.kv_dtype) if as_bytes else "", "WIDE": False, "ALIKE": True}
-        | {"PDL": pdl, "ROWS": rows, **({"launch_pdl": True} if pdl else {}), **FP_FUSION}
+        | {"REQUESTS": 0, "PDL": pdl, "ROWS": rows, **({"launch_pdl": True} if pdl else {}), **FP_FUSION}
     )

@@ -11,11 +11,11 @@ from ferrule.attention.merge_kernels import MERGE_RECORD
 from ferrule.attention.problem import Problem
 from ferrule.attention.work_items import RECORD, WorkItem
 
-_GRAIN = 64  # keys
+GRAIN = 64  # keys
 # Candidate split sizes, as fractions of the keys per processor. The smallest bounds the splits: see `most_splits`.
-_SHARES = (0.34, 0.5, 1.0, 1.25, 1.6, 2.0)
+SHARES = (0.34, 0.5, 1.0, 1.25, 1.6, 2.0)
 # The cost of starting a program, and of the merge, as the number of keys that take as long.
-_START_KEYS = _MERGE_KEYS = 192
+START_KEYS = MERGE_KEYS = 192
 
 
 class Machine(NamedTuple):
@@ -37,7 +37,12 @@ def slot_bytes(problem: Problem, tile_rows: int) -> int:
 
 def most_splits(problem: Problem, machine: Machine) -> int:
     """The most work items that load balancing can add to the number of tiles."""
-    return int(machine.width / problem.kv_heads / (_SHARES[0] if machine.in_waves else 1)) + 1
+    return int(machine.width / problem.kv_heads / (SHARES[0] if machine.in_waves else 1)) + 1
+
+
+def shortest_split(tile_rows: int) -> int:
+    """Below this many keys, writing and merging a partial result costs more than it gains."""
+    return max(2 * GRAIN, 4 * tile_rows)
 
 
 def _ceil(a: Ints, b: Ints | int) -> Ints:
@@ -47,15 +52,15 @@ def _ceil(a: Ints, b: Ints | int) -> Ints:
 def _even_sizes(lengths: Ints, longest: int) -> Ints:
     """The size of each tile's equal KV splits: at most `longest`, rounded up to the grain."""
     parts = np.maximum(_ceil(lengths, longest), 1)
-    return np.maximum(_ceil(lengths, parts * _GRAIN), 1) * _GRAIN
+    return np.maximum(_ceil(lengths, parts * GRAIN), 1) * GRAIN
 
 
 def _duration(lengths: Ints, sizes: Ints, width: float, tile_rows: int) -> float:
     """The estimated run time, in keys. The longest programs go first, and a wave lasts as long as its longest."""
     parts = _ceil(lengths, sizes)
-    times = np.sort(np.repeat(sizes + _START_KEYS + 3 * tile_rows * (parts > 1), parts))[::-1]
+    times = np.sort(np.repeat(sizes + START_KEYS + 3 * tile_rows * (parts > 1), parts))[::-1]
     firsts = np.arange(0, len(times), width).astype(np.int64)
-    return float(times[firsts].sum() + _MERGE_KEYS * (parts > 1).any())
+    return float(times[firsts].sum() + MERGE_KEYS * (parts > 1).any())
 
 
 def _slots(lengths: Ints, sizes: Ints) -> int:
@@ -64,17 +69,17 @@ def _slots(lengths: Ints, sizes: Ints) -> int:
 
 
 def _balanced_sizes(lengths: Ints, width: float, in_waves: bool, tile_rows: int, room: float) -> Ints:
-    share, shortest = lengths.sum() / width, max(2 * _GRAIN, 4 * tile_rows)
+    share, shortest = lengths.sum() / width, shortest_split(tile_rows)
 
     def sizes_for(factor: float) -> Ints:
-        longest = max(shortest, -int(-share * factor // _GRAIN) * _GRAIN)
+        longest = max(shortest, -int(-share * factor // GRAIN) * GRAIN)
         while _slots(lengths, sizes := _even_sizes(lengths, longest)) > room:
             longest *= 2
         return sizes
 
-    if not in_waves or lengths.max(initial=0) <= share * _SHARES[0]:
+    if not in_waves or lengths.max(initial=0) <= share * SHARES[0]:
         return sizes_for(1.0)
-    return min(map(sizes_for, _SHARES[::-1]), key=lambda sizes: _duration(lengths, sizes, width, tile_rows))
+    return min(map(sizes_for, SHARES[::-1]), key=lambda sizes: _duration(lengths, sizes, width, tile_rows))
 
 
 def make_schedule(
@@ -110,6 +115,8 @@ def make_schedule(
         mask_start=0 * tile if batch.mask is None else batch.mask_starts[request],
         prefix=tiles.prefix[tile],
         gap=tiles.gap[tile],
+        request=request,
+        part=part,
     )
     records = _padded(work[:-1], RECORD.value)[np.argsort(start - end, kind="stable")]
     merges = _padded((tiles.first_query, tiles.queries, tiles.first_row, first_slots, parts), MERGE_RECORD.value)

@@ -9,26 +9,28 @@ from ferrule.attention.plan_sizing import lay_out, workspace_bytes
 from ferrule.attention.plan_table import write_table
 from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
 from ferrule.attention.problem import FP8_DTYPES, positive, read_dtypes, refuse_unsupported
-from ferrule.attention.tensor_checks import floats, tensor
+from ferrule.attention.tensor_checks import tensor
 from ferrule.errors import OperandError
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.modes import untraced
+from ferrule.quant.checks import FLOATS
 
 _MASKS = "custom_mask", "packed_custom_mask"
 
 
 def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], **plan: Any) -> Any:
-    q, k, v = floats("q", q, 3), tensor("k", k, 3), tensor("v", v, 3)
+    q, k, v = tensor("q", q, 3, dtypes=(*FLOATS, *FP8_DTYPES)), tensor("k", k, 3), tensor("v", v, 3)
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         raise OperandError(f"k is {k.dtype}, but must be {q.dtype} like q, or FP8.")
-    if not _SINGLE.needs_dispatcher((q, k, v)):
+    if not _SINGLE.needs_dispatcher((q, k, v, run["sinks"])):
         return _plan_and_run(q, k, v, layout, backend, steady, run, plan)
     rows = q.shape[:2]
     outputs = [New((*rows, v.shape[2]), read_dtypes(q.dtype, k.dtype, plan.get("o_data_type"))[2])]
     outputs += [New(rows, torch.float32)] * bool(run["return_lse"])
     masks = [plan.pop(name, None) for name in _MASKS]
-    results = _SINGLE(outputs, q, k, v, *masks, layout, backend, steady, _as_constants(run), _as_constants(plan))
+    sinks = run.pop("sinks")
+    results = _SINGLE(outputs, q, k, v, *masks, sinks, layout, backend, steady, _as_constants(run), _as_constants(plan))
     return tuple(results) if run["return_lse"] else results[0]
 
 
@@ -37,8 +39,8 @@ def _as_constants(options: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
 
 
 def _launch(*values: Any) -> None:
-    *results, q, k, v, mask, packed_mask, layout, backend, steady, run, plan = values
-    run = dict(run) | dict(zip(("out", "lse"), results, strict=False))
+    *results, q, k, v, mask, packed_mask, sinks, layout, backend, steady, run, plan = values
+    run = dict(run, sinks=sinks) | dict(zip(("out", "lse"), results, strict=False))
     _plan_and_run(q, k, v, layout, backend, steady, run, dict(plan, custom_mask=mask, packed_custom_mask=packed_mask))
 
 
@@ -80,9 +82,10 @@ def single_decode_with_kv_cache(
     return_lse: bool = False,
     *,
     backend: str = "auto",
+    sinks: torch.Tensor | None = None,
 ) -> Any:
     """Attention of one query, [heads, dims], over k and v: [tokens, KV heads, dims], or with HND the heads first."""
-    run = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale, "return_lse": True}
+    run = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale, "return_lse": True, "sinks": sinks}
     out, lse = _attend(
         *(tensor("q", q, 2)[None], k, v, kv_layout, backend, True, run),
         pos_encoding_mode=pos_encoding_mode,
@@ -117,11 +120,12 @@ def single_prefill_with_kv_cache(
     q_scale: float | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    sinks: torch.Tensor | None = None,
     **others: Any,
 ) -> Any:
     """Attention of one request's queries, [queries, heads, dims]. A `custom_mask` is [queries, tokens]."""
     refuse_unsupported(**others)
-    run = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale, "return_lse": return_lse}
+    run = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale, "return_lse": return_lse, "sinks": sinks}
     return _attend(
         *(q, k, v, kv_layout, backend, False, run),
         o_data_type=o_dtype,

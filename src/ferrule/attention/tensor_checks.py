@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ferrule.attention.problem import OWNER, Problem
+from ferrule.attention.problem import OWNER, Problem, one_of
 from ferrule.errors import OperandError
 from ferrule.quant.checks import FLOATS, check_tensor
 from ferrule.symbolic.symbols import select, some
@@ -18,6 +18,11 @@ class Style(NamedTuple):
     natural_lse: bool = False
     heads_first_lse: bool = False
     pdl: bool | None = None
+
+
+def read_lse_form(lse_base: Any, lse_layout: Any) -> tuple[bool, bool]:
+    """Whether the logarithms are natural, and whether the heads come first."""
+    return one_of("lse_base", lse_base, ("log2", "ln")) == "ln", one_of("lse_layout", lse_layout, ("NH", "HN")) == "HN"
 
 
 def tensor(name: str, value: Any, *ranks: int, dtypes: Collection[torch.dtype] | None = None) -> torch.Tensor:
@@ -138,6 +143,12 @@ def check_queries(problem: Problem, q: Any, q_rest: Any, rows: int, padded: bool
             None,
             device,
         )
+
+
+def check_sinks(problem: Problem, sinks: Any, device: torch.device) -> None:
+    if sinks is not None:
+        expect("sinks", floats("sinks", sinks), (problem.q_heads,), None, device)
+        require_dense_heads("sinks", sinks)
 
 
 def result_shapes(problem: Problem, rows: int, style: Style) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -3,6 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -26,6 +27,11 @@ def _groups(problem: Problem, batch: Batch, invariant: bool) -> Iterator[list[in
         yield from (requests[start : start + step] for start in range(0, len(requests), step))
 
 
+def _take(x: torch.Tensor, index: Any) -> torch.Tensor:
+    """`x[index]` as float32. PyTorch does not index FP8 on every device."""
+    return (x.view(torch.uint8)[index].view(x.dtype) if x.itemsize == 1 else x[index]).float()
+
+
 class _Group:
     """Tensors have the axes request, KV head, head within its group, query and key or dim."""
 
@@ -47,8 +53,11 @@ class _Group:
 
     def gather(self, cache: torch.Tensor) -> torch.Tensor:
         """As [request, KV head, key, dim]."""
-        found = cache.view(torch.uint8)[self.places].view(cache.dtype) if cache.itemsize == 1 else cache[self.places]
-        return found.transpose(1, 2).float()
+        return _take(cache, self.places).transpose(1, 2)
+
+    def rows_of(self, x: torch.Tensor) -> torch.Tensor:
+        """From [request, query, head, dim]."""
+        return x.float().unflatten(2, (self.problem.kv_heads, -1)).permute(0, 2, 3, 1, 4)
 
     def rotated(self, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         problem = self.problem
@@ -72,8 +81,13 @@ class _Group:
         return scores.masked_fill(~visible, -math.inf), sum(mod.lse_shift(block) for mod in variant.scores)
 
 
-def _softmax(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The probabilities and the LSE. Dividing by the sum is exact where subtracting a huge LSE would not be."""
+def _softmax(scores: torch.Tensor, others: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The probabilities and the LSE. Dividing by the sum is exact where subtracting a huge LSE would not be.
+
+    Each of the `others` is one more score for each row, and follows those of the keys.
+    """
+    if others:
+        scores = torch.cat([scores, *(each.expand(*scores.shape[:-1], 1) for each in others)], -1)
     row_max = scores.amax(-1, keepdim=True) if scores.shape[-1] else scores.new_zeros(*scores.shape[:-1], 1)
     probs = (scores - row_max.masked_fill(row_max == -math.inf, 0)).exp_()
     row_sum = probs.sum(-1, keepdim=True)
@@ -87,8 +101,13 @@ def attend_in_torch(
     invariant: bool,
     operands: tuple[torch.Tensor, ...],
     scales: tuple[float, float, float, float],
+    sinks: torch.Tensor | None = None,
+    prefix: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> None:
-    """`operands` are q, its positional part, both caches, out, and the LSE as [query, head]."""
+    """`operands` are q, its positional part, both caches, out, and the LSE as [query, head].
+
+    `prefix` is the state over a shared prefix, which joins that of each request with keys.
+    """
     q, q_rest, k, v, out, lse = operands
     scale, rest_scale, out_scale, lse_scale = scales
     page_ids = torch.from_numpy(batch.page_ids).to(q.device)
@@ -102,12 +121,17 @@ def attend_in_torch(
             for queries in torch.arange(group.query_count, device=q.device)[:, None].split(step):
                 tokens = (group.first_queries + queries)[:, 0, 0, :, 0]
                 places = queries + group.key_counts - group.query_count
-                rows = torch.cat([q[tokens], q_rest[tokens]], -1) if problem.is_latent else q[tokens]
-                rows = group.rotated(rows.float().unflatten(2, (problem.kv_heads, -1)).permute(0, 2, 3, 1, 4), places)
+                rows = torch.cat([_take(each, tokens) for each in (q, q_rest) if each is not None], -1)
+                rows = group.rotated(group.rows_of(rows), places)
                 qk = (rows.flatten(2, 3) @ keys.mT).unflatten(2, rows.shape[2:4])
                 scores, shift = group.apply_mods(qk * scale, queries, places)
-                probs, logs = _softmax(scores)
-                acc = (probs.flatten(2, 3) @ values).unflatten(2, rows.shape[2:4]) * out_scale
+                others = [] if sinks is None else [sinks.float().view(problem.kv_heads, -1, 1, 1) - shift]
+                if joins := prefix if len(group.keys) else None:
+                    others.append(group.rows_of(joins[1][tokens, :, None]) * math.log(2))
+                probs, logs = _softmax(scores, others)
+                acc = (probs[..., : len(group.keys)].flatten(2, 3) @ values).unflatten(2, rows.shape[2:4]) * out_scale
+                if joins:
+                    acc += probs[..., -1:] * group.rows_of(joins[0][tokens])
                 out[tokens] = acc.flatten(1, 2).transpose(1, 2).to(out.dtype)
                 if lse is not None:
                     lse[tokens] = ((logs + shift) * lse_scale)[..., 0].flatten(1, 2).transpose(1, 2)

@@ -16,6 +16,7 @@ import triton.language as tl
 from ferrule import math
 from ferrule.attention import positions
 from ferrule.attention.batch import Batch, Ints, Tiles
+from ferrule.attention.custom_variant import find_variant
 from ferrule.attention.kernel_groups import Mods, pickle_by_value
 from ferrule.attention.problem import Problem
 from ferrule.attention.work_items import Rows, WorkItem, keys_at
@@ -227,16 +228,26 @@ class Window(MaskMod):
         tiles.narrow(kv_start=tiles.first_position - self.left, unmasked_start=tiles.last_position - self.left)
 
 
+@dataclass
+class UsersMod(ScoreMod, MaskMod):
+    """One of a `CustomVariant`. Its arguments come with each call, and it has no PyTorch form."""
+
+    function: Any
+
+
 class Variant(NamedTuple):
     scores: tuple[ScoreMod, ...]
     masks: tuple[MaskMod, ...]
     constants: np.ndarray  # words for the plan's table: ALiBi's slopes, or RoPE's frequencies
 
-    def kernel_arguments(self) -> dict[str, Any]:
+    def kernel_arguments(self, variant_args: tuple[Any, ...] = ()) -> dict[str, Any]:
+        def arguments(mod: Mod) -> tuple[Any, ...]:
+            return variant_args if isinstance(mod, UsersMod) else mod.arguments()
+
         scores, masks = (tuple(mod.function for mod in mods) for mods in (self.scores, self.masks))
         return {
-            "score_args": tuple(mod.arguments() for mod in self.scores),
-            "mask_args": tuple(mod.arguments() for mod in self.masks),
+            "score_args": tuple(map(arguments, self.scores)),
+            "mask_args": tuple(map(arguments, self.masks)),
             **Mods(scores, masks, GAP="multi_item" in masks)._asdict(),
         }
 
@@ -250,6 +261,10 @@ def variant_of(problem: Problem) -> Variant:
     if problem.window >= 0:
         masks.append(Window(problem.window))
     scores: list[ScoreMod] = [SoftCap(problem.cap)] if problem.cap else []
+    if problem.variant:
+        users = find_variant(problem.variant)
+        scores += [UsersMod(users.score_hook)] if users.score_hook else []
+        masks += [UsersMod(users.mask_hook)] if users.mask_hook else []
     constants = np.zeros(0, np.int32)
     if problem.positions == "ALIBI":
         slopes = positions.alibi_slopes(problem.q_heads).astype(np.float32)
@@ -315,6 +330,23 @@ def apply_mask_mods(start: tl.tensor, context: Context, mask_data: tl.tensor, MO
         else:
             visible &= MODS.MASK_MODS[i](block, context, context.mask_args[i])
     return visible
+
+
+@triton.jit
+def bound_on_device(
+    first: tl.tensor, last: tl.tensor, keys: tl.tensor, mask_args: tl.tuple, MASK_MODS: tl.constexpr
+) -> tl.tuple:
+    """The masks' `bound`, for tiles whose queries have the positions `first` to `last`."""
+    kv_start, kv_end, unmasked_start, unmasked_end = 0 * keys, keys, 0 * keys, keys
+    for i in tl.static_range(len(MASK_MODS)):
+        if MASK_MODS[i] == "causal":
+            kv_end, unmasked_end = tl.maximum(last + 1, 0), first + 1
+        elif MASK_MODS[i] == "window":
+            left = unpack_int(mask_args[i][0])
+            kv_start, unmasked_start = tl.maximum(first - left, 0), last - left
+        else:
+            unmasked_end = 0 * keys
+    return kv_start, kv_end, unmasked_start, unmasked_end
 
 
 @triton.jit

@@ -31,6 +31,8 @@ class WorkItem(NamedTuple):
     mask_start: tl.tensor  # the request's first byte in the custom mask
     prefix: tl.tensor  # after this many keys, `gap` keys are skipped
     gap: tl.tensor
+    request: tl.tensor
+    part: tl.tensor  # the number of the KV split in its tile
     head: tl.tensor = 0  # the program's KV head, which is not stored
 
 
@@ -48,7 +50,7 @@ pickle_by_value(WorkItem, Rows)
 @triton.jit
 def read_work_item(table: tl.tensor, program: tl.tensor, heads: tl.tensor) -> WorkItem:
     record = table + program // heads * RECORD
-    words = [tl.load(record + word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12)]
+    words = [tl.load(record + word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14)]
     return WorkItem(*words, program % heads)  # type: ignore[call-arg]
 
 
@@ -75,7 +77,8 @@ def find_pages(
     if PAGE == 0:
         return work.first_page + keys
     else:
-        return tl.load(page_ids + work.first_page + (keys.to(tl.uint32) // PAGE).to(tl.int32), visited < work.kv_end, 0)
+        ids = tl.load(page_ids + work.first_page + (keys.to(tl.uint32) // PAGE).to(tl.int32), visited < work.kv_end, 0)
+        return ids.to(tl.int32)
 
 
 @triton.jit

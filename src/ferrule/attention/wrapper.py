@@ -14,7 +14,7 @@ from ferrule.attention.cuda_graphs import GraphState
 from ferrule.attention.plan import BatchPlan
 from ferrule.attention.plan_sizing import Request, lay_out, workspace_bytes
 from ferrule.attention.plan_table import Frame, write_table
-from ferrule.attention.problem import Problem, one_of, positive, read_layout, read_window, refuse_unsupported
+from ferrule.attention.problem import Problem, positive, read_layout, read_window, refuse_unsupported
 from ferrule.attention.tensor_checks import Style
 from ferrule.backends.dispatcher import Explanation
 from ferrule.errors import ArgumentError, OperandError
@@ -26,6 +26,7 @@ from ferrule.op.modes import untraced
 _Options = ParamSpec("_Options")
 _Wrapper = TypeVar("_Wrapper", bound="Wrapper")
 _PLAIN, _WITH_LSE = tuple(Style(False)), tuple(Style(True))
+_RECENT_PLANS = 16
 # Of the scores, of their positional part if that differs, and of the output.
 Scales = tuple[float, float | None, float]
 
@@ -69,6 +70,8 @@ class Wrapper:
         self.device = self._workspace.device
         self._graphs = None if buffers is None else GraphState(buffers, self.device)
         self._plan: BatchPlan | None = None
+        self._table: Any = None
+        self._recent_plans: dict[Any, BatchPlan] = {}  # by all that their launches depend on
         self._problem: Problem | None = None  # apart from the plan, so that a traced `run` depends on no batch
         self._declared: Any = None
         self._usual_scales: Scales = 1.0, None, 1.0
@@ -86,12 +89,12 @@ class Wrapper:
     @property
     def plan_tensors(self) -> tuple[torch.Tensor, ...]:
         """The latest plan's table, and its mask if it has one. An exported `run` takes them as parameters."""
-        return tuple(each for each in self._planned().tensors[1:] if each is not None)
+        return tuple(each for each in (self._table, self._planned().held_tensors[1]) if each is not None)
 
     def _over(self, plan_tensors: Sequence[torch.Tensor]) -> "Wrapper":
         """For an export: a copy with the same plan, in these tensors."""
         twin = copy.copy(self)
-        twin._plan, twin._graphs = self._planned().over(*plan_tensors), None
+        twin._plan, twin._table, twin._graphs = self._planned().over(*plan_tensors[1:]), plan_tensors[0], None
         return twin
 
     def explain(self) -> Explanation:
@@ -112,6 +115,7 @@ class Wrapper:
         if self._graphs or workspace.device != self.device:
             raise ArgumentError("A workspace cannot be replaced with use_cuda_graph, or by one on another device.")
         self._workspace, self._plan, self._problem = workspace, None, None
+        self._recent_plans = {}
 
     def _planned(self) -> BatchPlan:
         if self._plan is None:
@@ -143,8 +147,17 @@ class Wrapper:
             torch.cuda.current_stream(self.device).synchronize()
 
     def _install(self, request: Request, frame: Frame, table: torch.Tensor, declared: Any = None) -> None:
-        held = self._workspace, table, request.batch.mask
-        self._plan = BatchPlan(self._number, request, frame, self._backend, held, self._graphs is not None)
+        key = request.problem, request.batch.queries, frame._replace(pages=0)
+        if (plan := self._recent_plans.pop(key, None)) and plan.serves(request):
+            plan.request, plan.frame = request, frame
+        else:
+            held = self._workspace, request.batch.mask
+            plan = BatchPlan(self._number, request, frame, self._backend, held, self.device, self._graphs is not None)
+        if request.batch.mask is None or self._graphs:
+            self._recent_plans[key] = plan
+        if len(self._recent_plans) > _RECENT_PLANS:
+            del self._recent_plans[next(iter(self._recent_plans))]
+        self._plan, self._table = plan, table
         self._problem, self._declared = request.problem, declared
         self._usual_scales = request.problem.sm_scale, None, 1.0
 
@@ -163,11 +176,7 @@ class Wrapper:
             _require_window(problem, window_left)
         if pdl is None and base == "log2" and axes == "NH":
             return _WITH_LSE if wants_lse else _PLAIN
-        natural, heads_first = (
-            one_of("lse_base", base, ("log2", "ln")) == "ln",
-            one_of("lse_layout", axes, ("NH", "HN")) == "HN",
-        )
-        return bool(wants_lse), natural, heads_first, pdl if pdl is None else bool(pdl)
+        return bool(wants_lse), *tensor_checks.read_lse_form(base, axes), pdl if pdl is None else bool(pdl)
 
     def _run(
         self,
@@ -179,14 +188,20 @@ class Wrapper:
         lse: Any = None,
         scales: Scales | None = None,
         style: tuple[Any, ...] = _PLAIN,
+        more: tuple[Any, ...] = custom_op.NO_MORE,
     ) -> tuple[torch.Tensor, Any]:
-        """A `run` with the usual options comes straight here, since each Python call adds to its host time."""
+        """A `run` with the usual options comes straight here, since each Python call adds to its host time.
+
+        `more` has the sinks, and then the variant's arguments.
+        """
         scale, rest_scale, out_scale = scales = scales or self._usual_scales
         if is_dynamo_compiling():
             problem = self._problem or self._planned().problem
-            return custom_op.call(self._number, problem, (q, q_rest, k, v), out, lse, scales, Style(*style))
+            return custom_op.call(self._number, problem, (q, q_rest, k, v), out, lse, scales, Style(*style), more)
         plan = self._plan or self._planned()
-        results = native.run_operands(plan, q, q_rest, k, v, scale, rest_scale, out_scale, style, out, lse)
+        results = native.run_operands(
+            plan, q, q_rest, k, v, scale, rest_scale, out_scale, self._table, *more, style, out, lse
+        )
         if (graphs := self._graphs) and self.device.type == "cuda" and gpu(self.device.index).is_capturing():
             graphs.captured_queries = min(graphs.captured_queries, len(q))
             graphs.captured_cache = min(graphs.captured_cache, *map(len, tensor_checks.cache_views(plan.problem, k, v)))

@@ -164,7 +164,7 @@ class Launcher(Node):
         sizes, profiler = evaluate_grid(self.name, grid, arguments, CPU.grid_limits), activity.profiler_of(fn)
         _record(fn, args, kwargs, grid, CPU)
         with profiler.timing(fn, arguments, sizes, CPU, None) if profiler else contextlib.nullcontext():
-            interpret(fn, arguments, sizes)
+            interpret(fn, arguments, sizes, kwargs)
 
     def obtain(self, request: Request, warmup: bool = False) -> CompiledKernel | None:
         if request.in_memory():

@@ -32,6 +32,15 @@ def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _read_like(acc: gl.tensor, starts: gl.tensor, live: gl.tensor) -> gl.tensor:
+    """A row from each pointer, in the accumulator's shape and layout."""
+    per_row: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
+    starts, live = gl.convert_layout(starts, per_row), gl.convert_layout(live, per_row)
+    return gl.load(starts[:, None] + columns[None, :], live[:, None], 0.0).to(gl.float32)
+
+
+@gluon.jit
 def _start_scores(shared: Shared, count: gl.tensor, PART: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
     KEYS: gl.constexpr = shared.k_first.shape[1]
     pipeline.await_block(shared.full, KEYS_AT, count)
@@ -182,10 +191,18 @@ def _lead(
             release(empty.index(VALUES_AT + count % STAGES))
             count += 1
 
-        factors, row_max = online_softmax.finish(row_max, row_sum, scoring.out_scale, context, MODS)
+        if len(scoring.prefix) > 0:
+            places, joins = online_softmax.prefix_rows(context, grid.heads, SHAPE.GROUP)
+            prefix_logs = gl.load(scoring.prefix[1] + places, joins, float("-inf"))
+        factors, prefix_factors, row_max, row_sum = online_softmax.finish(
+            row_max, row_sum, scoring.out_scale, scoring.sinks[0] if len(scoring.sinks) > 0 else None,
+            prefix_logs if len(scoring.prefix) > 0 else None, context, MODS,
+        )  # fmt: skip
         if SHAPE.LATENT:
             _hand_over(shared, handover, count + turn, factors, None)
         acc = _scaled(acc, factors)
+        if len(scoring.prefix) > 0:
+            acc += _scaled(_read_like(acc, scoring.prefix[0] + places * WIDTH, joins), prefix_factors)
         _epilogue(acc, row_max, row_sum, work, grid.heads, outputs, PART * GROUP_ROWS, 0, SHAPE, UNIT)
 
 

@@ -17,7 +17,9 @@ CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(224), gl.constexpr(56)
 def attend_on_hopper(
     q: tl.tensor, q_rest: tl.tensor, k: tl.tensor, v: tl.tensor,
     scale: tl.tensor, rest_scale: tl.tensor, out_scale: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    partials: tl.tensor, table: tl.tensor, mask: tl.tensor, score_args: tl.tuple, mask_args: tl.tuple,
+    partials: tl.tensor, table: tl.tensor, mask: tl.tensor,
+    sinks: tl.tensor, prefix_out: tl.tensor, prefix_lse: tl.tensor, block_table: tl.tensor, kv_lens: tl.tensor,
+    score_args: tl.tuple, mask_args: tl.tuple,
     SCORE_MODS: tl.constexpr, MASK_MODS: tl.constexpr, GAP: tl.constexpr,
     q_token: tl.int64, q_head: tl.int64, rest_token: tl.int64, rest_head: tl.int64,
     k_page: tl.int64, k_slot: tl.int64, k_head: tl.int64,
@@ -25,10 +27,12 @@ def attend_on_hopper(
     out_token: tl.int64, out_head: tl.int64, lse_token: tl.int64, lse_head: tl.int64,
     lse_scale: tl.tensor, stats_at: tl.int64, tile_rows: tl.int32,
     load: tl.int32, constants_at: tl.int32, items_at: tl.int32, pages_at: tl.int32, programs: tl.int32, heads: tl.int32,
+    requests: tl.int32, queries: tl.int32, row_stride: tl.int32, capacity: tl.int32, pages: tl.int32,
+    share: tl.tensor, shortest: tl.int32, extras: tl.int32, merges_at: tl.int32, merges: tl.int32,
     GROUP: tl.constexpr, PAGE: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr, VALUE: tl.constexpr,
     LATENT: tl.constexpr, ROPE: tl.constexpr,
     FP8: tl.constexpr, UNIT: tl.constexpr, WIDE: tl.constexpr, ALIKE: tl.constexpr,
-    PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    REQUESTS: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = q.dtype.element_ty
     MODS: gl.constexpr = groups.Mods(SCORE_MODS, MASK_MODS, GAP)
@@ -48,11 +52,17 @@ def attend_on_hopper(
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
+    if block_table is not None:  # The schedule was made on the device, and has counted its work items.
+        programs = gl.load(table + items_at) * heads
     grid = groups.Grid(table, programs, heads)
-    scoring = groups.Scoring(table + constants_at, scale * LOG2_E, out_scale, score_args, mask_args)
+    scoring = groups.Scoring(
+        table + constants_at, scale * LOG2_E, out_scale, score_args, mask_args,
+        () if sinks is None else (sinks,), () if prefix_lse is None else (prefix_out, prefix_lse),
+    )  # fmt: skip
     q_strides = groups.QueryStrides(q_token, q_head, rest_token, rest_head)
     kv_strides = groups.CacheStrides(k_page, k_slot, k_head, v_page, v_slot, v_head, v_start)
-    inputs = groups.Inputs(q, q_rest if LATENT else q, q_strides, k, v, table + pages_at, kv_strides)
+    page_ids = table + pages_at if block_table is None else block_table
+    inputs = groups.Inputs(q, q_rest if LATENT else q, q_strides, k, v, page_ids, kv_strides)
     layout = groups.OutputLayout(out_token, out_head, lse_token, lse_head, lse_scale, stats_at, tile_rows)
     outputs = groups.Outputs(out, lse, partials, layout)
     gl.warp_specialize(

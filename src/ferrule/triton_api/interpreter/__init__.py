@@ -21,14 +21,18 @@ from ferrule.triton_api.interpreter.semantic import Semantic
 __all__ = ["interpret"]
 
 
-def interpret(fn: JITFunction, arguments: dict[str, Any], grid: tuple[int, int, int]) -> None:
+def interpret(
+    fn: JITFunction, arguments: dict[str, Any], grid: tuple[int, int, int], options: dict[str, Any] | None = None
+) -> None:
     """Run every program of the grid in turn. `arguments` holds each parameter by name. Failures are LaunchErrors."""
     try:
         if not isinstance(tl.sum, JITFunction):
             raise Fault("TRITON_INTERPRET has replaced Triton's library. Unset it: CPU tensors do not need it.")
         if fn.is_gluon():
             raise Unsupported("a Gluon kernel")
-        builder = Builder(debug=bool(fn.debug or knobs.runtime.debug))
+        options = options or {}
+        debug = bool(options.get("debug", fn.debug) or knobs.runtime.debug)
+        builder = Builder(debug, debug and options.get("sanitize_overflow", True))
         builder.set_grid_dim(*grid)
         semantic = Semantic(builder)
         scopes: Scopes = {}
