@@ -21,6 +21,7 @@ SUITES = (
     "models",
     "training",
     "attention",
+    "serving",
     "matmul",
     "export",
     "cpu",

@@ -93,7 +93,8 @@ def _serve(trial: str, result: str, *args: str) -> None:
     os.dup2(2, 1)
     torch.manual_seed(0)
     measure = pkgutil.resolve_name(trial)(*args)
-    torch.cuda.synchronize()
+    if torch.cuda.is_initialized():  # An engine insists on starting CUDA itself.
+        torch.cuda.synchronize()
     os.close(ready)
     if sys.stdin.readline():
         torch.save(measure(), result)

@@ -7,6 +7,8 @@ import os
 import tempfile
 from types import ModuleType
 
+from benchmarks.session import Session
+
 
 def has_flaggems() -> bool:
     return importlib.util.find_spec("flag_gems") is not None
@@ -22,3 +24,7 @@ def flaggems() -> ModuleType:
     os.environ.setdefault("FLAGGEMS_CACHE_DIR", _flaggems_folder().name)
     os.environ.setdefault("GEMS_VENDOR", "nvidia")
     return importlib.import_module("flag_gems")
+
+
+def flashinfer(session: Session) -> ModuleType | None:
+    return importlib.import_module("flashinfer") if session.peers and importlib.util.find_spec("flashinfer") else None

@@ -14,7 +14,7 @@ from ferrule.errors import OperandError
 from ferrule.ops import combines
 from ferrule.ops.activations import gelu_argument
 from ferrule.ops.elementwise import FLOATS, Function, Rules, make_kernel
-from ferrule.ops.norms import check_shapes, inverse_root
+from ferrule.ops.norms import _check_shapes, _inverse_root
 from ferrule.ops.numbers import widened
 from ferrule.ops.rows import make_reduction
 from ferrule.ops.shortcuts import logistic, normal_cdf
@@ -38,7 +38,7 @@ def _normed_and_sum(
 
 
 def _check(input: Tensor, eps: float, weight: Tensor, *options: Any) -> None:
-    check_shapes("rmsnorm", input, tuple(input.shape[-1:]), weight)
+    _check_shapes("rmsnorm", input, tuple(input.shape[-1:]), weight)
 
 
 def _check_with_residual(input: Tensor, residual: Tensor, *others: Any) -> None:
@@ -56,12 +56,12 @@ def _in_torch(input: Tensor, eps: float, weight: Tensor, shift: float, *options:
 
 
 rms_norm = make_reduction(
-    "rmsnorm", combines.add, 0, combines.square, inverse_root, _normed, dtypes=FLOATS, check=_check, like=_in_torch
+    "rmsnorm", combines.add, 0, combines.square, _inverse_root, _normed, dtypes=FLOATS, check=_check, like=_in_torch
 )
 # Gives the norm of the sum, and the sum.
 add_rms_norm = make_reduction(
     "fused_add_rmsnorm",
-    *(combines.add, 0, _square_of_sum, inverse_root, _normed_and_sum),
+    *(combines.add, 0, _square_of_sum, _inverse_root, _normed_and_sum),
     outputs="DEFAULT DEFAULT",
     dtypes=FLOATS,
     check=_check_with_residual,

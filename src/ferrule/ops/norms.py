@@ -36,7 +36,7 @@ def _scaled(x: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def inverse_root(squares: tl.tensor, count: tl.tensor, eps: float) -> tl.tensor:
+def _inverse_root(squares: tl.tensor, count: tl.tensor, eps: float) -> tl.tensor:
     return fm.rsqrt(average(squares, count) + eps)
 
 
@@ -49,7 +49,7 @@ def _rescaled(rstd: tl.tensor, input: tl.tensor, weight: tl.tensor = None) -> tl
 def _mean_and_inverse_root(
     mean: tl.tensor, squares: tl.tensor, n: tl.tensor, count: tl.tensor, eps: float
 ) -> tuple[tl.tensor, tl.tensor]:
-    return mean, inverse_root(squares, count, eps)
+    return mean, _inverse_root(squares, count, eps)
 
 
 @triton.jit
@@ -138,7 +138,7 @@ def _leading(input: Tensor, *others: Any) -> tuple[int, ...]:
     return tuple(range(input.ndim - len(others[-3])))
 
 
-def check_shapes(name: str, input: Tensor, shape: Any, *parameters: Tensor | None) -> None:
+def _check_shapes(name: str, input: Tensor, shape: Any, *parameters: Tensor | None) -> None:
     if not shape or tuple(input.shape)[-len(shape) :] != shape:
         raise OperandError(f"{name}: normalized_shape {shape} must be the last sizes of {tuple(input.shape)}.")
     for each in parameters:
@@ -147,7 +147,7 @@ def check_shapes(name: str, input: Tensor, shape: Any, *parameters: Tensor | Non
 
 
 def _check_layer(input: Tensor, eps: float, weight: Any, bias: Any, shape: Any, *options: Any) -> None:
-    check_shapes("layer_norm", input, shape, weight, bias)
+    _check_shapes("layer_norm", input, shape, weight, bias)
     dtypes = {each.dtype for each in (weight, bias) if each is not None}
     if not (dtypes <= {input.dtype} or dtypes == {torch.promote_types(input.dtype, torch.float32)}):
         raise OperandError(f"layer_norm: the weight and bias must be {input.dtype}, or both float32 for a half type.")
@@ -155,7 +155,7 @@ def _check_layer(input: Tensor, eps: float, weight: Any, bias: Any, shape: Any, 
 
 def _check_backward(name: str, input: Tensor, grad: Tensor, *others: Any) -> None:
     *statistics, weight, shape = others
-    check_shapes(name, input, shape, weight)
+    _check_shapes(name, input, shape, weight)
     if (grad.shape, grad.dtype) != (input.shape, input.dtype):
         raise OperandError(f"{name}: the gradient must have the shape and dtype of the input.")
     wanted = (*input.shape[: -len(shape)], *[1] * len(shape))
@@ -287,12 +287,12 @@ _rms_norm = make_reduction(
     add,
     0,
     combines.square,
-    inverse_root,
+    _inverse_root,
     _rescaled,
     outputs="DEFAULT COMPUTE_TYPE",
     dtypes=FLOATS,
     dims=_trailing,
-    check=lambda input, eps, weight, shape, *options: check_shapes("rms_norm", input, shape, weight),
+    check=lambda input, eps, weight, shape, *options: _check_shapes("rms_norm", input, shape, weight),
     like=lambda input, eps, weight, shape, *options: functional.rms_norm(input, shape, weight, eps),
     backward=_rms_backward,
 )

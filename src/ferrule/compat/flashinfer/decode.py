@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ferrule import attention
 from ferrule.attention import single_decode_with_kv_cache
-from ferrule.compat.flashinfer.block_tables import attend
 from ferrule.compat.flashinfer.missing import missing_names, refuse_options
-from ferrule.compat.flashinfer.wrappers import EngineFacing
+from ferrule.compat.flashinfer.trtllm import keys_and_values
+from ferrule.compat.flashinfer.wrappers import EngineFacing, remembering
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
@@ -22,7 +22,7 @@ __getattr__ = missing_names(__name__)
 
 
 class BatchDecodeWithPagedKVCacheWrapper(EngineFacing, attention.BatchDecodeWithPagedKVCacheWrapper):
-    pass
+    plan = begin_forward = remembering(attention.BatchDecodeWithPagedKVCacheWrapper.plan)
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
@@ -58,8 +58,9 @@ def fast_decode_plan(
     """`plan`, which reads the host's copy of `indptr` if there is one."""
     starts = indptr if global_override_indptr_cpu is None else global_override_indptr_cpu[: len(last_page_len) + 1]
     options |= {"pos_encoding_mode": pos_encoding_mode, "window_left": window_left, "logits_soft_cap": logits_soft_cap}
+    sizes = num_qo_heads, num_kv_heads, head_dim, page_size
     # Not `self.plan`, which an engine may have replaced with this function.
-    EngineFacing.plan(self, starts, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, **options)
+    BatchDecodeWithPagedKVCacheWrapper.plan(self, starts, indices, last_page_len, *sizes, **options)
 
 
 def trtllm_batch_decode_with_kv_cache(
@@ -86,28 +87,11 @@ def trtllm_batch_decode_with_kv_cache(
     **others: Any,
 ) -> Any:
     """`attention.paged`, which needs neither the workspace nor the longest lengths."""
-    refuse_options(
-        "trtllm_batch_decode_with_kv_cache",
-        others,
-        backend="auto",
-        o_scale=1,
-        cp_world=1,
-        uses_shared_paged_kv_idx=True,
-    )
-    if cum_seq_lens_q is None and q_len_per_req not in (None, 1):
-        cum_seq_lens_q = torch.arange(
-            0, (len(seq_lens) + 1) * q_len_per_req, q_len_per_req, dtype=torch.int32, device=query.device
-        )
-    return attend(
-        *(query, kv_cache, block_tables, seq_lens, cum_seq_lens_q),
-        sm_scale=bmm1_scale,
-        v_scale=bmm2_scale,
-        window_left=window_left,
-        kv_layout=kv_layout,
-        out=out,
-        out_dtype=out_dtype,
-        sinks=sinks,
-        lse=lse,
-        return_lse=return_lse,
-        enable_pdl=enable_pdl,
-    )
+    refuse_options("trtllm_batch_decode_with_kv_cache", others)
+    if cum_seq_lens_q is None and q_len_per_req is not None and q_len_per_req != 1:
+        cum_seq_lens_q = torch.arange(len(seq_lens) + 1, dtype=torch.int32, device=query.device) * q_len_per_req
+    return attention.paged(
+        query, *keys_and_values(kv_cache), block_tables, seq_lens, cum_seq_lens_q, kv_layout=kv_layout,
+        sm_scale=bmm1_scale, v_scale=bmm2_scale, window_left=window_left, sinks=sinks, o_data_type=out_dtype, out=out,
+        lse=lse, return_lse=return_lse, enable_pdl=enable_pdl,
+    )  # fmt: skip

@@ -7,6 +7,15 @@ from typing import Any, NoReturn
 
 from ferrule.errors import UnsupportedError
 
+# For the options that False or 0 does not leave off.
+_OFF = {
+    "backend": ("auto", "trtllm-gen"),
+    "cp_world": (1,),
+    "o_scale": (1,),
+    "uses_shared_paged_kv_idx": (True,),
+    "window_right": (-1,),
+}
+
 
 def _absence(name: str) -> str:
     return f"ferrule stands in for FlashInfer here, and has no {name}. Its docs/flashinfer.md lists what it has."
@@ -39,9 +48,9 @@ def missing_names(module: str) -> Callable[[str], type]:
     return look_up
 
 
-def refuse_options(function: str, options: dict[str, Any], **idle: Any) -> None:
-    """Each option must be None or False, or have its value in `idle`."""
+def refuse_options(function: str, options: dict[str, Any]) -> None:
+    """Each option must be None, or have a value that leaves it off."""
     for name, value in options.items():
-        off = idle.get(name, False)
-        if value is not None and not (isinstance(value, bool | int | float | str) and value == off):
+        is_off = isinstance(value, int | float | str) and value in _OFF.get(name, (False,))
+        if value is not None and not is_off:
             raise UnsupportedError(f"ferrule's {function} does not support {name}. Leave it out.")

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ferrule.compat.flashinfer.missing import missing_names
+from ferrule.compat.flashinfer.missing import missing_names, refuse_options
 from ferrule.ops.decoder_layers import add_rms_norm, rms_norm
 from ferrule.ops.norms import layer_norm
 
@@ -13,8 +13,11 @@ __getattr__ = missing_names(__name__)
 
 
 def rmsnorm(
-    input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None
-) -> Any:
+    input: Tensor, weight: Tensor, eps: float = 1e-6, out: Tensor | None = None, enable_pdl: bool | None = None,
+    *, backend: str = "auto",
+) -> Any:  # fmt: skip
+    if backend != "auto":
+        refuse_options("rmsnorm", {"backend": backend})
     return rms_norm(input, eps, weight, 0.0, -1, out=out)
 
 

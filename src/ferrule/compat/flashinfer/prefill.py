@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ferrule import attention
 from ferrule.attention import single_prefill_with_kv_cache
-from ferrule.compat.flashinfer.block_tables import attend
 from ferrule.compat.flashinfer.missing import missing_names, refuse_options
-from ferrule.compat.flashinfer.wrappers import EngineFacing
+from ferrule.compat.flashinfer.trtllm import keys_and_values
+from ferrule.compat.flashinfer.wrappers import EngineFacing, remembering
 
 __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
@@ -22,11 +22,11 @@ __getattr__ = missing_names(__name__)
 
 
 class BatchPrefillWithPagedKVCacheWrapper(EngineFacing, attention.BatchPrefillWithPagedKVCacheWrapper):
-    pass
+    plan = begin_forward = remembering(attention.BatchPrefillWithPagedKVCacheWrapper.plan)
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(EngineFacing, attention.BatchPrefillWithRaggedKVCacheWrapper):
-    pass
+    plan = begin_forward = remembering(attention.BatchPrefillWithRaggedKVCacheWrapper.plan)
 
 
 def single_prefill_with_kv_cache_return_lse(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -59,24 +59,10 @@ def trtllm_batch_context_with_kv_cache(
     **others: Any,
 ) -> Any:
     """`attention.paged`, which needs neither the workspace, the longest lengths nor `cum_seq_lens_kv`."""
-    refuse_options(
-        "trtllm_batch_context_with_kv_cache",
-        others,
-        backend="trtllm-gen",
-        window_right=-1,
-        uses_shared_paged_kv_idx=True,
-    )
-    return attend(
-        *(query, kv_cache, block_tables[:batch_size], seq_lens[:batch_size], cum_seq_lens_q[: batch_size + 1]),
-        sm_scale=bmm1_scale,
-        v_scale=bmm2_scale,
-        window_left=window_left,
-        kv_layout=kv_layout,
-        out=out,
-        out_dtype=out_dtype,
-        sinks=sinks,
-        lse=lse,
-        return_lse=return_lse,
-        enable_pdl=enable_pdl,
-        causal=causal,
-    )
+    refuse_options("trtllm_batch_context_with_kv_cache", others)
+    batch = block_tables[:batch_size], seq_lens[:batch_size], cum_seq_lens_q[: batch_size + 1]
+    return attention.paged(
+        query, *keys_and_values(kv_cache), *batch, causal=causal, kv_layout=kv_layout,
+        sm_scale=bmm1_scale, v_scale=bmm2_scale, window_left=window_left, sinks=sinks, o_data_type=out_dtype, out=out,
+        lse=lse, return_lse=return_lse, enable_pdl=enable_pdl,
+    )  # fmt: skip

@@ -1,5 +1,7 @@
 """What engines use of FlashInfer's wrappers beyond `plan` and `run`: private state, and the older methods."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,9 +26,21 @@ def _changed(options: dict[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name, default in _FORWARDED.items() if given.get(name, default) != default}
 
 
+def remembering(plan: Callable[..., None]) -> Callable[..., None]:
+    """A wrapper's `plan`, which also keeps its arguments for `forward`."""
+
+    @functools.wraps(plan)
+    def remember(self: "EngineFacing", /, *args: Any, **options: Any) -> None:
+        plan(self, *args, **options)
+        self._planning = args, options
+
+    return remember
+
+
 class EngineFacing(Wrapper):
     """Goes before one of ferrule's wrappers among the bases."""
 
+    plan: Callable[..., None]
     _planning: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # the latest plan's arguments
     _int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")  # Engines share it. ferrule needs none.
 
@@ -42,12 +56,6 @@ class EngineFacing(Wrapper):
     _sm_scale = property(lambda self: self._planned().problem.sm_scale)
     _logits_soft_cap = property(lambda self: self._planned().problem.cap)
     _causal = property(lambda self: self._planned().problem.mask == "causal")
-
-    def plan(self, *args: Any, **options: Any) -> None:
-        super().plan(*args, **options)  # type: ignore[misc]
-        self._planning = args, options
-
-    begin_forward = plan
 
     def forward(self, *tensors: Any, sm_scale: float | None = None, **options: Any) -> Any:
         """`run`, with options that replace the plan's. If they differ from the plan's, it plans again."""
