@@ -83,7 +83,7 @@ def start(library: str, folder: str, **options: object):
 
 
 def probe(llm) -> torch.Tensor:
-    """The logits of each step for fixed sequences. Each sampled token is checked, and then replaced by the fixed one."""
+    """The logits of each step for fixed sequences. Each sampled token is checked, then replaced by the fixed one."""
     from minisgl.core import SamplingParams
 
     engine, found = llm.engine, []
@@ -99,7 +99,7 @@ def probe(llm) -> torch.Tensor:
             drawn = sample(logits, options)
             if not ((logits > logits.gather(1, drawn[:, None].long())).sum(1) < _TOP_K).all():
                 raise AssertionError(f"A sampled token is not among the {_TOP_K} likeliest.")
-            seen.update(zip(places, logits.float().cpu(), strict=True))
+            seen.update(zip(places, logits.to("cpu", torch.float32, copy=True), strict=True))
             return drawn.new_tensor([sequences[uid][length] for uid, length in places])
 
         options = {"temperature": 0.8, "top_k": _TOP_K, "top_p": 0.9, "ignore_eos": True, "max_tokens": _DECODED}
