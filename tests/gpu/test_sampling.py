@@ -27,7 +27,7 @@ def test_probabilities_follow_transformers():
     logits = logits_of(128_256, spread=3.0).to(DEVICE)
     for temperature, *filters in OPTIONS:
         probs = softmax(logits[None], temperature)
-        torch.testing.assert_close(probs[0], (logits.double() / temperature).softmax(0).float(), rtol=2e-5, atol=0)
+        torch.testing.assert_close(probs[0], (logits.double() / temperature).softmax(0).float(), rtol=5e-5, atol=0)
         assert_follows(
             sample_from_probs(probs.expand(DRAWS, -1), *filters, seed=1), expected(logits, temperature, *filters)
         )

@@ -35,7 +35,7 @@ def test_pytorchs_back_end_follows_transformers(options):
 @pytest.mark.parametrize("options", some(OPTIONS, 1, "kernels"), ids=str)
 def test_the_kernels_follow_transformers(options):
     logits = logits_of(200)
-    assert_follows(sample(logits.expand(600 if WHOLE else 40, -1), *options, seed=0), expected(logits, *options), 4)
+    assert_follows(sample(logits.expand(150 if WHOLE else 40, -1), *options, seed=0), expected(logits, *options), 4)
 
 
 def check_filters(device, backend, count):

@@ -16,6 +16,8 @@ from ferrule.math import philox
 from ferrule.sampling.summaries import load_scores, load_summary, masked_score, mass_of, option_of, scale_of
 
 _INFINITY = tl.constexpr(float("inf"))
+# Of the loop that sums masses. A program reads a long list of groups alone, so it needs many loads in flight.
+_STAGES = tl.constexpr(3)
 
 
 @triton.jit
@@ -112,7 +114,7 @@ def _masses_above(
     """Each group's mass of the tokens above the floor."""
     bound = _score(floor)
     count = _list_groups(source, maxima > bound)
-    for first in range(0, count, BLOCK // GROUP):
+    for first in tl.range(0, count, BLOCK // GROUP, num_stages=_STAGES):
         group, exists, x = _load_listed(source, first, count, PROBS, GROUP, BLOCK)
         tl.store(source[4] + group, tl.sum(tl.where(x > bound, mass_of(x, maximum, scale, PROBS), 0.0), 1), exists)
     tl.debug_barrier()

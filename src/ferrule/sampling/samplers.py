@@ -105,7 +105,7 @@ def _per_row(owner: str, name: str, option: Tensor, scores: Tensor, dtypes: tupl
 def _real(owner: str, name: str, option: Any, scores: Tensor, most: float = 1.0) -> Option:
     if isinstance(option, Tensor):
         return _per_row(owner, name, option, scores, (*FLOATS, torch.float64))
-    if not isinstance(option, (float, numbers.Real)) or not 0 <= option <= most:
+    if not isinstance(option, (float, numbers.Real)) or not 0 <= float(option) <= most:
         raise ArgumentError(f"{owner}: {name} must be a number from 0 to {most:g} or a tensor, not {option!r}.")
     return float(option)
 
