@@ -9,6 +9,7 @@ import ferrule
 from ferrule.attention import kernel_arguments, kernel_configs
 from ferrule.codegen import pdl
 from ferrule.codegen.rows import planner as row_planner
+from ferrule.experts import token_tiles
 from ferrule.gemm import grouped_wgrad, planner, spaces
 from ferrule.hardware import properties
 from ferrule.launch.launcher import Launcher
@@ -20,7 +21,7 @@ KERNELS = [
     *[(kernel_arguments, "merge_splits"), (kernel_configs, "tuned_attend"), (planner, "merge_splits")],
     *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
 ]
-KERNEL_MAKERS = [(kernel_configs, "hopper_kernel"), (spaces, "tuned"), (grouped_wgrad, "tuned")]
+KERNEL_MAKERS = [(kernel_configs, "hopper_kernel"), (spaces, "tuned"), (grouped_wgrad, "tuned"), (token_tiles, "tuned")]
 
 
 class Launch(NamedTuple):

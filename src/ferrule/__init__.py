@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ferrule.bundles.loading import load_bundle
     from ferrule.codegen.pointwise import pointwise
     from ferrule.codegen.reduction import reduction, scan
+    from ferrule.experts.layer import moe
+    from ferrule.experts.router import moe_route
     from ferrule.fusion.fused import fuse
     from ferrule.gemm.function import matmul
     from ferrule.hardware.properties import device
@@ -55,6 +57,8 @@ __all__ = [
     "jit",
     "load_bundle",
     "matmul",
+    "moe",
+    "moe_route",
     "next_power_of_2",
     "patch",
     "pointwise",
@@ -86,6 +90,8 @@ _HOMES = {
     "jit": "kernel.decorators",
     "load_bundle": "bundles.loading",
     "matmul": "gemm.function",
+    "moe": "experts.layer",
+    "moe_route": "experts.router",
     "next_power_of_2": "triton_api.host_math",
     "patch": "kernel.patching",
     "pointwise": "codegen.pointwise",

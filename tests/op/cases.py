@@ -83,6 +83,10 @@ def _round_trip_fp4(x):
     return quant.fp4_dequantize(data, quant.tile_scales(scales), scale)
 
 
+def _moe(x, gate_up, down, logits):
+    return ferrule.moe(x, gate_up, down, *ferrule.moe_route(logits, 2))
+
+
 def _rotated(x, cos, sin, interleave=False):
     """The first `2 * cos.shape[-1]` dims of each head."""
     dims = 2 * cos.shape[-1]
@@ -124,6 +128,7 @@ _OTHERS = {
     "fp8": (lambda x: torch.mul(*(each.float() for each in quant.fp8_quantize(x, per="row"))), [(2, 8)]),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5)[0].float(), [(2, 8)]),
     "sample": (lambda x: x.gather(1, sampling.sample(x, 0.9, 5, 0.9, seed=1)[:, None]) * sampling.softmax(x), [(2, 8)]),
+    "moe": (_moe, [(3, 8), (4, 10, 8), (4, 8, 5), (3, 4)]),
     "decode": (lambda q, cache: _DECODER.run(q, cache, return_lse=True), [(1, 2, 16), _CACHE]),
     "decode, out=": (_decode_into, [(1, 2, 16), _CACHE]),
     "single decode": (attention.single_decode_with_kv_cache, [(2, 16), (3, 1, 16), (3, 1, 16)]),

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ferrule
-from ferrule import attention, ops, quant
+from ferrule import attention, ops, quant, sampling
 from ferrule.gemm.grouped_wgrad import grouped_wgrad
 from ferrule.launch.launcher import Launcher
 from ferrule.ops.table import TABLE
@@ -72,6 +72,7 @@ _SELF_CONTAINED = {
     "fp4": (_fp4, []),
     "fp8": (lambda x: quant.fp8_quantize(x, per="row"), []),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5), []),
+    "sample": (lambda x, seed: (sampling.sample(x, 0.9, 5, seed=seed), sampling.softmax(x)), [torch.tensor(1)]),
     "merge_state": (_kernel_of(attention.merge_state), []),
     "merge_state_in_place": (_kernel_of(attention.merge_state_in_place), []),
     "merge_states": (_kernel_of(attention.merge_states), []),

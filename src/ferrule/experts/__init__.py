@@ -1,0 +1,1 @@
+"""`ferrule.moe` and `ferrule.moe_route`: a mixture-of-experts layer. docs/experts.md describes it."""

@@ -1,0 +1,139 @@
+"""The kernels of a layer of experts: grouping, a grouped GEMM that runs twice, and the weighted sum.
+
+A pair is one token with one of its experts, numbered `token * TOP_K + choice`. `order` lists the pairs expert by
+expert, and `offsets` has where each expert's pairs end, as in any grouped GEMM. The first GEMM gathers the tokens and
+writes its rows in that order. The second scatters its rows back to the pairs.
+
+With PDL, each kernel releases the next only after its own wait. So before it waits, a kernel may read anything but the
+output of the one just before it.
+"""
+
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ferrule.gemm.epilogues import store
+from ferrule.gemm.mainloop import pointer_mainloop
+from ferrule.gemm.tile_scheduler import find_group, swizzle_tile
+from ferrule.kernel.decorators import jit
+
+
+@jit(do_not_specialize=["pairs"])
+def group_pairs(
+    order: tl.tensor, offsets: tl.tensor, ids: tl.tensor, pairs: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """A stable counting sort, with one program for each expert. It needs neither atomics nor zeroed memory."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, pairs, BLOCK):
+        found = tl.load(ids + first + lane, first + lane < pairs, -1)
+        earlier += ((found >= 0) & (found < expert)).to(tl.int32)
+    end = tl.sum(earlier)
+    for first in range(0, pairs, BLOCK):
+        mine = tl.load(ids + first + lane, first + lane < pairs, -1) == expert
+        tl.store(order + end + tl.cumsum(mine.to(tl.int32)) - 1, first + lane, mine)
+        end += tl.sum(mine.to(tl.int32))
+    tl.store(offsets + expert, end)
+
+
+@jit(do_not_specialize=["pairs", "experts"])
+def multiply_experts(
+    out: tl.tensor,
+    a: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    pairs: tl.tensor,
+    experts: tl.tensor,
+    N: tl.tensor,  # the columns of `out`; with a gate, the weights have twice as many rows
+    K: tl.tensor,
+    a_strides: tl.tuple,
+    weight_strides: tl.tuple,
+    bias_strides: tl.tuple,
+    GATE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUP_SLOTS: tl.constexpr,
+    K_MULTIPLE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """The first GEMM has a GATE. Without `order`, each pair is a tile of its own."""
+    GATED: tl.constexpr = GATE is not None
+    WIDTH: tl.constexpr = BN // 2 if GATED else BN
+    if PDL and GATED:
+        gdc_wait()
+        gdc_launch_dependents()
+    tiles_n = tl.cdiv(N, WIDTH)
+    tile_m, tile_n = swizzle_tile(tl.program_id(0), tl.num_programs(0) // tiles_n, tiles_n)
+    if order is None:
+        expert, start, end = tl.load(ids + tile_m), tile_m, tile_m + 1
+    else:
+        expert, start, end = find_group(offsets, experts, pairs, tile_m, BM, GROUP_SLOTS)
+    has_work = (start < end) & (expert >= 0) & (expert < experts)
+    rows = start + tl.arange(0, BM)[:, None]
+    pair = rows if order is None else tl.load(order + rows, has_work & (rows < end), 0)
+    if PDL and not GATED:
+        gdc_wait()
+        gdc_launch_dependents()
+    if not has_work:
+        return
+
+    # A gated tile has WIDTH gate rows of the weights and their up rows: in turns, or else as two halves.
+    within = tl.arange(0, BN)
+    column = tile_n * WIDTH + (within // 2 if GATED and INTERLEAVED else within % WIDTH)
+    line = (tile_n * BN + within if INTERLEAVED or not GATED else column + within // WIDTH * N).to(tl.int64)
+    exists = line < 2 * N if GATED and INTERLEAVED else column < N
+    a_rows = a + (pair // TOP_K if GATED else rows).to(tl.int64) * a_strides[0]
+    b_rows = weights + expert.to(tl.int64) * weight_strides[0] + line[:, None] * weight_strides[1]
+    acc = pointer_mainloop(
+        (a_rows, rows < end, a_strides[1], K),
+        (b_rows, exists[:, None], weight_strides[2], K),
+        tl.zeros((), tl.int32), K, BK, PRECISION, SWAP=BM < 64 and BN >= 64, K_MULTIPLE=K_MULTIPLE,
+    )  # fmt: skip
+    if bias is not None:
+        biases = tl.load(bias + expert.to(tl.int64) * bias_strides[0] + line * bias_strides[1], exists)
+        acc += biases.to(tl.float32)[None, :]
+    if GATED:
+        gate, up = (acc.reshape(BM, WIDTH, 2) if INTERLEAVED else acc.reshape(BM, 2, WIDTH).permute(0, 2, 1)).split()
+        acc = GATE(gate, up)
+    out_rows = tl.where(rows < end, rows if GATED else pair, pairs)
+    store(out, (N, 1), ((), 0, out_rows, tile_n * WIDTH + tl.arange(0, WIDTH)[None, :], pairs, N), acc)
+
+
+@jit(do_not_specialize=["experts"], debug=True)  # Without `debug`, Triton drops assertions.
+def combine_experts(
+    out: tl.tensor,
+    results: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    experts: tl.tensor,
+    N: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Sums each token's weighted results in fp32, in the order of its choices."""
+    tiles = tl.cdiv(N, BLOCK)
+    token, columns = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
+    shares, known = (), True  # type: tl.tuple, tl.tensor
+    for choice in tl.static_range(TOP_K):
+        expert = tl.load(ids + token * TOP_K + choice)
+        is_used = (expert >= 0) & (expert < experts)
+        shares += ((is_used, tl.load(weights + token * TOP_K + choice, is_used, 0.0).to(tl.float32)),)
+        known &= (expert >= -1) & (expert <= experts)
+    tl.device_assert(known, "moe: an expert id is out of range")
+    if PDL:
+        gdc_wait()
+    acc = tl.zeros((BLOCK,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        is_used, weight = shares[choice]
+        acc += weight * tl.load(results + (token * TOP_K + choice) * N + columns, is_used & (columns < N), 0.0)
+    tl.store(out + token * N + columns, acc, columns < N)

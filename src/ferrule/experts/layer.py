@@ -1,0 +1,111 @@
+"""`ferrule.moe`: its checks, and its back end in plain PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ferrule.errors import DimensionError, OperandError
+from ferrule.experts.gates import GATES
+from ferrule.experts.token_tiles import launch_layer
+from ferrule.gemm.reference import exact_dtype
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
+from ferrule.quant.checks import FLOATS, INDICES, check_tensor, chosen
+from ferrule.quant.reference import uses_torch
+from ferrule.torch_api.constants import constant_when_traced
+from ferrule.torch_api.modes import fp32_precision
+
+# Pairs of a token and an expert are numbered in 32 bits, with room for a tile's padding.
+_MOST_PAIRS = 2**30
+
+
+def _linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
+    dtype = exact_dtype()
+    return F.linear(x.to(dtype), weights[expert].to(dtype), None if biases is None else biases[expert].to(dtype))
+
+
+def _in_torch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any) -> None:
+    """Rounds where the kernels do: after the gate, after the second product, and after the sum."""
+    gate_up, down, gate_up_bias, down_bias, activation, interleaved, _ = layer
+    used, terms = ids.unique().tolist(), x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.float32)
+    if used[0] < -1 or used[-1] > len(down):
+        raise DimensionError(f"moe: the expert ids go from {used[0]} to {used[-1]}, but there are {len(down)} experts.")
+    for expert in set(used) - {-1, len(down)}:
+        token, choice = torch.where(ids == expert)
+        both = _linear(x[token], gate_up, gate_up_bias, expert)
+        gated = GATES[activation].in_torch(*((both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)))
+        result = _linear(gated.to(x.dtype), down, down_bias, expert).to(x.dtype)
+        terms[token, choice] = result * weights[token, choice, None].float()
+    out.copy_(terms.sum(1))
+
+
+def _launch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *arguments: Any) -> None:
+    *layer, in_torch = arguments
+    if out.numel() == 0:
+        return
+    if in_torch:
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            _in_torch(out, x, ids, weights, *layer)
+    else:
+        launch_layer(out, x, ids.contiguous(), weights.contiguous(), *layer)
+
+
+_MOE = Handwritten("moe", _launch)
+
+
+@constant_when_traced
+def _allows_tf32() -> bool:
+    return bool(fp32_precision("cuda", "matmul") == "tf32")
+
+
+def _expect(name: str, value: Any, dtypes: Any, shape: tuple[int, ...], axes: str, device: torch.device) -> None:
+    check_tensor("moe", name, value, dtypes, device=device)
+    if value.shape != shape:
+        raise OperandError(f"moe: {name!r} has the shape {list(value.shape)}, but must be {axes} = {list(shape)}.")
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """For each token of x, [tokens, H], the weighted sum of its experts' gated MLPs.
+
+    gate_up, down               [E, 2I, H] and [E, H, I], with any strides. The biases are [E, 2I] and [E, H]
+    expert_ids, expert_weights  [tokens, k], as from `moe_route`. The ids -1 and E mean no expert
+    activation                  "silu", "gelu", "gelu_tanh", or gpt-oss's "clamped_swiglu"
+    interleaved                 gate and up rows alternate. By default the gate's I rows come first
+    backend                     "auto", "triton" or "torch"
+    """
+    check_tensor("moe", "x", x, FLOATS)
+    check_tensor("moe", "down", down, (x.dtype,), device=x.device)
+    check_tensor("moe", "expert_ids", expert_ids, INDICES, device=x.device)
+    if (x.ndim, down.ndim, expert_ids.ndim) != (2, 3, 2) or any(n == 0 for n in (*down.shape, expert_ids.shape[1])):
+        raise OperandError(
+            f"moe: 'x', 'down' and 'expert_ids' have the shapes {list(x.shape)}, {list(down.shape)} and "
+            f"{list(expert_ids.shape)}. They must be [tokens, H], [E, H, I] and [tokens, k], and only tokens may be 0."
+        )
+    (tokens, hidden), (experts, _, intermediate), device = x.shape, down.shape, x.device
+    _expect("down", down, None, (experts, hidden, intermediate), "[E, H, I]", device)
+    _expect("gate_up", gate_up, (x.dtype,), (experts, 2 * intermediate, hidden), "[E, 2I, H]", device)
+    _expect("expert_ids", expert_ids, None, (tokens, expert_ids.shape[1]), "[tokens, k]", device)
+    _expect("expert_weights", expert_weights, FLOATS, (tokens, expert_ids.shape[1]), "[tokens, k]", device)
+    if gate_up_bias is not None:
+        _expect("gate_up_bias", gate_up_bias, FLOATS, (experts, 2 * intermediate), "[E, 2I]", device)
+    if down_bias is not None:
+        _expect("down_bias", down_bias, FLOATS, (experts, hidden), "[E, H]", device)
+    if expert_ids.numel() > _MOST_PAIRS:
+        raise OperandError(f"moe: tokens * k is {expert_ids.numel()}, over the limit of 2**30. Split the tokens.")
+    chosen("moe", "activation", activation, GATES)
+    layer = gate_up, down, gate_up_bias, down_bias, activation, bool(interleaved), _allows_tf32()
+    return _MOE([New(x.shape, x.dtype)], x, expert_ids, expert_weights, *layer, uses_torch("moe", backend, x))[0]

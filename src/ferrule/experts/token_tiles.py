@@ -1,0 +1,128 @@
+"""The launches of a layer of experts, and the race between its token tiles.
+
+The token tile decides how the pairs are grouped and how large both GEMMs' grids are, so no one kernel's tuner can
+choose it. Each tile is a back end of a raced function, and the GEMMs tune the rest of their configs inside it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule.backends.dispatcher import dispatch
+from ferrule.codegen import pdl
+from ferrule.experts.expert_kernels import combine_experts, group_pairs, multiply_experts
+from ferrule.experts.gates import GATES
+from ferrule.gemm import spaces
+from ferrule.gemm.planner import has_tf32, token_tile
+from ferrule.hardware import properties
+from ferrule.kernel.decorators import autotune
+from ferrule.op.recording import is_exporting
+from ferrule.settings import current
+from ferrule.symbolic.symbols import pinned, select
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+# A tile of 1 does no grouping. That saves a launch, but reads an expert's weights again for each of its tokens.
+_TILES, _UNGROUPED, _MOST_UNGROUPED_PAIRS = (1, 16, 32, 64, 128), 1, 32
+# For batch invariance, and for an export, which serves any number of tokens.
+_FIXED_TILE = 64
+_LEAST_BM, _COMBINING_BLOCK = 16, 1024
+# The block and the warps of the grouping kernel, by the tile: tall tiles are chosen for many pairs.
+_GROUPING = {16: (1024, 4), 32: (4096, 8), 64: (8192, 16), 128: (8192, 16)}
+
+
+@functools.cache
+def tuned(family: spaces.TileFamily) -> Any:
+    key = ["pairs", "experts", "N", "K", "weight_strides", "TOP_K", "GROUP_SLOTS"]
+    return autotune(spaces.candidates(family), key, strategy={"pairs": "log"}, policy="race")(multiply_experts)
+
+
+def _grid(meta: dict[str, Any]) -> tuple[int]:
+    """The number of row tiles is an upper bound: each expert in use may end in a tile with one row."""
+    pairs, experts, tile = meta["pairs"], meta["experts"], _UNGROUPED if meta["order"] is None else meta["BM"]
+    tiles_m = (pairs + select(pairs < experts, pairs, experts) * (tile - 1)) // tile
+    return (tiles_m * cdiv(meta["N"], meta["BN"] if meta["GATE"] is None else meta["BN"] // 2),)
+
+
+def launch_with_tile(tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any) -> None:
+    gate_up, down, gate_up_bias, down_bias, activation, interleaved, allows_tf32 = layer
+    (tokens, hidden), (experts, _, intermediate), top_k = x.shape, down.shape, pinned("top-k", ids.shape[1])
+    pairs, here, invariant = tokens * top_k, properties.device(x.device), current().batch_invariant
+    early = {"PDL": False, **pdl.options(x.device)}
+    order = offsets = None
+    slots = 0
+    if tile != _UNGROUPED:
+        order, offsets = (x.new_empty(count, dtype=torch.int32) for count in (pairs, experts))
+        slots, (block, warps) = pinned("the number of experts", next_power_of_2(experts)), _GROUPING[tile]
+        group_pairs[(experts,)](order, offsets, ids, pairs, block, num_warps=warps, **early)
+
+    tf32 = allows_tf32 and has_tf32(here)
+    family = spaces.TileFamily(
+        *(here.architecture, here.shared_memory, (x.dtype,) * 3, max(tile, _LEAST_BM)),
+        descriptors=False,
+        packed=False,
+        grouped=True,
+        exact=x.dtype == torch.float32 and not tf32,
+        invariant=invariant,
+    )
+    activations, results = x.new_empty(pairs, intermediate), x.new_empty(pairs, hidden)
+    for written, a, b, bias, gate in (
+        (activations, x, gate_up, gate_up_bias, GATES[activation].in_kernel),
+        (results, activations, down, down_bias, None),
+    ):
+        N, K = written.shape[1], a.shape[1]
+        multiple = next((step for step in (256, 64) if K % step == 0), 1)
+        tuned(family)[_grid](
+            *(written, a, b, bias, ids, order, offsets, pairs, experts, N, K),
+            *(a.stride(), b.stride(), None if bias is None else bias.stride()),
+            *(gate, interleaved, top_k, slots, multiple, "tf32" if tf32 else "ieee"),
+            BM=family.rows,
+            enable_fp_fusion=not invariant,
+            **early,
+        )
+    combine_experts[(tokens * cdiv(hidden, _COMBINING_BLOCK),)](
+        *(out, results, ids, weights, experts, hidden, top_k, _COMBINING_BLOCK),
+        sanitize_overflow=False,  # `debug` would also check every 32-bit sum and product
+        **early,
+    )
+
+
+def _rank(names: list[str], ids: Tensor, down: Tensor) -> list[str]:
+    """The tiles that may win, the likeliest first."""
+    pairs, experts = ids.numel(), down.shape[0]
+    usual, mean = max(token_tile(pairs, experts), _LEAST_BM), pairs / experts
+    tiles = [usual, *(tile for tile in _TILES[1:] if tile != usual and min(mean, 64) <= tile <= 4 * mean)]
+    if pairs <= _MOST_UNGROUPED_PAIRS:
+        tiles.insert(0 if ids.shape[0] == 1 else 1, _UNGROUPED)
+    return list(map(str, tiles[:1] if ids.is_cpu else tiles))  # interpreter timings mean nothing
+
+
+@dispatch(rank=_rank, race=True, key=["x", "ids", "gate_up", "down"], writes=["out"])
+def experts_layer(
+    out: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+    interleaved: bool,
+    allows_tf32: bool,
+    /,
+) -> None:
+    """`out`, `ids` and `weights` are contiguous. A back end's name is its token tile."""
+
+
+for _tile in _TILES:
+    experts_layer.register(str(_tile))(functools.partial(launch_with_tile, _tile))
+
+
+def launch_layer(*arguments: Any) -> None:
+    """Takes the arguments of `experts_layer`."""
+    if current().batch_invariant or is_exporting():
+        launch_with_tile(_FIXED_TILE, *arguments)
+    else:
+        experts_layer(*arguments)
