@@ -123,7 +123,7 @@ def test_the_kernels_take_the_groups_fields_in_order():
     names = ["score_args", "mask_args", *kernel_groups.Mods._fields]
     for group in ("QueryStrides", "CacheStrides", "OutputLayout", "PlanSizes", "Paging", "HeadShape", "Addressing"):
         names += getattr(kernel_groups, group)._fields
-    assert attend.arg_names[17:-5] == names and attend.arg_names[:-1] == hopper.arg_names
+    assert attend.arg_names[18:-5] == names and attend.arg_names[:-1] == hopper.arg_names
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])

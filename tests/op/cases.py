@@ -61,6 +61,13 @@ _DECODER = attention.BatchDecodeWithPagedKVCacheWrapper(torch.empty(1 << 16, dty
 _DECODER.plan(ints(0, 2), ints(1, 0), ints(3), 2, 1, 16, 4, q_data_type=torch.float32)
 
 
+BLOCK_TABLE = ints(1, 0)[None], ints(7)
+
+
+def paged(q, k, v, block_table, kv_lens, backend="auto"):
+    return attention.paged(q, k, v, block_table, kv_lens, return_lse=True, backend=backend)
+
+
 def _decode_into(q, cache):
     out = torch.empty_like(q)
     _DECODER.run(q, cache, out=out)
@@ -125,6 +132,7 @@ _OTHERS = {
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5)[0].float(), [(2, 8)]),
     "decode": (lambda q, cache: _DECODER.run(q, cache, return_lse=True), [(1, 2, 16), _CACHE]),
     "decode, out=": (_decode_into, [(1, 2, 16), _CACHE]),
+    "paged": (lambda *tensors: paged(*tensors, *BLOCK_TABLE), [(1, 2, 16), *[(2, 4, 1, 16)] * 2]),
     "single decode": (attention.single_decode_with_kv_cache, [(2, 16), (3, 1, 16), (3, 1, 16)]),
     "append": (_append, [(2, 1, 16), (2, 1, 16), _CACHE]),
     "merge_state": (attention.merge_state, _STATE * 2),

@@ -15,7 +15,7 @@ from tests.bundles.cases import planned_wrapper
 from tests.ops.harness import Trial
 from tests.ops.samples import Call
 
-from .cases import OTHERS, Case, case, gated, ints, running, shifted, total
+from .cases import BLOCK_TABLE, OTHERS, Case, case, gated, ints, paged, running, shifted, total
 
 ALL = [*OTHERS, *TABLE]
 
@@ -75,6 +75,7 @@ _SELF_CONTAINED = {
     "merge_state": (_kernel_of(attention.merge_state), []),
     "merge_state_in_place": (_kernel_of(attention.merge_state_in_place), []),
     "merge_states": (_kernel_of(attention.merge_states), []),
+    "paged": (_kernel_of(paged), BLOCK_TABLE),
     "append": (_append, [ints(0, 0), ints(3, 4), ints(1, 0), ints(0, 2), ints(1)]),
     "rope": (_kernel_of(attention.apply_rope_pos_ids), [_POSITIONS]),
     "rope in place": (_kernel_of(attention.apply_rope_pos_ids_inplace, rotary_dim=8), [_POSITIONS]),

@@ -25,6 +25,7 @@ REFUSED = {
     "flip": "flip",
     "linear_cross_entropy": "linear_cross_entropy",
     "append": "append_paged_kv_cache",
+    "paged": "attention.paged",
     "single decode": "single_decode_with_kv_cache",
     "rope from a cache": "apply_rope_with_cos_sin_cache",  # it rotates part of each head, and copies the rest
 }

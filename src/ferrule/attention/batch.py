@@ -1,8 +1,11 @@
-"""The requests of one plan, read to the host and checked."""
+"""The requests of one plan, read to the host and checked.
+
+A plan's time goes to NumPy's overhead for each call, so this and schedule.py make few calls, and prefer the methods
+that are written in C: `argmax` to `max`, and slices to `np.diff`.
+"""
 
 import contextlib
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,31 +16,42 @@ from ferrule.errors import ArgumentError
 
 Ints = NDArray[np.int64]
 MAX_KEYS = MAX_INDEX // 2
+_NOTHING = np.zeros(0, np.int64)
+# More page ids than this are checked where they are. Copying them from the GPU and back would take longer.
+_MOST_FETCHED_IDS = 1 << 14
 
 
-def _nothing() -> Ints:
-    return np.zeros(0, np.int64)
-
-
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     query_starts: Ints  # one more than there are requests
     key_counts: Ints
     first_pages: Ints  # indices into `page_ids`, or each request's first key if ragged
-    page_ids: Ints = field(default_factory=_nothing)
+    page_ids: Any = _NOTHING  # an array or a tensor, which may be the caller's: only the plan's table has a copy
     pages_needed: int = 0  # one more than the last page, or key, that is read
     mask: torch.Tensor | None = None  # packed
-    mask_starts: Ints = field(default_factory=_nothing)
-    prefixes: Ints = field(default_factory=_nothing)
-    item_starts: Ints = field(default_factory=_nothing)  # for each query, the first key past the prefix that it sees
+    mask_starts: Ints = _NOTHING
+    prefixes: Ints = _NOTHING
+    item_starts: Ints = _NOTHING  # for each query, the first key past the prefix that it sees
 
     @property
     def query_counts(self) -> Ints:
-        return np.diff(self.query_starts)
+        return _steps(self.query_starts)
 
     @property
     def queries(self) -> int:
         return int(self.query_starts[-1])
+
+
+def _steps(starts: Ints) -> Ints:
+    return starts[1:] - starts[:-1]
+
+
+def largest(values: Ints) -> int:
+    """0 if there are none."""
+    return int(values[values.argmax()]) if len(values) else 0
+
+
+def _least(values: Ints) -> int:
+    return int(values[values.argmin()]) if len(values) else 0
 
 
 def _reject(name: str, values: Ints, wrong: NDArray[np.bool_], rule: str) -> None:
@@ -46,13 +60,12 @@ def _reject(name: str, values: Ints, wrong: NDArray[np.bool_], rule: str) -> Non
         raise ArgumentError(f"{name}[{place}] is {values[place]}, but {rule}.")
 
 
-def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
-    """A copy, so that the caller may change the original."""
+def _view_ints(name: str, value: Any, count: int | None = None) -> NDArray[Any]:
     values = None
     if isinstance(value, torch.Tensor):
         if value.is_meta:
             raise ArgumentError(f"{name} is on the meta device, and so has no values to read.")
-        values = None if value.is_floating_point() or value.is_complex() else value.cpu().numpy()
+        values = None if value.dtype.is_floating_point or value.dtype.is_complex else value.cpu().numpy()
     elif isinstance(value, list | tuple | np.ndarray):
         with contextlib.suppress(ValueError):  # lists of unequal depth
             values = np.asarray(value)
@@ -63,7 +76,12 @@ def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
         raise ArgumentError(f"{name} must be a vector of integers, not {found}.")
     if count is not None and len(values) != count:
         raise ArgumentError(f"{name} has {len(values)} entries, but there are {count} requests.")
-    return values.astype(np.int64)
+    return values
+
+
+def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
+    """A copy, so that the caller may change the original."""
+    return _view_ints(name, value, count).astype(np.int64)
 
 
 def read_indptr(
@@ -76,8 +94,9 @@ def read_indptr(
     if not len(starts) or (count is not None and len(starts) != count + 1):
         wanted = "at least one" if count is None else f"{count + 1} for {count} requests"
         raise ArgumentError(f"{name} has {len(starts)} entries, but needs {wanted}.")
-    _reject(name, starts, np.diff(starts, prepend=0) < 0, "it must not be negative or less than the entry before")
-    _reject(name, starts, starts > MAX_INDEX, f"the limit is {MAX_INDEX}")
+    if starts[0] < 0 or np.count_nonzero(starts[1:] < starts[:-1]) or starts[-1] > MAX_INDEX:
+        _reject(name, starts, np.diff(starts, prepend=0) < 0, "it must not be negative or less than the entry before")
+        _reject(name, starts, starts > MAX_INDEX, f"the limit is {MAX_INDEX}")
     if from_zero and starts[0]:
         raise ArgumentError(f"{name} must start at 0, not {starts[0]}.")
     return starts
@@ -85,24 +104,45 @@ def read_indptr(
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:
     """For consecutive segments of these lengths: each element's segment, and its index in that segment."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (np.add.accumulate(counts) - counts)[owners]
 
 
 class Tiles:
-    """A batch's tiles of `rows` rows, as arrays with an entry for each tile. Mask mods narrow the KV ranges."""
+    """A batch's tiles of `rows` rows. Each field has an entry for each tile, or is one number for all.
+
+    Mask mods narrow the KV ranges.
+    """
+
+    kv_start: Any = 0
+    unmasked_start: Any = 0
+    prefix: Any = 0
+    gap: Any = 0
 
     def __init__(self, batch: Batch, group: int, rows: int) -> None:
-        if (most := batch.query_counts.max(initial=0)) * group > MAX_INDEX:
+        counts = batch.query_counts
+        if (most := largest(counts)) * group > MAX_INDEX:
             raise ArgumentError(f"A request has {most} queries. With these heads the limit is {MAX_INDEX // group}.")
-        self.request, number = spread(-(-batch.query_counts * group // rows))
-        self.batch, self.first_row, self.first_query = batch, number * rows, batch.query_starts[self.request]
-        self.queries, self.keys = batch.query_counts[self.request], batch.key_counts[self.request]
-        first, last = self.first_row // group, np.minimum((self.first_row + rows - 1) // group, self.queries - 1)
-        self.first_token, self.last_token = self.first_query + first, self.first_query + last
-        self.first_position, self.last_position = first + self.keys - self.queries, last + self.keys - self.queries
-        self.kv_start = self.unmasked_start = self.prefix = self.gap = np.zeros_like(first)
+        self.batch, self.first_query, self.queries, self.keys = batch, batch.query_starts[:-1], counts, batch.key_counts
+        # The first and the last query of each tile, in its request.
+        self._first: Any = 0
+        self._last: Any = most - 1
+        self.first_row: Any = 0
+        if most * group <= rows and 0 < most * len(counts) == batch.queries:  # as in decoding
+            self.request, self.first_page = np.arange(len(counts)), batch.first_pages
+        else:
+            self.request, number = spread((counts * group + (rows - 1)) // rows)
+            self.first_query, self.queries = self.first_query[self.request], counts[self.request]
+            self.keys, self.first_page = self.keys[self.request], batch.first_pages[self.request]
+            self.first_row = number * rows
+            self._first, self._last = self.first_row // group, (self.first_row + (rows - 1)) // group
+            self._last = np.minimum(self._last, self.queries - 1)
         self.kv_end = self.unmasked_end = self.keys
+
+    first_token = property(lambda self: self.first_query + self._first)
+    last_token = property(lambda self: self.first_query + self._last)
+    first_position = property(lambda self: self.keys - self.queries + self._first)
+    last_position = property(lambda self: self.keys - self.queries + self._last)
 
     def narrow(self, **limits: Ints | int) -> None:
         """No row sees a key outside `kv_start:kv_end`, and every row sees `unmasked_start:unmasked_end`."""
@@ -111,28 +151,34 @@ class Tiles:
 
 
 def ragged(query_starts: Ints, starts: Ints) -> Batch:
-    return _within_limits(Batch(query_starts, np.diff(starts), starts[:-1], pages_needed=int(starts[-1])))
+    return _within_limits(Batch(query_starts, _steps(starts), starts[:-1], pages_needed=int(starts[-1])))
 
 
 def _within_limits(batch: Batch) -> Batch:
-    for what, counts in (("keys", batch.key_counts), ("queries", batch.query_counts)):
-        if counts.max(initial=0) > MAX_KEYS:
-            raise ArgumentError(f"Request {counts.argmax()} has {counts.max()} {what}. The limit is {MAX_KEYS}.")
+    if largest(batch.key_counts) > MAX_KEYS or batch.queries > MAX_KEYS:
+        for what, counts in (("keys", batch.key_counts), ("queries", batch.query_counts)):
+            if largest(counts) > MAX_KEYS:
+                raise ArgumentError(f"Request {counts.argmax()} has {counts.max()} {what}. The limit is {MAX_KEYS}.")
     return batch
 
 
 def paged(query_starts: Ints, starts: Ints, key_counts: Ints, indices: Any, name: str, num_pages: Any) -> Batch:
     """`name` is the name of the `indices` argument, for errors."""
-    ids, first, end = read_ints(name, indices), starts[0], starts[-1]
-    if end > len(ids):
+    ids, first, end, stays = indices, int(starts[0]), int(starts[-1]), False
+    if isinstance(ids, torch.Tensor) and ids.is_cuda and ids.ndim == 1:
+        ids = ids[:end] if ids.shape[0] > end else ids
+        stays = end - first > _MOST_FETCHED_IDS and ids.dtype in (torch.int32, torch.int64)
+    ids = ids if stays else _view_ints(name, ids)[:end]
+    if end > ids.shape[0]:
         raise ArgumentError(f"{name} has {len(ids)} entries, but the requests' pages end at {end}.")
     limit = MAX_INDEX if num_pages is None else whole_number("num_pages", num_pages, 0)
-    ids = ids[:end]
-    ids[:first] = 0
-    if end > first and (ids.min() < 0 or ids.max() >= limit):
-        _reject(name, ids, (ids < 0) | (ids >= limit), f"a page id must be from 0 to {limit - 1}")
-    needed = int(ids.max()) + 1 if end > first else 0
-    return _within_limits(Batch(query_starts, key_counts, starts[:-1], ids, needed))
+    used = ids[first:] if first else ids
+    least, most = torch.stack(used.aminmax()).tolist() if stays else (_least(used), largest(used))
+    if end > first and (least < 0 or most >= limit):
+        ids = read_ints(name, ids)
+        wrong = ((ids < 0) | (ids >= limit)) & (np.arange(end) >= first)
+        _reject(name, ids, wrong, f"a page id must be from 0 to {limit - 1}")
+    return _within_limits(Batch(query_starts, key_counts, starts[:-1], ids, most + 1 if end > first else 0))
 
 
 def from_block_table(
@@ -152,20 +198,24 @@ def from_block_table(
         raise ArgumentError(
             f"{owner}block_table[{row}, {entry}] is {ids[row, entry]}, but the cache has {pages} pages."
         )
-    return Batch(np.append(starts, tokens), np.append(keys, 0), first_pages, ids.reshape(-1))
+    return Batch(np.append(starts, tokens), np.append(keys, 0), first_pages, block_table.reshape(-1).long())
 
 
 def lengths_from_last_pages(starts: Ints, name: str, last: Ints, page_size: int) -> Ints:
-    pages = np.diff(starts)
-    wrong = (last > page_size) | (last < (pages > 0))
-    _reject(name, last, wrong, f"a last page holds from 1 to page_size = {page_size} keys")
-    return np.where(pages > 0, (pages - 1) * page_size + last, 0)
+    pages = _steps(starts)
+    lengths = pages * page_size + (last - page_size)
+    if _least(last) < 1 or _least(pages) < 1 or largest(last) > page_size:
+        wrong = (last > page_size) | (last < (pages > 0))
+        _reject(name, last, wrong, f"a last page holds from 1 to page_size = {page_size} keys")
+        return np.maximum(lengths, 0)
+    return lengths
 
 
 def whole_lengths(starts: Ints, name: str, lengths: Any, page_size: int) -> Ints:
-    counts = read_ints(name, lengths, len(starts) - 1)
-    wrong = (counts < 0) | (counts > np.diff(starts) * page_size)
-    _reject(name, counts, wrong, "it must be a number of keys that the request's pages can hold")
+    counts, room = read_ints(name, lengths, len(starts) - 1), _steps(starts) * page_size
+    if _least(counts) < 0 or np.count_nonzero(counts > room):
+        wrong = (counts < 0) | (counts > room)
+        _reject(name, counts, wrong, "it must be a number of keys that the request's pages can hold")
     return counts
 
 
@@ -198,7 +248,7 @@ def with_mask(batch: Batch, custom_mask: Any, packed_custom_mask: Any, device: t
         raise ArgumentError(f"{name} must have {size} elements of {dtype} for these lengths, not {found}.")
     flat = mask.reshape(-1)
     packed = flat.to(device, copy=True) if is_packed else pack_segments(flat, counts, "little")[0].to(device)
-    return replace(batch, mask=packed, mask_starts=starts)
+    return batch._replace(mask=packed, mask_starts=starts)
 
 
 def with_items(
@@ -226,4 +276,4 @@ def with_items(
         longest = read_ints("max_item_len_ptr", max_item_len_ptr, requests)
         short = np.bincount(owners[depths > longest[owners]], minlength=requests) > 0
         _reject("max_item_len_ptr", longest, short, "that request has a longer item")
-    return replace(batch, prefixes=prefixes, item_starts=np.where(inside, np.maximum(positions - depths + 1, 0), 0))
+    return batch._replace(prefixes=prefixes, item_starts=np.where(inside, np.maximum(positions - depths + 1, 0), 0))

@@ -11,7 +11,9 @@ from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op import registry
 from ferrule.op.definition import Definition
+from ferrule.op.recording import is_exporting
 from ferrule.op.sharding import Axes
+from ferrule.symbolic.trace import Inexpressible
 
 
 class Paged(Definition[PagedCall]):
@@ -33,6 +35,8 @@ class Paged(Definition[PagedCall]):
         return (*args, None, None)[: OUT + 1 + Options(*args[OPTIONS]).wants_lse]
 
     def infer(self, values: tuple[Any, ...]) -> PagedCall:
+        if is_exporting():
+            raise Inexpressible(f"{self.name} is not exported. Plan the batch with a wrapper, and export its `run`")
         return check(values)
 
     def aliasable(self, call: PagedCall, output: int) -> Collection[int]:

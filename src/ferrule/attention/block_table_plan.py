@@ -1,7 +1,6 @@
 """The launches of `attention.paged`. They follow from the tensors' sizes alone, so they hold for any lengths."""
 
 import functools
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +13,16 @@ from ferrule.attention.block_table_checks import OPTIONS, OUT, SCALE, VARIANT_AR
 from ferrule.attention.kernel_arguments import Geometry, Launches, Operands
 from ferrule.attention.kernel_groups import Paging
 from ferrule.attention.plan_sizing import NEVER, workspace_bytes
-from ferrule.attention.plan_table import Frame, pages_at
+from ferrule.attention.plan_table import Frame, pages_at, upload_words
 from ferrule.attention.problem import Problem
 from ferrule.attention.tensor_checks import Style
 from ferrule.attention.torch_backend import attend_in_torch
-from ferrule.codegen.lists.address_table import upload
 from ferrule.errors import ArgumentError
 from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.inference import New
-from ferrule.op.recording import is_exporting
 from ferrule.settings import current
 from ferrule.symbolic.symbols import select
-from ferrule.symbolic.trace import Inexpressible
 
 # Up to this many requests, each program of a decoding step finds its own work item, which saves a launch. The smaller
 # block needs no reduction across warps. Larger tiles use wgmma, which ptxas serializes in a kernel with an assertion.
@@ -59,7 +55,7 @@ def _ceil(a: Any, b: int) -> Any:
 
 
 def _typical_rows(problem: Problem, requests: _Requests) -> int:
-    """With `q_indptr`, one request may have nearly all queries. A tile that is too small costs more than a large one."""
+    """With `q_indptr`, one request may have nearly all queries. Too small a tile costs more than too large a one."""
     if requests.q_indptr is None:
         rows = requests.queries * problem.group
     else:
@@ -105,8 +101,7 @@ def _frame(
 
 
 def _write_constants(words: np.ndarray, table: torch.Tensor, start: int) -> None:
-    padded = np.pad(words, (0, len(words) % 2)).view(np.int64)
-    table[start : start + len(words)] = upload(padded, table.device).view(torch.int32)[: len(words)]
+    table[start : start + len(words)] = upload_words(words, table.device)
 
 
 def _add_pass(
@@ -146,14 +141,13 @@ def _add_pass(
         table=table,
         block_table=requests.block_table,
         kv_lens=requests.kv_lens if request_block else None,
+        own_table=table if request_block else None,
     )
     launches = launches._replace(backend=backend, frame=frame, paging=paging, request_block=request_block)
     kernel_arguments.add_launches(plan, operands, launches)
 
 
 def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value]) -> None:
-    if is_exporting():
-        raise Inexpressible("attention.paged checks its pages by device assertions, which a bundle lacks")
     given, problem, device = call.tensors, call.problem, properties.device(call.device)
     values = Inputs(*(None if x is None else value for x, value in zip(given, operands, strict=False)))
     scale, out_scale = problem.sm_scale if call.values[SCALE] is None else operands[SCALE], operands[OPTIONS - 1]
@@ -179,7 +173,7 @@ def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value]) -> None:
         state = [plan.allocate(x.shape, kernel_arguments.strides_of(x), x.dtype, call.device) for x in states]
         whole = _Requests(values.prefix_pages, values.prefix_len, None, 1, tokens, given.prefix_pages.shape[0], 0)
         over_prefix = launches._replace(
-            problem=replace(problem, mask="none"),
+            problem=problem._replace(mask="none"),
             geometry=Geometry(q, None, *call.views, states[0], None),
             lse_strides=(problem.q_heads, 1),
             style=Style(True, pdl=call.style.pdl),
@@ -205,7 +199,9 @@ def _run_in_torch(
         whole = from_block_table(problem, *table, len(q), len(views[0]), "shared_prefix's ")
         prefix = out.new_empty(out.shape, dtype=torch.float32), out.new_empty(out.shape[:2], dtype=torch.float32)
         scales = scale, 1.0, out_scale, kernel_arguments.LOG2_E
-        attend_in_torch(replace(problem, mask="none"), whole, invariant, (q, None, *views, *prefix), scales)
+        attend_in_torch(
+            problem._replace(mask="none"), whole, whole.page_ids, invariant, (q, None, *views, *prefix), scales
+        )
     tensors = q, None, *views, out, lse.T if lse is not None and style.heads_first_lse else lse
     scales = scale, 1.0, out_scale, 1.0 if style.natural_lse else kernel_arguments.LOG2_E
-    attend_in_torch(problem, batch, invariant, tensors, scales, given.sinks, prefix)
+    attend_in_torch(problem, batch, batch.page_ids, invariant, tensors, scales, given.sinks, prefix)

@@ -1,14 +1,15 @@
 """Graph mode: each plan overwrites the same table, so that captured launches follow it."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ferrule.attention.batch import Batch
 from ferrule.attention.plan_sizing import NEVER, Request, lay_out
 from ferrule.attention.plan_table import Frame, table_size, write_table
+from ferrule.attention.problem import Problem
 from ferrule.attention.schedule import Schedule, make_schedule, most_splits, slot_bytes
 from ferrule.errors import ArgumentError
 from ferrule.settings import current
@@ -18,7 +19,7 @@ _MOST_FIXED_PROGRAMS = 16384
 
 
 class _FirstPlan(NamedTuple):
-    options: dict[str, Any]
+    options: tuple[Any, ...]
     frame: Frame
     queries: int
     table: torch.Tensor
@@ -75,7 +76,7 @@ class GraphState:
     ) -> tuple[Request, Frame, torch.Tensor]:
         """Nothing is written unless the whole plan fits. `copied` has the contents of the buffers, by role."""
         problem, batch = request.problem, request.batch
-        if self._first:
+        if self._first and self._first.options != _options(request):
             _require_same(self._first.options, _options(request))
         if batch.mask is not None:
             copied = {**copied, "mask": batch.mask, "mask_starts": batch.mask_starts}
@@ -88,15 +89,14 @@ class GraphState:
             with torch.inference_mode(False):
                 table = torch.zeros(table_size(problem, frame), dtype=torch.int32, device=self._device)
             self._first = _FirstPlan(_options(request), frame, queries, table)
-        table, words = self._first.table, write_table(problem, batch, schedule, frame, self._device)
-        table[: len(words)] = words
+        table = write_table(problem, batch, schedule, frame, self._device, self._first.table)
         with torch.inference_mode():  # The buffers may have been made in it.
             for role, values in copied.items():
                 if (buffer := self._buffers[role][1]) is not None:
-                    source = values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
-                    buffer[: len(values)].copy_(source, non_blocking=True)
+                    source = values if isinstance(values, torch.Tensor) else _as_tensor(values, buffer.dtype)
+                    (buffer if buffer.shape == source.shape else buffer[: len(values)]).copy_(source, non_blocking=True)
         if batch.mask is not None:
-            request = request._replace(batch=replace(batch, mask=self._buffers["mask"][1]))
+            request = request._replace(batch=batch._replace(mask=self._buffers["mask"][1]))
         return request, frame, table
 
     def _check_buffers(self, copied: dict[str, Any]) -> None:
@@ -104,7 +104,7 @@ class GraphState:
             name, buffer = self._buffers[role]
             if buffer is None and role == "mask":
                 raise ArgumentError(f"With use_cuda_graph, a custom mask needs {name} in the constructor.")
-            if buffer is not None and len(values) > len(buffer):
+            if buffer is not None and values.shape[0] > buffer.shape[0]:
                 raise ArgumentError(f"This plan needs {len(values)} entries in {name}, which has {len(buffer)}.")
 
     def _check_fit(self, batch: Batch, schedule: Schedule, frame: Frame, queries: int) -> None:
@@ -120,16 +120,22 @@ class GraphState:
                 raise ArgumentError(f"This plan needs {needed} {what} {limit}.")
 
 
-def _options(request: Request) -> dict[str, Any]:
+def _as_tensor(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    """A copy, since the array may be the caller's pinned memory, which the GPU would read later."""
+    return torch.from_numpy(values.astype(np.int32 if dtype == torch.int32 else np.int64))
+
+
+def _options(request: Request) -> tuple[Any, ...]:
     """Everything but the batch that a frame depends on."""
     problem, _, split, steady_rows = request
-    queries = steady_rows and steady_rows // problem.group
-    return {**vars(problem), "split": split, "q_len_per_req": queries, "batch_invariant": current().batch_invariant}
+    return *problem, split, steady_rows and steady_rows // problem.group, current().batch_invariant
 
 
-def _require_same(first: dict[str, Any], later: dict[str, Any]) -> None:
-    for name, old in first.items():
-        if old != (new := later[name]):
+def _require_same(first: tuple[Any, ...], later: tuple[Any, ...]) -> None:
+    for name, old, new in zip(
+        (*Problem._fields, "split", "q_len_per_req", "batch_invariant"), first, later, strict=True
+    ):
+        if old != new:
             raise ArgumentError(
                 f"With use_cuda_graph only the batch may change between plans, but {name} went from {old} to {new}. "
                 "Use a wrapper for each."

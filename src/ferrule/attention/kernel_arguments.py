@@ -85,6 +85,7 @@ class Operands(NamedTuple):
     prefix_lse: Any = None
     block_table: Any = None
     kv_lens: Any = None
+    own_table: Any = None
 
 
 class Launches(NamedTuple):

@@ -26,7 +26,7 @@ _INTERPRETED_WIDTH = 8
 def typical_rows(problem: Problem, batch: Batch) -> int:
     """The mean rows of a request, weighted by keys so that a long prompt outweighs decoding steps."""
     weights = batch.key_counts + 1
-    return int(np.average(batch.query_counts, weights=weights) * problem.group) if len(weights) else 0
+    return int(batch.query_counts.dot(weights)) * problem.group // max(int(np.add.reduce(weights)), 1)
 
 
 def machine_for(backend: str, problem: Problem, rows: int, device: properties.Properties) -> Machine:

@@ -15,7 +15,7 @@ CacheStrides = namedtuple("CacheStrides", "k_page k_slot k_head v_page v_slot v_
 OutputLayout = namedtuple("OutputLayout", "out_token out_head lse_token lse_head lse_scale stats_at tile_rows")
 # The batch's load class, which only the tuner reads; offsets into the plan's table; the programs and the KV heads.
 PlanSizes = namedtuple("PlanSizes", "load constants_at items_at pages_at programs heads")
-# For a batch that is scheduled on the device. `queries` counts those of each request, or with a `q_indptr` those of all.
+# For a batch that is scheduled on the device. `queries` counts those of each request, or with a `q_indptr` all.
 # A row of the block table has room for `capacity` keys, and the cache has `pages`. A KV split is `share` of the batch's
 # keys long, and at least `shortest`. Splitting adds at most `extras` work items, and takes at most `merges` records.
 Paging = namedtuple("Paging", "requests queries row_stride capacity pages share shortest extras merges_at merges")

@@ -13,7 +13,7 @@ from ferrule.attention.backend_choice import choose
 from ferrule.attention.batch import Batch
 from ferrule.attention.kernel_arguments import Launches, Operands
 from ferrule.attention.plan_sizing import Request, workspace_bytes
-from ferrule.attention.plan_table import Frame
+from ferrule.attention.plan_table import Frame, pages_at
 from ferrule.attention.problem import OWNER
 from ferrule.attention.tensor_checks import Style
 from ferrule.attention.torch_backend import attend_in_torch
@@ -62,9 +62,9 @@ class BatchPlan(Definition[Run]):
         self._too_large = ""  # why Hopper's kernel does not fit the GPU
         self._fewest_pages = math.inf  # of any cache that a launch plan was made for
 
-    def over(self, mask: torch.Tensor | None = None) -> "BatchPlan":
-        """For an export, whose function is passed the mask."""
-        return BatchPlan(self._wrapper, self.request, self.frame, self._asked, (None, mask), self.device, self._graphs)
+    def over(self, table: torch.Tensor, mask: torch.Tensor | None = None) -> "BatchPlan":
+        """For an export, whose function is passed these tensors."""
+        return BatchPlan(self._wrapper, self.request, self.frame, self._asked, (None, mask), table.device, self._graphs)
 
     def serves(self, request: Request) -> bool:
         """Whether the checks that the launch plans have passed hold for a batch with the same frame and queries."""
@@ -152,13 +152,14 @@ class BatchPlan(Definition[Run]):
             raise ArgumentError("enable_pdl is True, but the back end 'torch' has no such launches. Leave it at None.")
         if active():
             raise Inexpressible("attention's back end 'torch' has no kernel. Make the wrapper with backend='triton'")
-        alone, inputs = self.frame.load == kernel_configs.UNTUNED, (*operands[:_TABLE], operands[_SINKS])
-        plan.call(functools.partial(_run_in_torch, self.request, alone, style), *inputs, *operands[_OUT:])
+        run = functools.partial(_run_in_torch, self.request, self.frame, style)
+        plan.call(run, *operands[: _SINKS + 1], *operands[_OUT:])
 
 
-def _run_in_torch(request: Request, alone: bool, style: Style, *operands: Any) -> None:
-    q, q_rest, k, v, scale, rest_scale, out_scale, sinks, out, *results = operands
+def _run_in_torch(request: Request, frame: Frame, style: Style, *operands: Any) -> None:
+    q, q_rest, k, v, scale, rest_scale, out_scale, table, sinks, out, *results = operands
     lse: Any = None if not results else results[0].T if style.heads_first_lse else results[0]
     tensors = q, q_rest, *tensor_checks.cache_views(request.problem, k, v), out, lse
     scales = scale, rest_scale or 1.0, out_scale, 1.0 if style.natural_lse else kernel_arguments.LOG2_E
-    attend_in_torch(request.problem, request.batch, alone, tensors, scales, sinks)
+    page_ids, alone = table[pages_at(request.problem, frame) :], frame.load == kernel_configs.UNTUNED
+    attend_in_torch(request.problem, request.batch, page_ids, alone, tensors, scales, sinks)

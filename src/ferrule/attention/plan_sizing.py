@@ -1,15 +1,16 @@
 """Chooses a plan's back end, schedule and launch sizes."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
 from ferrule.attention import kernel_configs
 from ferrule.attention.backend_choice import choose
-from ferrule.attention.batch import Batch
+from ferrule.attention.batch import Batch, largest
 from ferrule.attention.plan_table import Frame
 from ferrule.attention.problem import MAX_INDEX, Problem, whole_number
-from ferrule.attention.schedule import Schedule, make_schedule, slot_bytes
+from ferrule.attention.schedule import Machine, Schedule, make_schedule, slot_bytes
 from ferrule.hardware import properties
 from ferrule.settings import current
 
@@ -31,25 +32,36 @@ def read_split(fixed_split_size: Any, disable_split_kv: bool, page_size: int) ->
     return min(whole_number("fixed_split_size", fixed_split_size) * max(page_size, 1), NEVER)
 
 
+@functools.lru_cache(maxsize=256)
+def _backend_and_machine(
+    problem: Problem, rows: int, backend: str, device: torch.device, graphs: bool, settings_id: int
+) -> tuple[str, Machine, Any]:
+    """The result holds the settings, so that no others take their id."""
+    found = properties.device(device)
+    name = choose(problem, rows, found, graphs, backend=backend)
+    return name, kernel_configs.machine_for(name, problem, rows, found), current()
+
+
 def lay_out(request: Request, backend: str, device: torch.device, room: float, graphs: bool) -> tuple[Frame, Schedule]:
     """The tightest frame for a batch, with at most `room` bytes of workspace if the split is free."""
     problem, batch, split, steady_rows = request
     invariant = current().batch_invariant
-    typical = kernel_configs.typical_rows(problem, batch) or steady_rows or 0
+    most_rows = max(largest(batch.query_counts), 1) * problem.group
+    is_uniform = most_rows * len(batch.key_counts) == batch.queries * problem.group > 0
+    typical = most_rows if is_uniform else kernel_configs.typical_rows(problem, batch) or steady_rows or 0
     if invariant:  # Nothing that decides a row's arithmetic may depend on the other requests.
         typical = steady_rows or NEVER
-    found = properties.device(device)
-    name = choose(problem, min(typical, 128), found, graphs, backend=backend)
-    machine = kernel_configs.machine_for(name, problem, typical, found)
-    tile_rows = min(machine.rows, max(int(batch.query_counts.max(initial=1)), 1) * problem.group)
+    rows = min(1 << (max(typical, 1) - 1).bit_length(), 128)
+    name, machine, _ = _backend_and_machine(problem, rows, backend, device, graphs, id(current()))
+    tile_rows = min(machine.rows, most_rows)
     if name == "torch" or (invariant and split is None):
         split = max(512, 32 * min(machine.rows, steady_rows)) if steady_rows and name != "torch" else NEVER
     schedule = make_schedule(problem, batch, machine, tile_rows, split, room / slot_bytes(problem, tile_rows))
     programs = len(schedule.records) * problem.kv_heads
     short = not len(schedule.records) or schedule.records[0, 7] - schedule.records[0, 6] <= 256
     load = kernel_configs.UNTUNED if invariant else 0 if short else 1 if programs <= 1.5 * machine.width else 2
-    sizes = len(schedule.records), len(schedule.merges), schedule.slots, len(batch.item_starts), len(batch.page_ids)
-    many_parts = invariant or int(schedule.merges[:, 4].max(initial=0)) > 8
+    sizes = len(schedule.records), len(schedule.merges), schedule.slots, len(batch.item_starts), batch.page_ids.shape[0]
+    many_parts = invariant or largest(schedule.merges[:, 4]) > 8
     return Frame(name, machine, tile_rows, split, *sizes, load, many_parts), schedule
 
 

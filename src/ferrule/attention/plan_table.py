@@ -1,6 +1,6 @@
 """The plan's table, which is the one tensor through which a plan reaches the kernels, and its sections' sizes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +9,15 @@ from ferrule.attention import variants
 from ferrule.attention.batch import Batch
 from ferrule.attention.merge_kernels import MERGE_RECORD
 from ferrule.attention.problem import MAX_INDEX, Problem
-from ferrule.attention.schedule import Machine, Schedule
+from ferrule.attention.schedule import Machine, Schedule, Words
 from ferrule.attention.work_items import RECORD
 from ferrule.codegen.lists.address_table import upload
 from ferrule.errors import ArgumentError
+from ferrule.hardware.runtime import gpu
+
+# The driver queues a copy of this much pageable memory at once. A larger copy may wait for the stream.
+_MOST_PAGEABLE_WORDS = 1 << 14
+_RECORD, _MERGE_RECORD = int(RECORD.value), int(MERGE_RECORD.value)
 
 
 class Frame(NamedTuple):
@@ -32,11 +37,11 @@ class Frame(NamedTuple):
 
     @property
     def merges_at(self) -> int:
-        return self.work_items * int(RECORD.value)
+        return self.work_items * _RECORD
 
     @property
     def items_at(self) -> int:
-        return self.merges_at + self.merges * int(MERGE_RECORD.value)
+        return self.merges_at + self.merges * _MERGE_RECORD
 
     @property
     def constants_at(self) -> int:
@@ -54,18 +59,41 @@ def table_size(problem: Problem, frame: Frame) -> int:
     return size
 
 
-def write_table(problem: Problem, batch: Batch, schedule: Schedule, frame: Frame, device: torch.device) -> torch.Tensor:
-    """The table up to its last page id. Records that the schedule does not fill are zero, and so have no rows."""
-    table_size(problem, frame)
-    first_page = pages_at(problem, frame)
-    words = np.zeros((first_page + len(batch.page_ids) + 2) // 2 * 2, np.int32)
+def write_table(
+    problem: Problem, batch: Batch, schedule: Schedule, frame: Frame, device: torch.device, table: Any = None
+) -> torch.Tensor:
+    """Fills a table up to its last page id. Records that the schedule does not fill are zero, and so have no rows.
+
+    A new table's size is rounded up, since it is part of the key under which a `run` finds its launches.
+    """
+    size, ids = table_size(problem, frame), batch.page_ids
+    first_page, ids_on_host = size - frame.pages - 2, isinstance(ids, np.ndarray)
+    count = first_page + (len(ids) if ids_on_host else 0)
+    is_capturing = device.type == "cuda" and gpu(device.index).is_capturing()
+    if device.type == "cuda" and count > _MOST_PAGEABLE_WORDS and not is_capturing:
+        words = (staged := torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=True)).numpy()
+    else:
+        staged = torch.from_numpy(words := np.empty(count, np.int32))
+    words[schedule.records.size : first_page] = 0
     sections = [
         (0, schedule.records),
         (frame.merges_at, schedule.merges),
         (frame.items_at, batch.item_starts),
         (frame.constants_at, variants.variant_of(problem).constants),
-        (first_page, batch.page_ids),
+        *[(first_page, ids)] * ids_on_host,
     ]
     for start, values in sections:
-        words[start : start + values.size] = values.reshape(-1)
-    return upload(words.view(np.int64), device).view(torch.int32)
+        if values.size:
+            words[start : start + values.size] = values.ravel()
+    if table is None:
+        table = torch.empty(1 << size.bit_length(), dtype=torch.int32, device=device)
+    table[:count].copy_(upload_words(words, device) if is_capturing else staged, non_blocking=True)
+    if not ids_on_host:
+        table[first_page : first_page + ids.shape[0]].copy_(ids)
+    found: torch.Tensor = table
+    return found
+
+
+def upload_words(words: Words, device: torch.device) -> torch.Tensor:
+    """Also under graph capture."""
+    return upload(np.pad(words, (0, len(words) % 2)).view(np.int64), device).view(torch.int32)[: len(words)]

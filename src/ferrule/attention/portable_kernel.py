@@ -3,7 +3,8 @@
 A head's dims come in two parts, FIRST and REST, each padded to a power of two: the halves that RoPE pairs, the latent
 and positional parts of MLA, or 64 and 32 of 96. kernel_groups.py describes the parameters.
 
-A program reads its work item from the table. With `kv_lens`, of at most REQUESTS entries, it finds the item itself.
+A program reads its work item from the table. With `kv_lens`, of at most REQUESTS entries, it finds the item itself,
+and writes the merge records to `own_table`. That is the table again, which the tuner then need not copy for a wrapper.
 """
 
 import triton
@@ -35,7 +36,7 @@ def attend(
     scale: tl.tensor, rest_scale: tl.tensor, out_scale: tl.tensor, out: tl.tensor, lse: tl.tensor,
     partials: tl.tensor, table: tl.tensor, mask: tl.tensor,
     sinks: tl.tensor, prefix_out: tl.tensor, prefix_lse: tl.tensor, block_table: tl.tensor, kv_lens: tl.tensor,
-    score_args: tl.tuple, mask_args: tl.tuple,
+    own_table: tl.tensor, score_args: tl.tuple, mask_args: tl.tuple,
     SCORE_MODS: tl.constexpr, MASK_MODS: tl.constexpr, GAP: tl.constexpr,
     q_token: tl.int64, q_head: tl.int64, rest_token: tl.int64, rest_head: tl.int64,
     k_page: tl.int64, k_slot: tl.int64, k_head: tl.int64,
@@ -60,7 +61,7 @@ def attend(
         work = work_items.read_work_item(table, tl.program_id(0), heads)
     else:
         paging = Paging(requests, queries, row_stride, capacity, pages, share, shortest, extras, merges_at, merges)
-        work = device_schedule.find_work_item(table, kv_lens, paging, heads, mask_args, MODS, GROUP, ROWS, REQUESTS)
+        work = device_schedule.find_work_item(own_table, kv_lens, paging, heads, mask_args, MODS, GROUP, ROWS, REQUESTS)
     page_ids = table + pages_at if block_table is None else block_table
     rows, columns = work_items.describe_rows(tl.arange(0, ROWS), work, GROUP), tl.arange(0, KEYS)
     valid, tokens, q_heads = rows.valid, rows.tokens, rows.q_heads

@@ -1,12 +1,12 @@
 """The options of a plan that do not depend on the batch: heads, dtypes and the variant's options."""
 
+import functools
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.attention.custom_variant import handle_of
+from ferrule.attention.custom_variant import CustomVariant, handle_of
 from ferrule.attention.kernel_groups import HeadShape
 from ferrule.errors import ArgumentError
 from ferrule.op.autograd import is_tracked
@@ -20,8 +20,7 @@ MAX_INDEX = 2**31 - 2**20  # the table has 32-bit words, and a block may reach p
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     q_heads: int
     kv_heads: int
     head_dim: int  # for MLA, the latent dims
@@ -72,6 +71,8 @@ class Problem:
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_INDEX) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     return checks.whole_number(OWNER, name, value, least, most)
 
 
@@ -121,6 +122,14 @@ def read_problem(
     heads: tuple[Any, Any], dims: tuple[Any, Any], page_size: int, layout: str, mask: str, options: dict[str, Any]
 ) -> Problem:
     """Takes the dtypes and the variant's options out of `plan`'s keywords, and refuses whatever is left."""
+    values = *heads, *dims, page_size, layout, mask, *options.values()
+    is_plain = _PLAIN_TYPES.issuperset(map(type, values))
+    return (_known_problem if is_plain else _read_problem)(tuple(options), *values)
+
+
+def _read_problem(names: tuple[str, ...], *values: Any) -> Problem:
+    heads, dims, (page_size, layout, mask) = values[:2], values[2:4], values[4:7]
+    options = dict(zip(names, values[7:], strict=True))
     q_heads, kv_heads = whole_number("num_qo_heads", heads[0], 1, 4096), whole_number("num_kv_heads", heads[1])
     if q_heads % kv_heads:
         raise ArgumentError(f"num_qo_heads ({q_heads}) must be a multiple of num_kv_heads ({kv_heads}).")
@@ -148,6 +157,9 @@ def read_problem(
     refuse_unsupported(**options)
     return problem
 
+
+_known_problem = functools.lru_cache(maxsize=256, typed=True)(_read_problem)
+_PLAIN_TYPES = {int, float, bool, str, type(None), torch.dtype, CustomVariant}
 
 # FlashInfer's options that ferrule lacks, each with the value that leaves it off.
 _IDLE: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """Whether a config of the portable kernel fits a GPU. An estimate shortlists configs, and their binaries decide."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -97,13 +96,13 @@ def usual_arguments(problem: Problem, rows: int, device: Properties) -> Argument
     return aligned(
         dict.fromkeys((parameter.name for parameter in attend.params if not parameter.is_constexpr), 0)
         | dict.fromkeys(("scale", "out_scale", "lse_scale", "share"), 1.0)
-        | dict.fromkeys(("sinks", "prefix_out", "prefix_lse", "block_table", "kv_lens"))
+        | dict.fromkeys(("sinks", "prefix_out", "prefix_lse", "block_table", "kv_lens", "own_table"))
         | dict.fromkeys(("lse", "partials"), MockTensor(torch.float32))
         | {"q": q, "q_rest": q if problem.is_latent else None, "k": cache, "v": cache, "rest_scale": None}
         | {"out": MockTensor(problem.out_dtype), "table": MockTensor(torch.int32)}
         | {"mask": MockTensor(torch.uint8) if problem.mask == "custom" else None}
         | problem.head_shape._asdict()
-        | variants.variant_of(replace(problem, variant="")).kernel_arguments()
+        | variants.variant_of(problem._replace(variant="")).kernel_arguments()
         | {"FP8": short_name(problem.kv_dtype) if as_bytes else "", "WIDE": False, "ALIKE": True}
         | {"REQUESTS": 0, "PDL": pdl, "ROWS": rows, **({"launch_pdl": True} if pdl else {}), **FP_FUSION}
     )

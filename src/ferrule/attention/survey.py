@@ -1,7 +1,5 @@
 """The back ends that typical attention calls would get on a device, for `ferrule doctor`."""
 
-from dataclasses import replace
-
 import torch
 
 from ferrule.attention import appending, merge_ops, rope
@@ -15,7 +13,7 @@ def explain_attention(device: Properties) -> dict[str, Explanation]:
     """For 32 query heads and 8 KV heads of 128 dims, and for MLA with 128 heads."""
     dtype = torch.bfloat16 if "bf16" in device.features else torch.float16
     usual = Problem(32, 8, 128, 128, 16, dtype, dtype, dtype, 1.0, mask="causal")
-    latent = replace(usual, q_heads=128, kv_heads=1, head_dim=512, value_dim=512, positional_dim=64)
+    latent = usual._replace(q_heads=128, kv_heads=1, head_dim=512, value_dim=512, positional_dim=64)
     calls = {"decode": (usual, usual.group), "prefill": (usual, 128), "MLA": (latent, 128)}
     return {name: choose.explain(problem, rows, device, False) for name, (problem, rows) in calls.items()}
 

@@ -98,6 +98,7 @@ def _softmax(scores: torch.Tensor, others: list[torch.Tensor]) -> tuple[torch.Te
 def attend_in_torch(
     problem: Problem,
     batch: Batch,
+    page_ids: torch.Tensor,
     invariant: bool,
     operands: tuple[torch.Tensor, ...],
     scales: tuple[float, float, float, float],
@@ -110,7 +111,6 @@ def attend_in_torch(
     """
     q, q_rest, k, v, out, lse = operands
     scale, rest_scale, out_scale, lse_scale = scales
-    page_ids = torch.from_numpy(batch.page_ids).to(q.device)
     with torch.autocast(q.device.type, enabled=False):
         for requests in _groups(problem, batch, invariant):
             group = _Group(problem, batch, requests, page_ids)

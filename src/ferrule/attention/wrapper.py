@@ -94,7 +94,7 @@ class Wrapper:
     def _over(self, plan_tensors: Sequence[torch.Tensor]) -> "Wrapper":
         """For an export: a copy with the same plan, in these tensors."""
         twin = copy.copy(self)
-        twin._plan, twin._table, twin._graphs = self._planned().over(*plan_tensors[1:]), plan_tensors[0], None
+        twin._plan, twin._table, twin._graphs = self._planned().over(*plan_tensors), plan_tensors[0], None
         return twin
 
     def explain(self) -> Explanation:

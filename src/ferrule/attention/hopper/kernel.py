@@ -19,7 +19,7 @@ def attend_on_hopper(
     scale: tl.tensor, rest_scale: tl.tensor, out_scale: tl.tensor, out: tl.tensor, lse: tl.tensor,
     partials: tl.tensor, table: tl.tensor, mask: tl.tensor,
     sinks: tl.tensor, prefix_out: tl.tensor, prefix_lse: tl.tensor, block_table: tl.tensor, kv_lens: tl.tensor,
-    score_args: tl.tuple, mask_args: tl.tuple,
+    own_table: tl.tensor, score_args: tl.tuple, mask_args: tl.tuple,
     SCORE_MODS: tl.constexpr, MASK_MODS: tl.constexpr, GAP: tl.constexpr,
     q_token: tl.int64, q_head: tl.int64, rest_token: tl.int64, rest_head: tl.int64,
     k_page: tl.int64, k_slot: tl.int64, k_head: tl.int64,
