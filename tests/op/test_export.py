@@ -24,6 +24,7 @@ from .forms import ALL, self_contained, tensors_in
 REFUSED = {
     "flip": "flip",
     "linear_cross_entropy": "linear_cross_entropy",
+    "paged": "attention.paged",
     "single decode": "single_decode_with_kv_cache",
 }
 ALIKE = [name for name in TABLE if (TABLE[name].group in ELEMENTWISE or "_foreach" in name) and name not in REFUSED]
