@@ -63,7 +63,7 @@ class Recorder:
     """A pointer is a symbol that has its tensor's name, and stands for the one element that is being visited."""
 
     def __init__(self, debug: bool) -> None:
-        self._concrete = Builder(debug)
+        self._concrete = Builder(debug, sanitize_overflow=debug)
         self._recorded = 0
         self.stores: dict[str, Handle] = {}
 
