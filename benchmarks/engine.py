@@ -64,25 +64,29 @@ def trial(contender: str, folder: str, kind: str) -> Callable[[], dict]:
 
 
 @contextlib.contextmanager
-def _checkpoint() -> Iterator[tuple[str, torch.Tensor]]:
+def _checkpoint() -> Iterator[tuple[str, engine_cases.Reference]]:
     with tempfile.TemporaryDirectory() as folder:
-        exact = engine_cases.save_model(Path(folder), **MODEL)
+        engine_cases.save_model(Path(folder), **MODEL)
+        reference = engine_cases.Reference(Path(folder))
         torch.cuda.empty_cache()
-        yield folder, exact
+        yield folder, reference
 
 
 def _run(session: Session, kind: str, ours: tuple[str, ...]) -> dict[str, dict]:
     """The checked results of those contenders that worked."""
     contenders, found = (*ours, *["flashinfer"] * bool(flashinfer(session))), {}
-    with _checkpoint() as (folder, exact), isolated.prepared(isolated.Group(trial, contenders, (folder, kind))) as all_:
-        for name, process in all_.items():
+    with (
+        _checkpoint() as (folder, reference),
+        isolated.prepared(isolated.Group(trial, contenders, (folder, kind))) as processes,
+    ):
+        for name, process in processes.items():
             with session.attempt(f"mini-sglang, {name}"):
                 results = process.measure(DEADLINE_S)
-                error = engine_cases.distance(results["logits"], exact)
-                session.note(f"mini-sglang's logits, {name}", f"within {error:.2%} of transformers' in float32")
                 session.say(f"{name} started in {results['start']:.1f} s")
-                if not error < engine_cases.TOLERANCE:
-                    raise AssertionError(f"The logits are off by {error:.3g}")
+                errors = (
+                    f"{reference.check(results['logits']):.2%} from float32's; transformers' {reference.own_error:.2%}"
+                )
+                session.note(f"mini-sglang's logits, {name}", errors)
                 found[name] = results
     if "ferrule" in found and "flashinfer" in found:
         error = engine_cases.distance(found["ferrule"]["logits"], found["flashinfer"]["logits"])

@@ -13,7 +13,6 @@ import torch
 
 DEVICE = "cuda"
 VARIABLE = "MINI_SGLANG"
-TOLERANCE = 0.04  # on a row of logits, relatively: bfloat16 against float32
 _DECODED, _TOP_K = 6, 20
 
 
@@ -36,8 +35,34 @@ def _prompts() -> list[list[list[int]]]:
     return [first, [first[2][:300] + tokens(40), first[3][:129] + tokens(_DECODED + 1), tokens(30)]]
 
 
-def save_model(folder: Path, **sizes: int) -> torch.Tensor:
-    """Writes a checkpoint and a tokenizer. Returns the float32 model's logits for `probe`."""
+def distance(logits: torch.Tensor, others: torch.Tensor) -> float:
+    """That of the worst row, relatively."""
+    return float(((logits - others).norm(dim=1) / others.norm(dim=1)).max())
+
+
+class Reference:
+    """transformers' logits for the sequences of `probe`."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import Qwen3ForCausalLM
+
+        sequences = [torch.tensor([each[:-1]], device=DEVICE) for batch in _prompts() for each in batch]
+        logits = {}
+        for dtype in (torch.float32, torch.bfloat16):
+            model = Qwen3ForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).requires_grad_(False)
+            logits[dtype] = torch.cat([model(each, logits_to_keep=_DECODED).logits[0].cpu() for each in sequences])
+        self._exact = logits[torch.float32]
+        self.own_error = distance(logits[torch.bfloat16], self._exact)
+
+    def check(self, logits: torch.Tensor) -> float:
+        """Rounding errors grow through the layers, so transformers' own in bfloat16 set the limit."""
+        if not (error := distance(logits, self._exact)) <= 1.5 * self.own_error:
+            raise AssertionError(f"The logits are {error:.3g} from float32's, and transformers' {self.own_error:.3g}.")
+        return error
+
+
+def save_model(folder: Path, **sizes: int) -> None:
+    """Writes a checkpoint and a tokenizer."""
     import tokenizers
     import transformers
 
@@ -54,9 +79,6 @@ def save_model(folder: Path, **sizes: int) -> torch.Tensor:
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", chat_template=" ").save_pretrained(
         folder
     )
-    exact = transformers.Qwen3ForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE).requires_grad_(False)
-    sequences = (torch.tensor([each[:-1]], device=DEVICE) for batch in _prompts() for each in batch)
-    return torch.cat([exact(each, logits_to_keep=_DECODED).logits[0].cpu() for each in sequences])
 
 
 def import_engine() -> None:
@@ -110,8 +132,3 @@ def probe(llm) -> torch.Tensor:
             llm.generate([each[:-_DECODED] for each in sequences], SamplingParams(**options))
         found += [seen[uid, len(each) - back] for uid, each in enumerate(sequences) for back in range(_DECODED, 0, -1)]
     return torch.stack(found)
-
-
-def distance(logits: torch.Tensor, others: torch.Tensor) -> float:
-    """That of the worst row."""
-    return float(((logits - others).norm(dim=1) / others.norm(dim=1)).max())

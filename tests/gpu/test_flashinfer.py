@@ -75,6 +75,6 @@ def test_mini_sglang_has_transformers_logits(backend, run_python, tmp_path):
     """With chunked prefill, hits in the prefix cache, padded CUDA graphs and sampling."""
     if not engine_cases.checkout():
         pytest.skip(f"{engine_cases.VARIABLE} is not set")
-    exact = engine_cases.save_model(tmp_path, **SIZES, **HEADS)
+    engine_cases.save_model(tmp_path, **SIZES, **HEADS)
     run_python(ENGINE, tmp_path, backend)
-    assert engine_cases.distance(torch.load(tmp_path / "logits.pt"), exact) < engine_cases.TOLERANCE / 2
+    engine_cases.Reference(tmp_path).check(torch.load(tmp_path / "logits.pt"))
