@@ -70,7 +70,8 @@ def lines_of(label, thing):
 
 def listing():
     lines = []
-    for module in [ferrule, *(getattr(ferrule, name) for name in ferrule._MODULES)]:
+    stand_in = ferrule.compat.flashinfer
+    for module in [ferrule, *(getattr(ferrule, name) for name in ferrule._MODULES), stand_in, *stand_in._MODULES]:
         for name in sorted(module.__all__):
             lines += lines_of(f"{module.__name__}.{name}", getattr(module, name))
         lines.append("")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ferrule import FerruleError, attention
-from ferrule.attention import rope
+from ferrule.attention import rope, rope_append
 from ferrule.attention.rope_scaling import apply_llama31_rope_pos_ids
 from tests.targets import collecting
 
@@ -117,6 +117,14 @@ def test_a_bad_call_leaves_the_caches_alone(backend, change, message):
     with pytest.raises(FerruleError, match=message):
         attention.rope_and_append(**call | change(call), backend=backend)
     assert not call["k_cache"].any() and not call["v_cache"].any()
+
+
+def test_a_warm_rope_and_append_is_not_checked_again(monkeypatch):
+    monkeypatch.setattr(rope_append, "_read", checks := mock.Mock(wraps=rope_append._read))
+    for _ in range(3):
+        checks.reset_mock()
+        rope_cases.rope_and_append("cpu", "triton", rope_cases.Layer(layout="HND"))
+    assert not checks.called
 
 
 def test_on_hopper_the_heads_move_in_whole_vectors():

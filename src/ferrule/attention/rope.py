@@ -167,6 +167,13 @@ def _read_cached(
     return heads[0], heads[1], places, cache.contiguous(), how
 
 
+def can_defer_checks(tensors: Sequence[Any]) -> bool:
+    """Whether the launch is sure to run now. Checks inside it are recorded with it, and cost a warm call nothing."""
+    if is_dynamo_compiling() or not set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
+        return False
+    return not (tensors[0].is_meta or is_tracked(tensors))
+
+
 def _check_and_launch(
     query: Any, key: Any, places: Any, cache: Any, head_size: int, is_neox: bool, backend: str
 ) -> None:
@@ -175,7 +182,6 @@ def _check_and_launch(
     _launch_in_place(q, k, places, cache, how, backend)
 
 
-# Engines make this call in every layer. Its checks are recorded with its launch, so that a warm call skips them.
 _CACHED_IN_PLACE = Handwritten("attention.rope_from_cache_in_place", _check_and_launch)
 
 
@@ -273,8 +279,7 @@ def apply_rope_with_cos_sin_cache_inplace(
     *,
     backend: str = "auto",
 ) -> None:
-    tensors = positions, query, key, cos_sin_cache
-    if is_dynamo_compiling() or set(map(type, tensors)) != {torch.Tensor} or positions.is_meta or is_tracked(tensors):
-        _apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), True, backend)
-    else:
+    if can_defer_checks((positions, query, key, cos_sin_cache)):  # Engines make this call in every layer.
         _CACHED_IN_PLACE((query, key), positions, cos_sin_cache, head_size, bool(is_neox), backend)
+    else:
+        _apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), True, backend)

@@ -12,7 +12,7 @@ from ferrule.attention.backend_choice import by_device
 from ferrule.attention.online_softmax import FP_FUSION
 from ferrule.attention.positions import cached_rows, rotate_heads
 from ferrule.attention.problem import positive, read_layout, whole_number
-from ferrule.attention.rope import cached_dims
+from ferrule.attention.rope import cached_dims, can_defer_checks
 from ferrule.attention.rotary import cached_cos_sin, load_pairs, rotate_by, store_pairs
 from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen import pdl
@@ -147,21 +147,37 @@ def _in_torch(
     out.copy_(prepared(new[0], weights[0]))
 
 
-def _launch(
-    out: Any, k_cache: Any, v_cache: Any, q: Any, k: Any, v: Any, q_weight: Any, k_weight: Any, *rest: Any
-) -> None:
-    *lookups, options, backend = rest
-    _prepare(out, (k_cache, v_cache), (q, k, v), (q_weight, k_weight), tuple(lookups), options, backend=backend)
-
-
-_PREPARE = Handwritten("attention.rope_and_append", _launch, aliasable=lambda output: () if output else (0,))
-
-
 def _read_weight(name: str, weight: Any, q: torch.Tensor) -> torch.Tensor | None:
     if weight is None:
         return None
     tensor_checks.expect(name, tensor_checks.floats(name, weight), q.shape[2:], None, q.device)
     return weight.contiguous()  # type: ignore[no-any-return]
+
+
+def _read(out: Any, k_cache: Any, v_cache: Any, q: Any, k: Any, v: Any, *others: Any) -> tuple[Any, ...]:
+    """Checks the arguments of `_launch`, and gives those of `_prepare` that follow `out`."""
+    q_weight, k_weight, positions, cos_sin, slots, (is_neox, kv_layout, eps, k_scale, v_scale) = others
+    tokens, head_dim = tensor_checks.floats("q", q, 3).shape[0], pinned("the head dim", q.shape[2])
+    new = {"k": tensor_checks.floats("k", k, 3), "v": tensor_checks.floats("v", v, 3)}
+    tensor_checks.expect("k", k, (tokens, k.shape[1], head_dim), None, q.device)
+    given = tensor_checks.tensor("k_cache", k_cache, 3, 4), tensor_checks.tensor("v_cache", v_cache, 3, 4)
+    caches = tensor_checks.paged_views(*given, read_layout(kv_layout))
+    scales = appending.checked_scales(new, caches, {"k_scale": k_scale, "v_scale": v_scale})
+    cached_dims(cos_sin, whole_number("The head dim", head_dim, 2, _MAX_HEAD_DIM), q.device)
+    if out is not None:
+        tensor_checks.expect("out", out, q.shape, q.dtype, q.device)
+        tensor_checks.require_dense_heads("out", out)
+    weights = _read_weight("q_weight", q_weight, q), _read_weight("k_weight", k_weight, q)
+    places = tensor_checks.integers("positions", positions, tokens, q.device)
+    lookups = places, cos_sin.contiguous(), tensor_checks.integers("slots", slots, tokens, q.device)
+    return caches, (q, k, v), weights, lookups, (not is_neox, eps, *scales)
+
+
+def _launch(out: Any, k_cache: Any, v_cache: Any, q: Any, k: Any, v: Any, *others: Any) -> None:
+    _prepare(out, *_read(out, k_cache, v_cache, q, k, v, *others[:-1]), backend=others[-1])
+
+
+_PREPARE = Handwritten("attention.rope_and_append", _launch, aliasable=lambda output: () if output else (0,))
 
 
 def rope_and_append(
@@ -189,25 +205,11 @@ def rope_and_append(
     With a weight, each head first gets an RMS norm. Token i goes to `slots[i]`, which is its page times the page size
     plus its place in the page. A negative slot is padding. `out` may be `q`.
     """
-    q, new = (
-        tensor_checks.floats("q", q, 3),
-        {name: tensor_checks.floats(name, x, 3) for name, x in (("k", k), ("v", v))},
-    )
-    tokens, head_dim = q.shape[0], whole_number("The head dim", pinned("the head dim", q.shape[2]), 2, _MAX_HEAD_DIM)
-    tensor_checks.expect("k", k, (tokens, k.shape[1], head_dim), None, q.device)
-    given = tensor_checks.tensor("k_cache", k_cache, 3, 4), tensor_checks.tensor("v_cache", v_cache, 3, 4)
-    caches = tensor_checks.paged_views(*given, read_layout(kv_layout))
-    scales = appending.checked_scales(new, caches, {"k_scale": k_scale, "v_scale": v_scale})
-    cached_dims(cos_sin_cache, head_dim, q.device)
-    if out is not None:
-        tensor_checks.expect("out", out, q.shape, q.dtype, q.device)
-        tensor_checks.require_dense_heads("out", out)
-    arguments = (
-        *(q, k, v, _read_weight("q_weight", q_weight, q), _read_weight("k_weight", k_weight, q)),
-        tensor_checks.integers("positions", positions, tokens, q.device),
-        cos_sin_cache.contiguous(),
-        tensor_checks.integers("slots", slots, tokens, q.device),
-        (not is_neox, positive("eps", eps), *scales),
-    )
-    appending.forget_history(caches)
-    return _PREPARE((New(q.shape, q.dtype) if out is None else out, *caches), *arguments, backend)[0]
+    scales = positive("k_scale", k_scale, 1.0), positive("v_scale", v_scale, 1.0)
+    options = bool(is_neox), kv_layout, positive("eps", eps), *scales
+    arguments = q, k, v, q_weight, k_weight, positions, cos_sin_cache, slots, options
+    optional = [each for each in (q_weight, k_weight, out) if each is not None]
+    if not can_defer_checks((q, k, v, positions, cos_sin_cache, k_cache, v_cache, slots, *optional)):
+        _read(out, k_cache, v_cache, *arguments)
+        appending.forget_history((k_cache, v_cache))
+    return _PREPARE((New(q.shape, q.dtype) if out is None else out, k_cache, v_cache), *arguments, backend)[0]
