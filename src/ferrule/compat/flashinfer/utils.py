@@ -52,9 +52,17 @@ __all__ = [
 ]
 __getattr__ = missing_names(__name__)
 
-PosEncodingMode = enum.Enum("PosEncodingMode", ["NONE", "ROPE_LLAMA", "ALIBI"], start=0)
-MaskMode = enum.Enum("MaskMode", ["NON_CAUSAL", "CAUSAL", "CUSTOM", "MULTIITEMSCORING"], start=0)
-TensorLayout = enum.Enum("TensorLayout", ["NHD", "HND"], start=0)
+
+class PosEncodingMode(enum.Enum):
+    NONE, ROPE_LLAMA, ALIBI = range(3)
+
+
+class MaskMode(enum.Enum):
+    NON_CAUSAL, CAUSAL, CUSTOM, MULTIITEMSCORING = range(4)
+
+
+class TensorLayout(enum.Enum):
+    NHD, HND = range(2)
 
 
 def ceil_div(x: int, y: int) -> Any:
