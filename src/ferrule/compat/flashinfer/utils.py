@@ -150,7 +150,7 @@ def get_shared_bytes_per_block_optin(device: torch.device) -> Any:
     return _nvidia(device).shared_memory
 
 
-def get_gpu_memory_bandwidth(device: torch.device) -> float | None:
+def get_gpu_memory_bandwidth(device: torch.device) -> Any:
     """In GB/s, or None if the driver does not tell."""
     return (peak := _nvidia(device).peak_bandwidth) and peak / 1e9
 
