@@ -109,6 +109,19 @@ def replaying(kind, backend, device, capture, grow=1, dims=16):
         assert not out[len(batch.q) :].any() and (lse[len(batch.q) :] == -math.inf).all()
 
 
+def decoding_fp8(kv_dtype, backend, device="cpu"):
+    """Queries far outside float16's range, and then values at an odd address, which must change no bit."""
+    for size in (2.0**-40, 2.0**40):
+        case = Case("decode", ((1, 150), (1, 3)), (4, 1), (64, 64), 16, dtype=BRAIN, kv_dtype=kv_dtype)
+        batch = Tabled(case.but(sm_scale=0.125 / size), device)
+        batch.q *= size
+        out, lse = batch.attend(backend=backend)
+        batch.require(out, lse)
+    v = batch.tensors[2]
+    batch.tensors[2] = v.new_empty(v.numel() + 1)[1:].view_as(v).copy_(v)
+    assert torch.equal(batch.attend(backend=backend)[0], out)
+
+
 @triton.jit
 def _biased(score, request, head, position, key, biases, step):
     return score * (1 + 0.25 * request) + tl.load(biases + key) * head

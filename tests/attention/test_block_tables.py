@@ -17,7 +17,7 @@ from tests.targets import fits, pretending
 
 from . import block_tables
 from .block_tables import VARIANT, Tabled, check
-from .cases import BRAIN, E4M3, Batch, Case, indptr
+from .cases import BRAIN, E4M3, E5M2, Batch, Case, indptr
 
 MODES = block_tables.modes()
 BACKENDS = ["torch", "triton"]
@@ -52,6 +52,11 @@ def test_the_same_launches_serve_any_lengths(kind, backend):
 @pytest.mark.parametrize("case", [MODES["decode"], MODES["mixed"].but(cap=2.0, positions="ALIBI")], ids=range(2))
 def test_a_variant(case):
     block_tables.with_a_variant(case, "auto")
+
+
+@pytest.mark.parametrize("kv_dtype", [E4M3, E5M2], ids=str)
+def test_decoding_from_an_fp8_cache(kv_dtype):
+    block_tables.decoding_fp8(kv_dtype, "triton")
 
 
 def test_a_state_with_sinks_merges_with_one_without():

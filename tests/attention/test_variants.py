@@ -121,7 +121,16 @@ def test_other_batches_windows_and_caps_share_one_binary(backend):
 def test_the_kernels_take_the_groups_fields_in_order():
     hopper = first_launch(EVERY_MOD, "hopper").kernel.fn
     names = ["score_args", "mask_args", *kernel_groups.Mods._fields]
-    for group in ("QueryStrides", "CacheStrides", "OutputLayout", "PlanSizes", "Paging", "HeadShape", "Addressing"):
+    for group in (
+        "QueryStrides",
+        "CacheStrides",
+        "OutputLayout",
+        "PlanSizes",
+        "Paging",
+        "HeadShape",
+        "Addressing",
+        "Widening",
+    ):
         names += getattr(kernel_groups, group)._fields
     assert attend.arg_names[18:-5] == names and attend.arg_names[:-1] == hopper.arg_names
 

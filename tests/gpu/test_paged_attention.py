@@ -9,7 +9,7 @@ import ferrule
 from ferrule import attention
 from tests.attention import block_tables
 from tests.attention.block_tables import Tabled, check
-from tests.attention.cases import BRAIN, Batch, Case
+from tests.attention.cases import BRAIN, E4M3, E5M2, Batch, Case
 from tests.attention.cases import check as check_wrapper
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
@@ -44,6 +44,11 @@ def test_mixed_batches(backend):
     many = ((2000, 2000), *((each % 3, each * 7 % 500) for each in range(600)))
     for lengths in (MIXED.lengths, ((40, 30_000),), many):
         check(MIXED.but(lengths=lengths), backend, "cuda")
+
+
+@pytest.mark.parametrize("kv_dtype", [E4M3, E5M2], ids=str)
+def test_decoding_from_an_fp8_cache(kv_dtype):
+    block_tables.decoding_fp8(kv_dtype, "auto", "cuda")
 
 
 def test_64_bit_indices():

@@ -12,6 +12,7 @@ from ferrule.attention.merge_kernels import merge_splits
 from ferrule.attention.online_softmax import FP_FUSION, padded
 from ferrule.attention.plan_table import Frame, pages_at
 from ferrule.attention.problem import FP8_DTYPES, Problem
+from ferrule.attention.resources import widening_for
 from ferrule.attention.tensor_checks import Style
 from ferrule.codegen.dtypes import as_bytes, short_name
 from ferrule.errors import ArgumentError
@@ -51,6 +52,7 @@ class Geometry:
         self.out = _strides(out, 2)
         common = math.gcd(*self.queries, *self.cache, *self.out)
         self.unit = next(unit for unit in (max(16 // k.itemsize, 8), 8, 1) if common % unit == 0)
+        self.is_even = self.unit > 1 and k.itemsize == 1 and bool(v.data_ptr() % 2 == 0)
         self.alike = k_strides[:2] == v_strides[:2]
         self.wide = any(x.shape[0] * x.stride(0) + x.shape[1] * x.stride(1) >= 2**31 for x in (k, v))
 
@@ -123,6 +125,7 @@ def add_launches(plan: LaunchPlan, operands: Operands, launches: Launches) -> No
         *paging,
         *problem.head_shape,
         *Addressing(fp8, unit, geometry.wide, geometry.alike),
+        *widening_for(problem, frame.machine.rows, geometry.is_even, device),
         *(request_block, bool(overlap), frame.machine.rows),
     )
     options = {**overlap, **FP_FUSION}

@@ -25,6 +25,8 @@ Mods = namedtuple("Mods", "SCORE_MODS MASK_MODS GAP")
 HeadShape = namedtuple("HeadShape", "GROUP PAGE FIRST REST VALUE LATENT ROPE")
 # FP8 names a format that is read as bytes. WIDE asks for 64-bit offsets. With ALIKE, k and v share their offsets.
 Addressing = namedtuple("Addressing", "FP8 UNIT WIDE ALIKE")
+# For fp8_decode.py: the MMAs run in float16, the values are read in pairs, and the pairs are widened in assembly.
+Widening = namedtuple("Widening", "HALVES PAIRS PTX")
 
 # The arguments of Hopper's warpgroups. `Handover` goes from MLA's first consumer to its second.
 # A warpgroup cannot be passed None, so `sinks` and `prefix` are tuples of their pointers, or empty.

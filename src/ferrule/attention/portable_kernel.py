@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ferrule import math
-from ferrule.attention import device_schedule, online_softmax, work_items
+from ferrule.attention import device_schedule, fp8_decode, online_softmax, work_items
 from ferrule.attention.kernel_groups import UNSPECIALIZED, Mods, Paging
 from ferrule.attention.online_softmax import padded
 from ferrule.attention.rotary import rotate
@@ -49,10 +49,12 @@ def attend(
     GROUP: tl.constexpr, PAGE: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr, VALUE: tl.constexpr,
     LATENT: tl.constexpr, ROPE: tl.constexpr,
     FP8: tl.constexpr, UNIT: tl.constexpr, WIDE: tl.constexpr, ALIKE: tl.constexpr,
+    HALVES: tl.constexpr, PAIRS: tl.constexpr, PTX: tl.constexpr,
     REQUESTS: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     FP8_QUERIES: tl.constexpr = q.dtype.element_ty.primitive_bitwidth == 8
-    dtype: tl.constexpr = out.dtype.element_ty if FP8_QUERIES else q.dtype.element_ty
+    dtype: tl.constexpr = tl.float16 if HALVES else out.dtype.element_ty if FP8_QUERIES else q.dtype.element_ty
+    RESCALED: tl.constexpr = HALVES and q.dtype.element_ty == tl.bfloat16
     MODS: tl.constexpr = Mods(SCORE_MODS, MASK_MODS, GAP)
     if PDL:  # Wait before reading the table: under graph capture, an earlier kernel writes it.
         tl.extra.cuda.gdc_wait()
@@ -71,7 +73,10 @@ def attend(
         return
 
     q_rows = q + (tokens * q_token + q_heads * q_head) * UNIT
-    q_first = _read(q_rows, valid, dtype, FIRST, FP8 if FP8_QUERIES else "")
+    if RESCALED:
+        q_first, q_factors = fp8_decode.scaled_to_float16(_read(q_rows, valid, tl.bfloat16, FIRST, ""))
+    else:
+        q_first = _read(q_rows, valid, dtype, FIRST, FP8 if FP8_QUERIES else "")
     if REST:
         rest_rows = q_rest + (tokens * rest_token + q_heads * rest_head) * UNIT if LATENT else q_rows + FIRST
         q_second = _read(rest_rows, valid, dtype, REST, FP8 if FP8_QUERIES else "")
@@ -90,7 +95,8 @@ def attend(
     context = Context(work, rows, columns, scale * LOG2_E, slopes, score_args, mask_args)
     mask_data = table + items_at if GAP else mask
     row_max, row_sum = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([ROWS, padded(VALUE)], tl.float32)
+    acc = tl.zeros([ROWS, VALUE // 2 if PAIRS else padded(VALUE)], tl.float32)
+    odd_acc = acc
     for start in range(work.kv_start, work.kv_end, KEYS):
         if AHEAD:
             ids = next_ids
@@ -112,12 +118,24 @@ def attend(
             scores = tl.dot(q_first, k_first.T, scores, input_precision="ieee")
         else:
             scores = tl.dot(q_first, k_first.T, input_precision="ieee")
+        if RESCALED:
+            scores *= q_factors[:, None]
         probs, rescale, row_max, row_sum = online_softmax.update(
             scores, row_max, row_sum, start, context, mask_data, MODS
         )
-        values = k_first if LATENT else _read(v + v_offsets, live, dtype, VALUE, FP8)
+        if HALVES:
+            probs *= fp8_decode.PROBS_SCALE
+        if PAIRS:
+            values, odd_values = fp8_decode.read_pairs(v + v_offsets, live, VALUE, PTX)
+            odd_acc = tl.dot(probs.to(dtype), odd_values, odd_acc * rescale[:, None])
+        else:
+            values = k_first if LATENT else _read(v + v_offsets, live, dtype, VALUE, FP8)
         acc = tl.dot(probs.to(dtype), values, acc * rescale[:, None], input_precision="ieee")
 
+    if PAIRS:
+        acc = tl.interleave(acc, odd_acc)
+    if HALVES:
+        acc *= 1 / fp8_decode.PROBS_SCALE
     if prefix_lse is not None:
         places, joins = online_softmax.prefix_rows(context, heads, GROUP)
         prefix_logs = tl.load(prefix_lse + places, joins, float("-inf"))

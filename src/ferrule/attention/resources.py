@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ferrule.attention import variants
+from ferrule.attention.kernel_groups import Widening
 from ferrule.attention.online_softmax import FP_FUSION, padded
 from ferrule.attention.portable_kernel import attend
 from ferrule.attention.problem import FP8_DTYPES, Problem
@@ -88,6 +89,15 @@ def aligned(arguments: Arguments) -> Arguments:
     return arguments | tensors | {"UNIT": max(16 // arguments["k"].dtype.itemsize, 8)}
 
 
+def widening_for(problem: Problem, rows: int, is_even: bool, device: Properties) -> Widening:
+    """`is_even` says whether each head of the values starts at an even address. It changes no result."""
+    in_hardware = converts_fp8(device)
+    is_plain = problem.parts[1] == 0 and problem.mma_dtype.itemsize == 2
+    halves = problem.kv_dtype in FP8_DTYPES and rows <= 32 and is_plain and (in_hardware or device.vendor == "cpu")
+    pairs = halves and is_even and problem.value_dim in (64, 128, 256)
+    return Widening(halves, pairs, pairs and in_hardware)
+
+
 def usual_arguments(problem: Problem, rows: int, device: Properties) -> Arguments:
     """The kernel's arguments for a future run on aligned tensors, with the default options and no user's mods."""
     as_bytes, pdl = problem.kv_dtype in FP8_DTYPES and not converts_fp8(device), "pdl" in device.features
@@ -102,6 +112,7 @@ def usual_arguments(problem: Problem, rows: int, device: Properties) -> Argument
         | {"out": MockTensor(problem.out_dtype), "table": MockTensor(torch.int32)}
         | {"mask": MockTensor(torch.uint8) if problem.mask == "custom" else None}
         | problem.head_shape._asdict()
+        | widening_for(problem, rows, True, device)._asdict()
         | variants.variant_of(problem._replace(variant="")).kernel_arguments()
         | {"FP8": short_name(problem.kv_dtype) if as_bytes else "", "WIDE": False, "ALIKE": True}
         | {"REQUESTS": 0, "PDL": pdl, "ROWS": rows, **({"launch_pdl": True} if pdl else {}), **FP_FUSION}

@@ -32,6 +32,7 @@ def attend_on_hopper(
     GROUP: tl.constexpr, PAGE: tl.constexpr, FIRST: tl.constexpr, REST: tl.constexpr, VALUE: tl.constexpr,
     LATENT: tl.constexpr, ROPE: tl.constexpr,
     FP8: tl.constexpr, UNIT: tl.constexpr, WIDE: tl.constexpr, ALIKE: tl.constexpr,
+    HALVES: tl.constexpr, PAIRS: tl.constexpr, PTX: tl.constexpr,
     REQUESTS: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = q.dtype.element_ty
