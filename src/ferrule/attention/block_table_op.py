@@ -18,6 +18,7 @@ from ferrule.symbolic.trace import Inexpressible
 
 class Paged(Definition[PagedCall]):
     name = NAME
+    shrinks = 1, 2  # the second without Hopper's kernel
 
     def __init__(self) -> None:
         self.handle = registry.register(self.name, self)
@@ -47,7 +48,7 @@ class Paged(Definition[PagedCall]):
         raise OperandError(f"{self.name} takes no DTensor. Pass each rank's part, from .to_local().")
 
     def plan(self, call: PagedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
-        block_table_plan.add_steps(call, plan, operands)
+        block_table_plan.add_steps(call, plan, operands, "its binary does not fit the GPU" * (shrink > 1))
 
 
 PAGED = Paged()

@@ -147,7 +147,8 @@ def _add_pass(
     kernel_arguments.add_launches(plan, operands, launches)
 
 
-def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value]) -> None:
+def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: str) -> None:
+    """`oddity` is a known reason against Hopper's kernel."""
     given, problem, device = call.tensors, call.problem, properties.device(call.device)
     values = Inputs(*(None if x is None else value for x, value in zip(given, operands, strict=False)))
     scale, out_scale = problem.sm_scale if call.values[SCALE] is None else operands[SCALE], operands[OPTIONS - 1]
@@ -163,7 +164,7 @@ def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value]) -> None:
     passed = Operands(q_value, None, values.k_cache, values.v_cache, scale, None, out_scale, out, lse, None, None)
     results = [new if x is None else x for x, new in zip(call.given, call.outputs, strict=True)]
     geometry = Geometry(q, None, *call.views, results[0], None)
-    oddity = kernel_arguments.hopper_oddity((given.q, *call.views), geometry)
+    oddity = oddity or kernel_arguments.hopper_oddity((given.q, *call.views), geometry)
     variant_args = tuple(operands[at] for at in range(VARIANT_ARGS, SCALE) if call.values[at] is not None)
     launches = Launches("", problem, None, geometry, None, call.style, device, variant_args)  # type: ignore[arg-type]
     tokens, (count, width) = q.shape[0], given.block_table.shape

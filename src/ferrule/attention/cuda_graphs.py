@@ -8,7 +8,7 @@ import torch
 
 from ferrule.attention.batch import Batch
 from ferrule.attention.plan_sizing import NEVER, Request, lay_out
-from ferrule.attention.plan_table import Frame, table_size, write_table
+from ferrule.attention.plan_table import Frame, pages_at, table_size, write_table
 from ferrule.attention.problem import Problem
 from ferrule.attention.schedule import Schedule, make_schedule, most_splits, slot_bytes
 from ferrule.errors import ArgumentError
@@ -90,6 +90,8 @@ class GraphState:
                 table = torch.zeros(table_size(problem, frame), dtype=torch.int32, device=self._device)
             self._first = _FirstPlan(_options(request), frame, queries, table)
         table = write_table(problem, batch, schedule, frame, self._device, self._first.table)
+        if isinstance(batch.page_ids, torch.Tensor):  # The caller's may be a part of the buffer.
+            copied = {**copied, "indices": table[pages_at(problem, frame) :][: len(batch.page_ids)]}
         with torch.inference_mode():  # The buffers may have been made in it.
             for role, values in copied.items():
                 if (buffer := self._buffers[role][1]) is not None:

@@ -164,7 +164,7 @@ _PLAIN_TYPES = {int, float, bool, str, type(None), torch.dtype, CustomVariant}
 # FlashInfer's options that ferrule lacks, each with the value that leaves it off.
 _IDLE: dict[str, Any] = {
     **dict.fromkeys(("jit_args", "jit_kwargs", "block_tables", "seq_lens_q", "uniform_q_len", "v_indptr", "o_indptr")),
-    **dict.fromkeys(("max_token_per_sequence", "max_sequence_kv", "sinks", "kv_cache_sf", "o_scale")),
+    **dict.fromkeys(("max_token_per_sequence", "max_sequence_kv", "kv_cache_sf", "o_scale")),
     **dict.fromkeys(("scale_q", "scale_k", "scale_v", "skip_softmax_threshold_scale_factor", "profiler_buffer")),
     **dict.fromkeys(("kv_len", "page_table", "ckv_scale_arr", "bmm1_scale", "bmm2_scale")),
     **dict.fromkeys(("use_fp16_qk_reduction", "use_fp16_softmax", "use_profiler", "use_sinks", "skip_softmax"), False),

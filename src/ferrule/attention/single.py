@@ -29,8 +29,10 @@ def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run
     outputs = [New((*rows, v.shape[2]), read_dtypes(q.dtype, k.dtype, plan.get("o_data_type"))[2])]
     outputs += [New(rows, torch.float32)] * bool(run["return_lse"])
     masks = [plan.pop(name, None) for name in _MASKS]
-    sinks = run.pop("sinks")
-    results = _SINGLE(outputs, q, k, v, *masks, sinks, layout, backend, steady, _as_constants(run), _as_constants(plan))
+    sinks = [each for each in [run.pop("sinks")] if each is not None]
+    results = _SINGLE(
+        outputs, q, k, v, *masks, layout, backend, steady, _as_constants(run), _as_constants(plan), *sinks
+    )
     return tuple(results) if run["return_lse"] else results[0]
 
 
@@ -39,7 +41,8 @@ def _as_constants(options: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
 
 
 def _launch(*values: Any) -> None:
-    *results, q, k, v, mask, packed_mask, sinks, layout, backend, steady, run, plan = values
+    sinks, values = (values[-1], values[:-1]) if isinstance(values[-1], torch.Tensor) else (None, values)
+    *results, q, k, v, mask, packed_mask, layout, backend, steady, run, plan = values
     run = dict(run, sinks=sinks) | dict(zip(("out", "lse"), results, strict=False))
     _plan_and_run(q, k, v, layout, backend, steady, run, dict(plan, custom_mask=mask, packed_custom_mask=packed_mask))
 
