@@ -19,6 +19,7 @@ from tests.codegen.rows.operators import (
     running_total,
     total,
 )
+from tests.ops import vectors
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +44,7 @@ def normal(*shape, dtype=torch.float32):
         ((100, 150_000), (0,), torch.bfloat16),
         ((200_003, 16), (0,), torch.float64),
         ((40, 64, 56, 56), (0, 2, 3), torch.float16),
+        ((40, 24, 49, 49), (0, 2, 3), torch.bfloat16),
     ],
 )
 def test_each_walk_of_a_reduction(shape, dims, dtype):
@@ -148,3 +150,14 @@ def test_norm_backwards(rows, length, dtype):
 
 def test_a_combo_kernel():
     combos.check("cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("length", [256, 40_001, 1_500_000])
+def test_a_vector_is_folded_as_its_elements_would_be(length, dtype):
+    vectors.check_folds(length, dtype, "cuda")
+
+
+@pytest.mark.parametrize("length", [264, 2501, 65_536])
+def test_shared_operands(length):
+    vectors.check_shared_operands(length, "cuda")

@@ -66,7 +66,7 @@ class OverRows(Generated):
     def listing(self, call: GeneratedCall) -> str:
         texts = []
         called: dict[str, None] = {}
-        for spec, programs, constants in self.planned(call).launches:
+        for spec, programs, constants, _ in self.planned(call).launches:
             name, text = render(self.stages, spec)
             given = ", ".join(f"{key}={value}" for key, value in constants.items())
             texts.append(f"# {name} runs {programs} program(s) with {given}.\n{text}")

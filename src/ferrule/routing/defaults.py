@@ -13,4 +13,6 @@ DEFAULT = [
     "neg",
     # In every layout.
     *("masked_fill", "sum", "mean", "amax", "argmax", "cumsum", "softmax", "layer_norm"),
+    # In every case of the suite `reductions`.
+    *("index_add", "index_put", "pad", "topk"),
 ]

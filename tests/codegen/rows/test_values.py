@@ -46,7 +46,7 @@ def kernels(operator, *args):
         ((1, 900), 1, ["split", "merge"]),
         ((90, 12), 0, ["split", "merge"]),
         ((3, 131), 1, ["looped"]),
-        ((2, 515), 1, ["split", "merge"]),
+        ((2, 1027), 1, ["split", "merge"]),
     ],
 )
 def test_each_walk_of_a_reduction(tiny_tiles, shape, dim, names):
@@ -93,13 +93,19 @@ def test_each_walk_of_a_scan(tiny_tiles, shape, dim, name, dtype, reverse):
 @pytest.mark.parametrize("length", [384, 515])
 def test_long_rows_are_mapped_by_later_programs_of_the_same_launch(tiny_tiles, monkeypatch, length):
     monkeypatch.setattr(tiling, "CACHED_BYTES", 1000)
-    monkeypatch.setattr(tiling, "COOPERATIVE_BYTES", 1000)
     x = torch.randn(3, length)
     assert kernels(normed, x, 0.5, None, 1) == ["cooperative"] and kernels(total, x, 1) != ["cooperative"]
     factor = (x.double().square().mean(1) + 0.5).rsqrt()
     expected = x * factor[:, None], factor
     for found, wanted in zip(normed(x, 0.5, dim=1, out0=x), expected, strict=True):
         close(found, wanted)
+
+
+@pytest.mark.parametrize("run", [37, 131])
+def test_a_row_of_unaligned_runs_is_split_at_their_ends(tiny_tiles, run):
+    x = torch.randn(5, 3, run)
+    assert kernels(total, x, (0, 2)) == ["split", "merge"] and "peel(" in total.source(x, dim=(0, 2))
+    check_reductions(x, (0, 2))
 
 
 @pytest.mark.parametrize("seed", range(8))

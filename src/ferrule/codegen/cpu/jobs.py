@@ -141,7 +141,7 @@ class PointwiseJob(CpuJob):
 
 class RowJob(CpuJob):
     def __init__(self, stages: Stages, plan: RowPlan, values: Sequence[Any]) -> None:
-        spec, _, constants = plan.launches[0]
+        spec, _, constants, _ = plan.launches[0]
         self._stages, self._spec, self._along = stages, spec, len(plan.rows.along.sizes)
         self._long_dims = sum(length > 1 for length in plan.lengths)
         used = [stage and stage.named for stage in (stages.map, stages.finalize, stages.then)]

@@ -30,6 +30,15 @@ class Rows(NamedTuple):
     along: Layout
     across: Layout
 
+    def runs(self) -> "Rows":
+        """Each run along the innermost axis as a row of its own. The rows' first runs come first, then their second."""
+        along, across = self
+        strides = (outer + inner[1:] for inner, outer in zip(along.strides, across.strides, strict=True))
+        return Rows(
+            Layout(along.sizes[:1], tuple(each[:1] for each in along.strides)),
+            Layout(across.sizes + along.sizes[1:], tuple(strides)),
+        )
+
 
 def axis_of(name: str, dim: int, rank: int) -> int:
     """Wraps a negative dim. As in PyTorch, a 0-dim tensor accepts 0 and -1."""

@@ -16,7 +16,7 @@ from ferrule.codegen.rows import chain, emit, forms, tiling, tuning
 from ferrule.codegen.rows.axes import RowOptions, Rows, index_strides, rows_of, strides_beside_rows
 from ferrule.codegen.rows.emit import Phase, RowSpec
 from ferrule.codegen.rows.forms import RowForm
-from ferrule.codegen.rows.stages import Stages
+from ferrule.codegen.rows.stages import COUNT, Stages
 from ferrule.codegen.rows.tiling import RowProblem, Tiling
 from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
@@ -33,6 +33,7 @@ class RowLaunch(NamedTuple):
     spec: RowSpec
     programs: int
     constants: dict[str, Any]  # the parameters after the scratch, and the launch options
+    numbers: dict[str, int] | None = None  # if they are not the plan's
 
 
 class RowPlan(NamedTuple):
@@ -128,7 +129,27 @@ class RowPlanner:
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         lengths = tuple(results.shape[dim] for dim in options.dims)
-        return RowPlan(numbers, *self._launches(spec, problem, tile, options.flag), rows, lengths)
+        in_runs = any_order and form.vector == 1 and self._in_runs(spec, problem, rows, itemsizes)
+        return RowPlan(numbers, *(in_runs or self._launches(spec, problem, tile, options.flag)), rows, lengths)
+
+    def _in_runs(
+        self, spec: RowSpec, problem: RowProblem, rows: Rows, itemsizes: Sequence[int]
+    ) -> tuple[tuple[RowLaunch, ...], int] | None:
+        """Splits rows of several unaligned runs, such as a channel's images, into runs, so each can be peeled."""
+        stages = self.stages
+        if spec.form.along_rank == 1 or problem.outer or stages.then or (stages.map and COUNT in stages.map.named):
+            return None
+        if not (tile := tiling.tile_runs(problem, rows.along.sizes[0])):
+            return None
+        runs = rows.runs()
+        form = spec.form._replace(along_rank=1, patterns=forms.patterns_of(runs, known=True))
+        form = forms.with_vectors(
+            runs, form._replace(index_bits=index_bits(runs, tile)), itemsizes, tile, may_peel=True
+        )
+        numbers = forms.numbers_of(runs, form := pinned("the runs' form", form))
+        (parts, merge), words = self._launches(spec._replace(strategy="split"), problem, tile, False)
+        each_run = parts.spec._replace(form=form, numbers=tuple(numbers))
+        return (RowLaunch(each_run, parts.programs, parts.constants | {"parts": 1}, numbers), merge), words
 
     def fallback(self, operands: Sequence[Operand], results: Results, options: RowOptions) -> RowPlan:
         """For any sizes, in an export: no axis is merged, every stride is an argument, and each row takes a loop."""
@@ -169,7 +190,7 @@ class RowPlanner:
         states = len(stages.identity) * tile.parts * problem.rows
         if tile.walk == "cooperative":
             # With a lag of a whole row, a program waits only for earlier ones. The rest makes that wait rare.
-            lag, slots = tile.parts + problem.processors // 2, next_power_of_2(tile.parts)
+            lag, slots = tile.parts + 3 * problem.processors, next_power_of_2(tile.parts)
             words = chain.HEADER_WORDS.value + problem.rows + states
             return (launch("cooperative", tiles * tile.parts + lag, lag=lag, SLOTS=slots),), words
         if tile.walk != "split":
@@ -202,9 +223,9 @@ class RowPlanner:
         if planned.scratch_words:
             counts = planned.launches[0].spec.phase in ("chained", "cooperative")
             scratch = [plan.allocate((planned.scratch_words,), (1,), torch.int64, device, zeroed=counts)]
-        for spec, programs, constants in planned.launches:
+        for spec, programs, constants, numbers in planned.launches:
             kernel, constants = self.kernel(spec), constants | pdl.options(device)
             if patience is not None and not self.stages.is_scan and tuning.is_worth_it(spec, planned.numbers):
                 tile = tuple((name, constants.pop(name)) for name in tuning.tuned_names(spec))
                 kernel = self._tuner(kernel, tile, patience)
-            plan.launch(kernel, (programs,), *arguments, *planned.numbers.values(), *scratch, **constants)
+            plan.launch(kernel, (programs,), *arguments, *(numbers or planned.numbers).values(), *scratch, **constants)

@@ -19,8 +19,8 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # Positions have 32 bits, and those of the padding go up to twice the length and a tile.
 MAX_LENGTH = 2**29
-# The most records that one program sorts. Compile time grows faster than this does.
-TILE = 2048
+# The most records that one program sorts. Where runs are merged anyway, half of that is quicker.
+TILE = 1024
 # A row up to this long is sorted as it is, since grouping takes two more launches.
 UNGROUPED = 1024
 _SMALLEST_GROUP, _LARGEST_GROUP = 4, 256
@@ -67,7 +67,7 @@ class SortPlanner(NamedTuple):
             self.add((best, chosen), key.itemsize, cdiv(length, group), False)
             groups, slots = chosen.tensor, k * group
 
-        block = pinned("the tile's width", min(next_power_of_2(slots), TILE))
+        block = pinned("the tile's width", next_power_of_2(slots) if slots <= TILE else TILE // 2)
         height, tiles = max(_SMALLEST_TILE // block, 1), cdiv(slots, block)
         kept = pinned("the run's length", min(next_power_of_2(k), block))
         narrow = key == torch.int16 and bool(length + tiles * block <= 2**16)
