@@ -179,6 +179,20 @@ def test_a_graph_wrapper_as_engines_set_it_up():
     assert wrapper.resolved_backend == "triton" and "last_page_len" in inspect.signature(wrapper.plan).parameters
 
 
+def test_after_a_capture_page_ids_are_checked_by_an_assertion():
+    buffers = [torch.zeros(size, dtype=torch.int32) for size in (3, 8, 2)]
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(WORKSPACE, "NHD", True, False, *buffers)
+    plan = functools.partial(wrapper.plan, ints(1, 3, 4), last_page_len=PAGING[2], data_type=torch.float32)
+    plan = functools.partial(plan, num_qo_heads=4, num_kv_heads=2, head_dim=16, page_size=4)
+    plan(ints(1, 1, 1, 1))
+    wrapper._graphs.captured_cache = len(K)
+    plan(ints(-7, 2, 0, 3, 99))  # No request has the first or the last.
+    for stray in (-1, len(K)):
+        with pytest.raises(RuntimeError, match="outside the captured cache"):
+            plan(ints(0, 2, stray, 3))
+    torch.testing.assert_close(wrapper.run(q := noise(2, 4, 16), (K, V)), attended(q, [1, 1])[0])
+
+
 def test_the_options_of_forward_replace_the_plans():
     wrapper, q = flashinfer.BatchPrefillWithPagedKVCacheWrapper(WORKSPACE), noise(5, 4, 16)
     wrapper.begin_forward(ints(0, 3, 5), *PAGING, 4, 2, 16, 4, sm_scale=2.0, window_left=1, q_data_type=torch.float32)

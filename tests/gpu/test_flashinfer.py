@@ -5,7 +5,8 @@ import torch
 
 from benchmarks import engine_cases
 from ferrule import attention
-from tests.attention import rope_cases
+from ferrule.compat import flashinfer
+from tests.attention import reference, rope_cases
 from tests.compat import flashinfer_cases
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +55,27 @@ def test_a_captured_append_follows_its_slots():
     slots.fill_(9)
     graph.replay()
     assert torch.equal(caches[:, 2, 1], x.expand(2, 2, 64)) and caches.count_nonzero() == 2 * x.count_nonzero()
+
+
+def test_a_captured_decode_is_planned_without_waiting():
+    cache, q = (
+        flashinfer_cases.noise(*shape, dtype=torch.half, device="cuda") for shape in [(90, 2, 2, 64), (1, 4, 64)]
+    )
+    workspace, *buffers = (torch.zeros(size, dtype=torch.int32, device="cuda") for size in (1 << 20, 2, 90, 1))
+    wrapper = flashinfer.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(workspace, *buffers)
+    ids = torch.arange(89, 9, -1, dtype=torch.int32, device="cuda")
+    wrapper.plan(torch.tensor([0, 1]), ids, torch.tensor([1]), 4, 2, 64, 1)
+    wrapper.run(q, cache)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = wrapper.run(q, cache)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        wrapper.plan(torch.tensor([0, 80]), ids, torch.tensor([1]), 4, 2, 64, 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph.replay()
+    right, _ = reference.attention(q, *cache[ids].unbind(1), 64**-0.5)
+    torch.testing.assert_close(out.double(), right, atol=2e-3, rtol=2e-3)
 
 
 def test_a_slot_past_the_cache_fails_an_assertion(run_python):

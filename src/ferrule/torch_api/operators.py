@@ -11,6 +11,7 @@ has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 DispatchKey = torch._C.DispatchKey
 DispatchKeySet = torch._C.DispatchKeySet
 
+assert_async: Callable[..., Any] = torch._assert_async
 prelu_kernel: Callable[..., Any] = torch.ops.aten._prelu_kernel
 
 

@@ -1,15 +1,21 @@
 """`flashinfer.decode`."""
 
+import functools
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ferrule import attention
 from ferrule.attention import single_decode_with_kv_cache
+from ferrule.attention.tensor_checks import integers
 from ferrule.compat.flashinfer.missing import missing_names, refuse_options
 from ferrule.compat.flashinfer.trtllm import keys_and_values
 from ferrule.compat.flashinfer.wrappers import EngineFacing, remembering
+from ferrule.op.modes import untraced
+from ferrule.torch_api.operators import assert_async
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
@@ -21,8 +27,28 @@ __all__ = [
 __getattr__ = missing_names(__name__)
 
 
+@functools.wraps(attention.BatchDecodeWithPagedKVCacheWrapper.plan)
+@untraced
+def _plan(self: Any, /, indptr: Any, indices: Any, *args: Any, **options: Any) -> None:
+    """Once a capture has shown the cache's size, page ids on the GPU are checked there, by an assertion.
+
+    ferrule's own wrapper reads their range, and that wait would keep an engine from preparing a step during the last.
+    """
+    pages = self._graphs.captured_cache if self._graphs else math.inf
+    if pages == math.inf or not isinstance(indices, Tensor) or indices.device != self.device:
+        attention.BatchDecodeWithPagedKVCacheWrapper.plan(self, indptr, indices, *args, **options)
+        return
+    ids = integers("indices", indices)
+    reading = self._read(indptr, np.zeros(len(ids), np.int8), *args, **options)  # checks all but the ids
+    starts, pages = reading.copied["kv_indptr"], min(pages, options.get("num_pages") or pages)
+    used = ids[starts[0] : starts[-1]]
+    assert_async((used.clamp(0, pages - 1) == used).all(), "a page id in indices is outside the captured cache")
+    batch = reading.request.batch._replace(page_ids=ids[: starts[-1]], pages_needed=pages)
+    self._adopt(reading._replace(request=reading.request._replace(batch=batch)))
+
+
 class BatchDecodeWithPagedKVCacheWrapper(EngineFacing, attention.BatchDecodeWithPagedKVCacheWrapper):
-    plan = begin_forward = remembering(attention.BatchDecodeWithPagedKVCacheWrapper.plan)
+    plan = begin_forward = remembering(_plan)
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
