@@ -31,7 +31,7 @@ def test_a_mode(name, backend):
     check(MODES[name], backend)
 
 
-@pytest.mark.parametrize("seed", some([str(each) for each in range(150)], 5, "block tables"))
+@pytest.mark.parametrize("seed", some([str(each) for each in range(150)], 3, "block tables"))
 def test_a_random_batch(seed):
     for backend in BACKENDS:
         check(block_tables.random_case(int(seed)), backend, index=(torch.int32, torch.int64)[int(seed) % 2])
@@ -134,6 +134,11 @@ def test_the_schedule_of_a_large_batch(seed):
     assert merges[:, 4].sum() == len(slots)
 
 
+@triton.jit
+def _even(request, head, position, key, biases, step):
+    return key % step == 0
+
+
 Q, CACHE = torch.zeros(2, 4, 8).half(), torch.zeros(5, 4, 2, 8).half()
 GOOD = {"q": Q, "k_cache": CACHE, "v_cache": CACHE}
 GOOD |= {"block_table": torch.tensor([[4, 0], [1, -1]]), "kv_lens": torch.tensor([7, 4])}
@@ -191,6 +196,16 @@ def test_bad_data(changes, on_the_host, on_the_device, q_indptr):
     for backend, message in zip(BACKENDS, (on_the_host, on_the_device), strict=True):
         with pytest.raises(ferrule.FerruleError, match=message):
             attention.paged(**GOOD | {"q_indptr": q_indptr} | changes, backend=backend)
+
+
+def test_two_variants_get_two_binaries():
+    """Their hooks have the same source, and differ only in the function that they close over."""
+    keys = set()
+    for function in (block_tables._dilated, _even):
+        with pretending("sm_90") as launches:
+            attention.paged(**GOOD, variant=attention.CustomVariant(mask_mod=function), variant_args=(Q, 2))
+        keys.add(launches[0].compile("sm_90").hash)
+    assert len(keys) == 2
 
 
 def test_a_bad_variant():

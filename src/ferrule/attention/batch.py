@@ -45,7 +45,7 @@ def _steps(starts: Ints) -> Ints:
     return starts[1:] - starts[:-1]
 
 
-def largest(values: Ints) -> int:
+def largest(values: NDArray[Any]) -> int:
     """0 if there are none."""
     return int(values[values.argmax()]) if len(values) else 0
 
@@ -172,7 +172,7 @@ def paged(query_starts: Ints, starts: Ints, key_counts: Ints, indices: Any, name
     if end > ids.shape[0]:
         raise ArgumentError(f"{name} has {len(ids)} entries, but the requests' pages end at {end}.")
     limit = MAX_INDEX if num_pages is None else whole_number("num_pages", num_pages, 0)
-    used = ids[first:] if first else ids
+    used: Any = ids[first:] if first else ids
     least, most = torch.stack(used.aminmax()).tolist() if stays else (_least(used), largest(used))
     if end > first and (least < 0 or most >= limit):
         ids = read_ints(name, ids)
@@ -203,7 +203,7 @@ def from_block_table(
 
 def lengths_from_last_pages(starts: Ints, name: str, last: Ints, page_size: int) -> Ints:
     pages = _steps(starts)
-    lengths = pages * page_size + (last - page_size)
+    lengths: Ints = pages * page_size + (last - page_size)
     if _least(last) < 1 or _least(pages) < 1 or largest(last) > page_size:
         wrong = (last > page_size) | (last < (pages > 0))
         _reject(name, last, wrong, f"a last page holds from 1 to page_size = {page_size} keys")

@@ -12,6 +12,7 @@ from ferrule.attention.batch import from_block_table
 from ferrule.attention.block_table_checks import OPTIONS, OUT, SCALE, VARIANT_ARGS, Inputs, PagedCall
 from ferrule.attention.kernel_arguments import Geometry, Launches, Operands
 from ferrule.attention.kernel_groups import Paging
+from ferrule.attention.online_softmax import FP_FUSION
 from ferrule.attention.plan_sizing import NEVER, workspace_bytes
 from ferrule.attention.plan_table import Frame, pages_at, upload_words
 from ferrule.attention.problem import Problem
@@ -40,6 +41,7 @@ class _Requests(NamedTuple):
     queries: Any  # of each request, or with `q_indptr` of all
     width: Any
     row_stride: Any
+    pages: Any  # of the cache
 
 
 def _least(a: Any, b: Any) -> Any:
@@ -66,38 +68,29 @@ def _typical_rows(problem: Problem, requests: _Requests) -> int:
 def _frame(
     problem: Problem, requests: _Requests, backend: str, machine: schedule.Machine, may_split: bool
 ) -> tuple[Frame, Paging, Any]:
-    """Room for any lengths, and the number of tiles. The section for multi-item scoring has the count of work items."""
+    """A frame with room for any lengths, the kernels' `Paging`, and the number of tiles.
+
+    The table's section for multi-item scoring has one word, in which the schedule counts its work items.
+    """
     rows, capacity = requests.queries * problem.group, requests.width * problem.page_size
     if requests.q_indptr is None:
         tiles, tile_rows = requests.count * _ceil(rows, machine.rows), int(_least(rows, machine.rows))
     else:
         tiles, tile_rows = rows // machine.rows + requests.count + 1, machine.rows
     longest = capacity
-    if problem.window >= 0 and (problem.mask == "causal" or requests.q_indptr is None):
-        longest = _least(
-            capacity, problem.window + _ceil(tile_rows - 1, problem.group) * (problem.mask == "causal") + 1
-        )
+    if problem.window >= 0 and requests.q_indptr is None:
+        longest = _least(capacity, problem.window + 1)
+    elif problem.window >= 0 and problem.mask == "causal":
+        longest = _least(capacity, problem.window + 1 + _ceil(tile_rows - 1, problem.group))
     shortest = schedule.shortest_split(tile_rows) if may_split and not current().batch_invariant else NEVER
     extras = _least(tiles * _most(_ceil(longest, shortest) - 1, 0), schedule.most_splits(problem, machine))
     merges = _least(tiles, extras)
     many_parts = tile_rows <= _MOST_UNSCHEDULED_ROWS or bool(extras > 8 * tiles)
-    # The host never learns the lengths, so a tuning could not tell for which ones its winner holds.
     sizes = tiles + extras, merges, merges + extras, 1, 0
+    # The host never learns the lengths, so a tuning could not tell for which ones its winner holds.
     frame = Frame(backend, machine, tile_rows, None, *sizes, kernel_configs.UNTUNED, many_parts)
-    share = problem.kv_heads / machine.width
-    paging = Paging(
-        requests.count,
-        requests.queries,
-        requests.row_stride,
-        capacity,
-        0,
-        share,
-        shortest,
-        extras,
-        frame.merges_at,
-        merges,
-    )
-    return frame, paging, tiles
+    batch = requests.count, requests.queries, requests.row_stride, capacity, requests.pages
+    return frame, Paging(*batch, problem.kv_heads / machine.width, shortest, extras, frame.merges_at, merges), tiles
 
 
 def _write_constants(words: np.ndarray, table: torch.Tensor, start: int) -> None:
@@ -113,7 +106,6 @@ def _add_pass(
     backend = choose(problem, typical, device, True, oddity, backend=call.backend)
     machine = kernel_configs.machine_for(backend, problem, typical, device)
     frame, paging, tiles = _frame(problem, requests, backend, machine, call.may_split)
-    paging = paging._replace(pages=call.views[0].shape[0])
     table = plan.allocate((pages_at(problem, frame),), (1,), torch.int32, call.device)
     partials = plan.allocate((workspace_bytes(problem, frame) // 4 + 1,), (1,), torch.float32, call.device)
     variant = variants.variant_of(problem)
@@ -133,7 +125,7 @@ def _add_pass(
             (_ceil(tiles, int(device_schedule.OWN_TILES.value)) + requests.count * lanes,),
             *(table, *requests[:3], mods["mask_args"], *paging, tiles, frame.items_at, lanes, mods["MASK_MODS"]),
             *(problem.group, machine.rows, problem.page_size, machine.in_waves, bool(overlap)),
-            **overlap | device_schedule.ASSERTIONS | kernel_arguments.FP_FUSION,
+            **overlap | device_schedule.ASSERTIONS | FP_FUSION,
         )
     operands = operands._replace(
         lse=operands.lse or partials,
@@ -167,12 +159,14 @@ def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: 
     oddity = oddity or kernel_arguments.hopper_oddity((given.q, *call.views), geometry)
     variant_args = tuple(operands[at] for at in range(VARIANT_ARGS, SCALE) if call.values[at] is not None)
     launches = Launches("", problem, None, geometry, None, call.style, device, variant_args)  # type: ignore[arg-type]
-    tokens, (count, width) = q.shape[0], given.block_table.shape
+    tokens, (count, width), pages = q.shape[0], given.block_table.shape, given.k_cache.shape[0]
     if given.prefix_pages is not None:
         # All queries attend to the prefix as one request, so that its keys are read once for each tile of the batch.
         states = New(call.outputs[0].shape, problem.out_dtype), New((tokens, problem.q_heads), torch.float32)
         state = [plan.allocate(x.shape, kernel_arguments.strides_of(x), x.dtype, call.device) for x in states]
-        whole = _Requests(values.prefix_pages, values.prefix_len, None, 1, tokens, given.prefix_pages.shape[0], 0)
+        whole = _Requests(
+            values.prefix_pages, values.prefix_len, None, 1, tokens, given.prefix_pages.shape[0], 0, pages
+        )
         over_prefix = launches._replace(
             problem=problem._replace(mask="none"),
             geometry=Geometry(q, None, *call.views, states[0], None),
@@ -185,7 +179,7 @@ def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: 
         strides = kernel_arguments.strides_of(results[1])
         launches = launches._replace(lse_strides=strides[:: -1 if call.style.heads_first_lse else 1])
     queries, row_stride = 1 if given.q_indptr is None else tokens, select(count > 1, given.block_table.stride(0), 0)
-    requests = _Requests(values.block_table, values.kv_lens, values.q_indptr, count, queries, width, row_stride)
+    requests = _Requests(values.block_table, values.kv_lens, values.q_indptr, count, queries, width, row_stride, pages)
     _add_pass(plan, call, requests, passed._replace(sinks=values.sinks), launches, oddity)
 
 

@@ -21,7 +21,8 @@ CHECKED_PAGES = tl.constexpr(1024)
 _BLOCK = tl.constexpr(256)
 _GRAIN, _SHARES = tl.constexpr(schedule.GRAIN), tl.constexpr(schedule.SHARES[::-1])
 _START_KEYS, _MERGE_KEYS = tl.constexpr(schedule.START_KEYS), tl.constexpr(schedule.MERGE_KEYS)
-# Three counts share a word, so that one reduction sums them all: added work items, split tiles and tiles.
+# Three counts share a word, so that one reduction sums them all: added work items, split tiles and tiles. There are
+# fewer added items than three times a device's processors, and a reduction covers at most 256 tiles.
 _EXTRA_BITS, _SPLIT_BITS = tl.constexpr(12), tl.constexpr(9)
 
 
@@ -75,7 +76,7 @@ def _tile_at(
         first_query = _query_start(q_indptr, request, paging)
         queries = tl.maximum(_query_start(q_indptr, request + 1, paging) - first_query, 0)
         number = tl.maximum(index - (first_query * GROUP // ROWS + request), 0)
-    return _tile(request, first_query, queries, number * ROWS, kv_lens, paging, mask_args, MASK_MODS, GROUP, ROWS)
+    return _tile(request, first_query, queries, number * ROWS, kv_lens, paging, mask_args, MASK_MODS, GROUP, ROWS)  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -170,7 +171,7 @@ def find_work_item(
     write_merge(records + splits * MERGE_RECORD, tile, extras + splits, parts, writes)
     if tl.program_id(0) == 0:
         _clear(records, all_splits, paging.merges, MERGE_RECORD)
-    return _split(tile, part, parts, extras + splits, head)
+    return _split(tile, part, parts, extras + splits, head)  # type: ignore[no-any-return]
 
 
 @triton.jit

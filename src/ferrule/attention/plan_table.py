@@ -75,7 +75,7 @@ def write_table(
     else:
         staged = torch.from_numpy(words := np.empty(count, np.int32))
     words[schedule.records.size : first_page] = 0
-    sections = [
+    sections: list[tuple[int, Any]] = [
         (0, schedule.records),
         (frame.merges_at, schedule.merges),
         (frame.items_at, batch.item_starts),

@@ -57,7 +57,7 @@ class _Group:
 
     def rows_of(self, x: torch.Tensor) -> torch.Tensor:
         """From [request, query, head, dim]."""
-        return x.float().unflatten(2, (self.problem.kv_heads, -1)).permute(0, 2, 3, 1, 4)
+        return torch.unflatten(x.float(), 2, (self.problem.kv_heads, -1)).permute(0, 2, 3, 1, 4)
 
     def rotated(self, x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         problem = self.problem
@@ -100,7 +100,7 @@ def attend_in_torch(
     batch: Batch,
     page_ids: torch.Tensor,
     invariant: bool,
-    operands: tuple[torch.Tensor, ...],
+    operands: tuple[Any, ...],
     scales: tuple[float, float, float, float],
     sinks: torch.Tensor | None = None,
     prefix: tuple[torch.Tensor, torch.Tensor] | None = None,

@@ -229,7 +229,7 @@ class Window(MaskMod):
 
 
 @dataclass
-class UsersMod(ScoreMod, MaskMod):
+class UsersMod(ScoreMod, MaskMod):  # type: ignore[misc]
     """One of a `CustomVariant`. Its arguments come with each call, and it has no PyTorch form."""
 
     function: Any

@@ -32,7 +32,7 @@ def interpret(
             raise Unsupported("a Gluon kernel")
         options = options or {}
         debug = bool(options.get("debug", fn.debug) or knobs.runtime.debug)
-        builder = Builder(debug, debug and options.get("sanitize_overflow", True))
+        builder = Builder(debug, options.get("sanitize_overflow", True))
         builder.set_grid_dim(*grid)
         semantic = Semantic(builder)
         scopes: Scopes = {}

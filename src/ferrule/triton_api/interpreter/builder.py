@@ -24,10 +24,13 @@ from ferrule.triton_api.interpreter.memory import Memory, element_size
 class Builder(InterpreterBuilder):
     """One per launch. Trailing `*hints` are cache policies and memory orders, which vary with Triton's version."""
 
-    def __init__(self, debug: bool, sanitize_overflow: bool) -> None:
+    def __init__(self, debug: bool, sanitize_overflow: bool = True) -> None:
         super().__init__()
         self.options: Any = dataclasses.replace(
-            self.options, debug=debug, sanitize_overflow=sanitize_overflow, supported_fp8_dtypes=formats.FP8_NAMES
+            self.options,
+            debug=debug,
+            sanitize_overflow=debug and sanitize_overflow,
+            supported_fp8_dtypes=formats.FP8_NAMES,
         )
         self.module_map = {portable_libdevice.__name__: cuda_libdevice}
         self.memory = Memory()
