@@ -146,8 +146,8 @@ def test_tuning_need_not_save_the_cache():
 def test_skewed_lengths_are_balanced():
     batch = Batch(Case("decode", ((1, 32768), *[(1, 100)] * 63), heads=(8, 8), dims=(2, 2), page=16))
     with pretending("sm_90"):
-        plan = batch.plan(batch.wrapper())._plan
-    records = plan.tensors[1][: plan.frame.merges_at].view(-1, 16)
+        wrapper = batch.plan(batch.wrapper())
+    records = wrapper.plan_tensors[0][: wrapper._plan.frame.merges_at].view(-1, 16)
     lengths = (records[:, 7] - records[:, 6]).tolist()
     assert sum(lengths) == sum(batch.keys) and lengths == sorted(lengths, reverse=True)
     assert max(lengths) <= sum(lengths) * 8 / (2 * 132) + 64

@@ -45,7 +45,8 @@ def is_promising(arguments: Arguments, config: Config, device: Properties) -> bo
     # Keys that are converted or rotated pass through registers, and then through shared memory again.
     reworked = stored != wide or arguments["ROPE"]
     plain = not reworked and wide == 2 and head <= 128 and arguments["mask"] is None and not arguments["GAP"]
-    if config.maxnreg and (device.vendor != "nvidia" or not plain):
+    built_in = all(isinstance(mod, str) for mod in (*arguments["SCORE_MODS"], *arguments["MASK_MODS"]))
+    if config.maxnreg and (device.vendor != "nvidia" or not plain or not built_in):
         return False
     # Page ids that are not read ahead take one stage of the pipeline.
     buffers = config.num_stages - (rows < 64 or (arguments["PAGE"] > 0 and not config.kwargs["AHEAD"]))
