@@ -3,8 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import statistics
-import time
 from collections.abc import Callable
 from types import ModuleType
 
@@ -17,7 +15,7 @@ from benchmarks.session import Session
 from ferrule import attention
 
 HEADS, DIMS, DTYPE = (32, 8), 128, torch.bfloat16
-STEPS = 40
+STEPS = 16
 # Requests, their keys, the page size and their queries.
 PLANS = {
     "decode 4 x 512": (4, 512, 16, 1),
@@ -56,19 +54,19 @@ def _planner(library: ModuleType, sizes: tuple[int, ...], place: str) -> Callabl
     return lambda step: wrapper.plan(starts, *steps[step], causal=True, q_data_type=DTYPE)
 
 
+def _plan_each_step(plan: Callable[[int], None], _: int) -> None:
+    """A burst of the usual length would take too long."""
+    for step in range(STEPS):
+        plan(step)
+
+
 def _planning(session: Session) -> None:
     libraries = {"ferrule": attention} | ({"flashinfer": peer} if (peer := _flashinfer(session)) else {})
     for name, sizes in PLANS.items():
         for place, where in (("cuda", "GPU"), ("cpu", "host")):
             planners = {who: _planner(library, sizes, place) for who, library in libraries.items()}
-            samples = {who: [] for who in planners}
-            for who, plan in [*planners.items()] * 2:
-                for step in range(STEPS):
-                    torch.cuda.synchronize()
-                    start = time.perf_counter()
-                    plan(step)
-                    samples[who].append((time.perf_counter() - start) * 1e6)
-            times = {who: statistics.median(each) for who, each in samples.items()}
+            bursts = {who: functools.partial(_plan_each_step, plan) for who, plan in planners.items()}
+            times = {who: us * host.CALLS / STEPS for who, us in host.burst_medians(bursts).items()}
             session.row(f"plan, {name}, lengths on the {where}", "us", times.pop("ferrule"), peers=times)
 
 

@@ -1,50 +1,27 @@
-"""Times block-table decoding under other configs, and profiles `plan`."""
+"""Times block-table decoding under other configs."""
 
-import cProfile
-import functools
-import pstats
-
-import torch
+import sys
 
 import ferrule
+from benchmarks import device
 from benchmarks import paged_attention as bench
-from benchmarks.attention_cases import Case
-from ferrule import attention
-from ferrule.attention import kernel_configs
+from benchmarks.attention_cases import Case, Data
+from ferrule.attention import block_table_plan, kernel_configs
+from ferrule.attention.kernel_configs import _config
 
-
-class Printing:
-    peers = False
-
-    def row(self, name, unit, us, **others):
-        print(f"  {name}: {us:.1f}, floor {others['floor']:.1f}", flush=True)
-
-
-def main():
-    for sizes, place in (((4, 512, 16, 1), "cuda"), ((48, 2048, 1, 1), "cpu")):
-        plan, profile = bench._planner(attention, sizes, place), cProfile.Profile()
-        plan(0)
-        profile.runcall(lambda plan=plan: [plan(step % 40) for step in range(1000)])
-        pstats.Stats(profile).strip_dirs().sort_stats("tottime").print_stats(14)
-
-    bench.Data.planned = lambda data, *_, **__: bench._paged(data)
-    bench.device.bytes_per_us()
-    bench.device.ROUNDS = 1
-    bench.device.device_us = functools.partial(bench.device.device_us, milliseconds=8)
-    fp8, usual = torch.float8_e4m3fn, kernel_configs.machine_for
-    trials = [(fp8, 0, 1), (fp8, 0, 2), (fp8, 1, 2), (fp8, 2, 1), (bench.DTYPE, 0, 1.5), (bench.DTYPE, 1, 2)]
-    for at, (dtype, index, factor) in enumerate(trials):
-        wanted = kernel_configs._SMALL[index]
-        print(dtype, wanted, "width times", factor)
-
-        def machine_for(*args, factor=factor):
-            return (found := usual(*args))._replace(width=int(found.width * factor))
-
-        kernel_configs.machine_for = machine_for
-        kernel_configs.tuned_attend = ferrule.autotune([wanted], [])(kernel_configs.attend)
-        with ferrule.settings(verify=bool(at % 2)):
-            for requests, keys in ((4, 512), (1, 32768), (16, 4096), (32, 8192)):
-                bench._device_time(Printing(), f"{requests} x {keys}", Case("decode", (keys,) * requests), dtype)
-
-
-main()
+device.ROUNDS = 1
+block_table_plan._REQUEST_BLOCKS = (256,)
+CONFIGS = [_config(64, 4, 3), _config(64, 2, 2), _config(128, 4, 3), _config(32, 4, 3), _config(64, 4, 2)]
+KERNELS = {
+    f"{each.kwargs['KEYS']}/{each.num_warps}/{each.num_stages}": ferrule.autotune([each], [])(kernel_configs.attend)
+    for each in (CONFIGS[int(at)] for at in sys.argv[1])
+}
+SIZES = [(16, 4096), (64, 4096), (4, 512), (32, 8192), (48, 2048), (100, 1500), (256, 1024), (1, 32768), (24, 3000)]
+for case in [*(Case("decode", (keys,) * count) for count, keys in SIZES), bench.DECODES[list(bench.DECODES)[-1]]]:
+    data, replays = Data(case), {}
+    for name, kernel in KERNELS.items():
+        kernel_configs.tuned_attend = kernel
+        with ferrule.settings(verify=True):
+            replays[name] = bench._replay(bench._paged(data))
+    times = {name: round(us, 1) for name, us in device.device_medians(replays, ()).items()}
+    print(len(case.lengths), case.lengths[0], times, flush=True)

@@ -79,6 +79,24 @@ def _view_ints(name: str, value: Any, count: int | None = None) -> NDArray[Any]:
     return values
 
 
+def fetch_together(device: torch.device, *values: Any) -> list[Any]:
+    """The values, with the short int32 vectors on this GPU as arrays. One copy brings them all, and so waits once."""
+    found = list(values)
+    if device.type == "cpu":
+        return found
+    places = [
+        at
+        for at, x in enumerate(values)
+        if isinstance(x, torch.Tensor) and x.device == device and x.dtype == torch.int32 and x.ndim == 1
+        if x.shape[0] <= _MOST_FETCHED_IDS
+    ]
+    if len(places) > 1:
+        joined, end = torch.cat([values[at] for at in places]).cpu().numpy(), 0
+        for at in places:
+            found[at] = joined[end : (end := end + values[at].shape[0])]
+    return found
+
+
 def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
     """A copy, so that the caller may change the original."""
     return _view_ints(name, value, count).astype(np.int64)

@@ -83,6 +83,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         heads, mask = (num_qo_heads, num_kv_heads), "causal" if queries > 1 else "none"
         page_size = whole_number("page_size", page_size)
         problem = read_problem(heads, (head_dim, None), page_size, self._layout, mask, others)
+        indptr, indices, last_page_len = batches.fetch_together(self.device, indptr, indices, last_page_len)
         starts = batches.read_indptr("indptr", indptr)
         last = batches.read_ints("last_page_len", last_page_len, len(starts) - 1)
         lengths = batches.lengths_from_last_pages(starts, "last_page_len", last, page_size)

@@ -127,6 +127,9 @@ class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
         **options: Any,
     ) -> Reading:
         page_size = whole_number("page_size", page_size)
+        qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len = batches.fetch_together(
+            self.device, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
+        )
         queries = batches.read_indptr("qo_indptr", qo_indptr, from_zero=True)
         starts = batches.read_indptr("paged_kv_indptr", paged_kv_indptr, len(queries) - 1)
         last = batches.read_ints("paged_kv_last_page_len", paged_kv_last_page_len, len(queries) - 1)
