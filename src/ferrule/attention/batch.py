@@ -45,7 +45,7 @@ def _steps(starts: Ints) -> Ints:
     return starts[1:] - starts[:-1]
 
 
-def largest(values: Ints) -> int:
+def largest(values: NDArray[Any]) -> int:
     """0 if there are none."""
     return int(values[values.argmax()]) if len(values) else 0
 
@@ -77,6 +77,24 @@ def _view_ints(name: str, value: Any, count: int | None = None) -> NDArray[Any]:
     if count is not None and len(values) != count:
         raise ArgumentError(f"{name} has {len(values)} entries, but there are {count} requests.")
     return values
+
+
+def fetch_together(device: torch.device, *values: Any) -> list[Any]:
+    """The values, with the short int32 vectors on this GPU as arrays. One copy brings them all, and so waits once."""
+    found = list(values)
+    if device.type == "cpu":
+        return found
+    places = [
+        at
+        for at, x in enumerate(values)
+        if isinstance(x, torch.Tensor) and x.device == device and x.dtype == torch.int32 and x.ndim == 1
+        if x.shape[0] <= _MOST_FETCHED_IDS
+    ]
+    if len(places) > 1:
+        joined, end = torch.cat([values[at] for at in places]).cpu().numpy(), 0
+        for at in places:
+            found[at] = joined[end : (end := end + values[at].shape[0])]
+    return found
 
 
 def read_ints(name: str, value: Any, count: int | None = None) -> Ints:
@@ -172,7 +190,7 @@ def paged(query_starts: Ints, starts: Ints, key_counts: Ints, indices: Any, name
     if end > ids.shape[0]:
         raise ArgumentError(f"{name} has {len(ids)} entries, but the requests' pages end at {end}.")
     limit = MAX_INDEX if num_pages is None else whole_number("num_pages", num_pages, 0)
-    used = ids[first:] if first else ids
+    used: Any = ids[first:] if first else ids
     least, most = torch.stack(used.aminmax()).tolist() if stays else (_least(used), largest(used))
     if end > first and (least < 0 or most >= limit):
         ids = read_ints(name, ids)
@@ -203,7 +221,7 @@ def from_block_table(
 
 def lengths_from_last_pages(starts: Ints, name: str, last: Ints, page_size: int) -> Ints:
     pages = _steps(starts)
-    lengths = pages * page_size + (last - page_size)
+    lengths: Ints = pages * page_size + (last - page_size)
     if _least(last) < 1 or _least(pages) < 1 or largest(last) > page_size:
         wrong = (last > page_size) | (last < (pages > 0))
         _reject(name, last, wrong, f"a last page holds from 1 to page_size = {page_size} keys")
