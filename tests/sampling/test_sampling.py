@@ -1,18 +1,28 @@
 """Sampling, against transformers' processors. tests/gpu/test_sampling.py runs these on a GPU, with many more draws."""
 
+import itertools
 import math
 
 import pytest
 import torch
+import triton.language as tl
 
+import ferrule
 from ferrule import FerruleError
-from ferrule.sampling import sample, sample_from_probs, softmax
+from ferrule.sampling import drawing, sample, sample_from_probs, softmax
 from tests import targets
 from tests.ops.selection import WHOLE, some
 from tests.sampling.distributions import OPTIONS, assert_follows, expected
 
 BACKENDS = ["torch", "triton"]
 NAN, INF = math.nan, math.inf
+ROWS = {
+    "random": lambda x: x,
+    "sorted": lambda x: x.sort().values,
+    "tied": torch.round,
+    "negative": lambda x: -x.exp(),
+    "mostly masked": lambda x: x.where(x > 4, -INF),
+}
 
 
 def logits_of(vocabulary, seed=0, spread=2.0):
@@ -104,10 +114,20 @@ def test_each_row_has_its_own_options(backend):
     assert torch.equal(sample(logits, torch.zeros(3), indices=indices, backend=backend), logits.argmax(1)[indices])
 
 
-def test_a_list_of_groups_longer_than_a_tile():
-    logits = logits_of(20_001, spread=0.1)
-    ranks = logits.argsort(descending=True).argsort()
-    assert ranks[sample(logits[None], 1.0, 700, 0.02, seed=0)] < 14
+@ferrule.jit
+def floor_of_top_k(out, logits, listed, k):
+    """For 64 groups of 16 logits, read in tiles of 8 groups."""
+    maxima = tl.max(tl.load(logits + tl.arange(0, 1024).reshape(64, 16)), 1)
+    bounds = drawing._ordinal(tl.full((), -math.inf, tl.float32)), drawing._ordinal(tl.max(maxima))
+    source = (logits, 0, 1), 0, 1024, listed, listed
+    tl.store(out, drawing._score(drawing._top_k_floor(source, maxima, *bounds, k, False, 16, 128)))
+
+
+@pytest.mark.parametrize(("k", "kind"), some(itertools.product((1, 5, 30, 200), ROWS), 5, "top-k"))
+def test_top_k_is_exact(k, kind):
+    logits, floor = ROWS[kind](logits_of(1024)), torch.empty(())
+    floor_of_top_k[(1,)](floor, logits, torch.empty(64, dtype=torch.int32), k)
+    assert torch.equal(logits > floor, (logits >= logits.topk(k).values[-1]) & (logits > -INF))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

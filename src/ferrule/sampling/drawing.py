@@ -16,8 +16,6 @@ from ferrule.math import philox
 from ferrule.sampling.summaries import load_scores, load_summary, masked_score, mass_of, option_of, scale_of
 
 _INFINITY = tl.constexpr(float("inf"))
-# Of the loop that sums masses. A program reads a long list of groups alone, so it needs many loads in flight.
-_STAGES = tl.constexpr(3)
 
 
 @triton.jit
@@ -53,17 +51,38 @@ def _load_listed(
 
 
 @triton.jit
-def _narrow(
-    low: tl.tensor, high: tl.tensor, k: tl.tensor, counts: tl.tensor, above: tl.tensor, below: tl.tensor
-) -> tl.tuple:
-    """One bisection step. The k-th score's ordinal is in (low, high], and a bound moves on to the nearest score."""
-    count = tl.sum(counts)
-    if count >= k:
-        low = _ordinal(tl.min(above)) - 1
-        high = tl.where(count == k, low + 1, high)
-    else:
-        high = _ordinal(tl.max(below))
-    return low, high
+def _bisect(
+    x: tl.tensor,
+    source: tl.tuple,
+    count: tl.tensor,
+    bounds: tl.tuple,
+    k: tl.tensor,
+    slack: tl.tensor,
+    PROBS: tl.constexpr,
+) -> tl.tensor:
+    """A floor with k to k + `slack` scores above it, but for ties. The k-th score's ordinal is in (low, high].
+
+    The scores are `x` and, with a `source`, the `count` listed groups of which `x` is the first tile. A bound moves
+    past the pivot to the nearest score, so that no step is spent on an empty range.
+    """
+    low, high = bounds
+    while high - low > 1:
+        pivot = _score((low + high) >> 1)
+        counts = (x > pivot).to(tl.int32)
+        above, below = tl.where(x > pivot, x, _INFINITY), tl.where(x > pivot, -_INFINITY, x)
+        if source is not None:
+            for first in range(x.shape[0], count, x.shape[0]):
+                more = _load_listed(source, first, count, PROBS, x.shape[1], x.shape[0] * x.shape[1])[2]
+                counts += (more > pivot).to(tl.int32)
+                above = tl.where(more > pivot, tl.minimum(above, more), above)
+                below = tl.where(more > pivot, below, tl.maximum(below, more))
+        surplus = tl.sum(counts) - k
+        if surplus >= 0:
+            low = _ordinal(tl.min(above)) - 1
+            high = tl.where(surplus <= slack, low + 1, high)
+        else:
+            high = _ordinal(tl.max(below))
+    return low
 
 
 @triton.jit
@@ -77,27 +96,10 @@ def _top_k_floor(
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The k-th largest maximum is a lower bound on the k-th score, so the second search reads about k groups."""
-    high = ceiling
-    while high - floor > 1:
-        pivot = _score((floor + high) >> 1)
-        over = maxima > pivot
-        floor, high = _narrow(
-            floor, high, k, over.to(tl.int32), tl.where(over, maxima, _INFINITY), tl.where(over, -_INFINITY, maxima)
-        )
-    count, high = _list_groups(source, maxima > _score(floor)), ceiling
-    while high - floor > 1:
-        pivot = _score((floor + high) >> 1)
-        counts = tl.zeros((BLOCK // GROUP, GROUP), tl.int32)
-        above = tl.full((BLOCK // GROUP, GROUP), _INFINITY, tl.float32)
-        below = -above
-        for first in range(0, count, BLOCK // GROUP):
-            x = _load_listed(source, first, count, PROBS, GROUP, BLOCK)[2]
-            counts += (x > pivot).to(tl.int32)
-            above = tl.where(x > pivot, tl.minimum(above, x), above)
-            below = tl.where(x > pivot, below, tl.maximum(below, x))
-        floor, high = _narrow(floor, high, k, counts, above, below)
-    return floor
+    """The top k tokens are above any floor that k maxima are above, so the exact search reads about k groups."""
+    floor = _bisect(maxima, None, 0, (floor, ceiling), k, k // 4, PROBS)
+    count = _list_groups(source, maxima > _score(floor))
+    return _bisect(_load_listed(source, 0, count, PROBS, GROUP, BLOCK)[2], source, count, (floor, ceiling), k, 0, PROBS)
 
 
 @triton.jit
@@ -114,7 +116,7 @@ def _masses_above(
     """Each group's mass of the tokens above the floor."""
     bound = _score(floor)
     count = _list_groups(source, maxima > bound)
-    for first in tl.range(0, count, BLOCK // GROUP, num_stages=_STAGES):
+    for first in range(0, count, BLOCK // GROUP):
         group, exists, x = _load_listed(source, first, count, PROBS, GROUP, BLOCK)
         tl.store(source[4] + group, tl.sum(tl.where(x > bound, mass_of(x, maximum, scale, PROBS), 0.0), 1), exists)
     tl.debug_barrier()
