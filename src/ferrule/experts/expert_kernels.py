@@ -11,6 +11,7 @@ output of the one just before it.
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ferrule.experts.gates import apply_gate
 from ferrule.gemm.epilogues import store
 from ferrule.gemm.mainloop import pointer_mainloop
 from ferrule.gemm.tile_scheduler import find_group, swizzle_tile
@@ -54,7 +55,7 @@ def multiply_experts(
     a_strides: tl.tuple,
     weight_strides: tl.tuple,
     bias_strides: tl.tuple,
-    GATE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TOP_K: tl.constexpr,
     GROUP_SLOTS: tl.constexpr,
@@ -65,8 +66,8 @@ def multiply_experts(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """The first GEMM has a GATE. Without `order`, each pair is a tile of its own."""
-    GATED: tl.constexpr = GATE is not None
+    """The first GEMM has an ACTIVATION. Without `order`, each pair is a tile of its own."""
+    GATED: tl.constexpr = ACTIVATION is not None
     WIDTH: tl.constexpr = BN // 2 if GATED else BN
     if PDL and GATED:
         gdc_wait()
@@ -103,7 +104,7 @@ def multiply_experts(
         acc += biases.to(tl.float32)[None, :]
     if GATED:
         gate, up = (acc.reshape(BM, WIDTH, 2) if INTERLEAVED else acc.reshape(BM, 2, WIDTH).permute(0, 2, 1)).split()
-        acc = GATE(gate, up)
+        acc = apply_gate(gate, up, ACTIVATION)
     out_rows = tl.where(rows < end, rows if GATED else pair, pairs)
     store(out, (N, 1), ((), 0, out_rows, tile_n * WIDTH + tl.arange(0, WIDTH)[None, :], pairs, N), acc)
 

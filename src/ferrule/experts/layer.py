@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ferrule.errors import DimensionError, OperandError
-from ferrule.experts.gates import GATES
+from ferrule.experts.gates import TORCH_GATES
 from ferrule.experts.token_tiles import launch_layer
 from ferrule.gemm.reference import exact_dtype
 from ferrule.op.handwritten import Handwritten
@@ -35,7 +35,7 @@ def _in_torch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any)
     for expert in set(used) - {-1, len(down)}:
         token, choice = torch.where(ids == expert)
         both = _linear(x[token], gate_up, gate_up_bias, expert)
-        gated = GATES[activation].in_torch(*((both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)))
+        gated = TORCH_GATES[activation](*((both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)))
         result = _linear(gated.to(x.dtype), down, down_bias, expert).to(x.dtype)
         terms[token, choice] = result * weights[token, choice, None].float()
     out.copy_(terms.sum(1))
@@ -60,9 +60,8 @@ def _allows_tf32() -> bool:
     return bool(fp32_precision("cuda", "matmul") == "tf32")
 
 
-def _expect(name: str, value: Any, dtypes: Any, shape: tuple[int, ...], axes: str, device: torch.device) -> None:
-    check_tensor("moe", name, value, dtypes, device=device)
-    if value.shape != shape:
+def _expect(name: str, value: Tensor | None, shape: tuple[int, ...], axes: str) -> None:
+    if value is not None and value.shape != shape:
         raise OperandError(f"moe: {name!r} has the shape {list(value.shape)}, but must be {axes} = {list(shape)}.")
 
 
@@ -88,24 +87,28 @@ def moe(
     backend                     "auto", "triton" or "torch"
     """
     check_tensor("moe", "x", x, FLOATS)
-    check_tensor("moe", "down", down, (x.dtype,), device=x.device)
-    check_tensor("moe", "expert_ids", expert_ids, INDICES, device=x.device)
+    dtype, device = x.dtype, x.device
+    check_tensor("moe", "gate_up", gate_up, (dtype,), device=device)
+    check_tensor("moe", "down", down, (dtype,), device=device)
+    check_tensor("moe", "expert_ids", expert_ids, INDICES, device=device)
+    check_tensor("moe", "expert_weights", expert_weights, FLOATS, device=device)
+    for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
+        if bias is not None:
+            check_tensor("moe", name, bias, FLOATS, device=device)
     if (x.ndim, down.ndim, expert_ids.ndim) != (2, 3, 2) or any(n == 0 for n in (*down.shape, expert_ids.shape[1])):
         raise OperandError(
             f"moe: 'x', 'down' and 'expert_ids' have the shapes {list(x.shape)}, {list(down.shape)} and "
             f"{list(expert_ids.shape)}. They must be [tokens, H], [E, H, I] and [tokens, k], and only tokens may be 0."
         )
-    (tokens, hidden), (experts, _, intermediate), device = x.shape, down.shape, x.device
-    _expect("down", down, None, (experts, hidden, intermediate), "[E, H, I]", device)
-    _expect("gate_up", gate_up, (x.dtype,), (experts, 2 * intermediate, hidden), "[E, 2I, H]", device)
-    _expect("expert_ids", expert_ids, None, (tokens, expert_ids.shape[1]), "[tokens, k]", device)
-    _expect("expert_weights", expert_weights, FLOATS, (tokens, expert_ids.shape[1]), "[tokens, k]", device)
-    if gate_up_bias is not None:
-        _expect("gate_up_bias", gate_up_bias, FLOATS, (experts, 2 * intermediate), "[E, 2I]", device)
-    if down_bias is not None:
-        _expect("down_bias", down_bias, FLOATS, (experts, hidden), "[E, H]", device)
+    (tokens, hidden), (experts, _, intermediate), top_k = x.shape, down.shape, expert_ids.shape[1]
+    _expect("down", down, (experts, hidden, intermediate), "[E, H, I]")
+    _expect("gate_up", gate_up, (experts, 2 * intermediate, hidden), "[E, 2I, H]")
+    _expect("expert_ids", expert_ids, (tokens, top_k), "[tokens, k]")
+    _expect("expert_weights", expert_weights, (tokens, top_k), "[tokens, k]")
+    _expect("gate_up_bias", gate_up_bias, (experts, 2 * intermediate), "[E, 2I]")
+    _expect("down_bias", down_bias, (experts, hidden), "[E, H]")
     if expert_ids.numel() > _MOST_PAIRS:
         raise OperandError(f"moe: tokens * k is {expert_ids.numel()}, over the limit of 2**30. Split the tokens.")
-    chosen("moe", "activation", activation, GATES)
+    chosen("moe", "activation", activation, TORCH_GATES)
     layer = gate_up, down, gate_up_bias, down_bias, activation, bool(interleaved), _allows_tf32()
-    return _MOE([New(x.shape, x.dtype)], x, expert_ids, expert_weights, *layer, uses_torch("moe", backend, x))[0]
+    return _MOE([New(x.shape, dtype)], x, expert_ids, expert_weights, *layer, uses_torch("moe", backend, x))[0]

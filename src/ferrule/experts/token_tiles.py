@@ -13,7 +13,6 @@ from torch import Tensor
 from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen import pdl
 from ferrule.experts.expert_kernels import combine_experts, group_pairs, multiply_experts
-from ferrule.experts.gates import GATES
 from ferrule.gemm import spaces
 from ferrule.gemm.planner import has_tf32, token_tile
 from ferrule.hardware import properties
@@ -42,7 +41,7 @@ def _grid(meta: dict[str, Any]) -> tuple[int]:
     """The number of row tiles is an upper bound: each expert in use may end in a tile with one row."""
     pairs, experts, tile = meta["pairs"], meta["experts"], _UNGROUPED if meta["order"] is None else meta["BM"]
     tiles_m = (pairs + select(pairs < experts, pairs, experts) * (tile - 1)) // tile
-    return (tiles_m * cdiv(meta["N"], meta["BN"] if meta["GATE"] is None else meta["BN"] // 2),)
+    return (tiles_m * cdiv(meta["N"], meta["BN"] if meta["ACTIVATION"] is None else meta["BN"] // 2),)
 
 
 def launch_with_tile(tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any) -> None:
@@ -68,7 +67,7 @@ def launch_with_tile(tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Te
     )
     activations, results = x.new_empty(pairs, intermediate), x.new_empty(pairs, hidden)
     for written, a, b, bias, gate in (
-        (activations, x, gate_up, gate_up_bias, GATES[activation].in_kernel),
+        (activations, x, gate_up, gate_up_bias, activation),
         (results, activations, down, down_bias, None),
     ):
         N, K = written.shape[1], a.shape[1]
