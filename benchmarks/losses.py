@@ -66,6 +66,11 @@ def _time(session: Session, case: str, steps: dict[str, Callable], moved: int = 
     session.row(case, "us", times.pop("ferrule"), floor=moved / bytes_per_us() if moved else None, peers=times)
 
 
+def _in_graphs(steps: dict[str, Step]) -> dict[str, Callable]:
+    """Liger's loss reads a count on the host, so it cannot be captured."""
+    return {name: step if name == "liger" else in_a_graph(lambda step=step: step) for name, step in steps.items()}
+
+
 def _loss(session: Session, rows: int, classes: int, smoothing: float) -> None:
     """The floor reads the logits twice, since the backward comes later, and writes their gradient."""
     case = f"bf16 cross_entropy [{rows}, {classes}]{', smoothed' * bool(smoothing)}, forward and backward"
@@ -73,7 +78,7 @@ def _loss(session: Session, rows: int, classes: int, smoothing: float) -> None:
     options = {"target": torch.randint(classes, (rows,), device=DEVICE), "label_smoothing": smoothing}
     ours, eager = (functools.partial(each.cross_entropy, **options) for each in (ops, functional))
     steps = _checked(session, case, ours, eager, lambda liger, x: liger.liger_cross_entropy(x, **options), [logits])
-    _time(session, case, steps, 3 * logits.nbytes)
+    _time(session, case, _in_graphs(steps), 3 * logits.nbytes)
 
 
 def _added_bytes(step: Step) -> int:
@@ -106,7 +111,7 @@ def _norm(session: Session, shape: tuple[int, ...], layout: torch.memory_format)
     x, grad = (_new(*shape).contiguous(memory_format=layout) for _ in range(2))
     ours, eager = (lambda x, w, b, each=each: each.group_norm(x, GROUPS, w, b) for each in (ops, functional))
     steps = _checked(session, case, ours, eager, None, [x, _new(shape[1]), _new(shape[1])], grad)
-    _time(session, case, {name: in_a_graph(lambda step=step: step) for name, step in steps.items()}, 5 * x.nbytes)
+    _time(session, case, _in_graphs(steps), 5 * x.nbytes)
 
 
 def _run(cases: list[tuple], session: Session) -> None:

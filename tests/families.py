@@ -75,7 +75,7 @@ _FOREACH = {
 _NORMS = {
     "softmax": lambda dtype: ops.softmax(empty(300, 16384, dtype=dtype), 1),
     "split softmax": lambda dtype: ops.softmax(empty(4, 150_000, dtype=dtype), 1),
-    "cooperative softmax": lambda dtype: ops.softmax(empty(300, 151_937, dtype=dtype), 1),
+    "cooperative softmax": lambda dtype: ops.softmax(empty(150, 300_001, dtype=dtype), 1),
     "norm's backward": lambda dtype: ops._fused_rms_norm_backward(
         *[empty(300, 8192, dtype=dtype)] * 2, [8192], empty(300, 1, dtype=FP32), empty(8192, dtype=dtype), [True, True]
     ),

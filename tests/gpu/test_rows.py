@@ -38,6 +38,7 @@ def normal(*shape, dtype=torch.float32):
         ((301, 5121), (1,), torch.float32),
         ((2100, 40_001), (1,), torch.float32),
         ((300, 151_936), (1,), torch.bfloat16),
+        ((140, 300_001), (1,), torch.bfloat16),
         ((3, 1_000_008), (1,), torch.bfloat16),
         ((5, 300_001), (1,), torch.bfloat16),
         ((6, 5000), (0,), torch.float32),

@@ -7,7 +7,6 @@ TINY = {
     "LONGEST_WHOLE": 128,
     "LONGEST_KEPT": 128,
     "LOOPED_TILE": 128,
-    "MAPPED_TILE": 128,
     "SHORTEST_RUN": 24,
     "REREAD_TILE": 128,
     "OUTER_ROWS": 16,

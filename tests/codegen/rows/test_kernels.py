@@ -138,7 +138,7 @@ def test_the_warm_call_runs_no_python_and_dim_is_not_compiled_in(gpu):
 def test_both_launches_of_a_split_share_scratch(gpu):
     total(gpu.tensor(2**20))
     parts, merge = gpu.take()
-    assert parts.parameters == merge.parameters and (parts.grid[0], merge.grid[0]) == (128, 1)
+    assert parts.parameters == merge.parameters and (parts.grid[0], merge.grid[0]) == (64, 1)
 
 
 def test_scratch_is_planned_again_when_the_current_gpu_changes(gpu, monkeypatch):

@@ -46,7 +46,7 @@ def kernels(operator, *args):
         ((1, 900), 1, ["split", "merge"]),
         ((90, 12), 0, ["split", "merge"]),
         ((3, 131), 1, ["looped"]),
-        ((2, 1027), 1, ["split", "merge"]),
+        ((2, 515), 1, ["split", "merge"]),
     ],
 )
 def test_each_walk_of_a_reduction(tiny_tiles, shape, dim, names):

@@ -107,6 +107,7 @@ class RowPlanner:
             itemsize=tensors[leader].dtype.itemsize,
             words=(len(stages.identity) if stages.is_scan else max(inputs, 1)) * (1 + wide),
             processors=processors_of(results.device),
+            compound=len(stages.identity) > 1,
         )
         if stages.is_scan:
             tile, plain = tiling.tile_scan(problem, invariant), problem.is_small or invariant

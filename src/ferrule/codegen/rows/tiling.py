@@ -16,14 +16,14 @@ LONGEST_WHOLE = 8192
 # An operator that maps each row after reducing it saves a read by keeping the row in registers. Past this length, one
 # program fills an SM and nothing hides its latency, so reading again from the cache is faster.
 LONGEST_KEPT = 16384
-LOOPED_TILE, MAPPED_TILE, REREAD_TILE = 4096, 8192, 16384
+LOOPED_TILE, REREAD_TILE = 8192, 16384
 # Up to this many bytes of rows in flight for each SM, the misses of a second read cost less than cooperating does.
 CACHED_BYTES = 512 << 10
 MOST_COOPERATING = 256
 OUTER_ROWS = 64
 # In an outer reduction, one thread reduces a whole row of up to this length.
 SHORT_OUTER = 8
-PROGRAMS_PER_PROCESSOR = {"inner": 16, "outer": 8, "mapped": 2}
+PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "mapped": 2}
 # A second launch costs more than this many steps of a loop.
 FEWEST_STEPS_TO_SPLIT = 8
 MOST_PARTS, SHORTEST_RUN = 2048, 512
@@ -50,6 +50,7 @@ class RowProblem(NamedTuple):
     itemsize: int  # of the largest input
     words: int  # how many registers an element occupies, roughly
     processors: int
+    compound: bool = False  # the state has several values
 
     @property
     def is_small(self) -> bool:
@@ -88,11 +89,11 @@ def _tiling(problem: RowProblem, rows: int, block: int, parts: int = 1, per_thre
     return Tiling(walk, rows, block, min(max(rows * block // (32 * per_thread), 1), 32), cdiv(steps, share), share)
 
 
-def _parts(problem: RowProblem, rows: int, block: int, kind: str, fewest_steps: int = FEWEST_STEPS_TO_SPLIT) -> int:
+def _parts(problem: RowProblem, rows: int, block: int, kind: str) -> int:
     tiles, steps = cdiv(problem.rows, rows), cdiv(problem.length, block)
     wanted = _floor_power(problem.processors * PROGRAMS_PER_PROCESSOR[kind]) // tiles
     most = 2 * MERGED_TILE // rows if kind == "mapped" else MOST_PARTS
-    parts: int = max(min(wanted, steps // 2, most), 1) if steps >= fewest_steps else 1
+    parts: int = max(min(wanted, steps // 2, most), 1) if steps >= FEWEST_STEPS_TO_SPLIT else 1
     return parts
 
 
@@ -107,11 +108,11 @@ def _invariant(problem: RowProblem) -> Tiling:
 def _cooperative(problem: RowProblem) -> Tiling | None:
     """For rows that would leave L2 before their second read, if each program took a whole one."""
     row_bytes = problem.length * problem.itemsize
-    in_flight = select(problem.rows < 2 * problem.processors, problem.rows, 2 * problem.processors) * row_bytes
-    parts = cdiv(problem.length, MAPPED_TILE)
+    in_flight = select(problem.rows < problem.processors, problem.rows, problem.processors) * row_bytes
+    parts = cdiv(problem.length, LOOPED_TILE)
     if (in_flight <= problem.processors * CACHED_BYTES) | (parts > MOST_COOPERATING):
         return None
-    tile = _tiling(problem, 1, MAPPED_TILE, parts, per_thread=32)
+    tile = _tiling(problem, 1, LOOPED_TILE, parts, per_thread=32)
     return tile._replace(walk="cooperative") if tile.walk == "split" else None
 
 
@@ -122,7 +123,7 @@ def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling
         # Triton would give a row kept in registers the layout of the tree's result, which can take thousands of them.
         return tile._replace(walk="looped") if mapped and tile.walk == "whole" else tile
     if problem.is_small:
-        return _tiling(problem, TILE // SMALL_LENGTH, SMALL_LENGTH)
+        return _tiling(problem, TILE // SMALL_LENGTH, SMALL_LENGTH, per_thread=4)
     length, longest = next_power_of_2(max(problem.length, 1)), LONGEST_WHOLE
     if problem.outer:
         if length <= SHORT_OUTER:
@@ -137,14 +138,15 @@ def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling
         return _tiling(
             problem, _within(problem.rows, TILE // (1 + mapped) // length), length, per_thread=max(length // 512, 16)
         )
-    if not mapped:
-        return _tiling(problem, 1, LOOPED_TILE, _parts(problem, 1, LOOPED_TILE, "inner", 2 * FEWEST_STEPS_TO_SPLIT))
+    if not mapped:  # A compound state takes more registers, and then smaller programs fill an SM better.
+        block, kind = (LOOPED_TILE // 2, "compound") if problem.compound else (LOOPED_TILE, "inner")
+        return _tiling(problem, 1, block, _parts(problem, 1, block, kind))
     if cooperative := _cooperative(problem):
         return cooperative
-    steps = cdiv(problem.length, MAPPED_TILE)
+    steps = cdiv(problem.length, LOOPED_TILE)
     if (steps >= FEWEST_STEPS_TO_SPLIT) & (problem.rows * steps <= problem.processors):  # or SMs would idle
         return _tiling(problem, 1, TILE, cdiv(problem.length, TILE))
-    block = REREAD_TILE if problem.rows * 2 >= problem.processors else MAPPED_TILE
+    block = REREAD_TILE if problem.rows * 2 >= problem.processors else LOOPED_TILE
     return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped"))
 
 
@@ -154,7 +156,7 @@ def tile_runs(problem: RowProblem, run: int) -> Tiling | None:
     fills_the_gpu = 1 < problem.processors <= problem.rows * parts // 2
     if not (fills_the_gpu and problem.is_large) or run < SHORTEST_RUN or parts > MOST_PARTS:
         return None
-    tile = _tiling(problem._replace(length=run), 1, _within(run, LOOPED_TILE))
+    tile = _tiling(problem._replace(length=run), 1, _within(run, LOOPED_TILE // 2), per_thread=32)
     return tile._replace(walk="split", parts=parts)
 
 
