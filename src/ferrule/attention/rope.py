@@ -25,6 +25,7 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 _MAX_DIMS = 4096
+_PLAIN_OPTIONS = frozenset({bool, int, float, tuple, type(None)})
 _TILE_PAIRS = 1024  # with four warps, a thread loads one 16-byte vector of each half
 
 
@@ -75,12 +76,48 @@ def _in_torch(
         target.copy_(positions.rotate_heads(source, cos, sin, how.interleave))
 
 
-def _launch(q_out: Any, k_out: Any, q: Any, k: Any, places: torch.Tensor, cache: Any, how: Any, backend: str) -> None:
-    _rotate(q_out, k_out, (q, k), places, cache, _Rotary(*how), backend=backend)
+def read_rotary_dim(name: str, dims: Any, head_dim: int) -> int:
+    count = whole_number(name, dims, 2, min(head_dim, _MAX_DIMS))
+    if count % 2:
+        raise ArgumentError(f"RoPE rotates pairs, so the number of rotary dims must be even, not {count}.")
+    return count
 
 
-def _launch_in_place(q: Any, k: Any, places: torch.Tensor, cache: Any, how: Any, backend: str) -> None:
-    _rotate(q, k, None, places, cache, _Rotary(*how), backend=backend)
+def cached_dims(cache: Any, head_dim: int, device: torch.device) -> int:
+    """Checks a cos and sin cache, and gives the number of dims that it rotates."""
+    shape = tensor_checks.tensor("cos_sin_cache", cache, 2).shape
+    tensor_checks.expect("cos_sin_cache", cache, shape, torch.float32, device)
+    return read_rotary_dim("The width of cos_sin_cache", pinned("the rotary dim", shape[1]), head_dim)
+
+
+def can_defer_checks(tensors: Sequence[Any]) -> bool:
+    """Whether the launch is sure to run now. Checks inside it are recorded with it, and cost a warm call nothing."""
+    if is_dynamo_compiling() or not set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
+        return False
+    return not (any(each.is_meta for each in tensors) or is_tracked(tensors))
+
+
+def _read(q: Any, k: Any, places: Any, options: Sequence[Any], in_place: bool) -> tuple[torch.Tensor, _Rotary]:
+    """The options are `rotary_dim`, `interleave`, `rope_scale`, `rope_theta` and perhaps a band."""
+    rotary_dim, interleave, scale, theta, *band = options
+    head_dim = pinned("the head dim", tensor_checks.floats("q", q, 3).shape[2])
+    dims = read_rotary_dim("rotary_dim", head_dim if rotary_dim is None else rotary_dim, head_dim)
+    how = _Rotary(dims, bool(interleave), positive("rope_scale", scale), positive("rope_theta", theta), *band)
+    tensor_checks.expect("k", tensor_checks.floats("k", k, 3), (q.shape[0], k.shape[1], head_dim), None, q.device)
+    for name, each in (("q", q), ("k", k)) if in_place else ():
+        tensor_checks.require_dense_heads(name, each)
+        tensor_checks.require_writable(name, each)
+    return tensor_checks.integers("pos_ids", places, q.shape[0], q.device), how
+
+
+def _launch(q_out: Any, k_out: Any, q: Any, k: Any, places: Any, cache: Any, options: Any, backend: str) -> None:
+    places, how = _read(q, k, places, options, in_place=False)
+    _rotate(q_out, k_out, (q, k), places, cache, how, backend=backend)
+
+
+def _launch_in_place(q: Any, k: Any, places: Any, cache: Any, options: Any, backend: str) -> None:
+    places, how = _read(q, k, places, options, in_place=True)
+    _rotate(q, k, None, places, cache, how, backend=backend)
 
 
 def _backward(grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
@@ -101,16 +138,11 @@ _ROPE = Handwritten("attention.rope", _launch, Backward(_backward, lambda wanted
 _ROPE_IN_PLACE = Handwritten("attention.rope_in_place", _launch_in_place)
 
 
-def _check_heads(q: torch.Tensor, k: torch.Tensor, in_place: bool) -> None:
-    tensor_checks.expect("k", k, (q.shape[0], k.shape[1], q.shape[2]), None, q.device)
-    for name, each in (("q", q), ("k", k)) if in_place else ():
-        tensor_checks.require_dense_heads(name, each)
-        tensor_checks.require_writable(name, each)
-
-
-def _apply(q: Any, k: Any, places: torch.Tensor, cache: Any, how: _Rotary, in_place: bool, backend: str) -> Pair:
-    _check_heads(q, k, in_place)
-    arguments = places, cache, tuple(how), backend
+def apply(q: Any, k: Any, places: Any, cache: Any, options: Sequence[Any], in_place: bool, backend: str) -> Pair:
+    tensors = (places, q, k) if cache is None else (places, q, k, cache)
+    if not (can_defer_checks(tensors) and _PLAIN_OPTIONS.issuperset(map(type, options))):
+        places, options = _read(q, k, places, options, in_place)
+    arguments = places, cache, tuple(options), backend
     if in_place and not is_tracked((q, k, cache)):
         _ROPE_IN_PLACE((q, k), *arguments)
         return q, k
@@ -118,30 +150,6 @@ def _apply(q: Any, k: Any, places: torch.Tensor, cache: Any, how: _Rotary, in_pl
     if in_place:
         overwrite(_ROPE.name, (q, k), (q_out, k_out))
     return q_out, k_out
-
-
-def read_rotary_dim(name: str, dims: Any, head_dim: int) -> int:
-    count = whole_number(name, dims, 2, min(head_dim, _MAX_DIMS))
-    if count % 2:
-        raise ArgumentError(f"RoPE rotates pairs, so the number of rotary dims must be even, not {count}.")
-    return count
-
-
-def cached_dims(cache: Any, head_dim: int, device: torch.device) -> int:
-    """Checks a cos and sin cache, and gives the number of dims that it rotates."""
-    shape = tensor_checks.tensor("cos_sin_cache", cache, 2).shape
-    tensor_checks.expect("cos_sin_cache", cache, shape, torch.float32, device)
-    return read_rotary_dim("The width of cos_sin_cache", pinned("the rotary dim", shape[1]), head_dim)
-
-
-def at_positions(q: Any, k: Any, pos_ids: Any, options: tuple[Any, ...], in_place: bool, backend: str) -> Pair:
-    """The options are `rotary_dim`, `interleave`, `rope_scale`, `rope_theta` and perhaps a band."""
-    rotary_dim, interleave, scale, theta, *band = options
-    head_dim = pinned("the head dim", tensor_checks.floats("q", q, 3).shape[2])
-    dims = read_rotary_dim("rotary_dim", head_dim if rotary_dim is None else rotary_dim, head_dim)
-    how = _Rotary(dims, bool(interleave), positive("rope_scale", scale), positive("rope_theta", theta), *band)
-    places = tensor_checks.integers("pos_ids", pos_ids, q.shape[0], q.device)
-    return _apply(q, tensor_checks.floats("k", k, 3), places, None, how, in_place, backend)
 
 
 def positions_in_requests(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:
@@ -155,7 +163,7 @@ def positions_in_requests(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:
 def _read_cached(
     places: Any, query: Any, key: Any, head_size: int, cache: Any, is_neox: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, _Rotary]:
-    """The leading arguments of `_apply`."""
+    """The leading arguments of `apply`."""
     size, heads = whole_number("head_size", head_size), []
     for name, each in (("query", query), ("key", key)):
         width = tensor_checks.floats(name, each, 2, 3).shape[-1]
@@ -167,19 +175,10 @@ def _read_cached(
     return heads[0], heads[1], places, cache.contiguous(), how
 
 
-def can_defer_checks(tensors: Sequence[Any]) -> bool:
-    """Whether the launch is sure to run now. Checks inside it are recorded with it, and cost a warm call nothing."""
-    if is_dynamo_compiling() or not set(map(type, tensors)) <= {torch.Tensor, torch.nn.Parameter}:
-        return False
-    return not (tensors[0].is_meta or is_tracked(tensors))
-
-
 def _check_and_launch(
     query: Any, key: Any, places: Any, cache: Any, head_size: int, is_neox: bool, backend: str
 ) -> None:
-    q, k, places, cache, how = _read_cached(places, query, key, head_size, cache, is_neox)
-    _check_heads(q, k, in_place=True)
-    _launch_in_place(q, k, places, cache, how, backend)
+    _launch_in_place(*_read_cached(places, query, key, head_size, cache, is_neox), backend)
 
 
 _CACHED_IN_PLACE = Handwritten("attention.rope_from_cache_in_place", _check_and_launch)
@@ -198,14 +197,8 @@ def apply_rope(
     backend: str = "auto",
 ) -> Pair:
     """Rotates q and k, [tokens, heads, dims]. Request b starts at token `indptr[b]` and position `offsets[b]`."""
-    return at_positions(
-        q,
-        k,
-        positions_in_requests(q, indptr, offsets),
-        (rotary_dim, interleave, rope_scale, rope_theta),
-        False,
-        backend,
-    )
+    options = rotary_dim, interleave, rope_scale, rope_theta
+    return apply(q, k, positions_in_requests(q, indptr, offsets), None, options, False, backend)
 
 
 def apply_rope_inplace(
@@ -220,8 +213,14 @@ def apply_rope_inplace(
     *,
     backend: str = "auto",
 ) -> None:
-    at_positions(
-        q, k, positions_in_requests(q, indptr, offsets), (rotary_dim, interleave, rope_scale, rope_theta), True, backend
+    apply(
+        q,
+        k,
+        positions_in_requests(q, indptr, offsets),
+        None,
+        (rotary_dim, interleave, rope_scale, rope_theta),
+        True,
+        backend,
     )
 
 
@@ -237,7 +236,7 @@ def apply_rope_pos_ids(
     backend: str = "auto",
 ) -> Pair:
     """Rotates q and k, [tokens, heads, dims], each token by its own position."""
-    return at_positions(q, k, pos_ids, (rotary_dim, interleave, rope_scale, rope_theta), False, backend)
+    return apply(q, k, pos_ids, None, (rotary_dim, interleave, rope_scale, rope_theta), False, backend)
 
 
 def apply_rope_pos_ids_inplace(
@@ -251,7 +250,7 @@ def apply_rope_pos_ids_inplace(
     *,
     backend: str = "auto",
 ) -> None:
-    at_positions(q, k, pos_ids, (rotary_dim, interleave, rope_scale, rope_theta), True, backend)
+    apply(q, k, pos_ids, None, (rotary_dim, interleave, rope_scale, rope_theta), True, backend)
 
 
 def apply_rope_with_cos_sin_cache(
@@ -265,7 +264,7 @@ def apply_rope_with_cos_sin_cache(
     backend: str = "auto",
 ) -> Pair:
     """Rotates [tokens, heads, head_size], flat or not, by rows of cosines then sines. A missing row gives NaN."""
-    q, k = _apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), False, backend)
+    q, k = apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), False, backend)
     return q.reshape(query.shape), k.reshape(key.shape)
 
 
@@ -282,4 +281,4 @@ def apply_rope_with_cos_sin_cache_inplace(
     if can_defer_checks((positions, query, key, cos_sin_cache)):  # Engines make this call in every layer.
         _CACHED_IN_PLACE((query, key), positions, cos_sin_cache, head_size, bool(is_neox), backend)
     else:
-        _apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), True, backend)
+        apply(*_read_cached(positions, query, key, head_size, cos_sin_cache, is_neox), True, backend)

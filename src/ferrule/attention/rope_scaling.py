@@ -98,7 +98,7 @@ def apply_llama31_rope(
     """`apply_rope` with Llama 3's frequencies."""
     band = _llama3(low_freq_factor, high_freq_factor, old_context_len)
     options = rotary_dim, interleave, rope_scale, rope_theta, band
-    return rope.at_positions(q, k, rope.positions_in_requests(q, indptr, offsets), options, False, backend)
+    return rope.apply(q, k, rope.positions_in_requests(q, indptr, offsets), None, options, False, backend)
 
 
 def apply_llama31_rope_inplace(
@@ -109,7 +109,7 @@ def apply_llama31_rope_inplace(
     """`apply_rope_inplace` with Llama 3's frequencies."""
     band = _llama3(low_freq_factor, high_freq_factor, old_context_len)
     options = rotary_dim, interleave, rope_scale, rope_theta, band
-    rope.at_positions(q, k, rope.positions_in_requests(q, indptr, offsets), options, True, backend)
+    rope.apply(q, k, rope.positions_in_requests(q, indptr, offsets), None, options, True, backend)
 
 
 def apply_llama31_rope_pos_ids(
@@ -120,7 +120,7 @@ def apply_llama31_rope_pos_ids(
     """`apply_rope_pos_ids` with Llama 3's frequencies."""
     band = _llama3(low_freq_factor, high_freq_factor, old_context_len)
     options = rotary_dim, interleave, rope_scale, rope_theta, band
-    return rope.at_positions(q, k, pos_ids, options, False, backend)
+    return rope.apply(q, k, pos_ids, None, options, False, backend)
 
 
 def apply_llama31_rope_pos_ids_inplace(
@@ -131,4 +131,4 @@ def apply_llama31_rope_pos_ids_inplace(
     """`apply_rope_pos_ids_inplace` with Llama 3's frequencies."""
     band = _llama3(low_freq_factor, high_freq_factor, old_context_len)
     options = rotary_dim, interleave, rope_scale, rope_theta, band
-    rope.at_positions(q, k, pos_ids, options, True, backend)
+    rope.apply(q, k, pos_ids, None, options, True, backend)
