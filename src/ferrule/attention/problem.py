@@ -1,11 +1,12 @@
 """The options of a plan that do not depend on the batch: heads, dtypes and the variant's options."""
 
+import functools
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ferrule.attention.custom_variant import CustomVariant, handle_of
 from ferrule.attention.kernel_groups import HeadShape
 from ferrule.errors import ArgumentError
 from ferrule.op.autograd import is_tracked
@@ -19,8 +20,7 @@ MAX_INDEX = 2**31 - 2**20  # the table has 32-bit words, and a block may reach p
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     q_heads: int
     kv_heads: int
     head_dim: int  # for MLA, the latent dims
@@ -38,10 +38,16 @@ class Problem:
     cap: float = 0.0
     rope_scale: float = 1.0
     rope_theta: float = 1e4
+    variant: str = ""  # the handle of a `CustomVariant`
 
     @property
     def group(self) -> int:
         return self.q_heads // self.kv_heads
+
+    @property
+    def mma_dtype(self) -> torch.dtype:
+        """What the kernels multiply in. FP8 queries are widened to the output's dtype."""
+        return self.out_dtype if self.q_dtype in FP8_DTYPES else self.q_dtype
 
     @property
     def is_latent(self) -> bool:
@@ -65,6 +71,8 @@ class Problem:
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_INDEX) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     return checks.whole_number(OWNER, name, value, least, most)
 
 
@@ -103,8 +111,10 @@ def is_fp8(dtype: Any) -> bool:
 
 
 def read_dtypes(q: Any, kv: Any, out: Any) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
-    """The cache's and the output's dtype default to the queries'."""
-    q = _dtype("q_data_type", q, FLOATS)
+    """The cache's and the output's dtype default to the queries'. FP8 queries need a cache in their format."""
+    q = _dtype("q_data_type", q, (*FLOATS, *FP8_DTYPES))
+    if q in FP8_DTYPES:
+        return q, _dtype("kv_data_type", kv or q, (q,)), _dtype("o_data_type", out or torch.bfloat16, FLOATS)
     return q, _dtype("kv_data_type", kv or q, (q, *FP8_DTYPES)), _dtype("o_data_type", out or q, FLOATS)
 
 
@@ -112,6 +122,14 @@ def read_problem(
     heads: tuple[Any, Any], dims: tuple[Any, Any], page_size: int, layout: str, mask: str, options: dict[str, Any]
 ) -> Problem:
     """Takes the dtypes and the variant's options out of `plan`'s keywords, and refuses whatever is left."""
+    values = *heads, *dims, page_size, layout, mask, *options.values()
+    is_plain = _PLAIN_TYPES.issuperset(map(type, values))
+    return (_known_problem if is_plain else _read_problem)(tuple(options), *values)
+
+
+def _read_problem(names: tuple[str, ...], *values: Any) -> Problem:
+    heads, dims, (page_size, layout, mask) = values[:2], values[2:4], values[4:7]
+    options = dict(zip(names, values[7:], strict=True))
     q_heads, kv_heads = whole_number("num_qo_heads", heads[0], 1, 4096), whole_number("num_kv_heads", heads[1])
     if q_heads % kv_heads:
         raise ArgumentError(f"num_qo_heads ({q_heads}) must be a multiple of num_kv_heads ({kv_heads}).")
@@ -134,15 +152,19 @@ def read_problem(
         cap=positive("logits_soft_cap", options.pop("logits_soft_cap", None) or None, 0.0),
         rope_scale=positive("rope_scale", options.pop("rope_scale", None), 1.0),
         rope_theta=positive("rope_theta", options.pop("rope_theta", None), 1e4),
+        variant=handle_of(options.pop("variant", None)),
     )
     refuse_unsupported(**options)
     return problem
 
 
+_known_problem = functools.lru_cache(maxsize=256, typed=True)(_read_problem)
+_PLAIN_TYPES = {int, float, bool, str, type(None), torch.dtype, CustomVariant}
+
 # FlashInfer's options that ferrule lacks, each with the value that leaves it off.
 _IDLE: dict[str, Any] = {
     **dict.fromkeys(("jit_args", "jit_kwargs", "block_tables", "seq_lens_q", "uniform_q_len", "v_indptr", "o_indptr")),
-    **dict.fromkeys(("max_token_per_sequence", "max_sequence_kv", "sinks", "kv_cache_sf", "o_scale")),
+    **dict.fromkeys(("max_token_per_sequence", "max_sequence_kv", "kv_cache_sf", "o_scale")),
     **dict.fromkeys(("scale_q", "scale_k", "scale_v", "skip_softmax_threshold_scale_factor", "profiler_buffer")),
     **dict.fromkeys(("kv_len", "page_table", "ckv_scale_arr", "bmm1_scale", "bmm2_scale")),
     **dict.fromkeys(("use_fp16_qk_reduction", "use_fp16_softmax", "use_profiler", "use_sinks", "skip_softmax"), False),

@@ -12,6 +12,7 @@ OpOverload = torch._ops.OpOverload
 DispatchKey = torch._C.DispatchKey
 DispatchKeySet = torch._C.DispatchKeySet
 
+assert_async: Callable[..., Any] = torch._assert_async
 prelu_kernel: Callable[..., Any] = torch.ops.aten._prelu_kernel
 
 
