@@ -63,11 +63,8 @@ def _coincide(output: Region, other: Region) -> bool:
     return same_start and all(size == 1 or one == two for size, one, two in steps)
 
 
-def _alternate(one: Region, other: Region) -> bool:
+def _alternate(one: Region, other: Region, period: int) -> bool:
     """Whether they take separate parts of each row, as slices of a fused QKV do. Unlike NumPy, this takes symbols."""
-    steps = [abs(stride) * one.itemsize for size, stride in zip(*one.view, strict=True) if size > 1]
-    if not (period := max(steps, default=0)):
-        return False
 
     def within_a_period(region: Region) -> Span:
         shape = [
@@ -81,7 +78,8 @@ def _alternate(one: Region, other: Region) -> bool:
 
 
 def _intersect(one: Region, other: Region) -> bool:
-    if not overlaps(one.span(), [other.span()]) or _alternate(one, other):
+    periods = (abs(stride) * one.itemsize for size, stride in zip(*one.view, strict=True) if size > 1 and stride != 0)
+    if not overlaps(one.span(), [other.span()]) or any(_alternate(one, other, each) for each in periods):
         return False
     return _share_memory(one.outline(), other.outline())
 
