@@ -132,8 +132,15 @@ def _group(shape: Ints, strides: Sequence[Ints], axes: Ints, leader: int) -> Lay
     return normalize(sizes, [tuple(each[axis] for axis in axes) for each in strides], leader)
 
 
-def rows_of(shape: Ints, strides: Sequence[Ints], dims: Ints, leader: int, by_index: bool) -> Rows:
-    """Axes are ordered as the leading operand lies in memory. With `by_index`, a row keeps the order of its indices."""
-    guide = index_strides(shape, dims) if by_index else strides[leader]
-    along = _group(shape, [*strides, guide], dims, -1)
-    return Rows(along._replace(strides=along.strides[:-1]), _group(shape, strides, _others(shape, dims), leader))
+def rows_of(
+    shape: Ints, strides: Sequence[Ints], dims: Ints, leader: int, by_index: bool, across: Ints | None = None
+) -> Rows:
+    """Axes are ordered as the leading operand lies in memory. With `by_index`, a row keeps the order of its indices.
+
+    With `across`, the rows are in the order of those strides.
+    """
+    guides = index_strides(shape, dims) if by_index else strides[leader], across or strides[leader]
+    groups = (
+        _group(shape, [*strides, x], axes, -1) for x, axes in zip(guides, (dims, _others(shape, dims)), strict=True)
+    )
+    return Rows(*(each._replace(strides=each.strides[:-1]) for each in groups))

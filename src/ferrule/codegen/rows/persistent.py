@@ -17,7 +17,7 @@ from ferrule.codegen import emit, pdl
 from ferrule.codegen.dtypes import fp8_as_bytes
 from ferrule.codegen.emit import OutputSpec, Parameter
 from ferrule.codegen.rows import forms, planner, tiling
-from ferrule.codegen.rows.axes import rows_of
+from ferrule.codegen.rows.axes import index_strides, rows_of
 from ferrule.codegen.rows.emit import OffsetWriter
 from ferrule.codegen.rows.forms import RowForm
 from ferrule.codegen.rows.places import locate, run_from
@@ -28,7 +28,7 @@ from ferrule.errors import OperandError, UnsupportedError
 from ferrule.kernel.decorators import jit
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
-from ferrule.op.layout import View, broadcast, expanded_strides
+from ferrule.op.layout import Ints, View, broadcast, contiguous_strides, expanded_strides
 from ferrule.symbolic.symbols import node_of, pinned, select
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.host_math import cdiv
@@ -40,10 +40,20 @@ _HELPERS = (locate, run_from, offset_of, round_down, unravel, tupled, widened)
 _SUMMED_HEIGHT, _SUMMED_WIDTH = 512, 8
 
 
+class Features(NamedTuple):
+    """What a function may ask for beyond whole rows of its inputs."""
+
+    cut: bool = False  # it reduces no row, so a row of any length is cut into blocks
+    batch_rank: int = 0  # the leading axes that sums down the columns keep
+    # After the inputs, it takes an element's row-major index over each of these sets of axes.
+    indices: tuple[tuple[int, ...], ...] = ()
+    tables: tuple[int, ...] = ()  # the inputs that it takes unread, for `look_up`
+
+
 class _Spec(NamedTuple):
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
-    form: RowForm  # has a pattern for each input that is a tensor, then for each output
+    form: RowForm  # has a pattern for each input that is a tensor, then for each output and each index
     numbers: tuple[str, ...]
 
 
@@ -68,19 +78,35 @@ def _parameter(value: Any) -> Parameter:
     return Parameter(torch.float32 if node_of(value).kind is float else torch.int64, by_value=True)
 
 
+def _repeated(shape: Ints, strides: Sequence[Ints], rank: int) -> Ints | None:
+    """The strides of an input whose long rows recur along some axis. Visited together, they are read from the cache."""
+    axes = [axis for axis in range(len(shape) - rank) if shape[axis] != 1]
+    if len(axes) < 2 or shape[-1] < tiling.CUT_BLOCK:
+        return None
+    return next((x for x in strides if x[-1] == 1 and len({bool(x[axis] == 0) for axis in axes}) == 2), None)
+
+
 class _Writer(OffsetWriter):
-    def __init__(self, spec: _Spec, domains: Sequence[Domain]) -> None:
+    def __init__(self, spec: _Spec, domains: Sequence[Domain], features: Features) -> None:
         super().__init__(spec.form)
-        self._spec, self._domains = spec, domains
+        self._spec, self._domains, self._features = spec, domains, features
         self._tensors = [at for at, each in enumerate(spec.inputs) if each.dtype and not each.by_value]
 
     def _row_starts(self, tensor: int) -> str:
         return f"offset_of(across, {self.strides(tensor)[0]}, 0)[:, None]"
 
+    def _unread(self, tensor: int) -> str:
+        """The offsets of a table or an index: one for each row if they are constant along it."""
+        is_constant = set(self.form.patterns[tensor][: self.form.along_rank]) == {0}
+        return self._row_starts(tensor) if is_constant else self.offsets(tensor, vectors=True)
+
     def _reads(self, shared: bool) -> list[str]:
         """An input that all rows share is read before the loop, and one that is constant along a row once for it."""
         found, rank = [], self.form.along_rank
         for tensor, position in enumerate(self._tensors):
+            if position in self._features.tables:
+                found += [f"x{position} = in{position} + {self._unread(tensor)}, is_row"] * (not shared)
+                continue
             pattern, place = self.form.patterns[tensor], f"{self.offsets(tensor, vectors=True)}, mask, mask"
             is_shared = set(pattern[rank:]) == {0} != set(pattern[:rank])
             if is_shared:
@@ -110,7 +136,8 @@ class _Writer(OffsetWriter):
     def render(self, name: str) -> str:
         spec, outputs = self._spec, range(len(self._domains))
         names = emit.operand_names(len(spec.inputs) + len(outputs), len(outputs))
-        values = (f"x{at}" if at in self._tensors else f"in{at}" for at in range(len(spec.inputs)))
+        values = [f"x{at}" if at in self._tensors else f"in{at}" for at in range(len(spec.inputs))]
+        values += map(self._unread, range(len(self._tensors) + len(outputs), len(spec.form.patterns)))
         return emit.fill(
             "rows/persistent",
             name=name,
@@ -120,6 +147,7 @@ class _Writer(OffsetWriter):
                 *(f"{each}: {emit.number_type(each, spec.form.index_bits)}" for each in spec.numbers),
             ],
             vector=spec.form.vector,
+            features=self._features,
             divisors=self.divisors(),
             summed=[index for index in outputs if self._domains[index] == "columns"],
             shared_reads=self._reads(shared=True),
@@ -134,15 +162,18 @@ class _Writer(OffsetWriter):
 class PersistentReduction:
     """`name` is as for a hand-written operator. It has no backward, and no CPU back end but the interpreter."""
 
-    def __init__(self, name: str, function: JITFunction, domains: Sequence[Domain], *, fp_fusion: bool = True) -> None:
-        self._fp_fusion = fp_fusion
+    def __init__(
+        self, name: str, function: JITFunction, domains: Sequence[Domain], features: Features | None = None,
+        *, fp_fusion: bool = True,
+    ) -> None:  # fmt: skip
+        self._fp_fusion, self._features = fp_fusion, features or Features()
         self._function, self._domains, self._is_mixed = function, tuple(domains), "columns" in domains
         self._group = max((each for each in domains if isinstance(each, int)), default=1)
         self._operator, self._kernel = Handwritten(name, self._launch), functools.cache(self._build)
 
     @property
     def longest(self) -> int:
-        """The most elements in a row."""
+        """The most elements in a row that is not cut."""
         return tiling.LONGEST_WHOLE if self._is_mixed else tiling.LONGEST_KEPT
 
     def __call__(self, dtypes: Sequence[torch.dtype], rank: int, *inputs: Any) -> list[torch.Tensor]:
@@ -163,10 +194,14 @@ class PersistentReduction:
         ]
         return self._operator(outputs, *inputs, rank)
 
+    def fill(self, outputs: Sequence[torch.Tensor], rank: int, *inputs: Any) -> None:
+        """As a call, with no checks of shapes. Sums of columns, and a row's groups, must be contiguous."""
+        self._operator(outputs, *inputs, rank)
+
     def _build(self, spec: _Spec) -> JITFunction:
         name = f"{self._function.__name__.lstrip('_')}_{'mixed' if self._is_mixed else 'persistent'}"
         visible = {"function": self._function, **{helper.__name__: helper for helper in _HELPERS}}
-        return emit.define(name, _Writer(spec, self._domains).render(name), visible)
+        return emit.define(name, _Writer(spec, self._domains, self._features).render(name), visible)
 
     def _launch(self, *values: Any) -> None:
         outputs, (*inputs, rank) = values[: len(self._domains)], values[len(self._domains) :]
@@ -176,10 +211,21 @@ class PersistentReduction:
         for domain, output in zip(self._domains, outputs, strict=True):
             across = (0,) * (len(shape) - rank) if domain == "columns" else output.stride()[: len(shape) - rank]
             strides.append(output.stride() if domain == "elements" else (*across, *[0] * rank))
-        rows = rows_of(shape, strides, tuple(range(len(shape) - rank, len(shape))), 0, by_index=True)
+        features, dims = self._features, tuple(range(len(shape) - rank, len(shape)))
+        strides += [index_strides(shape, axes) for axes in features.indices]
+        # A batch's rows must be consecutive.
+        guide = contiguous_strides(shape) if features.batch_rank else _repeated(shape, strides[: len(tensors)], rank)
+        rows = rows_of(shape, strides, dims, 0, by_index=True, across=guide)
         count, length = math.prod(rows.across.sizes), math.prod(rows.along.sizes)
         streamed = sum(each.element_size() for each in tensors if tuple(each.shape) == shape)
         tile, stages, resident = tiling.tile_persistent(length, self._group, streamed)
+        # With enough batches, a program sums whole columns by itself, and needs no second launch.
+        batches, processors = math.prod(shape[: features.batch_rank]), planner.processors_of(device)
+        is_final = features.cut and features.batch_rank > 0 and bool(batches * length >= 4 * processors * tiling.TILE)
+        if features.cut:
+            tile, stages, resident = tiling.tile_cut(
+                length, streamed, is_final or count == 1 or length >= 8 * tiling.TILE
+            )
 
         form = RowForm(
             len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, planner.index_bits(rows, tile), False
@@ -187,9 +233,15 @@ class PersistentReduction:
         # Longer vectors for a narrower tensor would give it another layout than the first input's.
         form = forms.with_vectors(rows, form, [tensors[0].element_size()] * len(strides), tile, may_peel=False)
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
-        programs, written, sums = cdiv(count, tile.rows), list(outputs), {}
-        if self._is_mixed:
-            most = resident * planner.processors_of(device)
+        # Each block of the columns, in each batch, has `programs` programs.
+        blocks = cdiv(length, tile.block) if features.cut else 1
+        numbers |= {"batches": batches} if features.batch_rank else {}
+        programs, written, sums = cdiv(count // batches, tile.rows), list(outputs), {}
+        if is_final:
+            programs = 1
+        elif self._is_mixed:
+            most = resident * processors // (blocks * batches)
+            most, length = select(most > 1, most, 1), batches * length
             programs = select(programs > most, most, programs)
             sums = {at: each for at, each in enumerate(outputs) if self._domains[at] == "columns"}
             is_wide = any(each.dtype == torch.float64 for each in (*tensors, *outputs))
@@ -198,7 +250,8 @@ class PersistentReduction:
         spec = _Spec(tuple(map(_parameter, inputs)), tuple(map(_parameter, written)), form, tuple(numbers))
         options = {"enable_fp_fusion": self._fp_fusion, **pdl.options(device)}
         arguments = *map(fp8_as_bytes, (*inputs, *written)), *numbers.values(), tile.rows, tile.block, stages
-        self._kernel(spec)[(programs,)](*arguments, num_warps=tile.num_warps, **options)
+        asserting = {"sanitize_overflow": False} if features.tables else {}  # `debug` would check every sum too
+        self._kernel(spec)[(programs * blocks * batches,)](*arguments, num_warps=tile.num_warps, **options, **asserting)
         if sums:
             partials, tile_shape = tuple(written[at] for at in sums), (_SUMMED_HEIGHT, _SUMMED_WIDTH)
             sum_columns[(cdiv(length, _SUMMED_WIDTH), len(sums))](

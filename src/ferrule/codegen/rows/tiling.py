@@ -13,6 +13,7 @@ RowWalk = Literal["whole", "looped", "split", "cooperative"]
 
 TILE = 2048
 LONGEST_WHOLE = 8192
+CUT_BLOCK = 256
 # An operator that maps each row after reducing it saves a read by keeping the row in registers. Past this length, one
 # program fills an SM and nothing hides its latency, so reading again from the cache is faster.
 LONGEST_KEPT = 16384
@@ -182,6 +183,11 @@ def tile_persistent(length: int, group: int, streamed: int) -> tuple[Tiling, int
     rows = max(TILE // block, 1)
     tile = Tiling("whole", rows, block, min(max(rows * block // 512, 1), 16))
     return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), 16 // tile.num_warps
+
+
+def tile_cut(length: int, streamed: int, by_row: bool) -> tuple[Tiling, int, int]:
+    """As `tile_persistent`, for rows that are not reduced. Short blocks leave few lanes idle at a row's end."""
+    return tile_persistent(min(length, TILE if by_row else CUT_BLOCK), 1, streamed)
 
 
 def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:

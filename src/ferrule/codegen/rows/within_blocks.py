@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from ferrule.codegen.indexed.lookups import assert_in_range
 from ferrule.codegen.rows.places import run_from
+from ferrule.codegen.walks import round_down
 from ferrule.math.arithmetic import larger
 
 
@@ -33,6 +35,20 @@ def group_max(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def over_groups(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Repeats each group's value for its elements."""
     return tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], SIZE)).reshape(x.shape[0], x.shape[1] * SIZE)
+
+
+@triton.jit
+def look_up(
+    table: tl.tuple, index: tl.tensor, size: tl.tensor, stride: tl.tensor, mask: tl.tensor, MULTIPLE: tl.constexpr
+) -> tl.tensor:
+    """A table's elements at `index` along an axis of this size, whose stride is a multiple of MULTIPLE."""
+    pointers, is_row = table
+    pointers += index.to(tl.int64) * round_down(stride, MULTIPLE)
+    live = is_row if pointers.shape[1] == 1 else mask
+    in_range = (index >= 0) & (index < size)
+    x = tl.load(pointers, live & in_range)
+    assert_in_range(in_range, live)
+    return x
 
 
 @triton.jit
