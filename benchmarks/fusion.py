@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 import ferrule
-from benchmarks import fusion_cases, host, isolated
+from benchmarks import fusion_cases, fusion_patterns, host, isolated
 from benchmarks.device import bytes_per_us, compiled, device_medians, summary
 from benchmarks.fusion_cases import CASES, values_and_gradients
 from benchmarks.session import Session
@@ -129,3 +129,4 @@ def _first_calls(session: Session) -> None:
 
 
 PARTS = {"device time": _device_times, "host time": _host_times, "first calls": _first_calls}
+PARTS |= {"other patterns": fusion_patterns.device_times}

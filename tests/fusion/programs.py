@@ -1,9 +1,13 @@
 """A seeded generator of random programs. Each is a function of three tensors, as source text."""
 
+import math
 import random
 
 import torch
 import torch.nn.functional as F
+
+import ferrule
+from benchmarks import fusion_cases
 
 # In each, {0} and {1} are earlier values, and {d} is an axis of {0}. None has a kink that random data is likely to hit.
 _STEPS = [
@@ -30,7 +34,27 @@ _STEPS = [
     *["torch.cat([{0}, {1}], -1)", "torch.cat([-{0}.chunk(2, -1)[1], {0}.chunk(2, -1)[0]], -1)"],
     *["{0}[..., : {0}.shape[-1] // 2]", "{0}[..., {0}.shape[-1] // 2 :]", "{0}.unflatten(-1, (2, -1))"],
     *["torch.cat([{0}, {1}], {d})", "{0} @ {1}.mT", "{0}.cumsum({d})", "{0}.double().exp2().log1p().to({0}.dtype)"],
+    *["torch.cat([{0}.sin(), {1}, {0}], {d})", "torch.stack([{0} * 2, {1}], {d})", "torch.cat([{0}, {0} * {1}], {d})"],
+    *["torch.cat([{0}, torch.zeros_like({1})], {d})", "torch.cat([{0}.narrow({d}, 1, 2) + 1, {0}], {d})"],
+    *["{0} * torch.cat([-{0}[..., {0}.shape[-1] // 2 :], {0}[..., : {0}.shape[-1] // 2]], -1)", "{0}.pow(2)"],
+    *["F.rms_norm({0}, {0}.shape[-1:], eps=0.1).transpose(0, -2) * 2", "{0}.transpose(0, -2)", "dropout({0}, 0.3)"],
+    *["{0}.softmax(-1).unflatten(-1, (-1, 2)).softmax(-1)", "{0} * torch.arange({0}.shape[-1], device={0}.device)"],
+    *["{0} + torch.arange(1, 2 * {0}.shape[-2], 2, device={0}.device)[:, None]", "{0}.logsumexp({d}, True)"],
+    *["{0}.index_select({d}, picks({1}.shape[-1:], {0}, {d}))", "{0}[picks({1}.shape[:2], {0}, 0) - {0}.shape[0]]"],
+    *["{0}.gather({d}, picks({1}.shape, {0}, {d}))", "{0}.gather(-1, picks((*{0}.shape[:-1], 1), {0}, -1))"],
+    *["F.embedding(picks({1}.shape[:2], {0}, 0), {0})", "{0}[:, picks((3,), {0}, 1)]", "{0} / ({1}.amax() + 9)"],
+    *["{0}.gather(0, picks((3, *[1] * ({0}.ndim - 1)), {0}, 0).expand(3, *{0}.shape[1:]))"],
+    *["F.cross_entropy({0}[0], picks({0}.shape[1:2], {0}, 2), ignore_index=1, reduction='none')"],
 ]
+
+
+def picks(shape, table, dim):
+    """Indices along an axis of the table, with repeats."""
+    return (torch.arange(math.prod(shape), device=table.device) * 5 // 2 % table.shape[dim]).view(shape)
+
+
+def _scope(dropout=F.dropout):
+    return {"torch": torch, "F": F, "picks": picks, "dropout": dropout}
 
 
 def inputs_for(seed, sizes, dtype, device="cpu"):
@@ -57,7 +81,7 @@ def source_for(seed, all_sizes, length=9):
         axis = chance.randrange(max(scopes[0][first].ndim, 1))
         step = chance.choice(_STEPS).format(first, chance.choice(names), d=axis)
         try:
-            values = [eval(step, {"torch": torch, "F": F}, scope) for scope in scopes]
+            values = [eval(step, _scope(), scope) for scope in scopes]
         except (RuntimeError, IndexError, ValueError):
             continue
         if all(0 < each.numel() < 10**7 for each in values):
@@ -68,7 +92,18 @@ def source_for(seed, all_sizes, length=9):
     return "\n    ".join(["def program(v0, v1, v2):", *lines, f"return ({', '.join(returned)},)"])
 
 
-def function_of(source):
-    scope = {"torch": torch, "F": F}
-    exec(source, scope)
+def function_of(source, dropout=F.dropout):
+    exec(source, scope := _scope(dropout))
     return scope["program"]
+
+
+def seeded(function):
+    return lambda *inputs: (torch.manual_seed(0), function(*inputs))[1]
+
+
+def check(seed, all_sizes, device="cpu"):
+    """Against eager, with the dropout of `ferrule.ops`."""
+    source = source_for(seed, all_sizes)
+    eager, fused = seeded(function_of(source, ferrule.ops.dropout)), seeded(ferrule.fuse(function_of(source)))
+    for sizes in all_sizes:
+        fusion_cases.check(eager, fused, inputs_for(seed, sizes, torch.float32, device), source)

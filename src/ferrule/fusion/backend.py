@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ferrule.fusion import decompositions, explanations, halves, importer, region_kernels, regions, rewrites
+from ferrule.fusion import decompositions, explanations, importer, region_kernels, regions, rewrites
 from ferrule.fusion.explanations import FusionExplanation, Step
 from ferrule.fusion.graph import Graph, Node, nodes_in
 from ferrule.fusion.regions import Region
@@ -19,8 +19,7 @@ _ALIASED = FusionExplanation([Step("torch", ("Python",), reason="it writes a ten
 
 
 def _scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
-    halves.move_neighbours(graph := importer.read(module))
-    rewrites.simplify(graph)
+    rewrites.simplify(graph := importer.read(module))
     return graph, regions.schedule(graph)
 
 
@@ -51,7 +50,7 @@ def _plan(graph: Graph, steps: Sequence[Node | Region], explanation: FusionExpla
             values[step] = plan.call(capture.without_python(step.target), *map(passed, step.args), **keywords)
     # Autograd refuses writes to a view that a custom function made, and in eager this result may be no view.
     viewed = (x for x in dict.fromkeys(nodes_in(graph.outputs)) if x.meta and x.kind in ("free", "reduction"))
-    values |= {x: plan.call(torch.Tensor.detach, values[x]) for x in viewed if x.target is not operator.getitem}
+    values |= {x: plan.call(torch.Tensor.detach, values[x]) for x in viewed}
     plan.result = plan.call(list, passed(graph.outputs))
     return capture.boxed(functools.partial(plan.assemble()))
 

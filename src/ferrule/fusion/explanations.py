@@ -3,14 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from ferrule.backends.dispatcher import Explanation
 from ferrule.fusion import region_kernels
 from ferrule.fusion.graph import Node
 from ferrule.fusion.regions import Region
 
 _MOST_GRAPHS = 4096
+_UNDECIDED = "its first run races cuBLAS and separate kernels against one fused kernel"
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class Step:
     kind: Literal["generated", "ferrule", "torch"]
     operators: tuple[str, ...]
     source: str = ""  # of a generated step's scalar code
-    reason: str = ""  # why a step is left to PyTorch
+    reason: str = ""  # why a step is left to PyTorch, or which way a matmul runs
+    race: str = field(default="", repr=False)  # a matmul's key among the choices that `explain` watches
 
 
 @dataclass
@@ -52,10 +55,26 @@ def _step(step: Node | Region) -> Step:
         source = "\n\n".join(
             "\n    ".join([f"def {x.name}({', '.join(x.parameters)}):", *x.statements]) for x in kernels
         )
-        return Step("generated", tuple(node.name for node in step.nodes), source)
+        race = {"reason": _UNDECIDED, "race": spec.matmul.digest} if spec.matmul else {}
+        return Step("generated", tuple(node.name for node in step.nodes), source, **race)
     if getattr(step.target, "namespace", None) == "ferrule":
         return Step("ferrule", (step.args[0].partition("#")[0],))
     return Step("torch", (step.name,), reason=step.reason or "it makes a tensor that PyTorch or the caller needs")
+
+
+def decided(step: Step, choices: dict[str, Explanation]) -> list[Step]:
+    """A matmul's step as it ran: whole, or as PyTorch's matmul between generated steps."""
+    if not (choice := choices.get(step.race)):
+        return [step]
+    if choice.backend == "fused":
+        return [replace(step, reason=f"one kernel, {choice.reason}")]
+    at = next(at for at, name in enumerate(step.operators) if name in ("mm", "addmm"))
+    matmul = Step("torch", (step.operators[at],), reason=choice.refusals.get("fused") or f"cuBLAS, {choice.reason}")
+    sources = iter(step.source.split("\n\n"))
+    before, after = (
+        [Step("generated", x, next(sources))] if x else [] for x in (step.operators[:at], step.operators[at + 1 :])
+    )
+    return [*before, matmul, *after]
 
 
 def steps_of(steps: Sequence[Node | Region]) -> list[Step]:

@@ -11,6 +11,7 @@ from ferrule.errors import ArgumentError
 from ferrule.fusion import explanations
 from ferrule.fusion.backend import compile_graph
 from ferrule.fusion.explanations import FusionExplanation, Step
+from ferrule.fusion.matmul_race import watching
 from ferrule.torch_api.capture import captured
 from ferrule.torch_api.modules import has_global_hooks
 
@@ -35,9 +36,10 @@ class Fused:
     def explain(self, /, *args: Any, **kwargs: Any) -> FusionExplanation:
         """Calls the function once, and tells which steps ran and which its backward would run."""
         (ran := explanations.recent.graphs).clear()
-        self(*args, **kwargs)
+        with watching() as choices:
+            self(*args, **kwargs)
         uncaptured = [Step("torch", ("Python",), reason="no graph was captured")] * (not ran)
-        forward = [step for graph in ran for step in graph.forward]
+        forward = [each for graph in ran for step in graph.forward for each in explanations.decided(step, choices)]
         return FusionExplanation(forward + uncaptured, [step for graph in reversed(ran) for step in graph.backward])
 
 

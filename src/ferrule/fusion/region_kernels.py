@@ -1,216 +1,186 @@
-"""Turns a region into generated operators.
-
-Where it can, one persistent reduction computes the whole region. Otherwise each reduction is a kernel, and then the
-outputs of each shape are one. Those recompute the elementwise work that they need, so only reductions reach memory.
-"""
+"""Runs a region's spec on generated operators: in one pass where the call's sizes allow it, or else in turn."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 
 from ferrule.codegen.definition import Elementwise
-from ferrule.codegen.dtypes import triton_name
 from ferrule.codegen.planner import Planner
 from ferrule.codegen.reduction import OverRows
-from ferrule.codegen.rows.persistent import Domain, PersistentReduction
-from ferrule.codegen.rows.stages import make_stages
+from ferrule.codegen.rows.persistent import PersistentReduction
+from ferrule.codegen.rows.stages import make_stages, vector_map_of
+from ferrule.codegen.rows.tiling import CUT_BLOCK
 from ferrule.codegen.schema import Input, Limits, Output, Promotion, Schema
+from ferrule.codegen.tiles import VECTOR_BYTES
 from ferrule.fusion import scalars
-from ferrule.fusion.graph import Node, in_dependency_order
-from ferrule.fusion.regions import Region
+from ferrule.fusion.matmul_race import FusedMatmul
+from ferrule.fusion.region_specs import KernelSpec, PassSpec, RegionSpec, Result
+from ferrule.fusion.region_specs import spec_of as spec_of
 from ferrule.math.arithmetic import larger, smaller
 from ferrule.op.layout import broadcast, packed_strides
 from ferrule.op.plan_cache import RecordedFunction
-from ferrule.ops.combines import add
+from ferrule.ops import combines
+from ferrule.ops.scatter_gather import gather
 from ferrule.settings import current
 from ferrule.symbolic.proxies import allocate
 from ferrule.symbolic.trace import active
+from ferrule.triton_api import JITFunction
 from ferrule.triton_api.guards import MISSING
 
-_COMBINES = {"sum": (add, 0), "amax": (larger, -math.inf), "amin": (smaller, math.inf)}
-_IN_BLOCKS = {"sum": "row_sum({}, mask)", "amax": "row_max({}, mask)", "amin": "row_max({} * -1.0, mask) * -1.0"}
-_NAMED_OPERATORS = 4
+# With no reduction, a shorter last axis is no row of its own.
+_SHORTEST = 32
 
 
-class KernelSpec(NamedTuple):
-    """One kernel, with no reference to its graph, so that equal layers of a model share it."""
-
-    name: str
-    reads: tuple[int, ...]  # positions among the region's values: its inputs, then what its kernels wrote
-    first_tensor: int  # among the reads
-    statements: tuple[str, ...]
-    writes: tuple[tuple[torch.dtype, tuple[int, ...]], ...]  # each result's dtype and order of axes
-    reduction: str = ""
-    dims: tuple[int, ...] = ()
-
-    @property
-    def parameters(self) -> list[str]:
-        return [f"x{at}" for at in range(len(self.reads))]
+@triton.jit
+def _peak_and_total(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return peak, total + (peak - peak)  # An infinite peak makes the sum NaN.
 
 
-class RegionSpec(NamedTuple):
-    inputs: int
-    in_turn: tuple[KernelSpec, ...]
-    outputs: tuple[int, ...]  # among the values
-    at_once: KernelSpec | None
-    domains: tuple[Domain, ...]
-    row_rank: int
+# The function that combines, its identity, and what finalizes.
+_REDUCTIONS = {
+    "sum": (combines.add, 0, None),
+    "amax": (larger, -math.inf, None),
+    "amin": (smaller, math.inf, None),
+    "softmax": (combines.add_exponentials, combines.NO_EXPONENTIALS, _peak_and_total),
+}
 
 
-def _accumulated(node: Node, operand: str) -> str:
-    dtype = node.tensor.dtype
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    return scalars.converted(scalars.converted(operand, dtype), wide)
-
-
-def _constant(node: Node) -> str:
-    """A block promotes as a tensor with axes does, and a scalar as one without."""
-    value = scalars.converted(node.expression, node.tensor.dtype)
-    return f"tl.full((1,), {value}, {triton_name(node.tensor.dtype)})" if node.tensor.shape else value
-
-
-def _kernel(targets: Sequence[Node], values: list[Node], row_dims: tuple[int, ...] | None = None) -> KernelSpec:
-    """Computes `targets` from `values`. Only with `row_dims` does the function itself reduce."""
-    needed = in_dependency_order(targets, lambda node: () if node in values else node.inputs())
-    read, computed = [x for x in needed if x in values], [x for x in needed if x not in values]
-    names = {node: f"x{at}" for at, node in enumerate(read)}
-    # The generator may widen its inputs, but each operator must see its operands' own dtypes.
-    statements = [f"{names[x]} = {scalars.converted(names[x], scalars.held_as(x.meta.dtype))}" for x in read if x.meta]
-    for node in computed:
-        operands = [_constant(x) if x.kind == "constant" else names[x] for x in node.operands]
-        if node.kind == "pointwise":
-            text = node.expression.format(*operands)
-        elif node.dims == row_dims:
-            text = scalars.converted(_IN_BLOCKS[node.name].format(_accumulated(node, *operands)), node.tensor.dtype)
-        else:
-            text = _accumulated(node, *operands)
-        names[node] = f"v{len(names)}"
-        statements.append(f"{names[node]} = {text}")
-    statements.append(f"return {', '.join(names[node] for node in targets)}")
-    operators = list(dict.fromkeys(node.name.strip("_") for node in computed))
-    return KernelSpec(
-        "_".join(["fused", *operators[-_NAMED_OPERATORS:]]),
-        tuple(map(values.index, read)),
-        next(at for at, node in enumerate(read) if node.meta),
-        tuple(statements),
-        tuple((node.tensor.dtype, node.tensor.order) for node in targets),
-    )
-
-
-def _at_once(region: Region) -> tuple[KernelSpec | None, tuple[Domain, ...]]:
-    rank, outputs = len(region.shape), region.outputs
-    is_contiguous = all(node.tensor.order == tuple(reversed(range(rank))) for node in outputs)
-    is_one_reduction = len(outputs) == sum(node.kind == "reduction" for node in region.nodes) == 1
-    if not region.row_rank or not is_contiguous or (is_one_reduction and outputs[0].kind == "reduction"):
-        return None, ()
-    row_dims = tuple(range(rank - region.row_rank, rank))
-
-    def domain(node: Node) -> Domain:
-        if node.kind == "reduction":
-            return "rows" if node.dims == row_dims else "columns"
-        return "elements" if node.tensor.shape == region.shape else "rows"
-
-    return _kernel(outputs, list(region.inputs), row_dims), tuple(map(domain, outputs))
-
-
-def spec_of(region: Region) -> RegionSpec:
-    values, in_turn = list(region.inputs), []
-    for node in (each for each in region.nodes if each.kind == "reduction"):
-        in_turn.append(_kernel([node], values)._replace(reduction=node.name, dims=node.dims))
-        values.append(node)
-    elementwise = [node for node in region.outputs if node.kind == "pointwise"]
-    for shape in dict.fromkeys(node.tensor.shape for node in elementwise):
-        targets = [node for node in elementwise if node.tensor.shape == shape]
-        in_turn.append(_kernel(targets, values))
-        values += targets
-    outputs = tuple(map(values.index, region.outputs))
-    return RegionSpec(len(region.inputs), tuple(in_turn), outputs, *_at_once(region), region.row_rank)
+def _mapped_by(spec: KernelSpec, helper: str) -> JITFunction:
+    """The kernel's function, which returns the two parts of the state that `helper` makes of its result."""
+    *statements, result = spec.statements
+    state = f"peak, total = {helper}({result.removeprefix('return ')})"
+    return scalars.define(spec.name, spec.parameters, [*statements, state, "return peak, total"])
 
 
 @functools.lru_cache(maxsize=4096)
 def _operator(spec: KernelSpec) -> Any:
     """Nothing is promoted, and no multiplication is fused with an addition, so that a recomputed value has its bits."""
-    function = scalars.define(spec.name, spec.parameters, list(spec.statements))
+    indexed = spec.kind == "indexed"
+    if spec.kind == "softmax":
+        function = _mapped_by(spec, "one_exponential")
+        vector_map_of(function)(_mapped_by(spec, "exponentials_of_vectors"))
+    else:
+        function = scalars.define(spec.name, [*spec.parameters, *["index"] * indexed], list(spec.statements))
     inputs = tuple(Input(name, "any", None, MISSING) for name in spec.parameters)
+    # The statements undo any promotion. Booleans that stayed so would draw a warning about their sums.
+    promotion = Promotion.BOOL_TO_LONG if spec.is_first_bool else Promotion.NO_OPMATH
     outputs = tuple(
-        Output(index, (spec.first_tensor,), Promotion.NO_OPMATH, dtype=dtype)
-        for index, (dtype, _) in enumerate(spec.writes)
+        Output(index, (spec.first_tensor,), promotion, dtype=each.dtype) for index, each in enumerate(spec.writes)
     )
-    if not spec.reduction:
-        return Elementwise(
-            Planner(function, Schema(spec.name, inputs, outputs, len(outputs), Limits(), fp_fusion=False)), None
-        )
-    stages = make_stages(spec.name, False, *_COMBINES[spec.reduction], None, map=function, finalize=None, then=None)
+    if spec.kind not in _REDUCTIONS:
+        limits = Limits(prefer_flat=indexed)
+        schema = Schema(spec.name, inputs, outputs, len(outputs), limits, indexed, fp_fusion=False)
+        return Elementwise(Planner(function, schema), None)
+    combine, identity, finalize = _REDUCTIONS[spec.kind]
+    stages = make_stages(spec.name, False, combine, identity, None, map=function, finalize=finalize, then=None)
     return OverRows(
         dataclasses.replace(stages, schema=dataclasses.replace(stages.schema, outputs=outputs, fp_fusion=False)), None
     )
 
 
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [each for each in values if isinstance(each, torch.Tensor)]
+
+
 def _shape_of(values: Sequence[Any]) -> tuple[int, ...]:
-    shape: Any = ()
-    for each in values:
-        shape = broadcast(shape, tuple(each.shape)) if isinstance(each, torch.Tensor) else shape
-    return tuple(shape)
+    return tuple(functools.reduce(broadcast, (tuple(each.shape) for each in _tensors(values)), ()))  # type: ignore[arg-type]
 
 
-def _launch(spec: KernelSpec, arguments: Sequence[Any]) -> list[torch.Tensor]:
-    if spec.reduction:
-        return [_operator(spec)(*arguments, spec.dims, True)]
-    shape, device = _shape_of(arguments), arguments[spec.first_tensor].device
-    outputs = {}
-    for index, (dtype, order) in enumerate(spec.writes):
-        strides = packed_strides(shape, order, least=1)
-        new = (
-            allocate(shape, dtype, strides, device)
-            if active()
-            else torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        )
-        outputs[f"out{index}"] = new
-    _operator(spec)(*arguments, **outputs)
-    return list(outputs.values())
+def _output(result: Result, whole: Sequence[int], device: torch.device, values: Sequence[Any]) -> Any:
+    if result.into is not None:
+        return values[result.into]
+    shape = tuple(size if spans else 1 for size, spans in zip(whole, result.spans, strict=True))
+    strides = packed_strides(shape, result.order, least=1)
+    if active():
+        return allocate(shape, result.dtype, strides, device)
+    return torch.empty_strided(shape, strides, dtype=result.dtype, device=device)
 
 
-class _RegionFunction:
-    def __init__(self, spec: RegionSpec) -> None:
-        self._spec, self._persistent = spec, None
-        if kernel := spec.at_once:
-            # The first input only gives the shape.
-            function = scalars.define(
-                kernel.name, ["mask", "length", "whole", *kernel.parameters], list(kernel.statements)
-            )
-            self._persistent = PersistentReduction(f"fusion:{kernel.name}", function, spec.domains, fp_fusion=False)
+def _first_entries(table: torch.Tensor, dim: int) -> torch.Tensor:
+    return table[(*[slice(None)] * dim, 0, None)]
 
-    def _in_one_pass(self, inputs: Sequence[Any]) -> Sequence[torch.Tensor] | None:
-        kernel, rank, shape = self._spec.at_once, self._spec.row_rank, _shape_of(inputs)
-        if not (kernel and self._persistent) or current().batch_invariant:
-            return None
-        whole = next((x for x in inputs if isinstance(x, torch.Tensor) and tuple(x.shape) == shape), None)
-        if whole is None or (whole.is_cpu and current().cpu_backend != "interpreter"):
-            return None
-        if (
-            not (math.prod(shape) > 0)
-            & (math.prod(shape[-rank:]) <= self._persistent.longest)
-            & (whole.stride(-1) <= 1)
-        ):
-            return None
-        dtypes = [dtype for dtype, _ in kernel.writes]
-        found = self._persistent(dtypes, rank, whole, *(inputs[at] for at in kernel.reads))
-        return [x[(None,) * (len(shape) - x.ndim)] if x.ndim < len(shape) else x for x in found]
 
-    def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
-        if (found := self._in_one_pass(inputs)) is not None:
-            return tuple(found)
-        values = list(inputs)
-        for kernel in self._spec.in_turn:
-            values += _launch(kernel, [values[at] for at in kernel.reads])
-        return tuple(values[at] for at in self._spec.outputs)
+def _launch(spec: KernelSpec, values: Sequence[Any]) -> list[torch.Tensor]:
+    arguments = [values[at] for at in spec.reads]
+    device = arguments[spec.first_tensor].device
+    if spec.kind == "lookup":
+        (table, index), [dim] = arguments, spec.dims
+        shape = _shape_of([_first_entries(table, dim), index])
+        table = table.expand(*shape[:dim], table.shape[dim], *shape[dim + 1 :])
+        return [gather(table, dim, index.expand(shape), out=_output(spec.writes[0], shape, device, values))]
+    outputs = [_output(each, _shape_of(arguments), device, values) for each in spec.writes]
+    options = (spec.dims, True) if spec.kind in _REDUCTIONS else ()
+    _operator(spec)(*arguments, *options, **{f"out{at}": each for at, each in enumerate(outputs)})
+    return outputs
 
 
 @functools.lru_cache(maxsize=4096)
-def function_for(spec: RegionSpec) -> RecordedFunction:
+def _persistent(kernel: KernelSpec, spec: PassSpec, group: int, multiples: tuple[int, ...]) -> PersistentReduction:
+    """`multiples` divide the tables' strides."""
+    constants = {"GROUP": group} if spec.has_groups else {}
+    constants |= {f"MULTIPLE{at}": each for at, each in enumerate(multiples)}
+    parameters = [
+        *("mask", "length", "whole", *kernel.parameters),
+        *(f"{name}{at}" for at in range(len(multiples)) for name in ("size", "stride")),
+        *(f"index{at}" for at in range(len(spec.features.indices))),
+    ]
+    statements = [*(f"{name}: tl.constexpr = {value}" for name, value in constants.items()), *kernel.statements]
+    domains: Any = [group if each == "groups" else each for each in spec.domains]
+    function = scalars.define(kernel.name, parameters, statements)
+    return PersistentReduction(f"fusion:{kernel.name}", function, domains, spec.features, fp_fusion=False)
+
+
+def _leader(tensors: Sequence[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor | None:
+    """The input whose layout the pass follows, in the whole shape. None if the rows lie across the inputs' memory."""
+    whole = [each for each in tensors if tuple(each.shape) == shape]
+    if whole:
+        return next((each for step in (1, 0) for each in whole if each.stride(-1) == step), None)
+    return max(tensors, key=lambda each: bool(each.ndim and each.shape[-1] > 1)).expand(shape)
+
+
+def _in_one_pass(kernel: KernelSpec, spec: PassSpec, inputs: Sequence[Any]) -> list[torch.Tensor] | None:
+    values, numbers, multiples = list(inputs), list[int](), list[int]()
+    for at, dim in spec.tables:
+        if (table := inputs[at]).is_neg():
+            return None
+        values[at], vector = _first_entries(table, dim), VECTOR_BYTES // table.itemsize
+        numbers += table.shape[dim], table.stride(dim)
+        multiples.append(vector if table.stride(dim) % vector == 0 else 1)
+    shape, arguments = _shape_of(values), [values[at] for at in kernel.reads]
+    if not _tensors(arguments) or (whole := _leader(_tensors(arguments), shape)) is None:
+        return None
+    if current().batch_invariant or (whole.is_cpu and current().cpu_backend != "interpreter") or math.prod(shape) == 0:
+        return None
+    rank = spec.row_rank or (1 if shape[-1] >= _SHORTEST else len(shape))
+    group = int(shape[-1]) if spec.has_groups else 1
+    if group & (group - 1) or (spec.features.cut and spec.features.batch_rank and shape[-1] < CUT_BLOCK):
+        return None
+    persistent = _persistent(kernel, spec, group, tuple(multiples))
+    if not spec.features.cut and math.prod(shape[-rank:]) > persistent.longest:
+        return None
+    outputs = [_output(each, shape, whole.device, inputs) for each in kernel.writes]
+    persistent.fill(outputs, rank, whole, *arguments, *numbers)
+    return outputs
+
+
+def _run(spec: RegionSpec, *inputs: Any) -> tuple[torch.Tensor, ...]:
+    if spec.at_once and spec.one_pass and (found := _in_one_pass(spec.at_once, spec.one_pass, inputs)):
+        return tuple(found)
+    values = list(inputs)
+    for kernel in spec.in_turn:
+        values += _launch(kernel, values)
+    return tuple(values[at] for at in spec.outputs)
+
+
+@functools.lru_cache(maxsize=4096)
+def function_for(spec: RegionSpec) -> Callable[..., tuple[torch.Tensor, ...]]:
     """Takes the region's inputs, and returns a tuple of its outputs."""
-    return RecordedFunction(spec.in_turn[-1].name, _RegionFunction(spec), spec.inputs, constants=())
+    if spec.matmul:
+        return FusedMatmul(spec.matmul, function_for)
+    return RecordedFunction(spec.in_turn[-1].name, functools.partial(_run, spec), spec.inputs, constants=())

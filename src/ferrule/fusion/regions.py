@@ -2,40 +2,32 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from ferrule.codegen.schema import MAX_OPERANDS
-from ferrule.fusion.graph import Graph, Node, Shape, broadcast_shape, in_dependency_order, nodes_in
+from ferrule.fusion import matmuls
+from ferrule.fusion.graph import Graph, Node, Rows, Shape, Users, in_dependency_order, nodes_in
+from ferrule.fusion.graph import Region as Region
 
 # Beyond this, a kernel's compile time and registers grow faster than its savings.
-MOST_NODES = 64
-Users = dict[Node, list[Node | None]]
+MOST_NODES = 96
 
 
-class Region(NamedTuple):
-    nodes: tuple[Node, ...]  # each after its inputs
-    inputs: tuple[Node, ...]
-    outputs: tuple[Node, ...]
-    shape: Shape  # the iteration space
-    # How many trailing axes a row has, if one pass over whole rows can compute everything. Otherwise 0.
-    row_rank: int
-
-
-def _extent(node: Node) -> Shape:
-    return (node.operands[0] if node.kind == "reduction" else node).tensor.shape
-
-
-def _row_rank(reductions: Sequence[Node], rank: int, is_read_inside: Iterable[bool]) -> int:
+def _rows(reductions: Sequence[Node], rank: int, is_read_inside: Iterable[bool]) -> Rows:
     """Reductions along the rows may feed other nodes. Sums down the columns are known only at the end."""
-    ranks = set()
+    ranks, batch_ranks, has_groups = set[int](), set[int](), False
     for node, is_read in zip(reductions, is_read_inside, strict=True):
-        if node.dims == tuple(range(rank - len(node.dims), rank)):
-            ranks.add(len(node.dims))
-        elif node.dims == tuple(range(len(node.dims))) and node.name == "sum" and not is_read:
-            ranks.add(rank - len(node.dims) if node.tensor.dtype.is_floating_point else 0)
+        first, end = node.dims[0], node.dims[-1] + 1
+        is_column_sum = node.name == "sum" and node.tensor.dtype.is_floating_point and not is_read
+        if end - first != len(node.dims) or not (end == rank or is_column_sum):
+            return Rows()
+        if node.is_over_groups:
+            has_groups = True
         else:
-            return 0
-    return ranks.pop() if len(ranks) == 1 else 0
+            ranks.add(rank - (first if end == rank else end))
+            batch_ranks |= set() if end == rank else {first}
+    if has_groups and ranks != {2}:
+        ranks, has_groups = ranks | {1}, False
+    return Rows(ranks.pop(), sum(batch_ranks), has_groups) if len(ranks) == 1 >= len(batch_ranks) else Rows()
 
 
 def region_of(nodes: Sequence[Node], users: Users) -> Region | None:
@@ -44,19 +36,29 @@ def region_of(nodes: Sequence[Node], users: Users) -> Region | None:
     inputs = tuple(dict.fromkeys(each for node in nodes for each in node.inputs() if each not in inside))
     outputs = tuple(node for node in nodes if not inside.issuperset(users[node]))
     reductions = [node for node in nodes if node.kind == "reduction"]
-    shape = _extent(reductions[0]) if reductions else outputs[0].tensor.shape
+    shape = reductions[0].extent if reductions else outputs[0].tensor.shape
     if len(nodes) > MOST_NODES or len(inputs) + len(outputs) > MAX_OPERANDS:
         return None
-    if broadcast_shape([*nodes, *inputs]) != shape or any(_extent(node) != shape for node in reductions):
+    if not all(_fits(node.extent, shape) for node in nodes) or any(node.extent != shape for node in reductions):
         return None
-    row_rank = _row_rank(reductions, len(shape), (not inside.isdisjoint(users[node]) for node in reductions))
-    if not row_rank and len({node.dims for node in reductions}) > 1:
+    rows = _rows(reductions, len(shape), (not inside.isdisjoint(users[node]) for node in reductions))
+    if not rows.rank and len({node.dims for node in reductions}) > 1:
         return None
-    shapes = {shape, (*shape[: len(shape) - row_rank], *[1] * row_rank)}
-    shapes |= set() if row_rank else {node.tensor.shape for node in reductions}
-    if any(node.tensor.shape not in shapes for node in outputs if node.kind == "pointwise"):
+    shapes = {shape, (*shape[: len(shape) - rows.rank], *[1] * rows.rank)}
+    shapes |= {node.tensor.shape for node in reductions if not rows.rank or node.is_over_groups}
+    if any(node.tensor.shape not in shapes for node in outputs if node.kind != "reduction"):
         return None
-    return Region(tuple(nodes), inputs, outputs, shape, row_rank)
+    return Region(tuple(nodes), inputs, outputs, shape, rows)
+
+
+def _fits(shape: Shape, whole: Shape) -> bool:
+    return len(shape) <= len(whole) and all(a in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False))
+
+
+def _is_large(node: Node, extent: Shape) -> bool:
+    """Whether it is worth reading only once, unlike a vector or a value for each row."""
+    shape = node.tensor.shape
+    return shape == extent or (sum(size != 1 for size in shape) > 1 and shape[-1] != 1)
 
 
 class _Grouping:
@@ -86,12 +88,21 @@ class _Grouping:
     def _is_between(self, first: Node, second: Node) -> bool:
         return any(self.ancestors[each] >> self.position[first] & 1 for each in self.needs(second) if each is not first)
 
+    def _costs_a_pass(self, merged: Region, *leaders: Node) -> bool:
+        """Whether some small work would keep the rest from running in one pass."""
+        large = [self.members[x] for x in leaders if any(node.extent == merged.shape for node in self.members[x])]
+        if merged.rows.rank or len(large) != 1 or not (before := region_of(large[0], self.users)):
+            return False
+        return bool(before.rows.rank) and len(before.outputs) > 1
+
     def merge(self, one: Node, other: Node) -> bool:
         one, other = self.leader[one], self.leader[other]
         if one is other or one.tensor.device != other.tensor.device:
             return False
         nodes = sorted(self.members[one] + self.members[other], key=self.position.__getitem__)
-        if self._is_between(one, other) or self._is_between(other, one) or not region_of(nodes, self.users):
+        if self._is_between(one, other) or self._is_between(other, one):
+            return False
+        if not (region := region_of(nodes, self.users)) or self._costs_a_pass(region, one, other):
             return False
         self.leader |= dict.fromkeys(self.members.pop(other), one)
         self.members[one] = nodes
@@ -104,12 +115,15 @@ class _Grouping:
         return True
 
     def candidates(self) -> list[tuple[Node, Node]]:
-        """Producers with their consumers, the largest values first. Then nodes that read the same whole tensor."""
+        """Producers with their consumers, the largest values first. Then nodes that read the same large tensor, and
+        the parts of a `cat`."""
         fusible = {node: [x for x in users if x and x.is_fusible] for node, users in self.users.items() if node.meta}
         edges = [(node, user) for node, users in fusible.items() if node.is_fusible for user in users]
         edges.sort(key=lambda edge: -sum(size != 1 for size in edge[0].tensor.shape))
-        readers = ([x for x in users if _extent(x) == node.tensor.shape] for node, users in fusible.items())
-        return [*edges, *(pair for each in readers for pair in itertools.combinations(each[:MOST_NODES], 2))]
+        readers = ([x for x in users if _is_large(node, x.extent)] for node, users in fusible.items())
+        parts = ([x for x in node.inputs() if x.kind == "write"] for node in self.users)
+        pairs = (pair for each in (*readers, *parts) for pair in itertools.combinations(each[:MOST_NODES], 2))
+        return [*edges, *(pair for pair in pairs if pair[0].extent == pair[1].extent)]
 
 
 def schedule(graph: Graph) -> list[Node | Region]:
@@ -120,7 +134,8 @@ def schedule(graph: Graph) -> list[Node | Region]:
     while sum(grouping.merge(*pair) for pair in candidates):
         pass
     roots = [grouping.leader[each] for each in (*graph.inputs, *graph.effects, *nodes_in(graph.outputs))]
-    return [
+    steps = [
         region_of(grouping.members[leader], grouping.users) or leader if leader.is_fusible else leader
         for leader in in_dependency_order(roots, grouping.needs)
     ]
+    return matmuls.attach(steps, grouping.users)
