@@ -218,6 +218,18 @@ def test_an_operators_error_is_eagers_and_can_be_caught():
     assert "generated" in kinds(loss.explain(logits, torch.tensor([0, 1, 2])).forward)
 
 
+def test_numbers_are_rounded_and_refused_as_in_eager():
+    def shifted(x):
+        return x + 0.3, 1.7 - x, x - 1001
+
+    for dtype in (torch.float16, torch.bfloat16):
+        x = torch.linspace(-2, 2, 200).to(dtype)
+        assert_close(ferrule.fuse(shifted)(x), shifted(x), rtol=0, atol=0)
+    for refused in (lambda x: torch.full_like(x, 1e9) + x, lambda x: x.masked_fill(x > 0, -1e9)):
+        with pytest.raises(RuntimeError, match="overflow"):
+            ferrule.fuse(refused)(x.half())
+
+
 def test_integers_promote_to_the_default_dtype():
     torch.set_default_dtype(torch.float64)
     try:

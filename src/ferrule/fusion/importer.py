@@ -31,6 +31,8 @@ _ELEMENTWISE = frozenset(
 )
 # Eager rounds two tensors to their common dtype. In a kernel, a 0-dim one would keep its precision.
 _ROUND_OPERANDS = ("add", "eq", "ge", "gt", "le", "lt", "ne", "rsub", "sub")
+# Eager may refuse their numbers.
+_CHECK_NUMBERS = ("clamp", "clamp_max", "clamp_min", "hardtanh", "masked_fill", "pow", "threshold")
 _TAKE_SIZES = ("add", "div", "mul", "rsub", "sub")
 _MOST_PARTS = 8  # of a cat. Each shape among them takes a launch
 _COPIES = (aten._to_copy.default, aten.clone.default, torch.ops.prims.convert_element_type.default)
@@ -89,6 +91,8 @@ def _call_text(node: Node) -> tuple[str, list[Node]]:
         if not isinstance(value, Node):
             if not isinstance(value, bool | int | float | str | None):
                 raise Unfusible(f"it takes a {type(value).__name__}")
+            if name in _CHECK_NUMBERS and type(value) in (int, float) and not scalars.fits(value, node.tensor.dtype):
+                raise Unfusible(f"{value} overflows {node.tensor.dtype}")
             texts.append(scalars.literal(value))
             continue
         if value.meta is None and not (value.size is not None and name in _TAKE_SIZES and len(texts) < 2):

@@ -54,7 +54,8 @@ def _range(graph: Graph, node: Node, *arguments: Any) -> Node:
         raise Unfusible("it is a range of floats, or has a dynamic start or step")
     if node.kwargs.get("pin_memory"):
         raise Unfusible("it pins memory")
-    return _indexed(graph, "arange", node.tensor, _RANGE.format(step=step, start=start))
+    found = _indexed(graph, "arange", node.tensor, _RANGE.format(step=step, start=start))
+    return dataclasses.replace(found, target=node.target, args=node.args, kwargs=node.kwargs)
 
 
 def dropout(graph: Graph, meta: Meta, x: Node, p: Any, train: bool | None) -> tuple[Node, Node]:
@@ -184,9 +185,9 @@ def pick_early(graph: Graph) -> None:
 
 
 def repeat_ranges(graph: Graph) -> None:
-    """Each user computes a range for itself, so that none is stored for another kernel."""
-    for node in graph.ordered():
-        if node.is_fusible:
-            node.operands = [
-                dataclasses.replace(x) if x.kind == "indexed" and x.name == "arange" else x for x in node.operands
-            ]
+    """Each fusible user computes a range for itself. For any other, PyTorch makes it, which needs no compile."""
+    for node, users in graph.users().items():
+        if node.kind == "indexed" and node.name == "arange":
+            for user in (each for each in users if each and each.has_operands):
+                user.operands = [dataclasses.replace(node) if each is node else each for each in user.operands]
+            node.kind, node.reason = "torch", "no fused kernel reads it"

@@ -13,7 +13,6 @@ from ferrule.torch_api.capture import example_of, expression_of
 _FUNCTIONS = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "Pow": operator.pow,
     "FloorDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
@@ -26,6 +25,7 @@ class Sizes:
     def __init__(self) -> None:
         self._parents: dict[Any, Any] = {}
         self._nodes: dict[Any, Node] = {}
+        self._measured: dict[Any, Node] = {}  # the last resort, since it keeps a tensor alive
 
     def canonical(self, size: Any) -> Any:
         """One expression for all the sizes that are known to be equal."""
@@ -44,22 +44,19 @@ class Sizes:
             self._nodes[node.size] = node
         for axis, size in enumerate(node.meta.shape if node.meta else ()):
             measured = Node("free", "sym_size", None, torch.ops.aten.sym_size.int, (node, axis), size=size)
-            self._nodes.setdefault(size, measured)
+            self._measured.setdefault(size, measured)
 
     def at_run_time(self, size: Any) -> Any:
         """An int, or a node that depends only on the graph's inputs. None if they do not give this size."""
         known = self.canonical(size)
         if type(known) is int or known.is_Integer:
             return int(known)
-        return self._nodes.get(known) or self._computed(size)
+        return self._nodes.get(known) or self._computed(size) or self._measured.get(known)
 
     def _computed(self, size: Any) -> Any:
         function = _FUNCTIONS.get(type(size).__name__)
-        if function is None or None in (terms := [self._term(each, size) for each in size.args]):
+        if function is None or None in (terms := list(map(self.at_run_time, size.args))):
             return None
         node = functools.reduce(lambda *pair: Node("free", function.__name__, None, function, pair), terms)
         node.size = self.canonical(size)
         return self._nodes.setdefault(node.size, node)
-
-    def _term(self, term: Any, whole: Any) -> Any:
-        return None if type(whole).__name__ == "Pow" and term.is_negative else self.at_run_time(term)

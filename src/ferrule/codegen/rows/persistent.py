@@ -223,9 +223,7 @@ class PersistentReduction:
         batches, processors = math.prod(shape[: features.batch_rank]), planner.processors_of(device)
         is_final = features.cut and features.batch_rank > 0 and bool(batches * length >= 4 * processors * tiling.TILE)
         if features.cut:
-            tile, stages, resident = tiling.tile_cut(
-                length, streamed, is_final or count == 1 or length >= 8 * tiling.TILE
-            )
+            tile, stages, resident = tiling.tile_cut(length, streamed, is_final or count == 1, self._is_mixed)
 
         form = RowForm(
             len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, planner.index_bits(rows, tile), False

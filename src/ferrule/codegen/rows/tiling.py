@@ -185,8 +185,10 @@ def tile_persistent(length: int, group: int, streamed: int) -> tuple[Tiling, int
     return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), 16 // tile.num_warps
 
 
-def tile_cut(length: int, streamed: int, by_row: bool) -> tuple[Tiling, int, int]:
+def tile_cut(length: int, streamed: int, by_row: bool, is_mixed: bool) -> tuple[Tiling, int, int]:
     """As `tile_persistent`, for rows that are not reduced. Short blocks leave few lanes idle at a row's end."""
+    if length > LONGEST_KEPT and not is_mixed:  # what a row has in common is then worked out for more elements
+        return Tiling("whole", 1, 2 * TILE, 4), 1, 1
     return tile_persistent(min(length, TILE if by_row else CUT_BLOCK), 1, streamed)
 
 
