@@ -6,8 +6,10 @@ makes it a mixed-order reduction: each program loops over rows and keeps partial
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -35,6 +37,7 @@ from ferrule.triton_api.host_math import cdiv
 
 # What an output has a value for. A number stands for each group of that many elements, a power of two.
 Domain = Literal["elements", "rows", "columns"] | int
+_CHUNKED = re.compile(r"\b(along|in_row|mask|(x|y|total)\d+)\b")
 _HELPERS = (locate, run_from, offset_of, round_down, unravel, tupled, widened)
 # Tall and narrow, so that the partial sums take one step, in many programs.
 _SUMMED_HEIGHT, _SUMMED_WIDTH = 512, 8
@@ -48,6 +51,8 @@ class Features(NamedTuple):
     # After the inputs, it takes an element's row-major index over each of these sets of axes.
     indices: tuple[tuple[int, ...], ...] = ()
     tables: tuple[int, ...] = ()  # the inputs that it takes unread, for `look_up`
+    # The blocks that hold a row, from `tiling.chunks_of`. It takes all its parameters, and returns, once for each.
+    chunks: int = 1
 
 
 class _Spec(NamedTuple):
@@ -118,10 +123,15 @@ class _Writer(OffsetWriter):
                 found.append(f"x{position} = widened(read(in{position}, {place}{options}))")
         return found
 
+    def _in_chunks(self, texts: Iterable[str]) -> list[str]:
+        """Each text for each chunk, whose number goes after the names of its blocks."""
+        return [_CHUNKED.sub(rf"\g<0>_{chunk}", text) for text in texts for chunk in range(self._features.chunks)]
+
     def _write(self, index: int) -> str:
         domain, output, tensor = self._domains[index], self._spec.outputs[index], len(self._tensors) + index
         if domain == "columns":
-            return f"total{index} += tl.where(mask, results[{index}], 0).to(total{index}.dtype)"
+            # Idle lanes are never stored, and a tile of one row lies wholly inside.
+            return f"total{index} += (y{index} if ROWS == 1 else tl.where(is_row, y{index}, 0)).to(total{index}.dtype)"
         if domain == "elements":
             place = f"{self.offsets(tensor, vectors=True)}, mask"
         elif domain == "rows":
@@ -130,7 +140,7 @@ class _Writer(OffsetWriter):
             group = f"tl.arange(0, BLOCK // {domain})[None, :]"
             place = f"{self._row_starts(tensor)} + {group}, is_row & ({group} < length // {domain})"
         assert output.dtype
-        value = emit.written(f"results[{index}]", output, OutputSpec(index, (), (output.dtype,), False))
+        value = emit.written(f"y{index}", output, OutputSpec(index, (), (output.dtype,), False))
         return f"write(out{index}, {place}, {value})"
 
     def render(self, name: str) -> str:
@@ -138,6 +148,9 @@ class _Writer(OffsetWriter):
         names = emit.operand_names(len(spec.inputs) + len(outputs), len(outputs))
         values = [f"x{at}" if at in self._tensors else f"in{at}" for at in range(len(spec.inputs))]
         values += map(self._unread, range(len(self._tensors) + len(outputs), len(spec.form.patterns)))
+        chunks = range(self._features.chunks)
+        arguments = ", ".join(self._in_chunks([", ".join(["mask", "length", *values])]))
+        writes = [self._in_chunks([self._write(at)])[: 1 if self._domains[at] == "rows" else None] for at in outputs]
         return emit.fill(
             "rows/persistent",
             name=name,
@@ -150,11 +163,12 @@ class _Writer(OffsetWriter):
             features=self._features,
             divisors=self.divisors(),
             summed=[index for index in outputs if self._domains[index] == "columns"],
-            shared_reads=self._reads(shared=True),
+            shared_reads=self._in_chunks(self._reads(shared=True)),
             statements=[
-                *self._reads(shared=False),
-                f"results = tupled(function(mask, length, {', '.join(values)}))",
-                *map(self._write, outputs),
+                *self._in_chunks(["mask = is_row & in_row", *self._reads(shared=False)]),
+                f"returned = tupled(function({arguments}))",
+                *(f"y{at}_{chunk} = returned[{chunk * len(outputs) + at}]" for chunk in chunks for at in outputs),
+                *itertools.chain(*writes),
             ],
         )
 
@@ -224,6 +238,8 @@ class PersistentReduction:
         is_final = features.cut and features.batch_rank > 0 and bool(batches * length >= 4 * processors * tiling.TILE)
         if features.cut:
             tile, stages, resident = tiling.tile_cut(length, streamed, is_final or count == 1, self._is_mixed)
+        elif features.chunks > 1:
+            tile, stages, resident = tiling.tile_chunks(length, features.chunks, streamed, self._is_mixed)
 
         form = RowForm(
             len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, planner.index_bits(rows, tile), False

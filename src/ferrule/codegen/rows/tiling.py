@@ -185,11 +185,29 @@ def tile_persistent(length: int, group: int, streamed: int) -> tuple[Tiling, int
     return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), 16 // tile.num_warps
 
 
+def chunks_of(rows: int, length: int) -> int:
+    """How many blocks should hold a persistent row: 3 or 5 where one would leave a quarter of its lanes idle."""
+    if (rows * length < LARGE) | (length <= CUT_BLOCK * 2) | (length > LONGEST_WHOLE):
+        return 1
+    eighth = int(next_power_of_2(length)) // 8
+    return 5 if length <= 5 * eighth else 3 if length <= 6 * eighth else 1
+
+
+def tile_chunks(length: int, chunks: int, streamed: int, is_mixed: bool) -> tuple[Tiling, int, int]:
+    """As `tile_persistent`. A thread has eight elements of each chunk, or four of five where it keeps sums too."""
+    block, each = int(next_power_of_2(cdiv(length, chunks))), 4 if is_mixed and chunks == 5 else 8
+    rows = max(CHUNKED_THREADS * each // block, 1)
+    tile = Tiling("whole", rows, block, rows * block // (32 * each))
+    resident = (12 if chunks == 3 else 8) // tile.num_warps  # at 168 registers, or at 255
+    return tile, 1 + min(PIPELINED_BYTES // (rows * block * chunks * streamed), 2), max(resident, 1)
+
+
 def tile_cut(length: int, streamed: int, by_row: bool, is_mixed: bool) -> tuple[Tiling, int, int]:
     """As `tile_persistent`, for rows that are not reduced. Short blocks leave few lanes idle at a row's end."""
     if length > LONGEST_KEPT and not is_mixed:  # what a row has in common is then worked out for more elements
         return Tiling("whole", 1, 2 * TILE, 4), 1, 1
-    return tile_persistent(min(length, TILE if by_row else CUT_BLOCK), 1, streamed)
+    tile, stages, _ = tile_persistent(min(length, TILE if by_row else CUT_BLOCK), 1, streamed)
+    return tile, stages, 12  # whole waves, whether registers allow two, three or four programs at once
 
 
 def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:

@@ -21,6 +21,23 @@ def row_max(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def chunks_sum(chunks: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """As `row_sum`, for a row that is held in several blocks. Only the last has idle lanes, and `mask` is its own."""
+    total = tl.where(mask, chunks[len(chunks) - 1], 0)
+    for at in tl.static_range(len(chunks) - 1):
+        total += chunks[at]
+    return tl.sum(total, 1, keep_dims=True)
+
+
+@triton.jit
+def chunks_max(chunks: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    peak = tl.where(mask, chunks[len(chunks) - 1], float("-inf"))
+    for at in tl.static_range(len(chunks) - 1):
+        peak = larger(peak, chunks[at])
+    return tl.reduce(peak, 1, larger, keep_dims=True)
+
+
+@triton.jit
 def group_sum(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """[rows, length / SIZE]. No mask is needed, since a group lies wholly inside its row or wholly outside."""
     return tl.sum(x.reshape(x.shape[0], x.shape[1] // SIZE, SIZE), 2)
