@@ -67,6 +67,17 @@ def test_a_program_sums_whole_columns_when_there_are_many_batches(monkeypatch):
     fusion_cases.check(fusion_cases.mixed_experts, ferrule.fuse(fusion_cases.mixed_experts), inputs)
 
 
+@pytest.mark.parametrize(("width", "block"), [(600, 128), (700, 256)])
+def test_a_row_is_held_in_chunks_where_one_block_would_idle(width, block, monkeypatch):
+    def normalized(x, weight):
+        return F.layer_norm(x.softmax(-1) - x.amin(-1, True), weight.shape, weight, eps=1e-9)
+
+    monkeypatch.setattr(tiling, "LARGE", 1)
+    inputs = scenarios.randn("cpu", (3, width), (width,))
+    fusion_cases.check(normalized, ferrule.fuse(normalized), inputs)
+    assert {each.named("BLOCK") for each in launches_of(normalized, inputs)[:2]} == {block}
+
+
 def test_new_sizes_of_a_cat_and_a_lookup_need_no_python():
     fused = ferrule.fuse(lambda x, table, ids: torch.cat([x * 2, F.embedding(ids, table) + x], -1))
     for rows in (3, 5, 6, 7):

@@ -24,7 +24,7 @@ def test_a_random_program(seed):
 @pytest.mark.parametrize("function", fusion_cases.CASES)
 def test_a_models_function(function):
     fused, width = ferrule.fuse(function), fusion_cases.CASES[function].width
-    for rows in (67, 300):
+    for rows in (67, 450):  # in the second, rows are held in chunks
         fusion_cases.check(function, fused, fusion_cases.inputs_of(function, rows, width, torch.bfloat16, DEVICE))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ferrule.codegen.planner import Planner
 from ferrule.codegen.reduction import OverRows
 from ferrule.codegen.rows.persistent import PersistentReduction
 from ferrule.codegen.rows.stages import make_stages, vector_map_of
-from ferrule.codegen.rows.tiling import CUT_BLOCK
+from ferrule.codegen.rows.tiling import CUT_BLOCK, chunks_of
 from ferrule.codegen.schema import Input, Limits, Output, Promotion, Schema
 from ferrule.codegen.tiles import VECTOR_BYTES
 from ferrule.fusion import scalars
@@ -35,6 +36,8 @@ from ferrule.triton_api.guards import MISSING
 
 # With no reduction, a shorter last axis is no row of its own.
 _SHORTEST = 32
+_LOCAL = re.compile(r"\b(mask|length|whole|(x|v|index|size|stride)\d+)\b")
+_ROW_REDUCTION = re.compile(r"row_(sum|max)\((.*), mask\)")
 
 
 @triton.jit
@@ -120,8 +123,29 @@ def _launch(spec: KernelSpec, values: Sequence[Any]) -> list[torch.Tensor]:
     return outputs
 
 
+def _in_chunks(parameters: list[str], statements: Sequence[str], chunks: int) -> tuple[list[str], list[str]]:
+    """A function on several blocks of a row. Each statement is repeated for each, but a reduction takes them all."""
+
+    def copies(text: str) -> list[str]:
+        return [_LOCAL.sub(rf"\g<0>_{chunk}", text) for chunk in range(chunks)]
+
+    found: list[str] = []
+    for statement in statements[:-1]:
+        if not (reduction := _ROW_REDUCTION.search(statement)):
+            found += copies(statement)
+            continue
+        blocks, mask = ", ".join(copies(reduction[2])), copies("mask")[-1]
+        first, *others = copies(statement.partition(" = ")[0])
+        value = statement.partition(" = ")[2].replace(reduction[0], f"chunks_{reduction[1]}(({blocks}), {mask})")
+        found += f"{first} = {value}", *(f"{each} = {first}" for each in others)
+    found.append("return " + ", ".join(copies(statements[-1].removeprefix("return "))))
+    return ", ".join(copies(", ".join(parameters))).split(", "), found
+
+
 @functools.lru_cache(maxsize=4096)
-def _persistent(kernel: KernelSpec, spec: PassSpec, group: int, multiples: tuple[int, ...]) -> PersistentReduction:
+def _persistent(
+    kernel: KernelSpec, spec: PassSpec, group: int, multiples: tuple[int, ...], chunks: int
+) -> PersistentReduction:
     """`multiples` divide the tables' strides."""
     constants = {"GROUP": group} if spec.has_groups else {}
     constants |= {f"MULTIPLE{at}": each for at, each in enumerate(multiples)}
@@ -130,10 +154,15 @@ def _persistent(kernel: KernelSpec, spec: PassSpec, group: int, multiples: tuple
         *(f"{name}{at}" for at in range(len(multiples)) for name in ("size", "stride")),
         *(f"index{at}" for at in range(len(spec.features.indices))),
     ]
-    statements = [*(f"{name}: tl.constexpr = {value}" for name, value in constants.items()), *kernel.statements]
+    parameters, body = (
+        _in_chunks(parameters, kernel.statements, chunks) if chunks > 1 else (parameters, kernel.statements)
+    )
+    statements = [*(f"{name}: tl.constexpr = {value}" for name, value in constants.items()), *body]
     domains: Any = [group if each == "groups" else each for each in spec.domains]
     function = scalars.define(kernel.name, parameters, statements)
-    return PersistentReduction(f"fusion:{kernel.name}", function, domains, spec.features, fp_fusion=False)
+    return PersistentReduction(
+        f"fusion:{kernel.name}", function, domains, spec.features._replace(chunks=chunks), fp_fusion=False
+    )
 
 
 def _leader(tensors: Sequence[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor | None:
@@ -161,8 +190,10 @@ def _in_one_pass(kernel: KernelSpec, spec: PassSpec, inputs: Sequence[Any]) -> l
     group = int(shape[-1]) if spec.has_groups else 1
     if group & (group - 1) or (spec.features.cut and spec.features.batch_rank and shape[-1] < CUT_BLOCK):
         return None
-    persistent = _persistent(kernel, spec, group, tuple(multiples))
-    if not spec.features.cut and math.prod(shape[-rank:]) > persistent.longest:
+    rows, length = math.prod(shape[:-rank]), math.prod(shape[-rank:])
+    chunks = 1 if spec.features.cut or spec.has_groups else chunks_of(rows, length)
+    persistent = _persistent(kernel, spec, group, tuple(multiples), chunks)
+    if not spec.features.cut and length > persistent.longest:
         return None
     outputs = [_output(each, shape, whole.device, inputs) for each in kernel.writes]
     persistent.fill(outputs, rank, whole, *arguments, *numbers)
