@@ -27,7 +27,7 @@ from ferrule.math.arithmetic import larger, smaller
 from ferrule.op.layout import broadcast, packed_strides
 from ferrule.op.plan_cache import RecordedFunction
 from ferrule.ops import combines
-from ferrule.ops.scatter_gather import gather
+from ferrule.ops.scatter_gather import embedding, gather
 from ferrule.settings import current
 from ferrule.symbolic.proxies import allocate
 from ferrule.symbolic.trace import active
@@ -109,14 +109,20 @@ def _first_entries(table: torch.Tensor, dim: int) -> torch.Tensor:
     return table[(*[slice(None)] * dim, 0, None)]
 
 
+def _looked_up(result: Result, dim: int, table: torch.Tensor, index: torch.Tensor) -> Any:
+    """On the CPU, an embedding copies whole rows several times faster than a gather does."""
+    shape, is_contiguous = _shape_of([_first_entries(table, dim), index]), result.order == tuple(range(dim + 2))[::-1]
+    if is_contiguous and index.shape[-1] == 1 and math.prod(table.shape[:dim]) == 1:
+        return embedding(index[..., 0], table[(0,) * dim])
+    table = table.expand(*shape[:dim], table.shape[dim], *shape[dim + 1 :])
+    return gather(table, dim, index.expand(shape), out=_output(result, shape, table.device, ()))
+
+
 def _launch(spec: KernelSpec, values: Sequence[Any]) -> list[torch.Tensor]:
     arguments = [values[at] for at in spec.reads]
     device = arguments[spec.first_tensor].device
     if spec.kind == "lookup":
-        (table, index), [dim] = arguments, spec.dims
-        shape = _shape_of([_first_entries(table, dim), index])
-        table = table.expand(*shape[:dim], table.shape[dim], *shape[dim + 1 :])
-        return [gather(table, dim, index.expand(shape), out=_output(spec.writes[0], shape, device, values))]
+        return [_looked_up(spec.writes[0], *spec.dims, *arguments)]
     outputs = [_output(each, _shape_of(arguments), device, values) for each in spec.writes]
     options = (spec.dims, True) if spec.kind in _REDUCTIONS else ()
     _operator(spec)(*arguments, *options, **{f"out{at}": each for at, each in enumerate(outputs)})
