@@ -8,7 +8,6 @@ from ferrule.codegen.dtypes import saturates
 from ferrule.fusion import scalars
 from ferrule.fusion.decompositions import LOG2_E
 from ferrule.fusion.graph import Graph, Node, Users, pointwise, view_of
-from ferrule.quant.codes import converts_fp8
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDE = "cast({0}, tl.float32)"
@@ -36,8 +35,7 @@ def _quicker(node: Node) -> str | None:
 def _store_codes(cast: Node) -> None:
     """An FP8 value that no kernel reads on is encoded once, and by the GPU's instruction if it has one."""
     meta = cast.tensor
-    in_hardware = meta.device.type == "cuda" and converts_fp8(meta.device)
-    text = f"e4m3_codes({{0}}, {in_hardware}, {saturates(meta.dtype)})"
+    text = f"e4m3_codes({{0}}, IN_HARDWARE, {saturates(meta.dtype)})"
     codes = pointwise(cast.name, meta._replace(dtype=torch.uint8), text, *cast.operands)
     cast.become(view_of(codes, meta, torch.ops.aten.view.dtype, meta.dtype))
 

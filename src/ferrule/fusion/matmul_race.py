@@ -14,6 +14,7 @@ from ferrule.fusion import scalars
 from ferrule.fusion.region_specs import KernelSpec, MatmulSpec, RegionSpec
 from ferrule.gemm.composition import MOST_FUSED_ROWS
 from ferrule.gemm.function import matmul
+from ferrule.op.recording import is_exporting
 from ferrule.settings import current
 from ferrule.symbolic.trace import active
 from ferrule.triton_api import JITFunction
@@ -60,12 +61,15 @@ class FusedMatmul:
         return found
 
     def separately(self, a: Any, b: Any, bias: Any, leading: Sequence[Any], trailing: Sequence[Any]) -> Any:
-        rows = (self._with_leader(a, leading) if self._before else a).flatten(0, -2)
-        product = torch.mm(rows, b) if bias is None else torch.addmm(bias, rows, b)
+        a = self._with_leader(a, leading) if self._before else a
+        if active():  # the neighbours' kernels are being compiled ahead
+            product = a.new_empty((math.prod(a.shape[:-1]), b.shape[1]))
+        else:
+            product = torch.mm(a.flatten(0, -2), b) if bias is None else torch.addmm(bias, a.flatten(0, -2), b)
         if not self._after:
             return product
         at = self.spec.product
-        return self._after(*trailing[:at], product.view(*a.shape[:-1], -1), *trailing[at:])[0]
+        return self._after(*trailing[:at], product.view(*a.shape[:-1], b.shape[1]), *trailing[at:])[0]
 
     def together(self, a: Any, b: Any, bias: Any, leading: Sequence[Any], trailing: Sequence[Any]) -> Any:
         prologue, epilogue = self._functors
@@ -87,7 +91,7 @@ class FusedMatmul:
             inputs[count:],
         )
         if active():  # an export has no cuBLAS
-            return (self.together(*arguments),)
+            return ((self.together if is_exporting() else self.separately)(*arguments),)
         result = fused_matmul(self, spec.digest, bool(spec.epilogue), *arguments)
         if (choices := vars(_thread).get("choices")) is not None:
             choices[spec.digest] = fused_matmul.explain(self, spec.digest, bool(spec.epilogue), *arguments)

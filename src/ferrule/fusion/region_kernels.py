@@ -28,6 +28,7 @@ from ferrule.op.layout import broadcast, packed_strides
 from ferrule.op.plan_cache import RecordedFunction
 from ferrule.ops import combines
 from ferrule.ops.scatter_gather import embedding, gather
+from ferrule.quant.codes import converts_fp8
 from ferrule.settings import current
 from ferrule.symbolic.proxies import allocate
 from ferrule.symbolic.trace import active
@@ -87,6 +88,13 @@ def _operator(spec: KernelSpec) -> Any:
     )
 
 
+def _for_device(spec: KernelSpec, device: torch.device) -> KernelSpec:
+    """A spec serves every target, as an export needs."""
+    if not any("IN_HARDWARE" in each for each in spec.statements):
+        return spec
+    return spec._replace(statements=tuple(x.replace("IN_HARDWARE", str(converts_fp8(device))) for x in spec.statements))
+
+
 def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     return [each for each in values if isinstance(each, torch.Tensor)]
 
@@ -125,7 +133,7 @@ def _launch(spec: KernelSpec, values: Sequence[Any]) -> list[torch.Tensor]:
         return [_looked_up(spec.writes[0], *spec.dims, *arguments)]
     outputs = [_output(each, _shape_of(arguments), device, values) for each in spec.writes]
     options = (spec.dims, True) if spec.kind in _REDUCTIONS else ()
-    _operator(spec)(*arguments, *options, **{f"out{at}": each for at, each in enumerate(outputs)})
+    _operator(_for_device(spec, device))(*arguments, *options, **{f"out{at}": each for at, each in enumerate(outputs)})
     return outputs
 
 
@@ -198,7 +206,7 @@ def _in_one_pass(kernel: KernelSpec, spec: PassSpec, inputs: Sequence[Any]) -> l
         return None
     rows, length = math.prod(shape[:-rank]), math.prod(shape[-rank:])
     chunks = 1 if spec.features.cut or spec.has_groups else chunks_of(rows, length)
-    persistent = _persistent(kernel, spec, group, tuple(multiples), chunks)
+    persistent = _persistent(_for_device(kernel, whole.device), spec, group, tuple(multiples), chunks)
     if not spec.features.cut and length > persistent.longest:
         return None
     outputs = [_output(each, shape, whole.device, inputs) for each in kernel.writes]
