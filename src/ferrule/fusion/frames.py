@@ -49,9 +49,8 @@ class _Groups(NamedTuple):
     def meta(self, meta: Meta) -> Meta:
         last, order = len(meta.shape) - 1, list(meta.order)
         order.insert(order.index(last), last + 1)
-        return meta._replace(
-            shape=(*meta.shape[:-1], *((1, 1) if meta.shape[-1] == 1 else self.shape)), order=tuple(order)
-        )
+        ending = (1, 1) if meta.shape[-1] == 1 else self.shape
+        return meta._replace(shape=(*meta.shape[:-1], *ending), order=tuple(order))
 
     def applied(self, node: Node) -> Node:
         sizes = (1, 1) if node.tensor.shape[-1] == 1 else self.arguments
@@ -108,6 +107,7 @@ def _move(view: Node, frame: _Transpose | _Groups, work: set[Node], users: Users
     for node in (each for each in users if each in work):
         meta, operands = frame.meta(node.tensor), list(map(operand, node.operands))
         moved[node] = dataclasses.replace(node, meta=meta, operands=operands, dims=frame.dims(node.dims))
+        moved[node].is_over_groups &= moved[node].dims == node.dims
         if node.kind == "join":
             moved[node].target = None  # its arguments are those of the old frame
         elif _is_slice(node):

@@ -5,7 +5,6 @@ reduction along the joined axis first combines the parts.
 """
 
 import dataclasses
-import functools
 import itertools
 import operator
 from typing import Any
@@ -27,13 +26,10 @@ class _Parts:
         self.join, self.shape = join, join.tensor.shape
         self.axis = join.dims[0] - len(self.shape)  # from the end, as for broadcasting
         self.lengths = self._lengths(join)
-        self.ends = list(itertools.accumulate(self.lengths, initial=0))
+        self._starts = list(itertools.accumulate(self.lengths, initial=0))
         steps = map(graph.size_at_run_time, self.lengths[:-1])
-        self._bounds = [
-            0,
-            *itertools.accumulate(steps, lambda *pair: Node("free", "add", None, operator.add, pair)),
-            None,
-        ]
+        starts = itertools.accumulate(steps, lambda *pair: Node("free", "add", None, operator.add, pair))
+        self._bounds = [0, *starts, None]
         self._found: dict[Node, list[Node]] = {}
 
     def _lengths(self, join: Node) -> list[Any]:
@@ -51,11 +47,8 @@ class _Parts:
     def of(self, node: Node) -> list[Node]:
         if not (node.meta and self.is_cut(node.meta.shape)):
             return [node] * len(self.lengths)
-        if (
-            node.kind == "join"
-            and node.dims[0] - len(node.meta.shape) == self.axis
-            and self._lengths(node) == self.lengths
-        ):
+        is_joined = node.kind == "join" and node.dims == (len(node.meta.shape) + self.axis,)
+        if is_joined and self._lengths(node) == self.lengths:
             return node.operands
         if node not in self._found:
             kept: Any = {"kind": "constant", "expression": node.expression} if node.kind == "constant" else {}
@@ -67,14 +60,11 @@ class _Parts:
         if node.kind != "free" or node.target is not aten.slice.Tensor or not node.meta or len(node.args) not in (3, 4):
             return node
         source, dim, start = node.args[:3]
-        if (
-            not source.meta
-            or not self.is_cut(source.meta.shape)
-            or dim not in (self.axis, len(node.meta.shape) + self.axis)
-        ):
+        is_along = dim in (self.axis, len(node.meta.shape) + self.axis)
+        if not (is_along and source.meta and self.is_cut(source.meta.shape)):
             return node
         place = start.size if isinstance(start, Node) else start or 0, node.meta.shape[self.axis]
-        places = list(zip(self.ends, self.lengths, strict=False))
+        places = list(zip(self._starts, self.lengths, strict=False))
         return self.of(source)[places.index(place)] if place in places else node
 
     def reduces_across(self, node: Node) -> bool:
@@ -84,12 +74,10 @@ class _Parts:
         columns = list(zip(*(self.of(self.matched(each)) for each in node.operands), strict=True))
         if self.reduces_across(node):
             wide = scalars.accumulator_of(node.operands[0].tensor.dtype)
-            node.operands = [
-                functools.reduce(
-                    lambda *pair: pointwise(node.name, pair[0].tensor, _COMBINES[node.name], *pair),
-                    (cast_to(each, wide) for [each] in columns),
-                )
-            ]
+            first, *others = (cast_to(each, wide) for [each] in columns)
+            for other in others:
+                first = pointwise(node.name, first.tensor, _COMBINES[node.name], first, other)
+            node.operands = [first]
             return
         parts = [
             dataclasses.replace(node, meta=node.tensor.resized(self.axis, length), operands=list(operands))
@@ -136,9 +124,7 @@ def split(graph: Graph) -> None:
 
 def _lowered(graph: Graph, join: Node) -> Node:
     if join.target and not any(each.is_fusible for each in join.operands):
-        return Node(
-            "torch", join.name, join.meta, join.target, join.args, join.kwargs, reason="no part of it is fusible"
-        )
+        return dataclasses.replace(join, kind="torch", reason="no part of it is fusible")
     meta = join.tensor
     sizes, options = tuple(map(graph.size_at_run_time, meta.shape)), {"dtype": meta.dtype, "device": meta.device}
     whole = Node("free", "empty", meta, aten.empty_permuted.default, (sizes, meta.order[::-1]), options)

@@ -25,10 +25,8 @@ def _is_matmul(step: Node) -> bool:
 def _regroups_rows(view: Node | None) -> bool:
     if not (view and view.meta) or view.target not in (aten.view.default, aten._unsafe_view.default):
         return False
-    return (
-        min(len(view.meta.shape), len(view.args[0].meta.shape)) > 1
-        and view.meta.shape[-1] == view.args[0].meta.shape[-1]
-    )
+    before, after = view.args[0].tensor.shape, view.meta.shape
+    return min(len(before), len(after)) > 1 and before[-1] == after[-1]
 
 
 def _is_elementwise(region: Region, like: Node) -> bool:
@@ -55,11 +53,8 @@ def _prologue(matmul: Node, users: Users, free: dict[Node, Region]) -> Region | 
     metas = [each.meta for each in region.inputs]
     are_alike = all(meta and meta.shape and meta.dtype == a.tensor.dtype for meta in metas)
     has_whole = any(meta and meta.shape == a.tensor.shape for meta in metas)
-    return (
-        region
-        if are_alike and has_whole and len(metas) <= 1 + len(PROLOGUE_OPERANDS) and _is_elementwise(region, a)
-        else None
-    )
+    fits = are_alike and has_whole and len(metas) <= 1 + len(PROLOGUE_OPERANDS)
+    return region if fits and _is_elementwise(region, a) else None
 
 
 def attach(steps: list[Node | Region], users: Users) -> list[Node | Region]:
@@ -79,17 +74,12 @@ def attach(steps: list[Node | Region], users: Users) -> list[Node | Region]:
         if product is not matmul and not before:
             meta = a.tensor.contiguous((*product.tensor.shape[:-1], a.tensor.shape[-1]))
             new.append(a := view_of(a, meta, aten.unflatten.int, 0, tuple(product.args[1][:-1])))
-        inputs = (
-            b,
-            *bias,
-            *(before.inputs if before else [a]),
-            *(x for x in (after.inputs if after else ()) if x is not product),
-        )
+        trailing = [each for each in (after.inputs if after else ()) if each is not product]
+        inputs = (b, *bias, *(before.inputs if before else [a]), *trailing)
         nodes = (*(before.nodes if before else ()), matmul, *(after.nodes if after else ()))
         outputs = after.outputs if after else (matmul,)
-        new.append(
-            Region(nodes, inputs, outputs, product.tensor.shape, Rows(), Product(before, product, bool(bias), after))
-        )
+        parts = Product(before, product, bool(bias), after)
+        new.append(Region(nodes, inputs, outputs, product.tensor.shape, Rows(), parts))
         replaced |= {id(each): [] for each in absorbed if each} | {id(after or matmul): new}
         for node in nodes:
             free.pop(node, None)

@@ -96,9 +96,10 @@ def _hoisted(view: Node, users: Users) -> Node:
 
 def _narrow_index(lookup: Node, small: dict[Node, Node]) -> None:
     """An index that is expanded along the table's rows is read once for each."""
-    [index] = lookup.operands
-    if broadcast_shape([first_entries(lookup), small.get(index, index)]) == lookup.tensor.shape:
-        lookup.operands = [small.get(index, index)]
+    index = small.get(lookup.operands[0], lookup.operands[0])
+    has_rank = len(index.tensor.shape) == len(lookup.tensor.shape)
+    if has_rank and broadcast_shape([first_entries(lookup), index]) == lookup.tensor.shape:
+        lookup.operands = [index]
 
 
 def drop_redundant(graph: Graph) -> None:
@@ -111,7 +112,7 @@ def drop_redundant(graph: Graph) -> None:
             _drop_expands(node, small)
         elif node.kind == "lookup":
             _narrow_index(node, small)
-        elif node.kind == "reduction" and node.operands[0].kind == "constant":
+        if node.kind in ("reduction", "lookup") and node.operands[0].kind == "constant":
             node.operands = [dataclasses.replace(node.operands[0], kind="torch")]
 
 
