@@ -90,6 +90,22 @@ def a_checkpoint_recomputes_the_mask_that_it_had(device):
         assert_close(torch.autograd.grad(result.sum(), x)[0], torch.where(result == 0, 0, 8 * x))
 
 
+def draws_that_nothing_reads_are_made_once(device):
+    def drawing(x):
+        torch.rand(3, device=device), torch.randn_like(x)
+        return x * torch.rand_like(x) + torch.rand(4, device=device)
+
+    def outcome(function, requires_grad):
+        torch.manual_seed(0)
+        result = function(x := torch.ones(4, device=device, requires_grad=requires_grad))
+        return result, torch.autograd.grad(result.sum(), x) if requires_grad else None, torch.rand(2, device=device)
+
+    for requires_grad in (False, True):
+        assert_close(outcome(ferrule.fuse(drawing), requires_grad), outcome(drawing, requires_grad))
+    checkpointed = ferrule.fuse(lambda x: checkpoint(drawing, x, use_reentrant=False))
+    assert_close(outcome(checkpointed, False), outcome(drawing, False))
+
+
 def an_online_softmax_keeps_infinities(device):
     def statistics(x):
         return (x - x.amax(-1, True)).exp().sum(-1), x.log_softmax(-1)
@@ -143,6 +159,7 @@ SCENARIOS = [
     an_embedding_is_read_by_the_norm_after_it,
     dropout_has_the_mask_of_ferrules_operator,
     a_checkpoint_recomputes_the_mask_that_it_had,
+    draws_that_nothing_reads_are_made_once,
     an_online_softmax_keeps_infinities,
     cheaper_functions_are_accurate_everywhere,
     sums_down_the_columns_keep_their_batches,

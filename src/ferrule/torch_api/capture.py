@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ferrule.torch_api.draws import drop_repeated_draws, keeping_draws
+
 
 def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     from torch._decomp import get_decompositions
@@ -33,6 +35,7 @@ def compile_aten(
 
     def partition(*args: Any, **kwargs: Any) -> Any:
         forward, backward = min_cut_rematerialization_partition(*args, **kwargs)
+        drop_repeated_draws(forward, backward)
         on_backward(backward)
         return forward, backward
 
@@ -46,7 +49,7 @@ def compile_aten(
 
     written: list[int] = []
     options = {"fw_compiler": forward, "bw_compiler": compilers[1], "partition_fn": partition}
-    with config.patch(donated_buffer=False):
+    with config.patch(donated_buffer=False), keeping_draws():
         return aot_autograd(**options, decompositions=decompositions)(module, inputs), written
 
 
