@@ -78,6 +78,17 @@ def test_a_row_is_held_in_chunks_where_one_block_would_idle(width, block, monkey
     assert {each.named("BLOCK") for each in launches_of(normalized, inputs)[:2]} == {block}
 
 
+def test_a_biass_gradient_is_summed_where_its_rows_are_made():
+    explanation = scenarios.checked(fusion_patterns.gelu_of_linear, scenarios.randn("cpu", (2, 3, 4), (5, 4), (5,)))
+    assert [step.operators[-1] for step in explanation.backward if step.kind == "generated"] == ["sum"]
+
+
+def test_log_probabilities_are_computed_only_where_they_are_picked():
+    inputs = [torch.randn(3, 8), torch.tensor([[7], [0], [2]])]
+    explanation = scenarios.checked(lambda logits, labels: logits.log_softmax(-1).gather(-1, labels), inputs)
+    assert scenarios.kinds(explanation.forward) == ["generated"]
+
+
 def test_new_sizes_of_a_cat_and_a_lookup_need_no_python():
     fused = ferrule.fuse(lambda x, table, ids: torch.cat([x * 2, F.embedding(ids, table) + x], -1))
     for rows in (3, 5, 6, 7):

@@ -91,6 +91,14 @@ def _cat(parts: Sequence[torch.Tensor], dim: int = 0) -> Any:
     return NotImplemented
 
 
+def _gather(table: torch.Tensor, dim: int, index: torch.Tensor, **options: Any) -> Any:
+    """Only for the guards. With them the index is known to span the table's other axes, where it does."""
+    for axis in range(index.ndim if index.ndim == table.ndim else 0):
+        if axis != dim % table.ndim:
+            is_known(index.shape[axis] == table.shape[axis])
+    return NotImplemented
+
+
 def _stack(parts: Sequence[torch.Tensor], dim: int = 0) -> Any:
     joined = torch.cat([each.unsqueeze(dim) for each in parts], dim)
     return joined if joined.is_contiguous() else NotImplemented
@@ -134,6 +142,7 @@ def _nll_loss_backward(
 def table() -> dict[Any, Callable[..., Any]]:
     return decompositions_of([getattr(aten, name) for name in _BY_PYTORCH.split()]) | {
         aten.cat.default: _cat,
+        aten.gather.default: _gather,
         aten.stack.default: _stack,
         aten._softmax.default: _softmax,
         aten._log_softmax_backward_data.default: _log_softmax_backward,

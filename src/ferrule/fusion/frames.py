@@ -111,8 +111,8 @@ def _move(view: Node, frame: _Transpose | _Groups, work: set[Node], users: Users
         if node.kind == "join":
             moved[node].target = None  # its arguments are those of the old frame
         elif _is_slice(node):
-            source, dim, *bounds = (*node.args, 0)[: max(len(node.args), 2)]
-            moved[node].args = moved[source], *frame.dims((dim % len(meta.shape),)), *bounds
+            dim, *bounds = node.args[1:] or (0,)
+            moved[node].args = moved[node.args[0]], *frame.dims((dim % len(meta.shape),)), *bounds
     result = moved[view.args[0]]
     for node in work:
         node.become(frame.undone(moved[node], node.tensor))

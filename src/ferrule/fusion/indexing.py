@@ -117,7 +117,9 @@ def _index(graph: Graph, node: Node, table: Node, indices: list[Node | None]) ->
 
 # Each takes the graph, the node and all its arguments.
 READERS: dict[Any, Callable[..., Node]] = {
-    **dict.fromkeys((aten.arange.default, aten.arange.start, aten.arange.start_step), _range),
+    aten.arange.default: _range,
+    aten.arange.start: _range,
+    aten.arange.start_step: _range,
     aten.embedding.default: lambda graph, node, table, index, *options: _rows(node, table, 0, index),
     aten.index_select.default: lambda graph, node, *arguments: _rows(node, *arguments),
     aten.gather.default: _gather,

@@ -48,13 +48,16 @@ class FusedMatmul:
 
     def __init__(self, spec: MatmulSpec, function_for: Callable[[RegionSpec], Any]) -> None:
         self.spec = spec
-        self._before, self._after = (each and function_for(each) for each in (spec.prologue, spec.epilogue))
+        self._before: Any = spec.prologue and function_for(spec.prologue)
+        self._after: Any = spec.epilogue and function_for(spec.epilogue)
 
     @functools.cached_property
-    def _functors(self) -> list[JITFunction | None]:
+    def _functors(self) -> tuple[JITFunction | None, JITFunction | None]:
         spec = self.spec
-        parts = (spec.prologue, spec.leader, ()), (spec.epilogue, spec.product, spec.with_axes)
-        return [region and _functor(region.in_turn[0], *others) for region, *others in parts]
+        return (
+            spec.prologue and _functor(spec.prologue.in_turn[0], spec.leader, ()),
+            spec.epilogue and _functor(spec.epilogue.in_turn[0], spec.product, spec.with_axes),
+        )
 
     def _with_leader(self, a: torch.Tensor, leading: Sequence[Any]) -> torch.Tensor:
         found: torch.Tensor = self._before(*leading[: self.spec.leader], a, *leading[self.spec.leader :])[0]
@@ -75,7 +78,7 @@ class FusedMatmul:
         prologue, epilogue = self._functors
         if prologue and (active() or not _has_few_rows(a)):
             a, prologue, leading = self._with_leader(a, leading), None, ()
-        options = {"epilogue": epilogue, "operands": trailing, "prologue": prologue, "prologue_operands": leading}
+        options: Any = {"epilogue": epilogue, "operands": trailing, "prologue": prologue, "prologue_operands": leading}
         result = matmul(a, b, bias=bias, out_dtype=self.spec.dtype, **options)
         return result if epilogue else result.flatten(0, -2)
 

@@ -22,6 +22,12 @@ def quick_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def peak_and_total(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Ends an online softmax. An infinite peak makes the sum NaN, as subtracting it first would."""
+    return peak, total + (peak - peak)
+
+
+@triton.jit
 def quick_silu_backward(grad: tl.tensor, x: tl.tensor) -> tl.tensor:
     """For half types, with the sigmoid that `silu` has, so that a kernel with both computes it once."""
     gate = logistic(x, x)

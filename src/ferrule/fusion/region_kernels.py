@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
 from ferrule.codegen.definition import Elementwise
 from ferrule.codegen.planner import Planner
@@ -21,6 +19,7 @@ from ferrule.codegen.schema import Input, Limits, Output, Promotion, Schema
 from ferrule.codegen.tiles import VECTOR_BYTES
 from ferrule.fusion import scalars
 from ferrule.fusion.matmul_race import FusedMatmul
+from ferrule.fusion.quick_math import peak_and_total
 from ferrule.fusion.region_specs import KernelSpec, PassSpec, RegionSpec, Result
 from ferrule.fusion.region_specs import spec_of as spec_of
 from ferrule.math.arithmetic import larger, smaller
@@ -41,17 +40,12 @@ _LOCAL = re.compile(r"\b(mask|length|whole|(x|v|index|size|stride)\d+)\b")
 _ROW_REDUCTION = re.compile(r"row_(sum|max)\((.*), mask\)")
 
 
-@triton.jit
-def _peak_and_total(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return peak, total + (peak - peak)  # An infinite peak makes the sum NaN.
-
-
 # The function that combines, its identity, and what finalizes.
 _REDUCTIONS = {
     "sum": (combines.add, 0, None),
     "amax": (larger, -math.inf, None),
     "amin": (smaller, math.inf, None),
-    "softmax": (combines.add_exponentials, combines.NO_EXPONENTIALS, _peak_and_total),
+    "softmax": (combines.add_exponentials, combines.NO_EXPONENTIALS, peak_and_total),
 }
 
 
@@ -130,7 +124,7 @@ def _launch(spec: KernelSpec, values: Sequence[Any]) -> list[torch.Tensor]:
     arguments = [values[at] for at in spec.reads]
     device = arguments[spec.first_tensor].device
     if spec.kind == "lookup":
-        return [_looked_up(spec.writes[0], *spec.dims, *arguments)]
+        return [_looked_up(spec.writes[0], spec.dims[0], *arguments)]
     outputs = [_output(each, _shape_of(arguments), device, values) for each in spec.writes]
     options = (spec.dims, True) if spec.kind in _REDUCTIONS else ()
     _operator(_for_device(spec, device))(*arguments, *options, **{f"out{at}": each for at, each in enumerate(outputs)})

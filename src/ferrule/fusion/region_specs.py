@@ -198,9 +198,9 @@ def _at_once(region: Region) -> tuple[KernelSpec, PassSpec] | tuple[None, None]:
     is_single = kinds.count("reduction") == len(region.outputs) == 1 and region.outputs[0].kind == "reduction"
     is_plain = len(kinds) == 1 or not {"indexed", "lookup"}.intersection(kinds)
     if "reduction" in kinds:
-        gains = region.rows.rank and (region.rows.batch_rank or not (is_plain and is_single))
+        gains = region.rows.rank > 0 and (region.rows.batch_rank > 0 or not (is_plain and is_single))
     else:
-        gains = region.shape and not is_plain
+        gains = bool(region.shape) and not is_plain
     if not gains:
         return None, None
     code = _PassCode(region)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ferrule.fusion.graph import Graph, Node, Users, broadcast_shape, first_entries, item_of
+from ferrule.fusion.graph import Graph, Node, Users, broadcast_shape, first_entries, item_of, view_of
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -102,6 +102,18 @@ def _narrow_index(lookup: Node, small: dict[Node, Node]) -> None:
         lookup.operands = [index]
 
 
+def _sum_before_view(total: Node) -> None:
+    """A bias's gradient sums the rows of a matrix. Before they were flattened, it can share their kernel."""
+    [view] = total.operands
+    if view.kind != "free" or view.target not in _RESHAPES or total.dims != (0,) or len(view.tensor.shape) != 2:
+        return
+    *leading, length = (source := view.args[0]).tensor.shape or (None,)
+    if source.kind == "pointwise" and leading and length == view.tensor.shape[1]:
+        meta = total.tensor.contiguous((*[1] * len(leading), length))
+        kept = dataclasses.replace(total, meta=meta, operands=[source], dims=tuple(range(len(leading))))
+        total.become(view_of(kept, total.tensor, aten.view.default, (1, -1)))
+
+
 def drop_redundant(graph: Graph) -> None:
     small: dict[Node, Node] = {}
     for node in graph.ordered():
@@ -114,6 +126,8 @@ def drop_redundant(graph: Graph) -> None:
             _narrow_index(node, small)
         if node.kind in ("reduction", "lookup") and node.operands[0].kind == "constant":
             node.operands = [dataclasses.replace(node.operands[0], kind="torch")]
+        elif node.kind == "reduction":
+            _sum_before_view(node)
 
 
 def hoist(graph: Graph) -> None:
