@@ -30,7 +30,12 @@ def normalized(x, bias):
     return fusion_cases.residual_and_norm(x, x.exp(), bias)
 
 
-SLOW = [(gated, (6, 1)), (with_an_operator, (6,)), (normalized, (6, 1))]
+def rotated(x, bias):
+    first, second = x.chunk(2, -1)
+    return x * bias + torch.cat([-second, first], -1), torch.cat([x.sin(), x[:, 3:] * 2], -1)
+
+
+SLOW = [(rotated, (6,)), (gated, (6, 1)), (with_an_operator, (6,)), (normalized, (6, 1))]
 
 
 @pytest.mark.parametrize(("function", "examples"), [(shifted, (6,)), *some(SLOW, 0, "exported")])

@@ -13,7 +13,6 @@ from ferrule.fusion import (
     explanations,
     graph_autograd,
     graph_cache,
-    halves,
     importer,
     precompiling,
     regions,
@@ -37,8 +36,7 @@ _ZEROS = "with tensor subclasses or effects, an unused output would get a gradie
 
 
 def scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
-    halves.move_neighbours(graph := importer.read(module))
-    rewrites.simplify(graph)
+    rewrites.simplify(graph := importer.read(module))
     return graph, regions.schedule(graph)
 
 

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from ferrule.torch_api.autograd import MATERIALIZE_GRADS
 from ferrule.torch_api.capture import fake_outputs
+from ferrule.torch_api.draws import drop_repeated_draws, keeping_draws
 
 Boxed = Callable[[list[Any]], list[Any]]
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
@@ -114,6 +115,7 @@ def trace(
         _without_duplicates(joint)
         with config.patch(cse=False):
             halves = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        drop_repeated_draws(*halves)
         found.backward = halves[1]
         return halves
 
@@ -126,7 +128,7 @@ def trace(
     for function in (forward, backward):
         vars(function)["_boxed_call"] = True
     options = {"fw_compiler": compile_forward, "bw_compiler": lambda *_: backward, "partition_fn": partition}
-    with config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=False):
+    with config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=False), keeping_draws():
         found.wrapped = aot_autograd(**options, decompositions=decompositions)(module, inputs)
     return found
 
