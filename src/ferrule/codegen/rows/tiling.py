@@ -54,7 +54,8 @@ class RowProblem(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return self.length <= SMALL_LENGTH and self.rows <= SMALL_ROWS
+        """A head of 64 or 128 is not, since a decode step waits for many norms over those."""
+        return self.length <= SMALL_LENGTH and self.rows <= SMALL_ROWS and self.length not in (64, 128)
 
     @property
     def is_large(self) -> bool:
