@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     from ferrule import math as math
     from ferrule import ops as ops
     from ferrule import quant as quant
+    from ferrule import sampling as sampling
     from ferrule.backends.dispatcher import dispatch
     from ferrule.bundles.examples import Example
     from ferrule.bundles.exporting import export
     from ferrule.bundles.loading import load_bundle
     from ferrule.codegen.pointwise import pointwise
     from ferrule.codegen.reduction import reduction, scan
+    from ferrule.experts.layer import moe
+    from ferrule.experts.router import moe_route
     from ferrule.fusion.fused import fuse
     from ferrule.gemm.function import matmul
     from ferrule.hardware.properties import device
@@ -54,6 +57,8 @@ __all__ = [
     "jit",
     "load_bundle",
     "matmul",
+    "moe",
+    "moe_route",
     "next_power_of_2",
     "patch",
     "pointwise",
@@ -65,7 +70,7 @@ __all__ = [
     "warm",
 ]
 
-_MODULES = ("attention", "compat", "math", "ops", "quant")
+_MODULES = ("attention", "compat", "math", "ops", "quant", "sampling")
 # Imported on first use, so that compile workers and `ferrule --help` do not pay for torch.
 _HOMES = {
     "Config": "triton_api",
@@ -85,6 +90,8 @@ _HOMES = {
     "jit": "kernel.decorators",
     "load_bundle": "bundles.loading",
     "matmul": "gemm.function",
+    "moe": "experts.layer",
+    "moe_route": "experts.router",
     "next_power_of_2": "triton_api.host_math",
     "patch": "kernel.patching",
     "pointwise": "codegen.pointwise",

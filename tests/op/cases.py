@@ -9,7 +9,7 @@ import triton
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import ferrule
-from ferrule import attention, ops, quant
+from ferrule import attention, ops, quant, sampling
 from ferrule.gemm.grouped_wgrad import grouped_wgrad
 from ferrule.ops.groups import find
 from ferrule.ops.table import TABLE
@@ -61,6 +61,13 @@ _DECODER = attention.BatchDecodeWithPagedKVCacheWrapper(torch.empty(1 << 16, dty
 _DECODER.plan(ints(0, 2), ints(1, 0), ints(3), 2, 1, 16, 4, q_data_type=torch.float32)
 
 
+BLOCK_TABLE = ints(1, 0)[None], ints(7)
+
+
+def paged(q, k, v, block_table, kv_lens, backend="auto"):
+    return attention.paged(q, k, v, block_table, kv_lens, return_lse=True, backend=backend)
+
+
 def _decode_into(q, cache):
     out = torch.empty_like(q)
     _DECODER.run(q, cache, out=out)
@@ -72,6 +79,11 @@ def _append(k, v, cache):
     return cache
 
 
+def _rope_and_append(q, k, v, weight, *caches):
+    arguments = _POSITIONS, _TABLE, *caches, ints(6, -1, 1)
+    return attention.rope_and_append(q, k, v, *arguments, q_weight=weight, k_weight=weight), caches
+
+
 def _multiply_into(a, b):
     out = a.new_empty(len(a), b.shape[1])
     ferrule.matmul(a, b, out=out)
@@ -81,6 +93,10 @@ def _multiply_into(a, b):
 def _round_trip_fp4(x):
     data, scales = quant.fp4_quantize(x, scale := quant.fp4_global_scale(x), layout="linear")
     return quant.fp4_dequantize(data, quant.tile_scales(scales), scale)
+
+
+def _moe(x, gate_up, down, logits):
+    return ferrule.moe(x, gate_up, down, *ferrule.moe_route(logits, 2))
 
 
 def _rotated(x, cos, sin, interleave=False):
@@ -123,10 +139,14 @@ _OTHERS = {
     "fp4": (_round_trip_fp4, [(2, 32)]),
     "fp8": (lambda x: torch.mul(*(each.float() for each in quant.fp8_quantize(x, per="row"))), [(2, 8)]),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5)[0].float(), [(2, 8)]),
+    "sample": (lambda x: x.gather(1, sampling.sample(x, 0.9, 5, 0.9, seed=1)[:, None]) * sampling.softmax(x), [(2, 8)]),
+    "moe": (_moe, [(3, 8), (4, 10, 8), (4, 8, 5), (3, 4)]),
     "decode": (lambda q, cache: _DECODER.run(q, cache, return_lse=True), [(1, 2, 16), _CACHE]),
     "decode, out=": (_decode_into, [(1, 2, 16), _CACHE]),
+    "paged": (lambda *tensors: paged(*tensors, *BLOCK_TABLE), [(1, 2, 16), *[(2, 4, 1, 16)] * 2]),
     "single decode": (attention.single_decode_with_kv_cache, [(2, 16), (3, 1, 16), (3, 1, 16)]),
     "append": (_append, [(2, 1, 16), (2, 1, 16), _CACHE]),
+    "rope and append": (_rope_and_append, [*_HEADS, (3, 1, 16), (16,), *[(2, 4, 1, 16)] * 2]),
     "merge_state": (attention.merge_state, _STATE * 2),
     "merge_state_in_place": (lambda v, s, *others: attention.merge_state_in_place(v, s, *others) or (v, s), _STATE * 2),
     "merge_states": (attention.merge_states, [(2, 3, 2, 8), (2, 3, 2)]),
@@ -138,6 +158,11 @@ _OTHERS = {
     ),
     "rope from a cache": (
         lambda q, k: attention.apply_rope_with_cos_sin_cache(_POSITIONS, q, k, 16, _TABLE, backend="triton"),
+        _HEADS,
+        lambda q, k: [_rotated(x, *_ROWS) for x in (q, k)],
+    ),
+    "rope from a cache, in place": (
+        lambda q, k: attention.apply_rope_with_cos_sin_cache_inplace(_POSITIONS, q, k, 16, _TABLE),
         _HEADS,
         lambda q, k: [_rotated(x, *_ROWS) for x in (q, k)],
     ),

@@ -6,6 +6,7 @@ import torch
 
 from ferrule.attention import batch as batches
 from ferrule.attention.batch import Batch
+from ferrule.attention.custom_variant import spread_arguments
 from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import read_problem, refuse_unsupported, whole_number
 from ferrule.attention.tensor_checks import members
@@ -71,10 +72,13 @@ class _Prefill(Wrapper):
         lse_layout: str = "NH",
         enable_pdl: bool | None = None,
         window_left: int | None = None,
+        sinks: Buffer = None,
+        variant_args: tuple[Any, ...] = (),
         **others: Any,
     ) -> Any:
         style = self._style(return_lse or lse is not None, enable_pdl, window_left, others, lse_base, lse_layout)
-        results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style)
+        more = sinks, *spread_arguments(variant_args)
+        results = self._run(q, None, k, v, out, lse, self._scales(q_scale, k_scale, v_scale), style, more)
         return results if return_lse else results[0]
 
 
@@ -123,6 +127,9 @@ class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
         **options: Any,
     ) -> Reading:
         page_size = whole_number("page_size", page_size)
+        qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len = batches.fetch_together(
+            self.device, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
+        )
         queries = batches.read_indptr("qo_indptr", qo_indptr, from_zero=True)
         starts = batches.read_indptr("paged_kv_indptr", paged_kv_indptr, len(queries) - 1)
         last = batches.read_ints("paged_kv_last_page_len", paged_kv_last_page_len, len(queries) - 1)

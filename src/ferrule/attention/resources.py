@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ferrule.attention import variants
+from ferrule.attention.kernel_groups import Widening
 from ferrule.attention.online_softmax import FP_FUSION, padded
 from ferrule.attention.portable_kernel import attend
 from ferrule.attention.problem import FP8_DTYPES, Problem
@@ -33,14 +34,19 @@ def _columns(arguments: Arguments) -> tuple[int, int, int]:
     return head, value, head + (0 if arguments["LATENT"] else value)
 
 
+def _mma_bytes(arguments: Arguments) -> int:
+    return int(arguments["q" if arguments["q"].dtype.itemsize > 1 else "out"].dtype.itemsize)
+
+
 def is_promising(arguments: Arguments, config: Config, device: Properties) -> bool:
     """Whether the config is likely to fit the shared memory, and not to spill registers."""
-    rows, wide, stored = arguments["ROWS"], arguments["q"].dtype.itemsize, arguments["k"].dtype.itemsize
+    rows, wide, stored = arguments["ROWS"], _mma_bytes(arguments), arguments["k"].dtype.itemsize
     keys, (head, value, columns) = config.kwargs["KEYS"], _columns(arguments)
     # Keys that are converted or rotated pass through registers, and then through shared memory again.
     reworked = stored != wide or arguments["ROPE"]
     plain = not reworked and wide == 2 and head <= 128 and arguments["mask"] is None and not arguments["GAP"]
-    if config.maxnreg and (device.vendor != "nvidia" or not plain):
+    built_in = all(isinstance(mod, str) for mod in (*arguments["SCORE_MODS"], *arguments["MASK_MODS"]))
+    if config.maxnreg and (device.vendor != "nvidia" or not plain or not built_in):
         return False
     # Page ids that are not read ahead take one stage of the pipeline.
     buffers = config.num_stages - (rows < 64 or (arguments["PAGE"] > 0 and not config.kwargs["AHEAD"]))
@@ -55,7 +61,7 @@ def is_promising(arguments: Arguments, config: Config, device: Properties) -> bo
 def has_room_to_spare(arguments: Arguments, config: Config, device: Properties) -> bool:
     """Whether a config of one stage would fit with all its operands in shared memory twice, so needs no compile."""
     rows, keys, (head, value, columns) = arguments["ROWS"], config.kwargs["KEYS"], _columns(arguments)
-    operands = (rows * (head + keys) + keys * columns) * arguments["q"].dtype.itemsize
+    operands = (rows * (head + keys) + keys * columns) * _mma_bytes(arguments)
     return bool(max(2 * operands, 4 * rows * value) <= shared_memory(device))
 
 
@@ -84,19 +90,31 @@ def aligned(arguments: Arguments) -> Arguments:
     return arguments | tensors | {"UNIT": max(16 // arguments["k"].dtype.itemsize, 8)}
 
 
+def widening_for(problem: Problem, rows: int, is_even: bool, device: Properties) -> Widening:
+    """`is_even` says whether each head of the values starts at an even address. It changes no result."""
+    in_hardware = converts_fp8(device)
+    is_plain = problem.parts[1] == 0 and problem.mma_dtype.itemsize == 2
+    halves = problem.kv_dtype in FP8_DTYPES and rows <= 32 and is_plain and (in_hardware or device.vendor == "cpu")
+    pairs = halves and is_even and problem.value_dim in (64, 128, 256)
+    return Widening(halves, pairs, pairs and in_hardware)
+
+
 def usual_arguments(problem: Problem, rows: int, device: Properties) -> Arguments:
-    """The kernel's arguments for a future run on aligned tensors, with the default options."""
+    """The kernel's arguments for a future run on aligned tensors, with the default options and no user's mods."""
     as_bytes, pdl = problem.kv_dtype in FP8_DTYPES and not converts_fp8(device), "pdl" in device.features
-    q, cache = MockTensor(problem.q_dtype), MockTensor(torch.uint8 if as_bytes else problem.kv_dtype)
+    cache = MockTensor(torch.uint8 if as_bytes else problem.kv_dtype)
+    q = cache if problem.q_dtype in FP8_DTYPES else MockTensor(problem.q_dtype)
     return aligned(
         dict.fromkeys((parameter.name for parameter in attend.params if not parameter.is_constexpr), 0)
-        | dict.fromkeys(("scale", "out_scale", "lse_scale"), 1.0)
+        | dict.fromkeys(("scale", "out_scale", "lse_scale", "share"), 1.0)
+        | dict.fromkeys(("sinks", "prefix_out", "prefix_lse", "block_table", "kv_lens", "own_table"))
         | dict.fromkeys(("lse", "partials"), MockTensor(torch.float32))
         | {"q": q, "q_rest": q if problem.is_latent else None, "k": cache, "v": cache, "rest_scale": None}
         | {"out": MockTensor(problem.out_dtype), "table": MockTensor(torch.int32)}
         | {"mask": MockTensor(torch.uint8) if problem.mask == "custom" else None}
         | problem.head_shape._asdict()
-        | variants.variant_of(problem).kernel_arguments()
+        | widening_for(problem, rows, True, device)._asdict()
+        | variants.variant_of(problem._replace(variant="")).kernel_arguments()
         | {"FP8": short_name(problem.kv_dtype) if as_bytes else "", "WIDE": False, "ALIKE": True}
-        | {"PDL": pdl, "ROWS": rows, **({"launch_pdl": True} if pdl else {}), **FP_FUSION}
+        | {"REQUESTS": 0, "PDL": pdl, "ROWS": rows, **({"launch_pdl": True} if pdl else {}), **FP_FUSION}
     )
