@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ferrule import math as fm
-from ferrule.codegen.rows.persistent import PersistentReduction
+from ferrule.codegen.rows.persistent import Features, PersistentReduction
 from ferrule.codegen.rows.within_blocks import row_sum
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.op.autograd import is_tracked
@@ -125,7 +125,7 @@ def _rms_norm_backward(
 
 
 _layer_at_once = PersistentReduction(
-    "ops.layer_norm_backward", _layer_norm_backward, ("elements", "columns", "columns")
+    "ops.layer_norm_backward", _layer_norm_backward, ("elements", "columns", "columns"), Features(few_warps=True)
 )
 _rms_at_once = PersistentReduction("ops.rms_norm_backward", _rms_norm_backward, ("elements", "columns"))
 

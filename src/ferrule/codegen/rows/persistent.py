@@ -27,6 +27,7 @@ from ferrule.codegen.rows.states import tupled
 from ferrule.codegen.rows.within_blocks import sum_partials, widened
 from ferrule.codegen.walks import offset_of, round_down, unravel
 from ferrule.errors import OperandError, UnsupportedError
+from ferrule.hardware import properties
 from ferrule.kernel.decorators import jit
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
@@ -53,6 +54,7 @@ class Features(NamedTuple):
     tables: tuple[int, ...] = ()  # the inputs that it takes unread, for `look_up`
     # The blocks that hold a row, from `tiling.chunks_of`. It takes all its parameters, and returns, once for each.
     chunks: int = 1
+    few_warps: bool = False  # for a function that waits on reductions, and has registers to spare
 
 
 class _Spec(NamedTuple):
@@ -232,7 +234,7 @@ class PersistentReduction:
         rows = rows_of(shape, strides, dims, 0, by_index=True, across=guide)
         count, length = math.prod(rows.across.sizes), math.prod(rows.along.sizes)
         streamed = sum(each.element_size() for each in tensors if tuple(each.shape) == shape)
-        tile, stages, resident = tiling.tile_persistent(length, self._group, streamed)
+        tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps)
         # With enough batches, a program sums whole columns by itself, and needs no second launch.
         batches, processors = math.prod(shape[: features.batch_rank]), planner.processors_of(device)
         is_final = features.cut and features.batch_rank > 0 and bool(batches * length >= 4 * processors * tiling.TILE)
@@ -240,6 +242,10 @@ class PersistentReduction:
             tile, stages, resident = tiling.tile_cut(length, streamed, is_final or count == 1, self._is_mixed)
         elif features.chunks > 1:
             tile, stages, resident = tiling.tile_chunks(length, features.chunks, streamed, self._is_mixed)
+        if self._is_mixed and resident == 1:
+            buffered = sum(each.element_size() for each in tensors if each.ndim > rank and each.shape[-1] > 1) or 1
+            tile_bytes = tile.rows * tile.block * features.chunks * buffered
+            stages = max(stages, tiling.lone_stages(tile_bytes, properties.device(device).shared_memory or 0))
 
         form = RowForm(
             len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, planner.index_bits(rows, tile), False

@@ -176,15 +176,22 @@ def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool) -> t
     return Tiling("whole", rows, block, min(max(rows * block // (32 * vector), 1), 32)), chunks
 
 
-def tile_persistent(length: int, group: int, streamed: int) -> tuple[Tiling, int, int]:
+def tile_persistent(length: int, group: int, streamed: int, few_warps: bool = False) -> tuple[Tiling, int, int]:
     """The tile, the pipeline's stages, and the programs for each SM. `streamed` is the bytes read for each element.
 
     A mixed-order reduction has few programs, to keep few partial sums, so it hides latency by loading ahead.
+    With `few_warps` a thread has 32 elements, so that each reduction has fewer threads to wait for.
     """
     block = int(next_power_of_2(max(length, group, SHORTEST_SHRUNK)))
-    rows = max(TILE // block, 1)
-    tile = Tiling("whole", rows, block, min(max(rows * block // 512, 1), 16))
-    return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), 16 // tile.num_warps
+    halving = 2 if few_warps and block >= TILE // 2 else 1
+    rows = max(TILE // halving // block, 1)
+    tile = Tiling("whole", rows, block, min(max(rows * block // 512 // halving, 1), 16))
+    return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), max(16 // halving // tile.num_warps, 1)
+
+
+def lone_stages(tile_bytes: int, shared_memory: int) -> int:
+    """For a program that has an SM to itself, and so needs three tiles in flight."""
+    return 1 + min(shared_memory * 3 // 4 // tile_bytes, 3)
 
 
 def chunks_of(rows: int, length: int) -> int:
