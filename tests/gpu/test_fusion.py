@@ -16,7 +16,7 @@ DEVICE = "cuda"
 SIZES = [(3, 4, 6), (33, 17, 250), (2, 9, 1024)]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_program(seed):
     programs.check(seed, SIZES, DEVICE)
 

@@ -211,6 +211,7 @@ def _at_once(region: Region) -> tuple[KernelSpec, PassSpec] | tuple[None, None]:
         cut=all(code.rank - 1 not in node.dims for node in region.nodes if node.kind == "reduction"),
         batch_rank=region.rows.batch_rank,
         indices=tuple(map(code.axes_of, code.indexed)),
+        few_warps=region.rows.has_groups and "columns" not in domains,
         tables=tuple(range(1, 1 + len(code.tables))),  # after the input that gives the shape
     )
     tables = tuple((region.inputs.index(table), dim) for table, dim in code.tables)

@@ -13,6 +13,8 @@ from ferrule.torch_api.capture import example_of, expression_of
 _FUNCTIONS = {
     "Add": operator.add,
     "Mul": operator.mul,
+    "Pow": operator.pow,
+    "CleanDiv": operator.floordiv,
     "FloorDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
@@ -55,7 +57,9 @@ class Sizes:
 
     def _computed(self, size: Any) -> Any:
         function = _FUNCTIONS.get(type(size).__name__)
-        if function is None or None in (terms := list(map(self.at_run_time, size.args))):
+        if function is None or (size.is_Pow and not size.args[1].is_positive):
+            return None
+        if None in (terms := list(map(self.at_run_time, size.args))):
             return None
         node = functools.reduce(lambda *pair: Node("free", function.__name__, None, function, pair), terms)
         node.size = self.canonical(size)
