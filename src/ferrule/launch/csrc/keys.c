@@ -123,7 +123,7 @@ static int put_inferred(Call *call, PyObject *value, bool keep_one, Reading *kep
     Integer integer;
     TRY(read_integer(value, &integer));
     if (integer.bytes == 1 && !keep_one) return put_word(call, TAG_ONE);
-    return put_parameter(call, integer.width | (integer.bytes % 16 ? 0 : ALIGNED), integer.bytes);
+    return put_parameter(call, integer.width | (integer.bytes % 16 || keep_one ? 0 : ALIGNED), integer.bytes);
   }
   if (value == Py_None) return put_word(call, TAG_NONE);
   if (PyTuple_Check(value)) {
@@ -145,7 +145,7 @@ static int put_inferred(Call *call, PyObject *value, bool keep_one, Reading *kep
   return status == DECLINED ? put_object(call, value) : status;
 }
 
-static int put_annotated_integer(Call *call, PyObject *value, enum Kind kind) {
+static int put_annotated_integer(Call *call, PyObject *value, enum Kind kind, bool keep_one) {
   static const struct { int64_t least; uint64_t most; } ranges[] = {
       [KIND_POINTER] = {0, UINT64_MAX},    [KIND_BOOL] = {0, 1},
       [KIND_I8] = {INT8_MIN, INT8_MAX},    [KIND_I16] = {INT16_MIN, INT16_MAX},
@@ -160,7 +160,7 @@ static int put_annotated_integer(Call *call, PyObject *value, enum Kind kind) {
   if (negative ? (int64_t)integer.bytes < ranges[kind].least : integer.bytes > ranges[kind].most) return DECLINED;
   /* A 1 stays a runtime argument here, but Triton still gives it a separate cache key. */
   uint64_t word = PyBool_Check(value) ? TAG_BOOL : integer.bytes == 1 ? TAG_ONE : TAG_I64;
-  return put_parameter(call, word | (integer.bytes % 16 ? 0 : ALIGNED), integer.bytes);
+  return put_parameter(call, word | (integer.bytes % 16 || keep_one ? 0 : ALIGNED), integer.bytes);
 }
 
 static int put_annotated_float(Call *call, PyObject *value, enum Kind kind) {
@@ -183,7 +183,7 @@ static int put_argument(Call *call, PyObject *value, uint8_t declared, Reading *
       return put_constant(call, value, 0);
     case KIND_POINTER: {
       if (value == Py_None) return put_parameter(call, TAG_NONE, 0);
-      if (PyLong_Check(value)) return put_annotated_integer(call, value, kind);
+      if (PyLong_Check(value)) return put_annotated_integer(call, value, kind, false);
       Py_ssize_t before = call->parameter_count;
       TRY(put_pointer(call, value, kept));
       return call->parameter_count > before ? DONE : DECLINED; /* an object without an address */
@@ -193,7 +193,7 @@ static int put_argument(Call *call, PyObject *value, uint8_t declared, Reading *
     case KIND_UNSUPPORTED:
       return DECLINED;
     default:
-      return put_annotated_integer(call, value, kind);
+      return put_annotated_integer(call, value, kind, declared & KEEP_ONE);
   }
 }
 

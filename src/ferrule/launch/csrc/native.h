@@ -25,7 +25,7 @@ enum Kind {
   KIND_I8, KIND_I16, KIND_I32, KIND_I64, KIND_U8, KIND_U16, KIND_U32, KIND_U64,
   KIND_FP16, KIND_BF16, KIND_FP32, KIND_FP64, KIND_UNSUPPORTED,
 };
-#define KEEP_ONE 0x80 /* do_not_specialize: a 1 stays a runtime argument */
+#define KEEP_ONE 0x80 /* do_not_specialize: a 1 stays a runtime argument, and multiples of 16 are not told apart */
 
 enum Tag {
   TAG_ABSENT, TAG_NONE, TAG_BOOL, TAG_ONE, TAG_I32, TAG_I64, TAG_U64, TAG_FLOAT, TAG_TENSOR, TAG_OBJECT, TAG_TUPLE,
