@@ -128,9 +128,9 @@ def test_a_second_shape_plans_nothing_and_passes_none_of_aot_autograds_wrappers(
     fused = ferrule.fuse(scaled)
 
     def step(rows):
-        fused(torch.ones(rows, 48, requires_grad=True), torch.ones(48, requires_grad=True)).sum().backward()
+        fused(torch.ones(rows, 112, requires_grad=True), torch.ones(112, requires_grad=True)).sum().backward()
 
-    step(100)
+    step(112)  # as many as the columns, which must not become a condition
     monkeypatch.setattr(PlanCache, "generalize", lambda *_: pytest.fail("it was planned again"))
     with python_calls() as calls:
         step(104)
@@ -143,11 +143,12 @@ def test_every_binary_is_requested_before_the_first_launch(function, monkeypatch
         return make_request(*launch, parse_target("sm_90")).disk_key
 
     torch.compiler.reset()
+    empty = torch.empty_strided  # no kernel runs to fill it
     inputs, requested = fusion_cases.inputs_of(function, 24, 256, torch.bfloat16), []
     monkeypatch.setattr(precompiling, "_is_wanted", lambda values: True)
     monkeypatch.setattr(precompiling, "start_workers", lambda inputs: None)
     monkeypatch.setattr(precompiling, "_compile", lambda launch: requested.append((len(launches), key(launch))))
-    monkeypatch.setattr(torch.ops.aten._assert_async.msg, "_op", lambda *_: None)  # no kernel fills its operand
+    monkeypatch.setattr(torch, "empty_strided", lambda *args, **kwargs: empty(*args, **kwargs).zero_())  # for indices
     with collecting("sm_90") as launches:
         fusion_cases.values_and_gradients(ferrule.fuse(function), inputs)
     assert requested == [(0, key(each)) for each in launches] != []

@@ -175,7 +175,7 @@ def _persistent(
 
 def _leader(tensors: Sequence[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor | None:
     """The input whose layout the pass follows, in the whole shape. None if the rows lie across the inputs' memory."""
-    whole = [each for each in tensors if tuple(each.shape) == shape]
+    whole = [each for each in tensors if each.ndim == len(shape) and tuple(each.shape) == shape]
     if whole:
         return next((each for step in (1, 0) for each in whole if each.stride(-1) == step), None)
     return max(tensors, key=lambda each: bool(each.ndim and each.shape[-1] > 1)).expand(shape)

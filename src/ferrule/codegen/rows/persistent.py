@@ -233,7 +233,7 @@ class PersistentReduction:
         guide = contiguous_strides(shape) if features.batch_rank else _repeated(shape, strides[: len(tensors)], rank)
         rows = rows_of(shape, strides, dims, 0, by_index=True, across=guide)
         count, length = math.prod(rows.across.sizes), math.prod(rows.along.sizes)
-        streamed = sum(each.element_size() for each in tensors if tuple(each.shape) == shape)
+        streamed = sum(x.element_size() for x in tensors if x.ndim == len(shape) and tuple(x.shape) == shape)
         tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps)
         # With enough batches, a program sums whole columns by itself, and needs no second launch.
         batches, processors = math.prod(shape[: features.batch_rank]), planner.processors_of(device)
