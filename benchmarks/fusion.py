@@ -19,7 +19,8 @@ from benchmarks.session import Session
 HOST_ROWS = 8
 DEADLINE_S = 120
 PEER_TOLERANCE = 0.05  # beside eager's, in the 2-norm: both are in bf16
-FIRST_CALLS = list(CASES)[:6]
+FIRST_CALLS = [fusion_cases.residual_and_norm, fusion_cases.gate, fusion_cases.norm_and_rope]
+SECOND_PROCESS = "first call in a second process"
 
 
 def _liger(function: Callable) -> Callable | None:
@@ -110,11 +111,11 @@ def _host_times(session: Session) -> None:
         with session.attempt(name := f"{function.__name__}, host time"):
             contenders = _contenders(session, function, HOST_ROWS)
             steps = {contender: _step(function, each, HOST_ROWS) for contender, each in contenders.items()}
-            times = host.call_medians(steps)
+            times = host.call_medians(steps, rounds=7, calls=40)
             session.row(name, "us", times.pop("ferrule"), peers=times)
 
 
-def first_calls(contender: str, name: str, folder: str) -> Callable[[], list[float]]:
+def first_calls(contender: str, name: str, folder: str, process: str) -> Callable[[], list[float]]:
     """A trial: the seconds of a first call, and of one with fewer rows. `folder` has what earlier trials cached."""
     for variable in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ[variable] = os.path.join(folder, contender, variable)
@@ -122,7 +123,8 @@ def first_calls(contender: str, name: str, folder: str) -> Callable[[], list[flo
     ferrule.settings(cache_dir=os.path.join(folder, contender, "ferrule"))
     function = getattr(fusion_cases, name)
     made = ferrule.fuse(function) if contender == "ferrule" else torch.compile(function)
-    steps = [_step(function, made, rows) for rows in (CASES[function].rows // 4, CASES[function].rows // 4 - 24)]
+    sizes = (CASES[function].rows // 4, CASES[function].rows // 4 - 24)[: 2 if process == "first" else 1]
+    steps = [_step(function, made, rows) for rows in sizes]
 
     def seconds(step: Callable) -> float:
         start = time.perf_counter()
@@ -133,17 +135,29 @@ def first_calls(contender: str, name: str, folder: str) -> Callable[[], list[flo
     return lambda: [seconds(step) for step in steps]
 
 
+def _first_call_rows(session: Session, group: isolated.Group) -> None:
+    name, _, process = group.args
+    with isolated.prepared(group) as processes:
+        found = {contender: each.measure(DEADLINE_S) for contender, each in processes.items()}
+    rows = [("first call", "s", 1), ("second shape", "us", 1e6)]
+    for at, (title, unit, scale) in enumerate(rows if process == "first" else [(SECOND_PROCESS, "s", 1)]):
+        times = {contender: scale * each[at] for contender, each in found.items()}
+        session.row(f"{name}, {title}", unit, times.pop("ferrule"), peers=times)
+
+
 def _first_calls(session: Session) -> None:
+    """All processes start at once, since each takes seconds to import torch. None reads a cache before its turn."""
     contenders = ("ferrule", "compile") if session.peers else ("ferrule",)
-    for function in FIRST_CALLS:
-        with session.attempt(name := function.__name__), tempfile.TemporaryDirectory() as folder:
-            for titles in (("first call", "second shape"), ("first call in a second process",)):
-                with isolated.prepared(isolated.Group(first_calls, contenders, (name, folder))) as processes:
-                    found = {contender: each.measure(DEADLINE_S) for contender, each in processes.items()}
-                for at, title in enumerate(titles):
-                    unit, scale = ("us", 1e6) if at else ("s", 1)
-                    times = {contender: scale * each[at] for contender, each in found.items()}
-                    session.row(f"{name}, {title}", unit, times.pop("ferrule"), peers=times)
+    with tempfile.TemporaryDirectory() as folder:
+        groups = [
+            isolated.Group(first_calls, contenders, (each.__name__, os.path.join(folder, each.__name__), process))
+            for each in FIRST_CALLS
+            for process in ("first", "second")
+        ]
+        with isolated.ahead(groups):
+            for group in groups:
+                with session.attempt(group.args[0]):
+                    _first_call_rows(session, group)
 
 
 PARTS = {"device time": _device_times, "host time": _host_times, "first calls": _first_calls}

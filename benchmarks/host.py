@@ -17,18 +17,18 @@ def repeat(function: Callable[[], object], count: int) -> None:
         function()
 
 
-def call_medians(functions: dict[str, Callable[[], object]]) -> dict[str, float]:
-    return burst_medians({name: functools.partial(repeat, function) for name, function in functions.items()})
+def call_medians(functions: dict[str, Callable[[], object]], **counts: int) -> dict[str, float]:
+    return burst_medians({name: functools.partial(repeat, function) for name, function in functions.items()}, **counts)
 
 
-def burst_medians(bursts: dict[str, Burst]) -> dict[str, float]:
+def burst_medians(bursts: dict[str, Burst], rounds: int | None = None, calls: int | None = None) -> dict[str, float]:
     """Microseconds for each call. The contenders take turns, so a noisy moment touches all alike."""
-    samples = {name: [] for name in bursts}
-    for _ in range(BURSTS):
+    samples, calls = {name: [] for name in bursts}, calls or CALLS
+    for _ in range(rounds or BURSTS):
         for name, burst in bursts.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
-            burst(CALLS)
-            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+            burst(calls)
+            samples[name].append((time.perf_counter() - start) / calls * 1e6)
     torch.cuda.synchronize()
     return {name: statistics.median(times) for name, times in samples.items()}
