@@ -27,6 +27,7 @@ PLANS = {
 DECODES = {
     "decode 1 x 256": Case("decode", (256,)),
     "decode 4 x 512": Case("decode", (512,) * 4),
+    "decode 32 x 8192": Case("decode", (8192,) * 32),
     **{name: case for name, case in CASES.items() if case.kind == "decode" and case.heads == HEADS},
 }
 PREFILLS = {name: CASES[name] for name in ("prefill 8 x 1024", "prefill skewed: 8192 and 15 under 1500")}
@@ -50,13 +51,14 @@ def _planner(library: ModuleType, sizes: tuple[int, ...], place: str) -> Callabl
     if queries == 1:
         wrapper = library.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
         return lambda step: wrapper.plan(*steps[step], q_data_type=DTYPE)
-    wrapper, starts = library.BatchPrefillWithPagedKVCacheWrapper(workspace), ramp * queries
+    backend = "auto" if library is attention else "fa2"  # which FlashInfer has just built for decoding
+    wrapper, starts = library.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend), ramp * queries
     return lambda step: wrapper.plan(starts, *steps[step], causal=True, q_data_type=DTYPE)
 
 
-def _plan_each_step(plan: Callable[[int], None], _: int) -> None:
+def _plan_each_step(plan: Callable[[int], None], steps: int, _: int) -> None:
     """A burst of the usual length would take too long."""
-    for step in range(STEPS):
+    for step in range(steps):
         plan(step)
 
 
@@ -65,8 +67,9 @@ def _planning(session: Session) -> None:
     for name, sizes in PLANS.items():
         for place, where in (("cuda", "GPU"), ("cpu", "host")):
             planners = {who: _planner(library, sizes, place) for who, library in libraries.items()}
-            bursts = {who: functools.partial(_plan_each_step, plan) for who, plan in planners.items()}
-            times = {who: us * host.CALLS / STEPS for who, us in host.burst_medians(bursts).items()}
+            steps = STEPS if sizes[0] < 1000 else 1
+            bursts = {who: functools.partial(_plan_each_step, plan, steps) for who, plan in planners.items()}
+            times = {who: us * host.CALLS / steps for who, us in host.burst_medians(bursts).items()}
             session.row(f"plan, {name}, lengths on the {where}", "us", times.pop("ferrule"), peers=times)
 
 

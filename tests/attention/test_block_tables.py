@@ -233,6 +233,16 @@ def test_the_launches_on_hopper(case, kernels):
     assert [launch.kernel.fn.__name__ for launch in launches] == kernels
 
 
+def test_a_batch_that_would_just_need_a_second_wave_gets_fewer_stages():
+    cache, stages = torch.empty(1, 16, 8, 128).half(), []
+    for requests in (16, 32, 48, 64):
+        q, table = torch.empty(requests, 32, 128).half(), torch.zeros(requests, 64).int()
+        with pretending("sm_90") as launches:
+            attention.paged(q, cache, cache, table, torch.zeros(requests).int())
+        stages.append(launches[0].configs("sm_90")[0].num_stages)
+    assert stages == [3, 2, 3, 2]
+
+
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("target", "case"),

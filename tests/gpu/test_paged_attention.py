@@ -32,7 +32,7 @@ def test_a_mode(name):
     check(MODES[name], "auto", "cuda")
 
 
-@pytest.mark.parametrize("requests", [1, 32, 33, 256, 257, 1500])
+@pytest.mark.parametrize("requests", [1, 32, 33, 200, 256, 257, 1500])
 def test_decoding(requests):
     """At the edges of each way to schedule."""
     lengths = ((1, 20_000), *((1, each * 37 % 700) for each in range(requests - 1)))

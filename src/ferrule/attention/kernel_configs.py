@@ -17,6 +17,7 @@ from ferrule.kernel.decorators import autotune
 from ferrule.triton_api import Config
 
 UNTUNED = -1  # as the kernel's `load`: the config must not depend on timing
+CROWDED = -2  # likewise, and with two stages, so that more programs fit a processor
 _TRIED = 3  # configs beside the smallest, so that a first call is short
 LEAST_ROWS = 16
 # The interpreter has no processors. A few make it split as a GPU does.
@@ -70,6 +71,10 @@ def least_shortage(problem: Problem, rows: int, device: properties.Properties) -
     return resources.shortage(arguments, smallest, device)
 
 
+def _with_stages(config: Config, stages: int) -> Config:
+    return Config(config.kwargs, num_warps=config.num_warps, num_stages=stages, maxnreg=config.maxnreg)
+
+
 def _invariant_config(arguments: resources.Arguments, configs: list[Config], device: properties.Properties) -> Config:
     """The first config that fits. Alignment changes a binary's size, and must not change a request's bits.
 
@@ -79,7 +84,7 @@ def _invariant_config(arguments: resources.Arguments, configs: list[Config], dev
     config = next((each for each in configs if not resources.shortage(usual, each, device)), configs[-1])
     if not resources.shortage(arguments, config, device):
         return config
-    return Config(config.kwargs, num_warps=config.num_warps, num_stages=1, maxnreg=config.maxnreg)
+    return _with_stages(config, 1)
 
 
 def fitting_configs(arguments: resources.Arguments, device: properties.Properties) -> list[Config]:
@@ -88,8 +93,9 @@ def fitting_configs(arguments: resources.Arguments, device: properties.Propertie
     promising = [config for config in larger if resources.is_promising(arguments, config, device)]
     if device.vendor == "cpu":
         return promising[:1] or [smallest]
-    if arguments["load"] == UNTUNED:
-        return [_invariant_config(arguments, [*promising, smallest], device)]
+    if arguments["load"] in (UNTUNED, CROWDED):
+        config = _invariant_config(arguments, [*promising, smallest], device)
+        return [_with_stages(config, 2) if arguments["load"] == CROWDED and config.num_stages > 2 else config]
     return [*promising[:_TRIED], smallest]
 
 
