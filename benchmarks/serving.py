@@ -1,84 +1,60 @@
-"""The trial of `background` mode: a matmul called as a server would call it, with a new length each time."""
+"""Suite `serving`: all that an engine calls in a step, and then a whole engine, beside FlashInfer and eager PyTorch."""
 
-import gc
-import random
-import time
-from collections.abc import Callable
+import contextlib
+import importlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-import ferrule
-from benchmarks.workloads import WORKLOADS, matmul_problem, require_close
+from benchmarks import decoder_layers, engine, engine_cases, experts, paged_attention, sampling
+from benchmarks.peers import flashinfer
+from benchmarks.session import Session
 
-CALLS = 500
-LONGEST = 4096
-PAUSE_S = 0.003
-CONVERGENCE_CAP_S = 30
+PARTS = paged_attention.PARTS | decoder_layers.PARTS | sampling.PARTS | experts.PARTS | engine.PARTS
+
+# bfloat16 with heads of 128 dims, and no position encoding, window or cap.
+_ATTENTION = (*[torch.bfloat16] * 3, torch.int32, 128, 128, 0, False, False)
+# FlashInfer's modules: the function in flashinfer.jit that describes each, and its arguments.
+_MODULES = {
+    "norm": ("norm", "gen_norm_module", ()),
+    "silu": ("activation", "gen_act_and_mul_module", ("silu",)),
+    "rope": ("rope", "gen_rope_module", ()),
+    "page": ("page", "gen_page_module", ()),
+    "sampling": ("sampling", "gen_sampling_module", ()),
+    "decode": ("attention", "gen_batch_decode_module", _ATTENTION),
+    "fa2": ("attention", "gen_batch_prefill_module", ("fa2", *_ATTENTION, False)),
+    "fa3": ("attention", "gen_batch_prefill_module", ("fa3", *_ATTENTION, False)),
+}
+# By part. A module that is not listed is compiled when it is first called.
+_NEEDED = {
+    "planning": ("fa2", "fa3"),
+    "block table, decode": ("fa2",),
+    "block table, prefill": ("fa3",),
+    "norms and activations": ("norm", "silu"),
+    "RoPE": ("norm", "rope", "page"),
+    "sampling": ("sampling",),
+    "mini-sglang, throughput": ("norm", "silu", "rope", "sampling", "decode", "fa2"),
+}
 
 
-def bucket(length: int) -> int:
-    return 1 << (length - 1).bit_length()
+def _compile_flashinfer(names: set[str]) -> None:
+    if torch.cuda.get_device_capability()[0] != 9:
+        names = names - {"fa3"}
+    specs = [
+        getattr(importlib.import_module(f"flashinfer.jit.{module}"), function)(*arguments)
+        for module, function, arguments in map(_MODULES.get, sorted(names))
+    ]
+    with ThreadPoolExecutor(len(_MODULES)) as pool:
+        list(pool.map(lambda spec: spec.build_and_load(), specs))
 
 
-def served_lengths() -> list[int]:
-    return random.Random(0).choices(range(1, LONGEST + 1), k=CALLS)
-
-
-class CollectorClock:
-    """Adds up the time that Python's garbage collector takes. It stops every thread, whichever one it runs on."""
-
-    def __init__(self) -> None:
-        self.seconds = self._started = 0.0
-        gc.callbacks.append(self._note)
-
-    def _note(self, phase: str, _: dict) -> None:
-        if phase == "start":
-            self._started = time.perf_counter()
-        else:
-            self.seconds += time.perf_counter() - self._started
-
-
-def serve(mode: str) -> Callable[[], dict]:
-    ferrule.settings(mode=mode)
-    workload = WORKLOADS["matmul"]
-    kernel = ferrule.autotune(workload.configs(ferrule), workload.key, strategy="log")(ferrule.jit(workload.source))
-    whole = matmul_problem(LONGEST)
-    a, b, out, _, n, k = whole.args
-    expected = whole.reference()
-    collector = CollectorClock()
-
-    def request(m: int) -> dict:
-        def grid(meta: dict) -> tuple[int, int]:
-            return ferrule.cdiv(m, meta["BM"]), ferrule.cdiv(n, meta["BN"])
-
-        args = (a[:m], b, out[:m].fill_(torch.nan), m, n, k)
-        torch.cuda.synchronize()
-        time.sleep(PAUSE_S)
-        before, busy, start = collector.seconds, time.thread_time(), time.perf_counter()
-        kernel[grid](*args)
-        returned = time.perf_counter()
-        shares = {"working": time.thread_time() - busy, "collecting": collector.seconds - before}
-        torch.cuda.synchronize()
-        done = time.perf_counter()
-        require_close(f"The output at M={m}", out[:m], expected[:m])
-        return {"length": m, "host": returned - start, "total": done - start, **shares}
-
-    def winners() -> dict[int, dict]:
-        return {bucket(key[0]): workload.values_of(config) for key, config in list(kernel.cache.items())}
-
-    def measure() -> dict:
-        lengths = served_lengths()
-        calls = [request(m) for m in lengths]
-        later, chance, start = [], random.Random(1), time.monotonic()
-        while time.monotonic() - start < CONVERGENCE_CAP_S:
-            settled = winners()
-            unsettled = [m for m in lengths if bucket(m) not in settled]
-            if not unsettled:
-                break
-            later += [request(m) for m in chance.choices(unsettled, k=10)]
-            # A rare bucket gets calls too, so that its binaries compile while the others are timed.
-            one_each = {bucket(m): m for m in chance.sample(unsettled, len(unsettled))}
-            later += [request(m) for m in one_each.values()]
-        return {"calls": calls, "later": later, "seconds": time.monotonic() - start, "winners": winners()}
-
-    return measure
+@contextlib.contextmanager
+def prepare(session: Session, chosen: list[str]) -> Iterator[None]:
+    """FlashInfer's modules take minutes to compile one after another, so they are compiled together first."""
+    parts = [name for name in chosen if name not in engine.PARTS or engine_cases.checkout()]
+    if flashinfer(session):
+        with session.attempt("compiling FlashInfer"):
+            _compile_flashinfer({name for part in parts for name in _NEEDED.get(part, ())})
+            session.say("FlashInfer's modules are compiled")
+    yield

@@ -23,7 +23,7 @@ RETURNED = {
     "ferrule.scan(...)": "codegen.reduction:Scan",
     "ferrule.settings()": "settings:Settings",
     "ferrule.warm(...)": "workloads.warming:Warmed",
-    "ferrule.compat.backend_requirement(...)": "compat.flashinfer:_Required",
+    "ferrule.compat.backend_requirement(...)": "compat.requirements:_Required",
     "explain(...)": "backends.dispatcher:Explanation",
     "search": "tune.search:Search",
 }
@@ -70,7 +70,8 @@ def lines_of(label, thing):
 
 def listing():
     lines = []
-    for module in [ferrule, *(getattr(ferrule, name) for name in ferrule._MODULES)]:
+    stand_in = ferrule.compat.flashinfer
+    for module in [ferrule, *(getattr(ferrule, name) for name in ferrule._MODULES), stand_in, *stand_in._MODULES]:
         for name in sorted(module.__all__):
             lines += lines_of(f"{module.__name__}.{name}", getattr(module, name))
         lines.append("")

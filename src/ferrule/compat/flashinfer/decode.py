@@ -1,0 +1,123 @@
+"""`flashinfer.decode`."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ferrule import attention
+from ferrule.attention import single_decode_with_kv_cache
+from ferrule.attention.tensor_checks import integers
+from ferrule.compat.flashinfer.missing import missing_names, refuse_options
+from ferrule.compat.flashinfer.trtllm import keys_and_values
+from ferrule.compat.flashinfer.wrappers import EngineFacing, remembering
+from ferrule.op.modes import untraced
+from ferrule.torch_api.operators import assert_async
+
+__all__ = [
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "fast_decode_plan",
+    "single_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache",
+]
+__getattr__ = missing_names(__name__)
+
+
+@functools.wraps(attention.BatchDecodeWithPagedKVCacheWrapper.plan)
+@untraced
+def _plan(self: Any, /, indptr: Any, indices: Any, *args: Any, **options: Any) -> None:
+    """Once a capture has shown the cache's size, page ids on the GPU are checked there, by an assertion.
+
+    ferrule's own wrapper reads their range, and that wait would keep an engine from preparing a step during the last.
+    """
+    pages = self._graphs.captured_cache if self._graphs else math.inf
+    if pages == math.inf or not isinstance(indices, Tensor) or indices.device != self.device:
+        attention.BatchDecodeWithPagedKVCacheWrapper.plan(self, indptr, indices, *args, **options)
+        return
+    ids = integers("indices", indices)
+    reading = self._read(indptr, np.zeros(len(ids), np.int8), *args, **options)  # checks all but the ids
+    starts, pages = reading.copied["kv_indptr"], min(pages, options.get("num_pages") or pages)
+    used = ids[starts[0] : starts[-1]]
+    assert_async((used.clamp(0, pages - 1) == used).all(), "a page id in indices is outside the captured cache")
+    batch = reading.request.batch._replace(page_ids=ids[: starts[-1]], pages_needed=pages)
+    self._adopt(reading._replace(request=reading.request._replace(batch=batch)))
+
+
+class BatchDecodeWithPagedKVCacheWrapper(EngineFacing, attention.BatchDecodeWithPagedKVCacheWrapper):
+    plan = begin_forward = remembering(_plan)
+
+
+class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
+    def __init__(
+        self,
+        workspace_buffer: Tensor,
+        indptr_buffer: Tensor,
+        indices_buffer: Tensor,
+        last_page_len_buffer: Tensor,
+        kv_layout: str = "NHD",
+        use_tensor_cores: bool = False,
+    ) -> None:
+        buffers = indptr_buffer, indices_buffer, last_page_len_buffer
+        super().__init__(workspace_buffer, kv_layout, True, use_tensor_cores, *buffers)
+
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper,
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    pos_encoding_mode: str = "NONE",
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    *,
+    global_override_indptr_cpu: Tensor | None = None,
+    **options: Any,
+) -> None:
+    """`plan`, which reads the host's copy of `indptr` if there is one."""
+    starts = indptr if global_override_indptr_cpu is None else global_override_indptr_cpu[: len(last_page_len) + 1]
+    options |= {"pos_encoding_mode": pos_encoding_mode, "window_left": window_left, "logits_soft_cap": logits_soft_cap}
+    sizes = num_qo_heads, num_kv_heads, head_dim, page_size
+    # Not `self.plan`, which an engine may have replaced with this function.
+    BatchDecodeWithPagedKVCacheWrapper.plan(self, starts, indices, last_page_len, *sizes, **options)
+
+
+def trtllm_batch_decode_with_kv_cache(
+    query: Tensor,
+    kv_cache: Tensor | tuple[Tensor, Tensor],
+    workspace_buffer: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    max_seq_len: int,
+    bmm1_scale: float = 1.0,
+    bmm2_scale: float = 1.0,
+    window_left: int = -1,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *,
+    sinks: Tensor | None = None,
+    kv_layout: str = "HND",
+    enable_pdl: bool | None = None,
+    q_len_per_req: int | None = 1,
+    max_q_len: int | None = None,
+    cum_seq_lens_q: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    **others: Any,
+) -> Any:
+    """`attention.paged`, which needs neither the workspace nor the longest lengths."""
+    refuse_options("trtllm_batch_decode_with_kv_cache", others)
+    if cum_seq_lens_q is None and q_len_per_req is not None and q_len_per_req != 1:
+        cum_seq_lens_q = torch.arange(len(seq_lens) + 1, dtype=torch.int32, device=query.device) * q_len_per_req
+    return attention.paged(
+        query, *keys_and_values(kv_cache), block_tables, seq_lens, cum_seq_lens_q, kv_layout=kv_layout,
+        sm_scale=bmm1_scale, v_scale=bmm2_scale, window_left=window_left, sinks=sinks, o_data_type=out_dtype, out=out,
+        lse=lse, return_lse=return_lse, enable_pdl=enable_pdl,
+    )  # fmt: skip
