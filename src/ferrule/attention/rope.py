@@ -213,15 +213,8 @@ def apply_rope_inplace(
     *,
     backend: str = "auto",
 ) -> None:
-    apply(
-        q,
-        k,
-        positions_in_requests(q, indptr, offsets),
-        None,
-        (rotary_dim, interleave, rope_scale, rope_theta),
-        True,
-        backend,
-    )
+    options = rotary_dim, interleave, rope_scale, rope_theta
+    apply(q, k, positions_in_requests(q, indptr, offsets), None, options, True, backend)
 
 
 def apply_rope_pos_ids(
