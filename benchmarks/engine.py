@@ -1,6 +1,7 @@
 """The parts of the suite `serving` in which mini-sglang runs, unmodified, on ferrule and on FlashInfer."""
 
 import contextlib
+import importlib
 import os
 import random
 import tempfile
@@ -42,12 +43,26 @@ def _generate(llm, seed: int, counts: list[int]) -> float:
     return time.perf_counter() - start
 
 
+def _hide_flashinfers_binaries() -> None:
+    """Its prebuilt ones too. That takes importing it, which starts CUDA, and so waits until the engine has."""
+    from minisgl.engine import engine
+
+    empty, create_model = Path(os.environ["FERRULE_CACHE_DIR"]).with_name("flashinfer"), engine.create_model
+    os.environ["FLASHINFER_WORKSPACE_BASE"] = str(empty)
+
+    def hide_and_create(config: object) -> object:
+        importlib.import_module("flashinfer.jit.env").FLASHINFER_AOT_DIR = empty
+        return create_model(config)
+
+    engine.create_model = hide_and_create
+
+
 def trial(contender: str, folder: str, kind: str) -> Callable[[], dict]:
     """A start ends with the first answer. If it is "cold", FlashInfer has compiled nothing; ferrule never has."""
     library, backend = CONTENDERS[contender]
-    if kind == "cold":
-        os.environ["FLASHINFER_WORKSPACE_BASE"] = str(Path(os.environ["FERRULE_CACHE_DIR"]).with_name("flashinfer"))
     engine_cases.import_engine()
+    if kind == "cold" and library == "flashinfer":
+        _hide_flashinfers_binaries()
 
     def measure() -> dict:
         start = time.perf_counter()

@@ -1,5 +1,6 @@
 import functools
 import inspect
+import re
 import sys
 from unittest import mock
 
@@ -11,6 +12,7 @@ from ferrule import FerruleError
 from ferrule.compat import flashinfer
 from ferrule.compat.flashinfer import sampling, utils
 from tests.attention import reference
+from tests.targets import collecting
 
 from . import flashinfer_cases
 from .flashinfer_cases import noise
@@ -79,6 +81,13 @@ def test_a_missing_name_says_so_when_it_is_used():
 def test_norms_and_activations(dtype):
     flashinfer_cases.norms("cpu", dtype, 3, 24)
     flashinfer_cases.activations("cpu", dtype, 3, 24)
+
+
+def test_on_hopper_one_tokens_heads_are_normed_in_whole_vectors():
+    heads = torch.zeros(1, 48, 128, dtype=torch.bfloat16)[:, :32]
+    with collecting("sm_90") as launches:
+        flashinfer.rmsnorm(heads, torch.ones(128, dtype=heads.dtype), out=heads)
+    assert set(re.findall(r"st\.global\S*", launches[0].compile("sm_90").asm["ptx"])) == {"st.global.v4.b32"}
 
 
 def test_layernorm_takes_float32_parameters():
