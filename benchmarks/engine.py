@@ -15,7 +15,7 @@ from benchmarks import engine_cases, isolated
 from benchmarks.peers import flashinfer
 from benchmarks.session import Session
 
-# Qwen3-0.6B, and the options and requests of the engine's own offline benchmark.
+# Qwen3-0.6B, and the engine's own offline benchmark. The cache has room for all requests, whatever the GPU.
 MODEL = {
     "num_hidden_layers": 28,
     "hidden_size": 1024,
@@ -25,7 +25,7 @@ MODEL = {
     "head_dim": 128,
     "vocab_size": 151936,
 }
-OPTIONS = {"max_extend_tokens": 16384, "cuda_graph_max_bs": 256, "page_size": 256, "memory_ratio": 0.7}
+OPTIONS = {"max_extend_tokens": 16384, "cuda_graph_max_bs": 256, "page_size": 256, "num_page_override": 1280}
 REQUESTS, LENGTHS = 256, range(100, 1025)
 DEADLINE_S = 900
 # The library, and the engine's attention back end.
