@@ -1,6 +1,7 @@
 """The parts of the suite `serving` in which mini-sglang runs, unmodified, on ferrule and on FlashInfer."""
 
 import contextlib
+import importlib
 import os
 import random
 import tempfile
@@ -14,7 +15,7 @@ from benchmarks import engine_cases, isolated
 from benchmarks.peers import flashinfer
 from benchmarks.session import Session
 
-# Qwen3-0.6B, and the options and requests of the engine's own offline benchmark.
+# Qwen3-0.6B, and the engine's own offline benchmark. The cache has room for all requests, whatever the GPU.
 MODEL = {
     "num_hidden_layers": 28,
     "hidden_size": 1024,
@@ -24,7 +25,7 @@ MODEL = {
     "head_dim": 128,
     "vocab_size": 151936,
 }
-OPTIONS = {"max_extend_tokens": 16384, "cuda_graph_max_bs": 256, "page_size": 256, "memory_ratio": 0.7}
+OPTIONS = {"max_extend_tokens": 16384, "cuda_graph_max_bs": 256, "page_size": 256, "num_page_override": 1280}
 REQUESTS, LENGTHS = 256, range(100, 1025)
 DEADLINE_S = 900
 # The library, and the engine's attention back end.
@@ -42,12 +43,26 @@ def _generate(llm, seed: int, counts: list[int]) -> float:
     return time.perf_counter() - start
 
 
+def _hide_flashinfers_binaries() -> None:
+    """Its prebuilt ones too. That takes importing it, which starts CUDA, and so waits until the engine has."""
+    from minisgl.engine import engine
+
+    empty, create_model = Path(os.environ["FERRULE_CACHE_DIR"]).with_name("flashinfer"), engine.create_model
+    os.environ["FLASHINFER_WORKSPACE_BASE"] = str(empty)
+
+    def hide_and_create(config: object) -> object:
+        importlib.import_module("flashinfer.jit.env").FLASHINFER_AOT_DIR = empty
+        return create_model(config)
+
+    engine.create_model = hide_and_create
+
+
 def trial(contender: str, folder: str, kind: str) -> Callable[[], dict]:
     """A start ends with the first answer. If it is "cold", FlashInfer has compiled nothing; ferrule never has."""
     library, backend = CONTENDERS[contender]
-    if kind == "cold":
-        os.environ["FLASHINFER_WORKSPACE_BASE"] = str(Path(os.environ["FERRULE_CACHE_DIR"]).with_name("flashinfer"))
     engine_cases.import_engine()
+    if kind == "cold" and library == "flashinfer":
+        _hide_flashinfers_binaries()
 
     def measure() -> dict:
         start = time.perf_counter()
