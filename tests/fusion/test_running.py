@@ -68,6 +68,21 @@ def test_a_subclass_gets_no_gradient_from_an_unused_output():
     assert ferrule.fuse(lambda x: x * 2).explain(x).forward[0].kind == "generated"
 
 
+def test_an_effect_in_the_backward_keeps_its_gradient(capfd):
+    class Loud(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            torch.ops.aten._print("backward")
+            return grad * 2
+
+    ferrule.fuse(Loud.apply)(x := torch.ones(2, requires_grad=True)).sum().backward()
+    assert x.grad.tolist() == [2, 2] and capfd.readouterr().out == "backward\n"
+
+
 def test_an_input_without_a_gradient_ends_the_backward():
     x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     (made := y.exp()).sum().backward()  # which frees its graph

@@ -144,13 +144,13 @@ def _eager(module: GraphModule, reason: str) -> Callable[..., Any]:
     return call
 
 
-def _wrapped(trace: aot.Trace, module: GraphModule, count: int) -> Any:
+def _wrapped(trace: aot.Trace, module: GraphModule, count: int, prunes: bool) -> Any:
     """For a graph that needs AOTAutograd's wrappers."""
     if trace.changes_layouts():
         return _eager(module, _NEW_LAYOUT)
     wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
-    if trace.backward and not aot.keep_tangents_absent(trace) and tracked + len(written) > 1:
+    if trace.backward and not prunes and tracked + len(written) > 1:
         return _eager(module, _ZEROS)
 
     def unless_shared(*values: Any) -> Any:
@@ -172,7 +172,8 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     precompiling.start_workers(inputs)
     run = functools.partial(runner.forward), functools.partial(runner.backward)
     trace = aot.trace(module, inputs, decompositions.table(), *run)
-    convention, count = aot.convention_of(trace, module, inputs), trace.tangent_count
+    convention = aot.convention_of(trace, module, inputs)
+    count = trace.tangent_count if convention or aot.keep_tangents_absent(trace) else 0
     entry = entry if convention else None
     backwards = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
     unfused = (schedules.unfused(trace.forward), schedules.unfused(trace.backward)) if trace.backward else None
@@ -182,4 +183,4 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     else:
         entry = None
     runner.take(compiled, entry, trace)
-    return _direct(runner, compiled, inputs) if convention else _wrapped(trace, module, len(inputs))
+    return _direct(runner, compiled, inputs) if convention else _wrapped(trace, module, len(inputs), bool(count))

@@ -30,7 +30,7 @@ Absent = tuple[bool, ...]  # for each tangent
 
 class Compiled(NamedTuple):
     convention: aot.Convention | None
-    tangents: int
+    tangents: int  # that may be absent
     forward: Schedule
     backwards: dict[Absent, Schedule]
     unfused: tuple[Schedule, Schedule] | None  # the forward and the backward, from which further backwards are made

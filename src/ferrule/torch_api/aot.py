@@ -54,7 +54,7 @@ class Trace:
     @property
     def tangent_count(self) -> int:
         inputs = self.backward.graph.find_nodes(op="placeholder") if self.backward else []
-        return sum(node.name.startswith("tangents_") and "token" not in node.name for node in inputs)
+        return sum(node.name.startswith("tangents_") for node in inputs)
 
     def written(self, count: int) -> list[int]:
         """The positions of the inputs that it may write, among the `count` that Dynamo passes."""
