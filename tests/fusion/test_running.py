@@ -114,6 +114,11 @@ def test_outputs_track_gradients_as_in_eager():
         assert ferrule.fuse(torch.enable_grad()(lambda x: x @ x))(x).requires_grad
 
 
+def test_a_transform_runs_eagerly_and_later_calls_are_still_fused():
+    fused, x = ferrule.fuse(lambda x: (x * x).sum()), torch.ones(2)
+    assert torch.func.grad(fused)(x).tolist() == [2, 2] and fused.explain(x).forward[0].kind == "generated"
+
+
 def test_the_sign_of_a_zero_is_kept():
     def signed(x, zero, zeros):
         return torch.full_like(x, zero).cumprod(0), torch.full_like(x, 0.0).cumprod(0), 1 / (x * zeros[0])

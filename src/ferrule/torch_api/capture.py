@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ferrule.torch_api.dynamo import current_callback, skipped_by_dynamo
+from ferrule.torch_api.modes import are_transforms_active
 
 
 def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
@@ -65,7 +66,7 @@ def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any
     tracing_context = torch._guards.TracingContext.try_get
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_fx_symbolic_tracing():  # Dynamo would refuse
+        if is_fx_symbolic_tracing() or are_transforms_active():  # Dynamo would refuse, or give the function up
             return function(*args, **kwargs)
         is_traced = mode_count() or is_jit_tracing() or tracing_context()
         if is_traced or current_callback() is not None or vars(eval_frame._stance) != vars(ordinary):
