@@ -2,17 +2,16 @@
 
 import functools
 import importlib
-import importlib.util
 import os
 import pathlib
 import time
 from collections.abc import Callable
-from types import ModuleType
 
 import torch
 
 from benchmarks import device, host, isolated
 from benchmarks.attention_cases import CASES, Case, Data
+from benchmarks.peers import flashinfer
 from benchmarks.session import Session
 from ferrule import attention
 
@@ -41,13 +40,9 @@ TOLERANCE = 0.01
 BUILD_DEADLINE_S = 600
 
 
-def _flashinfer(session: Session) -> ModuleType | None:
-    return importlib.import_module("flashinfer") if session.peers and importlib.util.find_spec("flashinfer") else None
-
-
 def _contenders(session: Session, data: Data) -> dict[str, Callable]:
     found = {"ferrule": data.planned(attention)}
-    if peer := _flashinfer(session):
+    if peer := flashinfer(session):
         takes_group = data.case.heads[0] // data.case.heads[1] in (1, 2, 3, 4, 8)
         for name, options in FLASHINFER[data.case.kind].items():
             if name != "CUDA cores" or takes_group:
@@ -117,7 +112,7 @@ def first_call(contender: str, kind: str) -> Callable[[], float]:
 
 
 def _cold(kind: str, session: Session) -> None:
-    contenders = ("ferrule", "flashinfer") if _flashinfer(session) else ("ferrule",)
+    contenders = ("ferrule", "flashinfer") if flashinfer(session) else ("ferrule",)
     with isolated.prepared(isolated.Group(first_call, contenders, (kind,))) as processes:
         seconds = {name: process.measure(BUILD_DEADLINE_S) for name, process in processes.items()}
     session.row(f"first call, {kind}", "s", seconds.pop("ferrule"), peers=seconds)

@@ -1,8 +1,6 @@
 """Parts of the suite `serving`: the wrappers' planning, and attention over a block table beside its floor."""
 
 import functools
-import importlib
-import importlib.util
 from collections.abc import Callable
 from types import ModuleType
 
@@ -11,6 +9,8 @@ import torch
 from benchmarks import device, host
 from benchmarks.attention import TOLERANCE
 from benchmarks.attention_cases import CASES, PAGE, WORKSPACE_BYTES, Case, Data
+from benchmarks.peers import flashinfer
+from benchmarks.replays import replay_medians
 from benchmarks.session import Session
 from ferrule import attention
 
@@ -33,10 +33,6 @@ DECODES = {
 PREFILLS = {name: CASES[name] for name in ("prefill 8 x 1024", "prefill skewed: 8192 and 15 under 1500")}
 # A graph has a call for each of several layers, as a model's step does. Each has its own cache, so none is in L2.
 MOST_LAYERS, LAYERS_BYTES = 16, 1 << 28
-
-
-def _flashinfer(session: Session) -> ModuleType | None:
-    return importlib.import_module("flashinfer") if session.peers and importlib.util.find_spec("flashinfer") else None
 
 
 def _planner(library: ModuleType, sizes: tuple[int, ...], place: str) -> Callable[[int], None]:
@@ -63,7 +59,7 @@ def _plan_each_step(plan: Callable[[int], None], steps: int, _: int) -> None:
 
 
 def _planning(session: Session) -> None:
-    libraries = {"ferrule": attention} | ({"flashinfer": peer} if (peer := _flashinfer(session)) else {})
+    libraries = {"ferrule": attention} | ({"flashinfer": peer} if (peer := flashinfer(session)) else {})
     for name, sizes in PLANS.items():
         for place, where in (("cuda", "GPU"), ("cpu", "host")):
             planners = {who: _planner(library, sizes, place) for who, library in libraries.items()}
@@ -89,14 +85,6 @@ def _require_close(name: str, found: torch.Tensor, right: torch.Tensor) -> None:
         raise AssertionError(f"{name} is off by {error:.3g}")
 
 
-def _replay(step: Callable) -> Callable:
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return lambda: (step, graph.replay())
-
-
 def _device_time(session: Session, name: str, case: Case, cache_dtype: torch.dtype = DTYPE) -> None:
     data = Data(case)
     q, cache = data.operands = data.operands[0], data.operands[1].to(cache_dtype)
@@ -104,21 +92,19 @@ def _device_time(session: Session, name: str, case: Case, cache_dtype: torch.dty
     contenders = {"ferrule": _paged(data)}
     if cache_dtype == DTYPE:
         contenders["wrapper"] = data.planned(attention)
-        if peer := _flashinfer(session):
+        if peer := flashinfer(session):
             contenders["flashinfer"] = data.planned(peer, **{"use_tensor_cores": True} if case.kind == "decode" else {})
     data.operands = q, cache.to(DTYPE)
     rows, right = data.spot_checks()
 
-    def step(call: Callable) -> torch.Tensor:
-        for layer in layers:
-            data.operands = q, layer
-            out = call()
-        return out
+    def on_layer(call: Callable, layer: torch.Tensor) -> torch.Tensor:
+        data.operands = q, layer
+        return call()
 
     for who, call in contenders.items():
-        _require_close(who, step(call)[rows], right)
-    replays = {who: _replay(functools.partial(step, call)) for who, call in contenders.items()}
-    times = {who: us / len(layers) for who, us in device.device_medians(replays, ()).items()}
+        _require_close(who, on_layer(call, cache)[rows], right)
+    calls = {who: functools.partial(on_layer, call) for who, call in contenders.items()}
+    times = replay_medians(calls, [(layer,) for layer in layers])
     # Prefill is bound by its products, so its floor is the time that cuBLAS takes for as many.
     floor = device.floor_us((q, cache), q) if case.kind == "decode" else data.flops() / _flops_per_us()
     session.row(f"block table, {name}", "us", times.pop("ferrule"), floor=floor, peers=times)
@@ -153,7 +139,7 @@ def _shared_prefix(session: Session) -> None:
         "unshared": lambda: attention.paged(*operands, *whole),
     }
     _require_close("the shared prefix", calls["ferrule"](), calls["unshared"]().double())
-    times = device.device_medians({who: _replay(call) for who, call in calls.items()}, ())
+    times = replay_medians(calls, [()])
     name = f"block table, decode {requests} x {own} after a shared {prefix}"
     session.row(name, "us", times.pop("ferrule"), floor=device.floor_us((q, cache), q), peers=times)
 

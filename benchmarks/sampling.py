@@ -1,8 +1,6 @@
 """The part `sampling` of the suite `serving`."""
 
 import functools
-import importlib
-import importlib.util
 import itertools
 from collections.abc import Callable
 from types import ModuleType
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from benchmarks.device import bytes_per_us
 from benchmarks.host import call_medians
+from benchmarks.peers import flashinfer
 from benchmarks.replays import replay_medians
 from benchmarks.session import Session
 from ferrule import sampling
@@ -76,11 +75,6 @@ class Case(NamedTuple):
 CASES = [Case(), Case(0, 0.9), Case(0, 0.9, spread=1.0), Case(50, 0.9), Case(0, 0.9, True), Case(50, 0.9, True)]
 
 
-def _flashinfer(session: Session) -> ModuleType | None:
-    is_there = session.peers and importlib.util.find_spec("flashinfer")
-    return importlib.import_module("flashinfer.sampling") if is_there else None
-
-
 def _row(session: Session, name: str, contenders: dict, make: Callable, check: Callable, passes: int) -> None:
     """The floor is `passes` times the input's bytes."""
     x, right = make(), {}
@@ -104,7 +98,7 @@ def _check_softmax(x: Tensor, probs: Tensor) -> None:
 
 
 def _sampling(session: Session) -> None:
-    peer = _flashinfer(session)
+    peer = (library := flashinfer(session)) and library.sampling
     softmaxes = {"ferrule": lambda x: sampling.softmax(x, TEMPERATURE), "eager": lambda x: (x / TEMPERATURE).softmax(1)}
     softmaxes |= {"flashinfer": lambda x: peer.softmax(x, TEMPERATURE)} if peer else {}
     for shape in itertools.product(ROWS, VOCABULARIES):
