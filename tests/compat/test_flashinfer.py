@@ -116,6 +116,10 @@ def test_a_layer_compiles_as_one_graph():
     [
         (lambda x: flashinfer.silu_and_mul(x[:, :3]), r"halves the last axis, but the input's shape is \[2, 3\]"),
         (lambda x: flashinfer.rmsnorm(x, torch.ones(1), out=x), r"in the shape \(4,\)"),
+        (lambda x: flashinfer.rmsnorm(noise(2, 4), torch.ones(4), out=x[:1]), "The shape of out"),
+        (lambda x: flashinfer.gemma_rmsnorm(noise(2, 4), torch.ones(4), out=x[:1]), "The shape of out"),
+        (lambda x: flashinfer.silu_and_mul(noise(2, 8), x[:1]), "The shape of out"),
+        (lambda x: sampling.top_k_sampling_from_probs(x, ints(1, 1, 1), ints(0, 1, 1)), "each of the 2 input rows"),
         (lambda x: flashinfer.fused_add_rmsnorm(x, torch.ones(4), torch.ones(4)), "must be like the input"),
         (lambda x: flashinfer.fused_add_rmsnorm(x, x, torch.ones(4)), "single memory location"),
         (lambda x: sampling.sampling_from_probs(x, return_valid=True), "does not support return_valid"),
@@ -158,6 +162,13 @@ def test_sampling_with_temperatures_and_indices():
     torch.testing.assert_close(sampling.softmax(logits), logits.softmax(1))
     drawn = sampling.sampling_from_logits(logits, torch.tensor([1, 0] * 20), temperature=1e-3)
     assert drawn.tolist() == [0, 1] * 20 and drawn.dtype == torch.int64
+
+
+@pytest.mark.usefixtures("in_torch")
+def test_with_indices_a_filter_follows_its_input_row():
+    probs = torch.tensor([[0.4, 0.6], [0.4, 0.6]])
+    drawn = sampling.top_k_sampling_from_probs(probs, ints(1, 2), ints(1, 0).repeat(40), seed=0)
+    assert set(drawn[0::2].tolist()) == {0, 1} and set(drawn[1::2].tolist()) == {1}
 
 
 # Two requests of 7 and 3 keys, in pages of 4. The caches are NHD.
@@ -212,6 +223,39 @@ def test_the_options_of_forward_replace_the_plans():
     assert wrapper._causal and not plan.called
 
 
+def test_options_by_position_have_flashinfers_order():
+    q, sizes, dtypes = noise(2, 4, 16), (4, 2, 16, 4), [torch.float32] * 3
+    scaled, plain = attended(q, [1, 1], 0.5, window=4, cap=3.0)[0], attended(q, [1, 1])[0]
+    decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper(WORKSPACE)
+    prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(WORKSPACE)
+    decode.plan(*PAGING, *sizes, "NONE", 4, 3.0, *dtypes, None, 0.5, None, None, True, None, LENGTHS, window_right=-1)
+    prefill.plan(ints(0, 1, 2), *PAGING, *sizes, 16, None, None, True, "NONE", False, 0.5, 4, 3.0, None, None, *dtypes)
+    for wrapper, leading in ((decode, ("NONE", None)), (prefill, (True, "NONE", False))):
+        torch.testing.assert_close(wrapper.run(q, (K, V)), scaled)
+        torch.testing.assert_close(wrapper.forward(q, (K, V)), plain)
+        torch.testing.assert_close(wrapper.forward(q, (K, V), *leading, None, 2.0, 4, 3.0, 0.5), 2 * scaled)
+        wrapper.end_forward()
+    flashinfer.fast_decode_plan(decode, *PAGING, *sizes, "NONE", 4, 3.0, *dtypes, 0.5)
+    torch.testing.assert_close(decode.run(q, (K, V)), scaled)
+    with pytest.raises(FerruleError, match="pos_encoding_mode was passed both"):
+        decode.forward(q, (K, V), "NONE", pos_encoding_mode="NONE")
+
+    ragged, keys = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(WORKSPACE), (K.flatten(0, 1), V.flatten(0, 1))
+    ragged.plan(ints(0, 2), ints(0, 16), 4, 2, 16, 16, None, None, True, "NONE", False, 4, 3.0, 0.5, 1, 1e4, *dtypes)
+    right = reference.attention(q, *keys, 0.5, causal=True, window=4, cap=3.0)[0].float()
+    torch.testing.assert_close(ragged.run(q, *keys), right)
+    torch.testing.assert_close(ragged.forward(q, *keys, True, "NONE", False, 4, 3.0, 0.5), right)
+
+
+def test_trtllms_dtypes_and_query_counts():
+    q, out = noise(2, 4, 16), torch.empty(2, 4, 16, dtype=torch.float16)
+    decode = functools.partial(flashinfer.decode.trtllm_batch_decode_with_kv_cache, kv_layout="NHD")
+    decode(q, (K, V), WORKSPACE, TABLE, LENGTHS.to(torch.uint32), 7, 0.25, out=out)
+    torch.testing.assert_close(out, attended(q, [1, 1])[0].half())
+    with pytest.raises(FerruleError, match="query has 6 rows, but there are 2 requests"):
+        decode(noise(6, 4, 16), (K, V), WORKSPACE, TABLE, LENGTHS, 7, q_len_per_req=2)
+
+
 @pytest.mark.parametrize("queries", [1, 2])
 def test_trtllms_decode(queries):
     q, sinks, cache = noise(2 * queries, 4, 16), noise(4), torch.stack([K, V], 1).transpose(2, 3)
@@ -237,6 +281,7 @@ def test_helpers_for_numbers_and_tensors():
     assert [utils.next_positive_power_of_2(x) for x in (-1, 0, 1, 4, 5)] == [1, 1, 1, 4, 8]
     assert [utils.last_positive_power_of_2(x) for x in (0, 1, 3, 4, 5)] == [0, 1, 2, 4, 4]
     assert (utils.ceil_div(9, 4), utils.round_up(9, 4), utils.MaskMode.CUSTOM.value) == (3, 12, 2)
+    assert utils.version_at_least("2.10.0+cu128", "2.9") and not utils.version_at_least("2.9", "2.10")
     assert utils.canonicalize_torch_dtype("half") is torch.float16 and not utils.is_float8(K)
     torch.testing.assert_close(utils.get_indptr(LENGTHS), torch.tensor([0, 7, 10]))
     assert utils.get_shuffle_matrix_a_row_indices(torch.empty(32, 1), 128)[:10].tolist() == [*range(0, 32, 4), 1, 5]
@@ -250,5 +295,6 @@ def test_helpers_for_devices():
     supported = {name for name in utils.__all__ if name.startswith("is_sm") and getattr(utils, name)("sm_121")}
     assert supported == {"is_sm120f_supported", "is_sm121a_supported", "is_sm12x_supported"}
     assert utils.device_support_pdl("sm_90") and not utils.resolve_enable_pdl(None, torch.device("cpu"))
-    with pytest.raises(ValueError, match="must be an NVIDIA GPU"):
+    assert utils.get_device_index(torch.device("cuda", 3)) == 3
+    with pytest.raises(utils.GPUArchitectureError, match="must be an NVIDIA GPU"):
         utils.get_device_sm_count(torch.device("cpu"))

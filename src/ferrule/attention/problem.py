@@ -168,6 +168,9 @@ _IDLE: dict[str, Any] = {
     **dict.fromkeys(("scale_q", "scale_k", "scale_v", "skip_softmax_threshold_scale_factor", "profiler_buffer")),
     **dict.fromkeys(("kv_len", "page_table", "ckv_scale_arr", "bmm1_scale", "bmm2_scale")),
     **dict.fromkeys(("use_fp16_qk_reduction", "use_fp16_softmax", "use_profiler", "use_sinks", "skip_softmax"), False),
+    **dict.fromkeys(("is_causal", "has_sinks", "qo_indptr_cpu", "kv_indptr_cpu", "max_total_num_rows")),
+    **dict.fromkeys(("use_token_head_sf", "v_sf_swizzled", "variant_owns_mask"), False),
+    "window_right": -1,
 }
 
 

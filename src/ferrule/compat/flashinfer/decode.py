@@ -12,8 +12,9 @@ from ferrule import attention
 from ferrule.attention import single_decode_with_kv_cache
 from ferrule.attention.tensor_checks import integers
 from ferrule.compat.flashinfer.missing import missing_names, refuse_options
-from ferrule.compat.flashinfer.trtllm import keys_and_values
-from ferrule.compat.flashinfer.wrappers import EngineFacing, remembering
+from ferrule.compat.flashinfer.trtllm import attend
+from ferrule.compat.flashinfer.wrappers import EngineFacing, by_keyword, remembering
+from ferrule.errors import OperandError
 from ferrule.op.modes import untraced
 from ferrule.torch_api.operators import assert_async
 
@@ -25,6 +26,16 @@ __all__ = [
     "trtllm_batch_decode_with_kv_cache",
 ]
 __getattr__ = missing_names(__name__)
+
+# The options in FlashInfer's order, for callers that pass them by position.
+_PLAN_ORDER = (
+    "pos_encoding_mode window_left logits_soft_cap q_data_type kv_data_type o_data_type data_type sm_scale rope_scale "
+    "rope_theta non_blocking block_tables seq_lens fixed_split_size disable_split_kv q_len_per_req"
+)
+_FAST_PLAN_ORDER = (
+    "pos_encoding_mode window_left logits_soft_cap q_data_type kv_data_type data_type sm_scale rope_scale rope_theta "
+    "non_blocking fixed_split_size disable_split_kv q_len_per_req"
+)
 
 
 @functools.wraps(attention.BatchDecodeWithPagedKVCacheWrapper.plan)
@@ -48,7 +59,11 @@ def _plan(self: Any, /, indptr: Any, indices: Any, *args: Any, **options: Any) -
 
 
 class BatchDecodeWithPagedKVCacheWrapper(EngineFacing, attention.BatchDecodeWithPagedKVCacheWrapper):
-    plan = begin_forward = remembering(_plan)
+    plan = begin_forward = remembering(_plan, 7, _PLAN_ORDER)
+    _forward_order = (
+        "q paged_kv_cache pos_encoding_mode q_scale k_scale v_scale window_left logits_soft_cap sm_scale rope_scale "
+        "rope_theta"
+    )
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):
@@ -74,17 +89,13 @@ def fast_decode_plan(
     num_kv_heads: int,
     head_dim: int,
     page_size: int,
-    pos_encoding_mode: str = "NONE",
-    window_left: int = -1,
-    logits_soft_cap: float | None = None,
-    *,
+    *more: Any,
     global_override_indptr_cpu: Tensor | None = None,
     **options: Any,
 ) -> None:
     """`plan`, which reads the host's copy of `indptr` if there is one."""
     starts = indptr if global_override_indptr_cpu is None else global_override_indptr_cpu[: len(last_page_len) + 1]
-    options |= {"pos_encoding_mode": pos_encoding_mode, "window_left": window_left, "logits_soft_cap": logits_soft_cap}
-    sizes = num_qo_heads, num_kv_heads, head_dim, page_size
+    sizes, options = (num_qo_heads, num_kv_heads, head_dim, page_size), by_keyword(_FAST_PLAN_ORDER, more, options)
     # Not `self.plan`, which an engine may have replaced with this function.
     BatchDecodeWithPagedKVCacheWrapper.plan(self, starts, indices, last_page_len, *sizes, **options)
 
@@ -115,9 +126,14 @@ def trtllm_batch_decode_with_kv_cache(
     """`attention.paged`, which needs neither the workspace nor the longest lengths."""
     refuse_options("trtllm_batch_decode_with_kv_cache", others)
     if cum_seq_lens_q is None and q_len_per_req is not None and q_len_per_req != 1:
+        if len(query) != len(seq_lens) * q_len_per_req:
+            raise OperandError(
+                f"query has {len(query)} rows, but there are {len(seq_lens)} requests, and q_len_per_req is "
+                f"{q_len_per_req}."
+            )
         cum_seq_lens_q = torch.arange(len(seq_lens) + 1, dtype=torch.int32, device=query.device) * q_len_per_req
-    return attention.paged(
-        query, *keys_and_values(kv_cache), block_tables, seq_lens, cum_seq_lens_q, kv_layout=kv_layout,
-        sm_scale=bmm1_scale, v_scale=bmm2_scale, window_left=window_left, sinks=sinks, o_data_type=out_dtype, out=out,
+    return attend(
+        query, kv_cache, (block_tables, seq_lens, cum_seq_lens_q), out, out_dtype, kv_layout=kv_layout,
+        sm_scale=bmm1_scale, v_scale=bmm2_scale, window_left=window_left, sinks=sinks,
         lse=lse, return_lse=return_lse, enable_pdl=enable_pdl,
     )  # fmt: skip

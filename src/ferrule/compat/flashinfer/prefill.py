@@ -8,7 +8,7 @@ from torch import Tensor
 from ferrule import attention
 from ferrule.attention import single_prefill_with_kv_cache
 from ferrule.compat.flashinfer.missing import missing_names, refuse_options
-from ferrule.compat.flashinfer.trtllm import keys_and_values
+from ferrule.compat.flashinfer.trtllm import attend
 from ferrule.compat.flashinfer.wrappers import EngineFacing, remembering
 
 __all__ = [
@@ -20,13 +20,29 @@ __all__ = [
 ]
 __getattr__ = missing_names(__name__)
 
+# The options in FlashInfer's order, for callers that pass them by position. The wrappers differ in `sm_scale`'s place.
+_PLAN_ORDER = (
+    "head_dim_vo custom_mask packed_custom_mask causal pos_encoding_mode use_fp16_qk_reduction {} rope_scale "
+    "rope_theta q_data_type kv_data_type o_data_type non_blocking"
+)
+_SCALE_FIRST, _SCALE_LAST = "sm_scale window_left logits_soft_cap", "window_left logits_soft_cap sm_scale"
+
 
 class BatchPrefillWithPagedKVCacheWrapper(EngineFacing, attention.BatchPrefillWithPagedKVCacheWrapper):
-    plan = begin_forward = remembering(attention.BatchPrefillWithPagedKVCacheWrapper.plan)
+    plan = begin_forward = remembering(
+        attention.BatchPrefillWithPagedKVCacheWrapper.plan, 8, _PLAN_ORDER.format(_SCALE_FIRST)
+    )
+    _forward_order = (
+        f"q paged_kv_cache causal pos_encoding_mode use_fp16_qk_reduction k_scale v_scale {_SCALE_LAST} rope_scale "
+        "rope_theta"
+    )
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(EngineFacing, attention.BatchPrefillWithRaggedKVCacheWrapper):
-    plan = begin_forward = remembering(attention.BatchPrefillWithRaggedKVCacheWrapper.plan)
+    plan = begin_forward = remembering(
+        attention.BatchPrefillWithRaggedKVCacheWrapper.plan, 5, _PLAN_ORDER.format(_SCALE_LAST)
+    )
+    _forward_order = f"q k v causal pos_encoding_mode use_fp16_qk_reduction {_SCALE_LAST} rope_scale rope_theta"
 
 
 def single_prefill_with_kv_cache_return_lse(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -61,8 +77,8 @@ def trtllm_batch_context_with_kv_cache(
     """`attention.paged`, which needs neither the workspace, the longest lengths nor `cum_seq_lens_kv`."""
     refuse_options("trtllm_batch_context_with_kv_cache", others)
     batch = block_tables[:batch_size], seq_lens[:batch_size], cum_seq_lens_q[: batch_size + 1]
-    return attention.paged(
-        query, *keys_and_values(kv_cache), *batch, causal=causal, kv_layout=kv_layout,
-        sm_scale=bmm1_scale, v_scale=bmm2_scale, window_left=window_left, sinks=sinks, o_data_type=out_dtype, out=out,
+    return attend(
+        query, kv_cache, batch, out, out_dtype, causal=causal, kv_layout=kv_layout,
+        sm_scale=bmm1_scale, v_scale=bmm2_scale, window_left=window_left, sinks=sinks,
         lse=lse, return_lse=return_lse, enable_pdl=enable_pdl,
     )  # fmt: skip

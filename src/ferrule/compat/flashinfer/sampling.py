@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from ferrule import sampling
 from ferrule.compat.flashinfer.missing import missing_names, refuse_options
 from ferrule.errors import OperandError
-from ferrule.quant.checks import chosen
+from ferrule.quant.checks import INDICES, check_tensor, chosen
 
 __all__ = [
     "min_p_sampling_from_probs",
@@ -27,6 +27,19 @@ Word = int | Tensor | None
 _ORDERS = {"top_k_first": False, "joint": True}
 
 
+def _by_index(name: str, option: Any, scores: Tensor, indices: Tensor) -> Any:
+    """A filter has a value for each input row, while a temperature has one for each index."""
+    if name == "temperature" or not isinstance(option, Tensor):
+        return option
+    check_tensor("sampling", "indices", indices, INDICES, device=option.device)
+    if option.shape != scores.shape[:1]:
+        raise OperandError(
+            f"sampling: {name!r} has the shape {tuple(option.shape)}. Pass a number, or one value for each of the "
+            f"{len(scores)} input rows, also with indices."
+        )
+    return option[indices]
+
+
 def _draw(
     sample: Callable[..., Tensor],
     scores: Tensor,
@@ -40,6 +53,8 @@ def _draw(
     refuse_options("sampling", others)
     if check_nan and scores.isnan().any():
         raise OperandError("The sampler's input has a NaN, and check_nan is set.")
+    if indices is not None:
+        filters = {name: _by_index(name, option, scores, indices) for name, option in filters.items()}
     (generator, seed, offset), dtype = randomness, torch.int32 if indices is None else indices.dtype
     return sample(scores, **filters, generator=generator, seed=seed, offset=offset, indices=indices, dtype=dtype)
 

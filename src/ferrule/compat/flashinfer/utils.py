@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ferrule import attention, quant
 from ferrule.attention.problem import is_fp8
@@ -17,6 +18,7 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 __all__ = [
     "BackendSupportedError",
+    "GPUArchitectureError",
     "MaskMode",
     "PosEncodingMode",
     "TensorLayout",
@@ -27,7 +29,9 @@ __all__ = [
     "device_support_pdl",
     "get_alibi_slopes",
     "get_compute_capability",
+    "get_device_index",
     "get_device_name",
+    "get_device_properties",
     "get_device_sm_count",
     "get_gpu_memory_bandwidth",
     "get_indptr",
@@ -49,8 +53,12 @@ __all__ = [
     "resolve_enable_pdl",
     "round_up",
     "supported_compute_capability",
+    "version_at_least",
 ]
 __getattr__ = missing_names(__name__)
+
+GPUArchitectureError = DeviceError
+get_device_properties = torch.cuda.get_device_properties
 
 
 class PosEncodingMode(enum.Enum):
@@ -79,6 +87,10 @@ def next_positive_power_of_2(x: int) -> Any:
 
 def last_positive_power_of_2(x: int) -> Any:
     return next_positive_power_of_2(x + 1) // 2
+
+
+def version_at_least(version: str, base_version: str) -> bool:
+    return bool(TorchVersion(version) >= base_version)
 
 
 def is_float8(x: Tensor) -> bool:
@@ -136,6 +148,10 @@ def _nvidia(device: torch.device) -> Any:
 
 def get_compute_capability(device: torch.device) -> Any:
     return _nvidia(device).capability
+
+
+def get_device_index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def get_device_name(device: torch.device) -> Any:

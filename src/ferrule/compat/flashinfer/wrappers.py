@@ -8,6 +8,7 @@ import torch
 
 from ferrule.attention.backend_choice import read_backend
 from ferrule.attention.wrapper import Wrapper
+from ferrule.errors import ArgumentError
 
 # The options that `forward` may change, each with its default. `sm_scale` needs no new plan, and is not among them.
 _FORWARDED = {
@@ -26,11 +27,24 @@ def _changed(options: dict[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name, default in _FORWARDED.items() if given.get(name, default) != default}
 
 
-def remembering(plan: Callable[..., None]) -> Callable[..., None]:
-    """A wrapper's `plan`, which also keeps its arguments for `forward`."""
+def by_keyword(order: str, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, and `args` under the names that `order` lists."""
+    names = order.split()
+    if len(args) > len(names):
+        raise ArgumentError(f"There are too many positional arguments. Pass those after {names[-1]} by keyword.")
+    given = dict(zip(names, args, strict=False))
+    if twice := [name for name in given if name in options]:
+        raise ArgumentError(f"{twice[0]} was passed both by position and by keyword.")
+    return given | options
+
+
+def remembering(plan: Callable[..., None], required: int, order: str) -> Callable[..., None]:
+    """A wrapper's `plan`, which keeps its arguments for `forward`. `order` names those after the `required` ones."""
 
     @functools.wraps(plan)
     def remember(self: "EngineFacing", /, *args: Any, **options: Any) -> None:
+        if len(args) > required:
+            args, options = args[:required], by_keyword(order, args[required:], options)
         plan(self, *args, **options)
         self._planning = args, options
 
@@ -41,6 +55,7 @@ class EngineFacing(Wrapper):
     """Goes before one of ferrule's wrappers among the bases."""
 
     plan: Callable[..., None]
+    _forward_order: str  # the names of `forward`'s positional arguments
     _planning: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # the latest plan's arguments
     _int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")  # Engines share it. ferrule needs none.
 
@@ -57,15 +72,19 @@ class EngineFacing(Wrapper):
     _logits_soft_cap = property(lambda self: self._planned().problem.cap)
     _causal = property(lambda self: self._planned().problem.mask == "causal")
 
-    def forward(self, *tensors: Any, sm_scale: float | None = None, **options: Any) -> Any:
+    def forward(self, *given: Any, **options: Any) -> Any:
         """`run`, with options that replace the plan's. If they differ from the plan's, it plans again."""
-        (args, planned), problem = self._planning, self._planned().problem
+        options = by_keyword(self._forward_order, given, options)
+        (args, planned), problem, sm_scale = self._planning, self._planned().problem, options.pop("sm_scale", None)
         if (wanted := _changed(options)) != _changed(planned):
             self.plan(*args, **{name: value for name, value in planned.items() if name not in _FORWARDED}, **wanted)
         others = {name: value for name, value in options.items() if name not in _FORWARDED}
         ratio = (problem.head_dim**-0.5 if sm_scale is None else sm_scale) / problem.sm_scale
         q_scale = others.pop("q_scale", None)
-        return self.run(*tensors, q_scale=ratio if q_scale is None else ratio * q_scale, **others)
+        return self.run(q_scale=ratio if q_scale is None else ratio * q_scale, **others)
 
-    def forward_return_lse(self, *tensors: Any, **options: Any) -> Any:
-        return self.forward(*tensors, return_lse=True, **options)
+    def forward_return_lse(self, *given: Any, **options: Any) -> Any:
+        return self.forward(*given, return_lse=True, **options)
+
+    def end_forward(self) -> None:
+        """Does nothing, as in FlashInfer: a plan holds until the next."""
