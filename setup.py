@@ -1,4 +1,4 @@
-"""Builds the native launcher and the runtime of bundles. Everything else is declared in pyproject.toml."""
+"""Builds the native launcher, attention's planner and the runtime of bundles. All else is declared in pyproject.toml."""
 
 from glob import glob
 
@@ -14,6 +14,12 @@ setup(
             depends=glob("src/ferrule/launch/csrc/*.h"),
             libraries=["dl"],
             extra_compile_args=["-O2", "-std=gnu11", "-Wall", "-fvisibility=hidden", "-fno-plt"],
+        ),
+        Extension(
+            "ferrule.attention._planning",
+            sources=["src/ferrule/attention/csrc/planning.c"],
+            libraries=["m"],
+            extra_compile_args=["-O2", "-std=gnu11", "-Wall"],
         ),
         # Only `ferrule.load_bundle` needs it, so a machine without a C++ compiler can do without. ctypes opens it.
         Extension(

@@ -20,7 +20,7 @@ def test_a_wheel_gets_every_file_that_is_not_python(pytestconfig):
     shipped = {file for pattern in patterns for file in package.glob(pattern)}
     files = {file for file in package.rglob("*.*") if file.suffix not in (".py", ".pyc", ".so")}
     assert package / "py.typed" in shipped
-    assert files - shipped - set(package.glob("launch/csrc/*")) == set()
+    assert files - shipped - set(package.glob("*/csrc/*")) == set()
 
 
 def test_the_math_module_loads_on_first_use_and_without_torch(run_python):

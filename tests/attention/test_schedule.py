@@ -1,6 +1,7 @@
 """The KV range of each work item. The interpreter is too slow to meet every edge of a large tile."""
 
 import random
+import struct
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def test_each_visible_key_is_taken_once_and_no_hidden_one_goes_unmasked(mask):
         )
         seen = (weights[:, 0] > 0).repeat_interleave(group, 0).numpy()
         taken = 0 * seen
-        for work in map(WorkItem._make, schedule.records[:, : len(WorkItem._fields)].tolist()):
+        for work in map(WorkItem._make, struct.iter_unpack("16i", schedule.records)):
             tile = slice(work.first_row, work.first_row + rows)
             for step in range(work.kv_start, work.kv_end):
                 key = step if step < work.prefix else step + work.gap

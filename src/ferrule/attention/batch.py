@@ -1,7 +1,7 @@
 """The requests of one plan, read to the host and checked.
 
-A plan's time goes to NumPy's overhead for each call, so this and schedule.py make few calls, and prefer the methods
-that are written in C: `argmax` to `max`, and slices to `np.diff`.
+A plan's time goes to the overhead of each NumPy and PyTorch call, so the usual loops are in csrc/planning.c. The others
+make few calls, and prefer the methods that are written in C: `argmax` to `max`, and slices to `np.diff`.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ferrule.attention import _planning
 from ferrule.attention.problem import MAX_INDEX, Problem, whole_number
 from ferrule.errors import ArgumentError
 
@@ -18,7 +19,7 @@ Ints = NDArray[np.int64]
 MAX_KEYS = MAX_INDEX // 2
 _NOTHING = np.zeros(0, np.int64)
 # More page ids than this are checked where they are. Copying them from the GPU and back would take longer.
-_MOST_FETCHED_IDS = 1 << 14
+_MOST_FETCHED_IDS = 1 << 16
 
 
 class Batch(NamedTuple):
@@ -38,7 +39,7 @@ class Batch(NamedTuple):
 
     @property
     def queries(self) -> int:
-        return int(self.query_starts[-1])
+        return self.query_starts.item(-1)
 
 
 def _steps(starts: Ints) -> Ints:
@@ -47,11 +48,11 @@ def _steps(starts: Ints) -> Ints:
 
 def largest(values: NDArray[Any]) -> int:
     """0 if there are none."""
-    return int(values[values.argmax()]) if len(values) else 0
+    return values.item(values.argmax()) if len(values) else 0
 
 
 def _least(values: Ints) -> int:
-    return int(values[values.argmin()]) if len(values) else 0
+    return values.item(values.argmin()) if len(values) else 0
 
 
 def _reject(name: str, values: Ints, wrong: NDArray[np.bool_], rule: str) -> None:
@@ -62,16 +63,19 @@ def _reject(name: str, values: Ints, wrong: NDArray[np.bool_], rule: str) -> Non
 
 def _view_ints(name: str, value: Any, count: int | None = None) -> NDArray[Any]:
     values = None
-    if isinstance(value, torch.Tensor):
+    if type(value) is np.ndarray:
+        values = value
+    elif isinstance(value, torch.Tensor):
         if value.is_meta:
             raise ArgumentError(f"{name} is on the meta device, and so has no values to read.")
-        values = None if value.dtype.is_floating_point or value.dtype.is_complex else value.cpu().numpy()
+        if not ((dtype := value.dtype).is_floating_point or dtype.is_complex):
+            values = (value if value.is_cpu else value.cpu()).numpy()
     elif isinstance(value, list | tuple | np.ndarray):
         with contextlib.suppress(ValueError):  # lists of unequal depth
             values = np.asarray(value)
     if values is not None and values.ndim == 0 and count == 1:
         values = values[None]
-    if values is None or values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+    if values is None or values.ndim != 1 or (values.dtype.kind not in "iu" and values.size):
         found = f"{value.dtype} of shape {list(value.shape)}" if hasattr(value, "dtype") else f"{value!r:.60}"
         raise ArgumentError(f"{name} must be a vector of integers, not {found}.")
     if count is not None and len(values) != count:
@@ -81,19 +85,16 @@ def _view_ints(name: str, value: Any, count: int | None = None) -> NDArray[Any]:
 
 def fetch_together(device: torch.device, *values: Any) -> list[Any]:
     """The values, with the short int32 vectors on this GPU as arrays. One copy brings them all, and so waits once."""
-    found = list(values)
-    if device.type == "cpu":
-        return found
-    places = [
-        at
-        for at, x in enumerate(values)
-        if isinstance(x, torch.Tensor) and x.device == device and x.dtype == torch.int32 and x.ndim == 1
-        if x.shape[0] <= _MOST_FETCHED_IDS
-    ]
-    if len(places) > 1:
-        joined, end = torch.cat([values[at] for at in places]).cpu().numpy(), 0
-        for at in places:
-            found[at] = joined[end : (end := end + values[at].shape[0])]
+    found, vectors, places, index = list(values), [], [], device.index
+    for at, x in enumerate(values):
+        is_here = isinstance(x, torch.Tensor) and x.is_cuda and x.get_device() == index
+        if is_here and x.dtype is torch.int32 and x.ndim == 1 and (size := x.numel()) <= _MOST_FETCHED_IDS:
+            vectors.append(x)
+            places.append((at, size))
+    if vectors:
+        joined, end = (torch.cat(vectors) if len(vectors) > 1 else vectors[0]).cpu().numpy(), 0
+        for at, size in places:
+            found[at] = joined[end : (end := end + size)]
     return found
 
 
@@ -112,7 +113,7 @@ def read_indptr(
     if not len(starts) or (count is not None and len(starts) != count + 1):
         wanted = "at least one" if count is None else f"{count + 1} for {count} requests"
         raise ArgumentError(f"{name} has {len(starts)} entries, but needs {wanted}.")
-    if starts[0] < 0 or np.count_nonzero(starts[1:] < starts[:-1]) or starts[-1] > MAX_INDEX:
+    if not _planning.ascends(starts, MAX_INDEX):
         _reject(name, starts, np.diff(starts, prepend=0) < 0, "it must not be negative or less than the entry before")
         _reject(name, starts, starts > MAX_INDEX, f"the limit is {MAX_INDEX}")
     if from_zero and starts[0]:
@@ -124,48 +125,6 @@ def spread(counts: Ints) -> tuple[Ints, Ints]:
     """For consecutive segments of these lengths: each element's segment, and its index in that segment."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (np.add.accumulate(counts) - counts)[owners]
-
-
-class Tiles:
-    """A batch's tiles of `rows` rows. Each field has an entry for each tile, or is one number for all.
-
-    Mask mods narrow the KV ranges.
-    """
-
-    kv_start: Any = 0
-    unmasked_start: Any = 0
-    prefix: Any = 0
-    gap: Any = 0
-
-    def __init__(self, batch: Batch, group: int, rows: int) -> None:
-        counts = batch.query_counts
-        if (most := largest(counts)) * group > MAX_INDEX:
-            raise ArgumentError(f"A request has {most} queries. With these heads the limit is {MAX_INDEX // group}.")
-        self.batch, self.first_query, self.queries, self.keys = batch, batch.query_starts[:-1], counts, batch.key_counts
-        # The first and the last query of each tile, in its request.
-        self._first: Any = 0
-        self._last: Any = most - 1
-        self.first_row: Any = 0
-        if most * group <= rows and 0 < most * len(counts) == batch.queries:  # as in decoding
-            self.request, self.first_page = np.arange(len(counts)), batch.first_pages
-        else:
-            self.request, number = spread((counts * group + (rows - 1)) // rows)
-            self.first_query, self.queries = self.first_query[self.request], counts[self.request]
-            self.keys, self.first_page = self.keys[self.request], batch.first_pages[self.request]
-            self.first_row = number * rows
-            self._first, self._last = self.first_row // group, (self.first_row + (rows - 1)) // group
-            self._last = np.minimum(self._last, self.queries - 1)
-        self.kv_end = self.unmasked_end = self.keys
-
-    first_token = property(lambda self: self.first_query + self._first)
-    last_token = property(lambda self: self.first_query + self._last)
-    first_position = property(lambda self: self.keys - self.queries + self._first)
-    last_position = property(lambda self: self.keys - self.queries + self._last)
-
-    def narrow(self, **limits: Ints | int) -> None:
-        """No row sees a key outside `kv_start:kv_end`, and every row sees `unmasked_start:unmasked_end`."""
-        for name, limit in limits.items():
-            setattr(self, name, (np.maximum if name.endswith("start") else np.minimum)(getattr(self, name), limit))
 
 
 def ragged(query_starts: Ints, starts: Ints) -> Batch:
@@ -182,7 +141,7 @@ def _within_limits(batch: Batch) -> Batch:
 
 def paged(query_starts: Ints, starts: Ints, key_counts: Ints, indices: Any, name: str, num_pages: Any) -> Batch:
     """`name` is the name of the `indices` argument, for errors."""
-    ids, first, end, stays = indices, int(starts[0]), int(starts[-1]), False
+    ids, first, end, stays = indices, starts.item(0), starts.item(-1), False
     if isinstance(ids, torch.Tensor) and ids.is_cuda and ids.ndim == 1:
         ids = ids[:end] if ids.shape[0] > end else ids
         stays = end - first > _MOST_FETCHED_IDS and ids.dtype in (torch.int32, torch.int64)
@@ -220,12 +179,9 @@ def from_block_table(
 
 
 def lengths_from_last_pages(starts: Ints, name: str, last: Ints, page_size: int) -> Ints:
-    pages = _steps(starts)
-    lengths: Ints = pages * page_size + (last - page_size)
-    if _least(last) < 1 or _least(pages) < 1 or largest(last) > page_size:
-        wrong = (last > page_size) | (last < (pages > 0))
-        _reject(name, last, wrong, f"a last page holds from 1 to page_size = {page_size} keys")
-        return np.maximum(lengths, 0)
+    lengths = np.empty(len(last), np.int64)
+    if (wrong := _planning.count_keys(starts, last, page_size, lengths)) >= 0:
+        _reject(name, last, np.arange(len(last)) == wrong, f"a last page holds from 1 to page_size = {page_size} keys")
     return lengths
 
 

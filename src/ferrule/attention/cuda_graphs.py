@@ -115,7 +115,7 @@ class GraphState:
             "queries, and a captured run was given": (batch.queries, self.captured_queries),
             "pages or tokens of the cache, and a captured run was given": (batch.pages_needed, self.captured_cache),
             "split parts, and the workspace and first plan have room for": (schedule.slots, frame.slots),
-            "work items, and the first plan made room for": (len(schedule.records), frame.work_items),
+            "work items, and the first plan made room for": (schedule.work_items, frame.work_items),
         }
         for what, (needed, limit) in limits.items():
             if needed > limit:

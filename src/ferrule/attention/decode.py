@@ -72,22 +72,28 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     ) -> Reading:
         queries = whole_number("q_len_per_req", q_len_per_req, 1, 65536)
         q_data_type = q_data_type or (data_type if data_type and not is_fp8(data_type) else torch.float16)
-        others |= {"q_data_type": q_data_type, "kv_data_type": kv_data_type or data_type, "o_data_type": o_data_type}
-        others |= {"pos_encoding_mode": pos_encoding_mode, "rope_scale": rope_scale, "rope_theta": rope_theta}
-        others |= {
+        options = {
+            "q_data_type": q_data_type,
+            "kv_data_type": kv_data_type or data_type,
+            "o_data_type": o_data_type,
+            "pos_encoding_mode": pos_encoding_mode,
+            "rope_scale": rope_scale,
+            "rope_theta": rope_theta,
             "sm_scale": sm_scale,
             "window_left": window_left,
             "logits_soft_cap": logits_soft_cap,
             "variant": variant,
+            **others,
         }
         heads, mask = (num_qo_heads, num_kv_heads), "causal" if queries > 1 else "none"
         page_size = whole_number("page_size", page_size)
-        problem = read_problem(heads, (head_dim, None), page_size, self._layout, mask, others)
+        problem = read_problem(heads, (head_dim, None), page_size, self._layout, mask, options)
         indptr, indices, last_page_len = batches.fetch_together(self.device, indptr, indices, last_page_len)
         starts = batches.read_indptr("indptr", indptr)
         last = batches.read_ints("last_page_len", last_page_len, len(starts) - 1)
         lengths = batches.lengths_from_last_pages(starts, "last_page_len", last, page_size)
-        batch = batches.paged(np.arange(len(starts)) * queries, starts, lengths, indices, "indices", num_pages)
+        query_starts = np.arange(0, len(starts) * queries, queries)
+        batch = batches.paged(query_starts, starts, lengths, indices, "indices", num_pages)
         batches.check_lengths(batch, seq_lens)
         request = Request(
             problem, batch, read_split(fixed_split_size, disable_split_kv, page_size), queries * problem.group

@@ -3,10 +3,7 @@
 import functools
 from typing import Any
 
-import numpy as np
-
 from ferrule.attention import resources
-from ferrule.attention.batch import Batch
 from ferrule.attention.kernel_groups import HeadShape
 from ferrule.attention.online_softmax import padded
 from ferrule.attention.portable_kernel import attend
@@ -22,12 +19,6 @@ _TRIED = 3  # configs beside the smallest, so that a first call is short
 LEAST_ROWS = 16
 # The interpreter has no processors. A few make it split as a GPU does.
 _INTERPRETED_WIDTH = 8
-
-
-def typical_rows(problem: Problem, batch: Batch) -> int:
-    """The mean rows of a request, weighted by keys so that a long prompt outweighs decoding steps."""
-    weights = batch.key_counts + 1
-    return int(batch.query_counts.dot(weights)) * problem.group // max(int(np.add.reduce(weights)), 1)
 
 
 def machine_for(backend: str, problem: Problem, rows: int, device: properties.Properties) -> Machine:

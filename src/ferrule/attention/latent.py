@@ -133,6 +133,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         layouts = {"query_layout": query_layout, "kv_cache_layout": kv_cache_layout}
         forms = [None if form is None else one_of(name, form, ("packed", "split")) for name, form in layouts.items()]
         declared = _Declared(forms[0], forms[1], one_of("lse_mode", lse_mode, ("none", "base2", "basee")), enable_pdl)
+        given = tuple(batches.fetch_together(self.device, *given))
         queries = batches.read_indptr("qo_indptr", given[0], from_zero=True)
         starts = batches.read_indptr("kv_indptr", given[1], len(queries) - 1, spare=True)
         lengths = batches.whole_lengths(starts, "kv_len_arr", given[3], problem.page_size)

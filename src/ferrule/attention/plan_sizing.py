@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.attention import kernel_configs
+from ferrule.attention import _planning, kernel_configs
 from ferrule.attention.backend_choice import choose
-from ferrule.attention.batch import Batch, largest
+from ferrule.attention.batch import Batch
 from ferrule.attention.plan_table import Frame
 from ferrule.attention.problem import MAX_INDEX, Problem, whole_number
 from ferrule.attention.schedule import Machine, Schedule, make_schedule, slot_bytes
@@ -45,23 +45,23 @@ def _backend_and_machine(
 def lay_out(request: Request, backend: str, device: torch.device, room: float, graphs: bool) -> tuple[Frame, Schedule]:
     """The tightest frame for a batch, with at most `room` bytes of workspace if the split is free."""
     problem, batch, split, steady_rows = request
-    invariant = current().batch_invariant
-    most_rows = max(largest(batch.query_counts), 1) * problem.group
-    is_uniform = most_rows * len(batch.key_counts) == batch.queries * problem.group > 0
-    typical = most_rows if is_uniform else kernel_configs.typical_rows(problem, batch) or steady_rows or 0
+    settings, group = current(), problem.group
+    invariant = settings.batch_invariant
+    most_queries, weighted_queries, weights = _planning.measure(batch.query_starts, batch.key_counts)
+    # The mean rows of a request, weighted by keys so that a long prompt outweighs decoding steps.
+    typical = weighted_queries * group // (weights or 1) or steady_rows or 1
     if invariant:  # Nothing that decides a row's arithmetic may depend on the other requests.
         typical = steady_rows or NEVER
-    rows = min(1 << (max(typical, 1) - 1).bit_length(), 128)
-    name, machine, _ = _backend_and_machine(problem, rows, backend, device, graphs, id(current()))
-    tile_rows = min(machine.rows, most_rows)
+    rows = min(1 << (typical - 1).bit_length(), 128)
+    name, machine, _ = _backend_and_machine(problem, rows, backend, device, graphs, id(settings))
+    tile_rows = min(machine.rows, (most_queries or 1) * group)
     if name == "torch" or (invariant and split is None):
         split = max(512, 32 * min(machine.rows, steady_rows)) if steady_rows and name != "torch" else NEVER
     schedule = make_schedule(problem, batch, machine, tile_rows, split, room / slot_bytes(problem, tile_rows))
-    programs = len(schedule.records) * problem.kv_heads
-    short = not len(schedule.records) or schedule.records[0, 7] - schedule.records[0, 6] <= 256
+    programs, short = schedule.work_items * problem.kv_heads, schedule.longest <= 256
     load = kernel_configs.UNTUNED if invariant else 0 if short else 1 if programs <= 1.5 * machine.width else 2
-    sizes = len(schedule.records), len(schedule.merges), schedule.slots, len(batch.item_starts), batch.page_ids.shape[0]
-    many_parts = invariant or largest(schedule.merges[:, 4]) > 8
+    sizes = schedule.work_items, schedule.merges, schedule.slots, len(batch.item_starts), batch.page_ids.shape[0]
+    many_parts = invariant or schedule.most_parts > 8
     return Frame(name, machine, tile_rows, split, *sizes, load, many_parts), schedule
 
 

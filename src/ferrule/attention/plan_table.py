@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ferrule.attention import variants
 from ferrule.attention.batch import Batch
 from ferrule.attention.merge_kernels import MERGE_RECORD
 from ferrule.attention.problem import MAX_INDEX, Problem
-from ferrule.attention.schedule import Machine, Schedule, Words
+from ferrule.attention.schedule import Machine, Schedule
 from ferrule.attention.work_items import RECORD
 from ferrule.codegen.lists.address_table import upload
 from ferrule.errors import ArgumentError
@@ -67,33 +68,36 @@ def write_table(
     A new table's size is rounded up, since it is part of the key under which a `run` finds its launches.
     """
     size, ids = table_size(problem, frame), batch.page_ids
-    first_page, ids_on_host = size - frame.pages - 2, isinstance(ids, np.ndarray)
-    count = first_page + (len(ids) if ids_on_host else 0)
-    is_capturing = device.type == "cuda" and gpu(device.index).is_capturing()
-    if device.type == "cuda" and count > _MOST_PAGEABLE_WORDS and not is_capturing:
+    rounded, first_page, ids_on_host = 1 << size.bit_length(), size - frame.pages - 2, isinstance(ids, np.ndarray)
+    on_gpu = device.type == "cuda"
+    is_capturing = on_gpu and gpu(device.index).is_capturing()
+    # A small new table is sent whole, which takes one PyTorch call in place of three.
+    is_whole = table is None and rounded <= _MOST_PAGEABLE_WORDS and not is_capturing
+    count = rounded if is_whole else first_page + (len(ids) if ids_on_host else 0)
+    if on_gpu and count > _MOST_PAGEABLE_WORDS and not is_capturing:
         words = (staged := torch.empty(count, dtype=torch.int32, device="cpu", pin_memory=True)).numpy()
+        words[schedule.work_items * _RECORD : first_page] = 0
     else:
-        staged = torch.from_numpy(words := np.empty(count, np.int32))
-    words[schedule.records.size : first_page] = 0
-    sections: list[tuple[int, Any]] = [
-        (0, schedule.records),
-        (frame.merges_at, schedule.merges),
-        (frame.items_at, batch.item_starts),
-        (frame.constants_at, variants.variant_of(problem).constants),
-        *[(first_page, ids)] * ids_on_host,
-    ]
-    for start, values in sections:
-        if values.size:
-            words[start : start + values.size] = values.ravel()
-    if table is None:
-        table = torch.empty(1 << size.bit_length(), dtype=torch.int32, device=device)
-    table[:count].copy_(upload_words(words, device) if is_capturing else staged, non_blocking=True)
+        staged = torch.from_numpy(words := np.zeros(count, np.int32))
+    raw, merges_at = words.view(np.uint8).data, 4 * frame.merges_at
+    raw[: len(schedule.records)] = schedule.records
+    raw[merges_at : merges_at + len(schedule.merge_records)] = schedule.merge_records
+    if first_page > (items_at := frame.items_at):
+        words[items_at : items_at + len(batch.item_starts)] = batch.item_starts
+        words[frame.constants_at : first_page] = variants.variant_of(problem).constants.ravel()
+    if ids_on_host:
+        words[first_page : first_page + len(ids)] = ids
+    if is_whole:
+        table = staged.to(device, non_blocking=True, copy=True)
+    else:
+        table = torch.empty(rounded, dtype=torch.int32, device=device) if table is None else table
+        table[:count].copy_(upload_words(words, device) if is_capturing else staged, non_blocking=True)
     if not ids_on_host:
         table[first_page : first_page + ids.shape[0]].copy_(ids)
     found: torch.Tensor = table
     return found
 
 
-def upload_words(words: Words, device: torch.device) -> torch.Tensor:
+def upload_words(words: NDArray[np.int32], device: torch.device) -> torch.Tensor:
     """Also under graph capture."""
     return upload(np.pad(words, (0, len(words) % 2)).view(np.int64), device).view(torch.int32)[: len(words)]

@@ -183,6 +183,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_Prefill):
         non_blocking: bool = True,
         **options: Any,
     ) -> Reading:
+        qo_indptr, kv_indptr = batches.fetch_together(self.device, qo_indptr, kv_indptr)
         queries = batches.read_indptr("qo_indptr", qo_indptr, from_zero=True)
         starts = batches.read_indptr("kv_indptr", kv_indptr, len(queries) - 1)
         request = self._request(
