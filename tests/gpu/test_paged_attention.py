@@ -129,10 +129,10 @@ def test_a_stray_page_fails_an_assertion(q_indptr, run_python):
     assert "a page id is out of range" in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("place", ["cuda", "cpu"])
-def test_a_plan_with_many_page_ids(place):
-    """On the GPU they are checked in place, and from the host they pass through pinned memory."""
-    batch = Batch(DECODE.but(lengths=((1, 30_000), (1, 9)), page=1), "cuda")
+@pytest.mark.parametrize(("place", "keys"), [("cuda", 70_000), ("cuda", 30_000), ("cpu", 30_000)])
+def test_a_plan_with_many_page_ids(place, keys):
+    """The most are checked in place on the GPU. The others pass through pinned memory."""
+    batch = Batch(DECODE.but(lengths=((1, keys), (1, 9)), page=1), "cuda")
     batch.indices = batch.indices.to(place)
     wrapper = batch.plan(batch.wrapper(workspace=1 << 24))
     batch.indices[20_000] = -1

@@ -90,8 +90,9 @@ class GraphState:
                 table = torch.zeros(table_size(problem, frame), dtype=torch.int32, device=self._device)
             self._first = _FirstPlan(_options(request), frame, queries, table)
         table = write_table(problem, batch, schedule, frame, self._device, self._first.table)
-        if isinstance(batch.page_ids, torch.Tensor):  # The caller's may be a part of the buffer.
-            copied = {**copied, "indices": table[pages_at(problem, frame) :][: len(batch.page_ids)]}
+        if "indices" in copied:  # The caller's may be a part of the buffer, and the table's are on the device already.
+            first_page = pages_at(problem, frame)
+            copied = {**copied, "indices": table[first_page : first_page + batch.page_ids.shape[0]]}
         with torch.inference_mode():  # The buffers may have been made in it.
             for role, values in copied.items():
                 if (buffer := self._buffers[role][1]) is not None:
