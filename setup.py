@@ -1,4 +1,4 @@
-"""Builds the native launcher, attention's planner and the runtime of bundles. All else is declared in pyproject.toml."""
+"""Builds the native launcher, attention's planner and the runtime of bundles. All else is in pyproject.toml."""
 
 from glob import glob
 

@@ -208,16 +208,23 @@ static int64_t split_tiles(const Work *work, int64_t limit, int is_fixed, int32_
 }
 
 /* Many work items are ranked by 14 bits of their length, so that the sort takes fewer passes. */
-static void longest_first(const Work *work, Counts counts, const int32_t *records, Ranked *ranking, int32_t *out) {
+static void longest_first(const Work *work, Counts counts, int32_t (*records)[RECORD], Ranked *ranking) {
   int shift = 0;
   while (counts.items > FEW_ITEMS && work->most >> shift >> 14) shift++;
   for (int64_t at = 0; at < counts.items; at++) {
-    int64_t keys = records[at * RECORD + KV_END] - (int64_t)records[at * RECORD + KV_START];
+    int64_t keys = (int64_t)records[at][KV_END] - records[at][KV_START];
     ranking[at] = ranked(((counts.merges ? keys : Py_MAX(keys, 1)) - 1) >> shift, at);
   }
-  const Ranked *sorted = sort(ranking, counts.items);
-  for (int64_t at = 0; at < counts.items; at++)
-    memcpy(out + at * RECORD, records + (int64_t)sorted[at].place * RECORD, RECORD * sizeof *out);
+  /* The records move in place, one cycle at a time: a large batch's time goes to touching fresh memory. */
+  Ranked *sorted = sort(ranking, counts.items);
+  for (int64_t at = 0; at < counts.items; at++) {
+    int32_t first[RECORD];
+    memcpy(first, records[at], sizeof first);
+    for (int64_t to = at, from; (from = sorted[to].place) != to; to = from) {
+      memcpy(records[to], from == at ? first : records[from], sizeof first);
+      sorted[to].place = to;
+    }
+  }
 }
 
 static PyObject *schedule(PyObject *module, PyObject *args) {
@@ -235,15 +242,14 @@ static PyObject *schedule(PyObject *module, PyObject *args) {
 
   Counts counts = count_splits(&work, limit);
   SCRATCH Ranked *ranking = new_ranking(counts.items);
-  SCRATCH int32_t *unsorted = ranking ? PyMem_New(int32_t, counts.items * RECORD) : NULL;
-  if (!unsorted) return PyErr_NoMemory();
+  if (!ranking) return PyErr_NoMemory();
   OWNED PyObject *records = PyBytes_FromStringAndSize(NULL, counts.items * RECORD * sizeof(int32_t));
   if (!records) return NULL;
   OWNED PyObject *merges = PyBytes_FromStringAndSize(NULL, counts.merges * MERGE_RECORD * sizeof(int32_t));
   if (!merges) return NULL;
   int32_t *first = (int32_t *)PyBytes_AS_STRING(records);
-  long long most_parts = split_tiles(&work, limit, split > 0, unsorted, (int32_t *)PyBytes_AS_STRING(merges));
-  longest_first(&work, counts, unsorted, ranking, first);
+  long long most_parts = split_tiles(&work, limit, split > 0, first, (int32_t *)PyBytes_AS_STRING(merges));
+  longest_first(&work, counts, (int32_t(*)[RECORD])first, ranking);
   return Py_BuildValue("OOLLLLi", records, merges, (long long)counts.items, (long long)counts.merges,
                        (long long)counts.slots, most_parts, counts.items ? first[KV_END] - first[KV_START] : 0);
 }
