@@ -13,6 +13,7 @@ RowWalk = Literal["whole", "looped", "split", "cooperative"]
 
 TILE = 2048
 LONGEST_WHOLE = 8192
+CUT_BLOCK = 256
 # An operator that maps each row after reducing it saves a read by keeping the row in registers. Past this length, one
 # program fills an SM and nothing hides its latency, so reading again from the cache is faster.
 LONGEST_KEPT = 16384
@@ -176,15 +177,47 @@ def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool) -> t
     return Tiling("whole", rows, block, min(max(rows * block // (32 * vector), 1), 32)), chunks
 
 
-def tile_persistent(length: int, group: int, streamed: int) -> tuple[Tiling, int, int]:
+def tile_persistent(length: int, group: int, streamed: int, few_warps: bool = False) -> tuple[Tiling, int, int]:
     """The tile, the pipeline's stages, and the programs for each SM. `streamed` is the bytes read for each element.
 
     A mixed-order reduction has few programs, to keep few partial sums, so it hides latency by loading ahead.
+    With `few_warps` a thread has 32 elements, so that each reduction has fewer threads to wait for.
     """
     block = int(next_power_of_2(max(length, group, SHORTEST_SHRUNK)))
-    rows = max(TILE // block, 1)
-    tile = Tiling("whole", rows, block, min(max(rows * block // 512, 1), 16))
-    return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), 16 // tile.num_warps
+    halving = 2 if few_warps and block >= TILE // 2 else 1
+    rows = max(TILE // halving // block, 1)
+    tile = Tiling("whole", rows, block, min(max(rows * block // 512 // halving, 1), 16))
+    return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), max(16 // halving // tile.num_warps, 1)
+
+
+def lone_stages(tile_bytes: int, shared_memory: int) -> int:
+    """For a program that has an SM to itself, and so needs three tiles in flight."""
+    return 1 + min(shared_memory * 3 // 4 // tile_bytes, 3)
+
+
+def chunks_of(rows: int, length: int) -> int:
+    """How many blocks should hold a persistent row: 3 or 5 where one would leave a quarter of its lanes idle."""
+    if (rows * length < LARGE) | (length <= CUT_BLOCK * 2) | (length > LONGEST_WHOLE):
+        return 1
+    eighth = int(next_power_of_2(length)) // 8
+    return 5 if length <= 5 * eighth else 3 if length <= 6 * eighth else 1
+
+
+def tile_chunks(length: int, chunks: int, streamed: int, is_mixed: bool) -> tuple[Tiling, int, int]:
+    """As `tile_persistent`. A thread has eight elements of each chunk, or four of five where it keeps sums too."""
+    block, each = int(next_power_of_2(cdiv(length, chunks))), 4 if is_mixed and chunks == 5 else 8
+    rows = max(CHUNKED_THREADS * each // block, 1)
+    tile = Tiling("whole", rows, block, rows * block // (32 * each))
+    resident = (12 if chunks == 3 else 8) // tile.num_warps  # at 168 registers, or at 255
+    return tile, 1 + min(PIPELINED_BYTES // (rows * block * chunks * streamed), 2), max(resident, 1)
+
+
+def tile_cut(length: int, streamed: int, by_row: bool, is_mixed: bool) -> tuple[Tiling, int, int]:
+    """As `tile_persistent`, for rows that are not reduced. Short blocks leave few lanes idle at a row's end."""
+    if length > LONGEST_KEPT and not is_mixed:  # what a row has in common is then worked out for more elements
+        return Tiling("whole", 1, 2 * TILE, 4), 1, 1
+    tile, stages, _ = tile_persistent(min(length, TILE if by_row else CUT_BLOCK), 1, streamed)
+    return tile, stages, 12  # whole waves, whether registers allow two, three or four programs at once
 
 
 def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:

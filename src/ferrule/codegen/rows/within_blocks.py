@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from ferrule.codegen.indexed.lookups import assert_in_range
 from ferrule.codegen.rows.places import run_from
+from ferrule.codegen.walks import round_down
 from ferrule.math.arithmetic import larger
 
 
@@ -16,6 +18,23 @@ def row_sum(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def row_max(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Of floats. A NaN wins."""
     return tl.reduce(tl.where(mask, x, float("-inf")), 1, larger, keep_dims=True)
+
+
+@triton.jit
+def chunks_sum(chunks: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    """As `row_sum`, for a row that is held in several blocks. Only the last has idle lanes, and `mask` is its own."""
+    total = tl.where(mask, chunks[len(chunks) - 1], 0)
+    for at in tl.static_range(len(chunks) - 1):
+        total += chunks[at]
+    return tl.sum(total, 1, keep_dims=True)
+
+
+@triton.jit
+def chunks_max(chunks: tl.tuple, mask: tl.tensor) -> tl.tensor:
+    peak = tl.where(mask, chunks[len(chunks) - 1], float("-inf"))
+    for at in tl.static_range(len(chunks) - 1):
+        peak = larger(peak, chunks[at])
+    return tl.reduce(peak, 1, larger, keep_dims=True)
 
 
 @triton.jit
@@ -33,6 +52,20 @@ def group_max(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 def over_groups(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Repeats each group's value for its elements."""
     return tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], SIZE)).reshape(x.shape[0], x.shape[1] * SIZE)
+
+
+@triton.jit
+def look_up(
+    table: tl.tuple, index: tl.tensor, size: tl.tensor, stride: tl.tensor, mask: tl.tensor, MULTIPLE: tl.constexpr
+) -> tl.tensor:
+    """A table's elements at `index` along an axis of this size, whose stride is a multiple of MULTIPLE."""
+    pointers, is_row = table
+    pointers += index.to(tl.int64) * round_down(stride, MULTIPLE)
+    live = is_row if pointers.shape[1] == 1 else mask
+    in_range = (index >= 0) & (index < size)
+    x = tl.load(pointers, live & in_range)
+    assert_in_range(in_range, live)
+    return x
 
 
 @triton.jit
