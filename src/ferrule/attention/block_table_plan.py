@@ -24,6 +24,7 @@ from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.inference import New
 from ferrule.settings import current
 from ferrule.symbolic.symbols import select
+from ferrule.triton_api.host_math import cdiv
 
 # Up to this many requests, each program of a decoding step finds its own work item, which saves a launch. The smaller
 # block needs no reduction across warps. Larger tiles use wgmma, which ptxas serializes in a kernel with an assertion.
@@ -52,10 +53,6 @@ def _most(a: Any, b: Any) -> Any:
     return select(a < b, b, a)
 
 
-def _ceil(a: Any, b: int) -> Any:
-    return (a + b - 1) // b
-
-
 def _typical_rows(problem: Problem, requests: _Requests) -> int:
     """With `q_indptr`, one request may have nearly all queries. Too small a tile costs more than too large a one."""
     if requests.q_indptr is None:
@@ -74,16 +71,16 @@ def _frame(
     """
     rows, capacity = requests.queries * problem.group, requests.width * problem.page_size
     if requests.q_indptr is None:
-        tiles, tile_rows = requests.count * _ceil(rows, machine.rows), int(_least(rows, machine.rows))
+        tiles, tile_rows = requests.count * cdiv(rows, machine.rows), int(_least(rows, machine.rows))
     else:
         tiles, tile_rows = rows // machine.rows + requests.count + 1, machine.rows
     longest = capacity
     if problem.window >= 0 and requests.q_indptr is None:
         longest = _least(capacity, problem.window + 1)
     elif problem.window >= 0 and problem.mask == "causal":
-        longest = _least(capacity, problem.window + 1 + _ceil(tile_rows - 1, problem.group))
+        longest = _least(capacity, problem.window + 1 + cdiv(tile_rows - 1, problem.group))
     shortest = schedule.shortest_split(tile_rows) if may_split and not current().batch_invariant else NEVER
-    extras = _least(tiles * _most(_ceil(longest, shortest) - 1, 0), schedule.most_splits(problem, machine))
+    extras = _least(tiles * _most(cdiv(longest, shortest) - 1, 0), schedule.most_splits(problem, machine))
     merges = _least(tiles, extras)
     many_parts = tile_rows <= _MOST_UNSCHEDULED_ROWS or bool(extras > 8 * tiles)
     sizes = tiles + extras, merges, merges + extras, 1, 0
@@ -102,7 +99,7 @@ def _is_crowded(problem: Problem, requests: Any, machine: schedule.Machine, devi
     if not device.matches("sm_90") or key_bytes != 512 or machine.rows != kernel_configs.LEAST_ROWS:
         return False
     unsplit, processors = requests * problem.kv_heads, device.multiprocessors or 0
-    programs = unsplit * _ceil(machine.width, unsplit)
+    programs = unsplit * cdiv(machine.width, unsplit)
     return bool((programs > 3 * processors) & (programs <= 4 * processors))
 
 
@@ -134,11 +131,11 @@ def _add_pass(
         frame, request_block = frame._replace(load=kernel_configs.CROWDED), _REQUEST_BLOCKS[-1]
     if not request_block:
         overlap, mods = kernel_arguments.pdl_options(launches.style, device), variant.kernel_arguments()
-        chunks = _ceil(requests.width, int(device_schedule.CHECKED_PAGES.value))
+        chunks = cdiv(requests.width, int(device_schedule.CHECKED_PAGES.value))
         lanes = _most(_least(chunks, _CHECKERS // _most(requests.count, 1)), 1)
         plan.launch(
             device_schedule.schedule_batch,
-            (_ceil(tiles, int(device_schedule.OWN_TILES.value)) + requests.count * lanes,),
+            (cdiv(tiles, int(device_schedule.OWN_TILES.value)) + requests.count * lanes,),
             *(table, *requests[:3], mods["mask_args"], *paging, tiles, frame.items_at, lanes, mods["MASK_MODS"]),
             *(problem.group, machine.rows, problem.page_size, machine.in_waves, bool(overlap)),
             **overlap | device_schedule.ASSERTIONS | FP_FUSION,
