@@ -170,6 +170,7 @@ def test_no_rows():
         ({"top_p": torch.ones(2, device="meta")}, "is on meta"),
         ({"offset": 1}, "either a generator, or a seed"),
         ({"generator": 3}, "must be a torch.Generator"),
+        ({"seed": 1.5}, "seed must be a whole number or a tensor"),
         ({"dtype": torch.int8}, "int8"),
         ({"backend": "tritn"}, "Did you mean 'triton'"),
     ],

@@ -122,6 +122,8 @@ def _word(owner: str, name: str, value: Any, device: torch.device) -> Tensor:
     """A seed or an offset, as one int64."""
     if is_whole_number(value):
         return torch.full((), (int(value) + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=device)
+    if not isinstance(value, Tensor):
+        raise ArgumentError(f"{owner}: {name} must be a whole number or a tensor, not {value!r}.")
     check_tensor(owner, name, value, (torch.int64, torch.uint64), device=device)
     if value.numel() != 1:
         raise OperandError(f"{owner}: {name!r} must have one element, but has the shape {tuple(value.shape)}.")
