@@ -12,7 +12,7 @@ import torch
 
 import ferrule
 from benchmarks import fusion_cases, fusion_patterns, host, isolated
-from benchmarks.device import bytes_per_us, compiled, device_medians, summary
+from benchmarks.device import bytes_per_us, compiled, device_medians, in_a_graph, summary
 from benchmarks.fusion_cases import CASES, values_and_gradients
 from benchmarks.session import Session
 
@@ -69,17 +69,6 @@ def _contenders(session: Session, function: Callable, rows: int) -> dict[str, Ca
     return found
 
 
-def _replay(step: Callable) -> Callable:
-    """In a CUDA graph, so that nobody is charged for host time."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
-    return lambda: (step, results, graph.replay())
-
-
 def _floor_us(function: Callable) -> float:
     """The backward reads the inputs again and the outputs' gradients, and writes the inputs' gradients."""
     case = CASES[function]
@@ -99,7 +88,7 @@ def _device_times(session: Session) -> None:
         with session.attempt(name):
             for contender, each in _contenders(session, function, case.rows).items():
                 with session.attempt(f"{name}, {contender}"):
-                    replays[contender] = _replay(_step(function, each, case.rows))
+                    replays[contender] = in_a_graph(functools.partial(_step, function, each, case.rows))
             times, floor = device_medians(replays, ()), _floor_us(function)
             session.row(name, "us", own := times.pop("ferrule"), floor=floor, peers=times)
             ratios.append(own / floor)
