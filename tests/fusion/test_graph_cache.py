@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import ferrule
 from benchmarks import fusion_cases
 from ferrule.fusion import graph_cache, plain_data
-from ferrule.torch_api import aot
+from ferrule.torch_api import aot, graph_keys
 from tests.fusion import programs
 from tests.fusion.test_running import gradients, in_pieces
 from tests.ops.selection import some
@@ -46,11 +46,12 @@ def test_a_second_process_schedules_only_a_backward_that_is_new(captures):
 @pytest.mark.parametrize("seed", some(range(100), 1, "cached programs"))
 def test_a_random_program_with_unused_outputs(seed):
     sizes = [(3, 4, 6), (5, 7, 8)]
-    function = programs.function_of(source := programs.source_for(seed, sizes))
+    source = programs.source_for(seed, sizes)
+    calls = ferrule.fuse(programs.function_of(source)), programs.function_of(source, ferrule.ops.dropout)
     for used, each in zip((0, -1), sizes, strict=True):  # the second backward is made from the cached graphs
         torch.compiler.reset()
         inputs = programs.inputs_for(seed, each, torch.float64)
-        outputs = [torch.manual_seed(0) and call(*inputs)[used] for call in (ferrule.fuse(function), function)]
+        outputs = [programs.seeded(call)(*inputs)[used] for call in calls]
         assert_close(*outputs, equal_nan=True, msg=source, rtol=1e-4, atol=1e-4)
         if outputs[1].requires_grad:
             found = [torch.autograd.grad(x.sin().sum(), inputs, allow_unused=True) for x in outputs]
@@ -72,6 +73,26 @@ def test_what_changes_a_trace_is_a_miss(is_hit):
         assert not is_hit(project, x) and not is_hit(project, x)
     factor = -0.0
     assert not is_hit(project, x)
+
+
+def test_an_inner_autocast_follows_the_outer_dtype():
+    def project(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype, enabled=False):
+            assert ferrule.fuse(project)(torch.ones(2, 2)).dtype == dtype
+
+
+def test_the_current_gpu_is_in_the_key(monkeypatch):
+    def as_rank(rank):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_initialized", lambda: True)
+            patch.setattr(torch.cuda, "current_device", lambda: rank)
+            return graph_keys._global_state()
+
+    assert as_rank(0) == as_rank(0) != as_rank(1)
 
 
 def test_the_guards_of_the_first_trace_hold_for_a_hit(monkeypatch):

@@ -99,6 +99,30 @@ def test_a_second_derivative_raises_even_if_no_input_is_saved():
         torch.autograd.grad(x.sum() + slope.sum(), x)
 
 
+def test_a_second_derivative_raises_for_a_graph_that_returns_a_view():
+    x, weight = torch.ones(3, 2, requires_grad=True), torch.ones(2, 2)
+    result, _ = ferrule.fuse(lambda x: ((x @ weight).sin(), x.t()))(x)
+    with pytest.raises(ferrule.FerruleError, match="no second derivative"):
+        torch.autograd.grad(result.sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("count", [1, 2])  # with the view, the node is AOTAutograd's
+def test_hooks_may_change_the_strides_of_saved_tensors(count):
+    def function(x, scale):
+        return (x.t().view(-1).sin().cumsum(0) * scale, x[0])[:count]
+
+    x, scale = torch.rand(3, 4).t().requires_grad_(), torch.rand(1).expand(12)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        results = [each(x, scale)[0].sum() for each in (ferrule.fuse(function), function)]
+    assert_close(*(torch.autograd.grad(each, x) for each in results))
+
+
+def test_inference_mode_with_grad_enabled_tracks_nothing():
+    x = torch.ones(2, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        assert ferrule.fuse(lambda x: x * 2)(x).tolist() == [2, 2] and torch.is_grad_enabled()
+
+
 def test_outputs_track_gradients_as_in_eager():
     def mixed(x):
         with torch.no_grad():

@@ -152,6 +152,9 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, prunes: bool) ->
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
     if trace.backward and not prunes and tracked + len(written) > 1:
         return _eager(module, _ZEROS)
+    if trace.backward:
+        aot.before_backward(trace, graph_autograd.refuse_create_graph)
+        wrapped = wrapped if aot.has_traced_hooks(module) else graph_autograd.keeping_saved_strides(wrapped)
 
     def unless_shared(*values: Any) -> Any:
         """A functional graph has lost the order of writes, and Dynamo does not guard on what its inputs share."""
@@ -163,6 +166,7 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, prunes: bool) ->
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     """What `torch.compile(backend="ferrule")` calls for each graph that Dynamo captures."""
     capture.guard_signs_of_zeros()
+    capture.guard_autocast_dtypes(module)
     precompiling.prepare()
     runner, entry = _Runner(module), graph_cache.entry_for(module, inputs)
     if entry and (compiled := entry.load()):

@@ -12,12 +12,12 @@ from ferrule.fusion.graph_cache import MOST_BACKWARDS, Absent
 from ferrule.launch.plans import LaunchPlan
 from ferrule.op.autograd import plain_gradient
 from ferrule.torch_api.aot import Boxed, Convention
-from ferrule.torch_api.autograd import bare_apply, function_from
+from ferrule.torch_api.autograd import bare_apply, current_saved_tensors_hooks, function_from
 from ferrule.torch_api.dynamo import hidden_from_dynamo
 from ferrule.torch_api.modes import disable_autocast, is_any_autocast_enabled
 from ferrule.torch_api.tensor_kinds import has_storage, is_zero_tensor
 
-_NOTHING = torch.empty(0, device="cpu")
+_NO_SECOND_DERIVATIVE = "A fused function has no second derivative. Call the plain function for that."
 
 
 class Runner(Protocol):
@@ -38,7 +38,7 @@ class _FirstDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> Any:
-        raise UnsupportedError("A fused function has no second derivative. Call the plain function for that.")
+        raise UnsupportedError(_NO_SECOND_DERIVATIVE)
 
 
 def _differentiable_once(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,6 +47,38 @@ def _differentiable_once(backward: Callable[..., Any]) -> Callable[..., Any]:
         """A checkpoint lets saved tensors be read only once, so the plan gets a context that has them ready."""
         ready = SimpleNamespace(sizes=context.sizes, saved_tensors=context.saved_tensors, maybe_clear_saved_tensors=int)
         return bare_apply(_FirstDerivative)(lambda: backward(ready, *grads), *ready.saved_tensors, *grads)
+
+    return call
+
+
+def refuse_create_graph() -> None:
+    """For AOTAutograd's node, whose gradients lead back only to the inputs that it saved. `autograd.grad` would leave
+    the others' terms out of a second derivative."""
+    if torch.is_grad_enabled():
+        raise UnsupportedError(_NO_SECOND_DERIVATIVE)
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if not strides or tensor.stride() == strides:
+        return tensor
+    restored = tensor.detach().new_empty_strided(tensor.shape, strides)
+    once = tuple(slice(None if stride else 1) for stride in strides)  # of an expanded axis
+    restored[once] = tensor.detach()[once]
+    return restored
+
+
+def keeping_saved_strides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A traced backward relies on its saved tensors' strides, which hooks such as `save_on_cpu` may change."""
+
+    def call(*inputs: Any) -> Any:
+        if not (hooks := current_saved_tensors_hooks()):
+            return function(*inputs)
+
+        def pack(tensor: torch.Tensor) -> Any:
+            return hooks[0](tensor), tensor.stride() if tensor.layout == torch.strided else ()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: _with_strides(hooks[1](saved[0]), saved[1])):
+            return function(*inputs)
 
     return call
 
@@ -63,17 +95,19 @@ def _without_autocast(run: Boxed) -> Boxed:
 
 
 def inference_function(run: Boxed) -> Callable[..., Any]:
-    """Dynamo guards on the grad mode and on autocast, so each call finds them as they are now."""
+    """Dynamo guards on autocast, so each call finds it as it is now."""
     run = _without_autocast(run) if is_any_autocast_enabled() else run
 
     def without_grad(*inputs: Any) -> list[Any]:
+        if not torch.is_grad_enabled():
+            return run([*inputs])
         torch.set_grad_enabled(False)
         try:
             return run([*inputs])
         finally:
             torch.set_grad_enabled(True)
 
-    return without_grad if torch.is_grad_enabled() else lambda *inputs: run([*inputs])
+    return without_grad
 
 
 def _unusual_tangent(grad: torch.Tensor, memory_format: torch.memory_format) -> torch.Tensor:
@@ -121,10 +155,11 @@ def training_function(runner: Runner, convention: Convention, has_link: bool) ->
     """A link is an empty output that is saved, so that a second derivative finds its way to the inputs."""
     count, sizes, _, untracked, detached = convention
     run = _without_autocast(runner.forward) if is_any_autocast_enabled() else runner.forward
+    nothing = torch.empty(0, device="cpu")
 
     def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
         results = run([*inputs])
-        link, end = [_NOTHING.detach()] if has_link else [], len(results) - sizes
+        link, end = [nothing.detach()] if has_link else [], len(results) - sizes
         context.save_for_backward(*results[count:end], *link)
         context.sizes = tuple(results[end:])
         context.set_materialize_grads(False)
@@ -144,4 +179,4 @@ def training_function(runner: Runner, convention: Convention, has_link: bool) ->
             return apply(*[each.detach() if at in detached else each for at, each in enumerate(inputs)])[:count]
         return apply(*inputs)[:count]
 
-    return call
+    return keeping_saved_strides(call)

@@ -49,6 +49,7 @@ class Trace:
     forward: Any = None
     backward: GraphModule | None = None
     wrapped: Any = None  # the function that AOTAutograd returned
+    function: Any = None  # its autograd function, if there is a backward
     metadata: Any = None
 
     @property
@@ -124,18 +125,25 @@ def trace(
         found.metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so `retain_graph=True` must stay allowed
         return forward
 
-    found = Trace()
+    found, earlier = Trace(), set(torch.autograd.Function.__subclasses__())
     for function in (forward, backward):
         vars(function)["_boxed_call"] = True
     options = {"fw_compiler": compile_forward, "bw_compiler": lambda *_: backward, "partition_fn": partition}
     with config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=False), keeping_draws():
         found.wrapped = aot_autograd(**options, decompositions=decompositions)(module, inputs)
+    made = (each for each in torch.autograd.Function.__subclasses__() if each not in earlier)
+    found.function = next((each for each in made if "metadata" in vars(each)), None)
     return found
+
+
+def has_traced_hooks(module: GraphModule) -> bool:
+    """Whether hooks on saved tensors become part of the graphs."""
+    return hasattr(module, "saved_tensors_hooks_pack_0")
 
 
 def are_plain(module: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether no subclass, transform or traced hook on saved tensors is involved."""
-    is_watched = torch._C._are_functorch_transforms_active() or hasattr(module, "saved_tensors_hooks_pack_0")
+    is_watched = torch._C._are_functorch_transforms_active() or has_traced_hooks(module)
     is_watched = is_watched or torch._guards.TracingContext.get().fakify_first_call
     return not is_watched and all(type(each) in _PLAIN_INPUTS for each in inputs)
 
@@ -182,16 +190,25 @@ def keep_tangents_absent(found: Trace) -> bool:
     metadata = found.metadata
     if metadata.num_backward_tokens or metadata.num_graphsafe_rng_states or metadata.is_rng_op_functionalized:
         return False
-    for function in torch.autograd.Function.__subclasses__():
-        if vars(function).get("metadata") is metadata:
+    if getattr(found.function, "metadata", None) is not metadata:
+        return False
 
-            def forward(context: Any, *inputs: Any, original: Any = function.forward) -> Any:
-                setattr(context, MATERIALIZE_GRADS, False)
-                return original(context, *inputs)
+    def forward(context: Any, *inputs: Any, original: Any = found.function.forward) -> Any:
+        setattr(context, MATERIALIZE_GRADS, False)
+        return original(context, *inputs)
 
-            function.forward = staticmethod(forward)  # type: ignore[method-assign]
-            return True
-    return False
+    found.function.forward = staticmethod(forward)
+    return True
+
+
+def before_backward(found: Trace, check: Callable[[], None]) -> None:
+    """Has AOTAutograd's own autograd function call `check`, in the grad mode that autograd set."""
+
+    def backward(*arguments: Any, original: Any = found.function.backward) -> Any:
+        check()
+        return original(*arguments)
+
+    found.function.backward = staticmethod(backward)
 
 
 def node_for_size(graph: torch.fx.Graph, size: int | torch.SymInt) -> Any:

@@ -3,6 +3,7 @@
 launch/csrc/routes.c reads `Tensor._version` and the entry `_current_level` of `FORWARD_AD` by name.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ increment_versions = torch._C._increment_version
 set_versions = torch._C._autograd._unsafe_set_version_counter
 # Whether the running backward pass retains its graph, so that the saved tensors may be read again.
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+# This thread's pack and unpack hooks, or None.
+current_saved_tensors_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 # A context manager, in which views are not tracked and writes advance no version.
 below_inplace_or_view = torch._C._AutoDispatchBelowADInplaceOrView
 

@@ -140,6 +140,25 @@ def guard_signs_of_zeros() -> None:
             install_guard(guard.originating_source.make_guard(same_signs))
 
 
+def autocast_dtypes() -> tuple[torch.dtype, ...]:
+    return torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
+
+
+def guard_autocast_dtypes(module: torch.fx.GraphModule) -> None:
+    """An `autocast` without a dtype takes the current one, on which Dynamo guards only while autocast is on."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def same_dtypes(builder: Any, guard: Any) -> None:
+        check = lambda _: autocast_dtypes() == dtypes  # noqa: E731
+        builder.guard_manager.root.add_lambda_guard(check, [f"autocast's dtypes == {dtypes}"], None)
+
+    dtypes = autocast_dtypes()
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    if any(node.target is torch.amp.autocast_mode._enter_autocast for graph in graphs for node in graph.nodes):
+        install_guard(GlobalStateSource().make_guard(same_dtypes))
+
+
 def fake_inputs(module: torch.fx.GraphModule) -> list[Any]:
     return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
 

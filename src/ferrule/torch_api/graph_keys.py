@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ferrule.torch_api.capture import example_of, expression_of, fake_inputs
+from ferrule.torch_api.capture import autocast_dtypes, example_of, expression_of, fake_inputs
 
 # The modules whose functions mean the same in every process with this PyTorch.
 _OF_BUILT_INS = ("torch", "torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
@@ -52,7 +52,7 @@ def _global_state() -> list[Any]:
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     state: list[Any] = [torch.__version__, torch.version.git_version, torch.get_default_dtype()]
     state += [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()]
-    state += [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in ("cpu", "cuda")]
+    state += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"), *autocast_dtypes()]
     state += [torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()]
     state += [getattr(cuda, name)() for name in (*_ATTENTION_FLAGS, "fp16_bf16_reduction_math_sdp_allowed")]
     state += [torch._C._get_sdp_priority_order(), cudnn.enabled, torch.backends.mkldnn.enabled]
@@ -60,6 +60,7 @@ def _global_state() -> list[Any]:
     state += [torch.backends.cpu.get_cpu_capability(), sorted(config.get_config_copy().items())]
     if torch.cuda.is_initialized():
         state += [cudnn.version(), *map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
+        state += [torch.cuda.current_device()]  # what "cuda" stands for
     return state
 
 
