@@ -1,6 +1,7 @@
 """How a captured graph runs: its node in autograd, its first call and its second shape."""
 
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -163,6 +164,13 @@ def test_writes_that_a_graph_cannot_hold_run_eagerly():
     ]:
         ours, theirs = make(), make()
         assert_close((ferrule.fuse(function)(ours), ours), (function(theirs), theirs), check_stride=True)
+
+
+def test_a_backward_that_pytorch_cannot_trace_runs_eagerly():
+    fused, x = ferrule.fuse(lambda x, power: x**power), torch.full((2,), 2.0, requires_grad=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch says where its trace failed
+        assert [torch.autograd.grad(fused(x, power).sum(), x)[0][0] for power in (3, 4, 0)] == [12, 32, 0]
 
 
 def test_a_second_shape_plans_nothing_and_passes_none_of_aot_autograds_wrappers(monkeypatch):

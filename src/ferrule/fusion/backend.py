@@ -175,7 +175,12 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
 
     precompiling.start_workers(inputs)
     run = functools.partial(runner.forward), functools.partial(runner.backward)
-    trace = aot.trace(module, inputs, decompositions.table(), *run)
+    try:
+        trace = aot.trace(module, inputs, decompositions.table(), *run)
+    except RuntimeError as error:
+        if type(error) not in (RuntimeError, NotImplementedError):  # Dynamo acts on its own subclasses
+            raise
+        return _eager(module, "PyTorch cannot trace it: " + str(error).partition("\n")[0])
     convention = aot.convention_of(trace, module, inputs)
     count = trace.tangent_count if convention or aot.keep_tangents_absent(trace) else 0
     entry = entry if convention else None

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from ferrule.torch_api.autograd import MATERIALIZE_GRADS
 from ferrule.torch_api.capture import fake_outputs
 from ferrule.torch_api.draws import drop_repeated_draws, keeping_draws
+from ferrule.torch_api.modes import are_transforms_active, disable_autocast
 
 Boxed = Callable[[list[Any]], list[Any]]
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
@@ -143,7 +144,7 @@ def has_traced_hooks(module: GraphModule) -> bool:
 
 def are_plain(module: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether no subclass, transform or traced hook on saved tensors is involved."""
-    is_watched = torch._C._are_functorch_transforms_active() or has_traced_hooks(module)
+    is_watched = are_transforms_active() or has_traced_hooks(module)
     is_watched = is_watched or torch._guards.TracingContext.get().fakify_first_call
     return not is_watched and all(type(each) in _PLAIN_INPUTS for each in inputs)
 
@@ -241,7 +242,7 @@ def faking(mode: Any) -> Iterator[None]:
     """Runs an ATen graph's operators on fake tensors. It adds no guards: those of the graph's trace hold already."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    with mode, torch.no_grad(), torch._C._DisableAutocast(), contextlib.ExitStack() as stack:
+    with mode, torch.no_grad(), disable_autocast(), contextlib.ExitStack() as stack:
         if mode.shape_env:
             stack.enter_context(mode.shape_env.suppress_guards())
             stack.enter_context(enable_python_dispatcher())

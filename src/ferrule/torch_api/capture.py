@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ferrule.torch_api.dynamo import current_callback, skipped_by_dynamo
-from ferrule.torch_api.modes import are_transforms_active
+from ferrule.torch_api.modes import are_transforms_active, dispatch_mode_count, is_jit_tracing
 
 
 def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
@@ -62,13 +62,12 @@ def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any
     from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
     set_callback, ordinary = torch._C._dynamo.eval_frame.set_eval_frame, eval_frame.DynamoStance()
-    is_jit_tracing, mode_count = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
     tracing_context = torch._guards.TracingContext.try_get
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_fx_symbolic_tracing() or are_transforms_active():  # Dynamo would refuse, or give the function up
             return function(*args, **kwargs)
-        is_traced = mode_count() or is_jit_tracing() or tracing_context()
+        is_traced = dispatch_mode_count() or is_jit_tracing() or tracing_context()
         if is_traced or current_callback() is not None or vars(eval_frame._stance) != vars(ordinary):
             return compiled(*args, **kwargs)
         set_callback(callback)

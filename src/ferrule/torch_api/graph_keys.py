@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ferrule.torch_api.capture import autocast_dtypes, example_of, expression_of, fake_inputs
+from ferrule.torch_api.modes import dispatch_mode_count
 
 # The modules whose functions mean the same in every process with this PyTorch.
 _OF_BUILT_INS = ("torch", "torch._C", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
@@ -67,7 +68,7 @@ def _global_state() -> list[Any]:
 def describe(module: GraphModule) -> list[Any] | None:
     """Its `repr` is equal for graphs that trace alike, given the guards on sizes. None if that cannot be known."""
     names, inputs = list(map(_name_of, module.graph.nodes)), fake_inputs(module)
-    is_watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    is_watched = dispatch_mode_count() or torch._C._len_torch_function_stack()
     devices = {each.device.type for each in inputs if isinstance(each, torch.Tensor)}
     if None in names or is_watched or not devices <= {"cpu", "cuda"} or torch.compiler.config.force_disable_caches:
         return None
