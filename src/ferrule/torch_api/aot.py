@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from ferrule.torch_api.autograd import MATERIALIZE_GRADS
 from ferrule.torch_api.capture import fake_outputs
 from ferrule.torch_api.draws import drop_repeated_draws, keeping_draws
+from ferrule.torch_api.modes import are_transforms_active, disable_autocast
 
 Boxed = Callable[[list[Any]], list[Any]]
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
@@ -49,6 +50,7 @@ class Trace:
     forward: Any = None
     backward: GraphModule | None = None
     wrapped: Any = None  # the function that AOTAutograd returned
+    function: Any = None  # its autograd function, if there is a backward
     metadata: Any = None
 
     @property
@@ -124,18 +126,25 @@ def trace(
         found.metadata.bw_donated_idxs = []  # no saved tensor is overwritten, so `retain_graph=True` must stay allowed
         return forward
 
-    found = Trace()
+    found, earlier = Trace(), set(torch.autograd.Function.__subclasses__())
     for function in (forward, backward):
         vars(function)["_boxed_call"] = True
     options = {"fw_compiler": compile_forward, "bw_compiler": lambda *_: backward, "partition_fn": partition}
     with config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=False), keeping_draws():
         found.wrapped = aot_autograd(**options, decompositions=decompositions)(module, inputs)
+    made = (each for each in torch.autograd.Function.__subclasses__() if each not in earlier)
+    found.function = next((each for each in made if "metadata" in vars(each)), None)
     return found
+
+
+def has_traced_hooks(module: GraphModule) -> bool:
+    """Whether hooks on saved tensors become part of the graphs."""
+    return hasattr(module, "saved_tensors_hooks_pack_0")
 
 
 def are_plain(module: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether no subclass, transform or traced hook on saved tensors is involved."""
-    is_watched = torch._C._are_functorch_transforms_active() or hasattr(module, "saved_tensors_hooks_pack_0")
+    is_watched = are_transforms_active() or has_traced_hooks(module)
     is_watched = is_watched or torch._guards.TracingContext.get().fakify_first_call
     return not is_watched and all(type(each) in _PLAIN_INPUTS for each in inputs)
 
@@ -182,16 +191,25 @@ def keep_tangents_absent(found: Trace) -> bool:
     metadata = found.metadata
     if metadata.num_backward_tokens or metadata.num_graphsafe_rng_states or metadata.is_rng_op_functionalized:
         return False
-    for function in torch.autograd.Function.__subclasses__():
-        if vars(function).get("metadata") is metadata:
+    if getattr(found.function, "metadata", None) is not metadata:
+        return False
 
-            def forward(context: Any, *inputs: Any, original: Any = function.forward) -> Any:
-                setattr(context, MATERIALIZE_GRADS, False)
-                return original(context, *inputs)
+    def forward(context: Any, *inputs: Any, original: Any = found.function.forward) -> Any:
+        setattr(context, MATERIALIZE_GRADS, False)
+        return original(context, *inputs)
 
-            function.forward = staticmethod(forward)  # type: ignore[method-assign]
-            return True
-    return False
+    found.function.forward = staticmethod(forward)
+    return True
+
+
+def before_backward(found: Trace, check: Callable[[], None]) -> None:
+    """Has AOTAutograd's own autograd function call `check`, in the grad mode that autograd set."""
+
+    def backward(*arguments: Any, original: Any = found.function.backward) -> Any:
+        check()
+        return original(*arguments)
+
+    found.function.backward = staticmethod(backward)
 
 
 def node_for_size(graph: torch.fx.Graph, size: int | torch.SymInt) -> Any:
@@ -224,7 +242,7 @@ def faking(mode: Any) -> Iterator[None]:
     """Runs an ATen graph's operators on fake tensors. It adds no guards: those of the graph's trace hold already."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    with mode, torch.no_grad(), torch._C._DisableAutocast(), contextlib.ExitStack() as stack:
+    with mode, torch.no_grad(), disable_autocast(), contextlib.ExitStack() as stack:
         if mode.shape_env:
             stack.enter_context(mode.shape_env.suppress_guards())
             stack.enter_context(enable_python_dispatcher())
