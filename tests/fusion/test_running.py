@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import ferrule
 from benchmarks import fusion_cases
@@ -116,6 +117,27 @@ def test_hooks_may_change_the_strides_of_saved_tensors(count):
     with torch.autograd.graph.save_on_cpu(pin_memory=True):
         results = [each(x, scale)[0].sum() for each in (ferrule.fuse(function), function)]
     assert_close(*(torch.autograd.grad(each, x) for each in results))
+
+
+def test_a_checkpoint_is_not_recomputed_by_a_graph_that_saves_other_tensors():
+    def function(x, weight):
+        return (x @ weight).tanh() * x
+
+    fused, weight = ferrule.fuse(function), torch.rand(3, 3, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):  # which makes the checkpoint's inputs contiguous
+        result = checkpoint(fused, torch.rand(3, 3).t().requires_grad_(), weight, use_reentrant=False)
+    with pytest.raises(CheckpointError):
+        result.sum().backward()
+
+
+def test_a_checkpoint_may_be_recomputed_by_a_graph_for_other_sizes(captures):
+    fused, x = ferrule.fuse(lambda x: x.exp().cumsum(0).sin()), torch.rand(3, 4, requires_grad=True)
+    torch._dynamo.mark_static(x)
+    result = checkpoint(fused, x, use_reentrant=False)
+    torch.compiler.reset()
+    fused(torch.rand(5, 6, requires_grad=True))
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (result, x.exp().cumsum(0).sin())))
+    assert len(captures) >= 4
 
 
 def test_inference_mode_with_grad_enabled_tracks_nothing():

@@ -17,6 +17,7 @@ from ferrule.fusion import (
     precompiling,
     regions,
     rewrites,
+    saved_tensors,
     schedules,
     tangents,
 )
@@ -123,7 +124,8 @@ def _direct(runner: _Runner, compiled: Compiled, inputs: Sequence[Any]) -> Calla
     if not compiled.backwards:
         return graph_autograd.inference_function(runner.forward)
     needs_link = _needs_link(compiled.forward, compiled.convention, inputs)
-    return graph_autograd.training_function(runner, compiled.convention, needs_link)
+    function = graph_autograd.training_function(runner, compiled.convention, needs_link)
+    return saved_tensors.robust_to_hooks(function, compiled.fingerprint)
 
 
 def _shares_memory(values: Sequence[Any], positions: Sequence[int]) -> bool:
@@ -144,17 +146,18 @@ def _eager(module: GraphModule, reason: str) -> Callable[..., Any]:
     return call
 
 
-def _wrapped(trace: aot.Trace, module: GraphModule, count: int, prunes: bool) -> Any:
+def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compiled) -> Any:
     """For a graph that needs AOTAutograd's wrappers."""
     if trace.changes_layouts():
         return _eager(module, _NEW_LAYOUT)
     wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
-    if trace.backward and not prunes and tracked + len(written) > 1:
+    if trace.backward and not compiled.tangents and tracked + len(written) > 1:
         return _eager(module, _ZEROS)
     if trace.backward:
         aot.before_backward(trace, graph_autograd.refuse_create_graph)
-        wrapped = wrapped if aot.has_traced_hooks(module) else graph_autograd.keeping_saved_strides(wrapped)
+        if not aot.has_traced_hooks(module):
+            wrapped = saved_tensors.robust_to_hooks(wrapped, compiled.fingerprint)
 
     def unless_shared(*values: Any) -> Any:
         """A functional graph has lost the order of writes, and Dynamo does not guard on what its inputs share."""
@@ -186,10 +189,11 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     entry = entry if convention else None
     backwards = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
     unfused = (schedules.unfused(trace.forward), schedules.unfused(trace.backward)) if trace.backward else None
-    compiled = Compiled(convention, count, fused_schedule(trace.forward), backwards, unfused)
+    fingerprint = saved_tensors.fingerprint_of(trace.forward)
+    compiled = Compiled(convention, count, fused_schedule(trace.forward), backwards, unfused, fingerprint)
     if entry and entry.take_guards():
         entry.save(compiled)
     else:
         entry = None
     runner.take(compiled, entry, trace)
-    return _direct(runner, compiled, inputs) if convention else _wrapped(trace, module, len(inputs), bool(count))
+    return _direct(runner, compiled, inputs) if convention else _wrapped(trace, module, len(inputs), compiled)

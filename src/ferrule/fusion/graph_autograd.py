@@ -12,7 +12,7 @@ from ferrule.fusion.graph_cache import MOST_BACKWARDS, Absent
 from ferrule.launch.plans import LaunchPlan
 from ferrule.op.autograd import plain_gradient
 from ferrule.torch_api.aot import Boxed, Convention
-from ferrule.torch_api.autograd import bare_apply, current_saved_tensors_hooks, function_from
+from ferrule.torch_api.autograd import bare_apply, function_from
 from ferrule.torch_api.dynamo import hidden_from_dynamo
 from ferrule.torch_api.modes import disable_autocast, is_any_autocast_enabled
 from ferrule.torch_api.tensor_kinds import has_storage, is_zero_tensor
@@ -56,31 +56,6 @@ def refuse_create_graph() -> None:
     the others' terms out of a second derivative."""
     if torch.is_grad_enabled():
         raise UnsupportedError(_NO_SECOND_DERIVATIVE)
-
-
-def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    if not strides or tensor.stride() == strides:
-        return tensor
-    restored = tensor.detach().new_empty_strided(tensor.shape, strides)
-    once = tuple(slice(None if stride else 1) for stride in strides)  # of an expanded axis
-    restored[once] = tensor.detach()[once]
-    return restored
-
-
-def keeping_saved_strides(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A traced backward relies on its saved tensors' strides, which hooks such as `save_on_cpu` may change."""
-
-    def call(*inputs: Any) -> Any:
-        if not (hooks := current_saved_tensors_hooks()):
-            return function(*inputs)
-
-        def pack(tensor: torch.Tensor) -> Any:
-            return hooks[0](tensor), tensor.stride() if tensor.layout == torch.strided else ()
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: _with_strides(hooks[1](saved[0]), saved[1])):
-            return function(*inputs)
-
-    return call
 
 
 def _without_autocast(run: Boxed) -> Boxed:
@@ -179,4 +154,4 @@ def training_function(runner: Runner, convention: Convention, has_link: bool) ->
             return apply(*[each.detach() if at in detached else each for at, each in enumerate(inputs)])[:count]
         return apply(*inputs)[:count]
 
-    return keeping_saved_strides(call)
+    return call

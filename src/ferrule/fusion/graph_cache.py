@@ -34,6 +34,7 @@ class Compiled(NamedTuple):
     forward: Schedule
     backwards: dict[Absent, Schedule]
     unfused: tuple[Schedule, Schedule] | None  # the forward and the backward, from which further backwards are made
+    fingerprint: int  # of the tensors that the forward saves
 
 
 def _digest(text: str) -> str:
