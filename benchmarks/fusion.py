@@ -87,8 +87,11 @@ def _device_times(session: Session) -> None:
         name, replays = f"{function.__name__}, {case.rows} x {case.width}", {}
         with session.attempt(name):
             for contender, each in _contenders(session, function, case.rows).items():
+                prepare = functools.partial(_step, function, each, case.rows)
+                # Liger's loss reads a count on the host, so it cannot be captured.
+                syncs = (contender, function) == ("liger", fusion_cases.capped_cross_entropy)
                 with session.attempt(f"{name}, {contender}"):
-                    replays[contender] = in_a_graph(functools.partial(_step, function, each, case.rows))
+                    replays[contender] = prepare() if syncs else in_a_graph(prepare)
             times, floor = device_medians(replays, ()), _floor_us(function)
             session.row(name, "us", own := times.pop("ferrule"), floor=floor, peers=times)
             ratios.append(own / floor)

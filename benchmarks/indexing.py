@@ -164,7 +164,7 @@ def _case(session: Session, label: str, case: Case, new: Maker) -> list[float]:
 
     def forward(make: Callable) -> Callable:
         function = make()
-        return lambda: [function(*inputs)]
+        return in_a_graph(lambda: lambda: [function(*inputs)])
 
     def backward(make: Callable, grad: torch.Tensor) -> Callable:
         return in_a_graph(lambda: backward_of(make(), inputs, grad))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.device import bytes_per_us, compiled, device_medians, summary
+from benchmarks.device import bytes_per_us, compiled, summary
 from benchmarks.host import burst_medians
+from benchmarks.replays import replay_medians
 from benchmarks.session import Session
 from ferrule import ops
 
@@ -100,7 +101,7 @@ def _part(part: str, cases: list[Case], small: Case, session: Session) -> None:
     for case in cases:
         with session.attempt(str(case)):
             contenders = _contenders(session, case, x := case.input(), ("eager", "compile"))
-            times = device_medians(contenders, (x,))
+            times = replay_medians(contenders, [(x,)])
             floor = case.moved_bytes(x, contenders["ferrule"](x)) / bytes_per_us()
             ratios.append(times["ferrule"] / floor)
             session.row(str(case), "us", times.pop("ferrule"), floor=floor, peers=times)

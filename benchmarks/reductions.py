@@ -10,8 +10,9 @@ import torch
 
 import ferrule
 from benchmarks import indexing, losses, norm_backwards, optimizer, peers, random_and_topk
-from benchmarks.device import compiled, device_medians, floor_us, summary
+from benchmarks.device import compiled, floor_us, summary
 from benchmarks.host import burst_medians
+from benchmarks.replays import replay_medians
 from benchmarks.session import Session
 from ferrule.codegen.rows import tuning
 
@@ -117,7 +118,7 @@ def _device_times(part: str, chosen: list[Case], others: tuple[str, ...], sessio
         with session.attempt(str(case)):
             x = torch.randn(case.shape, device="cuda", dtype=case.dtype)
             contenders = _contenders(session, case, x, others)
-            times, floor = device_medians(contenders, (x,)), floor_us((x,), contenders["ferrule"](x))
+            times, floor = replay_medians(contenders, [(x,)]), floor_us((x,), contenders["ferrule"](x))
             ratios.append(times["ferrule"] / floor)
             session.row(str(case), "us", times.pop("ferrule"), floor=floor, peers=times)
     session.note(f"Over the floor, {part}", summary(ratios))

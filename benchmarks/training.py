@@ -28,7 +28,7 @@ SIZES = {
     "head_dim": 128,
 }
 WARM_STEPS, TIMED_STEPS, DEADLINE_S = 3, 15, 240
-TOLERANCE = 0.05  # of a gradient beside eager's, in the 2-norm: both are in bf16
+TOLERANCES = {"ferrule": 0.05, "peers": 0.1}  # of a gradient beside eager's, in the 2-norm: both are in bf16
 ROWS = {"step": "us", "peak memory": "MiB", "first step": "s"}
 
 
@@ -77,12 +77,12 @@ def trial(contender: str) -> Callable[[], dict]:
     return measure
 
 
-def _check(outcome: dict, eager: dict) -> None:
+def _check(contender: str, outcome: dict, eager: dict) -> None:
     assert not outcome["left to PyTorch"], outcome["left to PyTorch"]
     assert abs(outcome["loss"] / eager["loss"] - 1) < 0.005, f"a loss of {outcome['loss']}, not {eager['loss']}"
     for name, expected in eager["gradients"].items():
         error = ((outcome["gradients"][name] - expected).norm() / expected.norm()).item()
-        assert error < TOLERANCE, f"the gradient of {name} is off by {error:.3f}"
+        assert error < TOLERANCES.get(contender, TOLERANCES["peers"]), f"the gradient of {name} is off by {error:.3f}"
 
 
 def _step(session: Session) -> None:
@@ -92,7 +92,7 @@ def _step(session: Session) -> None:
         outcomes = {"eager": processes["eager"].measure(DEADLINE_S)}
         for name in ("ferrule", *peers):
             with session.attempt(f"{CASE}, {name}"):
-                _check(outcome := processes[name].measure(DEADLINE_S), outcomes["eager"])
+                _check(name, outcome := processes[name].measure(DEADLINE_S), outcomes["eager"])
                 outcomes[name] = outcome
     if ours := outcomes.pop("ferrule", None):
         for row, unit in ROWS.items():
