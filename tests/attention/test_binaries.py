@@ -92,10 +92,14 @@ def test_the_first_config_and_the_fallback_fit(target, name, with_fallback):
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("case", [PREFILL.but(dims=(192, 128), window=9), LATENT], ids=lambda case: case.kind)
-def test_hoppers_kernel_compiles_and_fits(case):
+@pytest.mark.parametrize(
+    "case", [PREFILL.but(dims=(192, 128), window=9), WIDE_RAGGED, LATENT], ids=lambda case: case.kind
+)
+def test_hoppers_kernel_fits_and_keeps_its_mmas_asynchronous(case):
     binary = planned(case, "sm_90", "auto")[0].compile("sm_90")
     assert binary.name == "attend_on_hopper" and fits(binary, "sm_90")
+    # When it is short of registers, ptxas waits after every MMA instruction.
+    assert 0 < binary.asm["sass"].count("WARPGROUP.DEPBAR") <= binary.asm["ptx"].count("wgmma.wait_group")
 
 
 @pytest.mark.versions

@@ -1,7 +1,8 @@
 """The two consumer warpgroups.
 
-Each has 64 rows, and issues a block's QK MMA before the previous block's PV MMA. MLA's accumulator of 512 columns does
-not fit one warpgroup's registers, so there the first computes the softmax for both, and each accumulates half.
+Each has 64 rows, and issues a block's QK MMA before the previous block's PV MMA. Both visit the same blocks, and in the
+mainloop they alternate in issuing these two MMAs. MLA's accumulator of 512 columns does not fit one warpgroup's
+registers, so there the first computes the softmax for both, and each accumulates half.
 """
 
 from triton.experimental import gluon
@@ -32,6 +33,24 @@ def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _packed(probs: gl.tensor, values: gl.shared_memory_descriptor) -> gl.tensor:
+    """Each pair of probabilities as one word and a dummy. A loop carries 16-bit elements singly, and repacks them.
+
+    With values of 256 dims this would make ptxas spill and serialize the MMAs.
+    """
+    if values.shape[2] <= 128:
+        probs = gl.inline_asm_elementwise("mov.b32 $0, $2; mov.b32 $1, 0;", "=r,=r,r", [probs], gl.int32, True, 2)
+    return probs
+
+
+@gluon.jit
+def _unpacked(packed: gl.tensor, values: gl.shared_memory_descriptor) -> gl.tensor:
+    if packed.dtype != values.dtype:
+        packed = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], values.dtype, True, 2)
+    return packed
+
+
+@gluon.jit
 def _read_like(acc: gl.tensor, starts: gl.tensor, live: gl.tensor) -> gl.tensor:
     """A row from each pointer, in the accumulator's shape and layout."""
     per_row: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
@@ -43,7 +62,6 @@ def _read_like(acc: gl.tensor, starts: gl.tensor, live: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _start_scores(shared: Shared, count: gl.tensor, PART: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
     KEYS: gl.constexpr = shared.k_first.shape[1]
-    pipeline.await_block(shared.full, KEYS_AT, count)
     blank, stage = gl.zeros([GROUP_ROWS, KEYS], gl.float32, _mma_layout(KEYS)), count % STAGES
     q, k = shared.q_first.index(PART), shared.k_first.index(stage)
     scores = warpgroup_mma(q, k.permute((1, 0)), blank, use_acc=False, is_async=True)
@@ -151,6 +169,7 @@ def _lead(
             tiles += 1
         if SHAPE.LATENT:
             for start in range(low, high, KEYS):
+                pipeline.await_block(full, KEYS_AT, count)
                 scores = warpgroup_mma_wait(0, (_start_scores(shared, count, PART, SHAPE),))
                 exact, rescale, row_max, row_sum = online_softmax.update(
                     scores, row_max, row_sum, start, context, None, MODS
@@ -163,16 +182,21 @@ def _lead(
                 release(empty.index(KEYS_AT + count % STAGES))
                 count += 1
         elif low < high:
+            pipeline.await_block(full, KEYS_AT, count)
             scores = warpgroup_mma_wait(0, (_start_scores(shared, count, PART, SHAPE),))
             release(empty.index(KEYS_AT + count % STAGES))
             mbarrier.arrive(empty.index(QUERIES), pred=low + KEYS >= high)
             exact, rescale, row_max, row_sum = online_softmax.update(scores, row_max, row_sum, low, context, None, MODS)
-            probs = gl.convert_layout(exact.to(values.dtype), probs_layout)
+            packed = _packed(gl.convert_layout(exact.to(values.dtype), probs_layout), values)
             for start in range(low + KEYS, high, KEYS):
+                probs = _unpacked(packed, values)
+                pipeline.await_block(full, KEYS_AT, count + 1)
+                pipeline.await_tensor_cores(PART)
                 next_scores = _start_scores(shared, count + 1, PART, SHAPE)
                 acc = _scaled(acc, rescale)
                 pipeline.await_block(full, VALUES_AT, count)
                 next_acc = warpgroup_mma(probs, values.index(count % STAGES), acc, is_async=True)
+                pipeline.yield_tensor_cores(PART)
                 scores = warpgroup_mma_wait(1, (next_scores,))
                 release(empty.index(KEYS_AT + (count + 1) % STAGES))
                 mbarrier.arrive(empty.index(QUERIES), pred=start + KEYS >= high)
@@ -183,11 +207,11 @@ def _lead(
                 pipeline.await_block(full, VALUES_AT, count)
                 acc, probs, exact = warpgroup_mma_wait(0, (next_acc, probs, exact))
                 release(empty.index(VALUES_AT + count % STAGES))
-                probs = gl.convert_layout(exact.to(values.dtype), probs_layout)
+                packed = _packed(gl.convert_layout(exact.to(values.dtype), probs_layout), values)
                 count += 1
             acc = _scaled(acc, rescale)
             pipeline.await_block(full, VALUES_AT, count)
-            acc = warpgroup_mma(probs, values.index(count % STAGES), acc)
+            acc = warpgroup_mma(_unpacked(packed, values), values.index(count % STAGES), acc)
             release(empty.index(VALUES_AT + count % STAGES))
             count += 1
 
@@ -214,4 +238,8 @@ def consume(
     if SHAPE.LATENT and PART == 1:
         _follow(shared, handover, grid, outputs, SHAPE, UNIT)
     else:
+        if PART == 1:  # The first consumer starts the ping-pong.
+            pipeline.yield_tensor_cores(PART)
         _lead(shared, handover, grid, scoring, outputs, PART, SHAPE, MODS, UNIT)
+        if PART == 0 and not SHAPE.LATENT:  # It also takes the last yield, which leaves both barriers idle.
+            pipeline.await_tensor_cores(PART)

@@ -1,4 +1,4 @@
-"""The shared-memory pipeline: its buffers, their full and empty barriers, and the persistent tile scheduler."""
+"""The shared-memory pipeline with its full and empty barriers, the ping-pong, and the persistent tile scheduler."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,6 +14,8 @@ QUERIES, KEYS_AT, VALUES_AT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(3)
 PROBS = VALUES_AT
 # Each thread has 16 bytes of a row, and eight threads a cache line.
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# The first of the consumers' two named barriers. Triton takes 0 to 3 for three warpgroups.
+_PING_PONG_AT = gl.constexpr(8)
 
 
 @gluon.jit
@@ -42,6 +44,22 @@ def await_block(full: gl.shared_memory_descriptor, at: gl.constexpr, count: gl.t
 def release(barrier: gl.shared_memory_descriptor, ARRIVALS: gl.constexpr = 1) -> None:
     thread_barrier()  # one thread arrives for the warpgroup
     mbarrier.arrive(barrier, count=ARRIVALS)
+
+
+@gluon.constexpr_function
+def _named_barrier(action: str, number: int) -> str:
+    return f"bar.{action} {number}, 256; mov.b32 $0, 0;"
+
+
+@gluon.jit
+def await_tensor_cores(PART: gl.constexpr) -> None:
+    """Blocks this consumer until the other has called `yield_tensor_cores`. The calls must pair up one to one."""
+    gl.inline_asm_elementwise(_named_barrier("sync", _PING_PONG_AT + PART), "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def yield_tensor_cores(PART: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(_named_barrier("arrive", _PING_PONG_AT + 1 - PART), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit

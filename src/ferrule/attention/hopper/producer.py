@@ -36,17 +36,39 @@ def _copy_queries(shared: Shared, inputs: Inputs, work: WorkItem, SHAPE: gl.cons
 
 
 @gluon.jit
+def _find_rows(
+    start: gl.tensor, columns: gl.tensor, pages: gl.tensor, work: WorkItem, strides: gl.tuple,
+    PAGE: gl.constexpr, GAP: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Each key's offset, or -1 past the KV split. One thread computes it, and passes it to the eight that copy."""
+    offsets = work_items.find_offsets(start, columns, pages, work, strides, PAGE, GAP)
+    return gl.convert_layout(gl.where(start + columns < work.kv_end, offsets, -1), gl.SliceLayout(1, BY_ROWS))
+
+
+@gluon.jit
+def _copy_values(shared: Shared, count: gl.tensor, starts: gl.tensor, live: gl.tensor) -> None:
+    stage = count % STAGES
+    mbarrier.wait(shared.empty.index(VALUES_AT + stage), count // STAGES & 1 ^ 1)
+    _copy(shared.v.index(stage), starts, live)
+    async_copy.mbarrier_arrive(shared.full.index(VALUES_AT + stage), increment_count=False)
+
+
+@gluon.jit
 def produce(
     shared: Shared, grid: Grid, inputs: Inputs,
     SHAPE: gl.constexpr, GAP: gl.constexpr, UNIT: gl.constexpr, WIDE: gl.constexpr, ALIKE: gl.constexpr,
 ) -> None:  # fmt: skip
+    """A block's values are copied after the next block's keys, which is the order in which the consumers need them."""
     full, empty, strides = shared.full, shared.empty, inputs.kv_strides
     KEYS: gl.constexpr = shared.k_first.shape[1]
     WIDTH: gl.constexpr = shared.k_first.shape[2]
     PAGE: gl.constexpr = SHAPE.PAGE
-    k_strides = work_items.element_strides(strides.k_page, strides.k_slot, UNIT, WIDE)
-    v_strides = work_items.element_strides(strides.v_page, strides.v_slot, UNIT, WIDE)
-    columns = gl.arange(0, KEYS, gl.SliceLayout(1, BY_ROWS))
+    per_row: gl.constexpr = gl.SliceLayout(1, BY_ROWS)
+    # Triton 3.9 loses the alignment of the offsets from `_find_rows`, so they count UNITs and not elements.
+    k_strides = work_items.element_strides(strides.k_page, strides.k_slot, UNIT if SHAPE.LATENT else 1, WIDE)
+    v_strides = work_items.element_strides(strides.v_page, strides.v_slot, UNIT if SHAPE.LATENT else 1, WIDE)
+    # MLA has no shared memory left for the conversion in `_find_rows`.
+    columns = gl.arange(0, KEYS, per_row if SHAPE.LATENT else gl.BlockedLayout([1], [32], [4], [0]))
     count, tiles = 0, 0
     for turn in range(pipeline.turns(grid.programs)):
         work = work_items.read_work_item(grid.table, pipeline.program_of(turn), grid.heads)
@@ -58,22 +80,35 @@ def produce(
             _copy_queries(shared, inputs, work, SHAPE, UNIT)
             async_copy.mbarrier_arrive(full.index(QUERIES), increment_count=False)
             tiles += 1
-        for start in range(work.kv_start, work.kv_end, KEYS):
-            stage, phase, live = count % STAGES, count // STAGES & 1 ^ 1, start + columns < work.kv_end
-            k_rows = work_items.find_offsets(start, columns, pages, work, k_strides, PAGE, GAP)
-            v_rows = k_rows if ALIKE else work_items.find_offsets(start, columns, pages, work, v_strides, PAGE, GAP)
-            pages = work_items.find_pages(start + KEYS + columns, work, inputs.page_ids, PAGE, GAP)
-            mbarrier.wait(empty.index(KEYS_AT + stage), phase)
-            _copy(shared.k_first.index(stage), k + k_rows, live)
-            if SHAPE.LATENT:
+        if SHAPE.LATENT:
+            for start in range(work.kv_start, work.kv_end, KEYS):
+                stage, phase, live = count % STAGES, count // STAGES & 1 ^ 1, start + columns < work.kv_end
+                k_rows = work_items.find_offsets(start, columns, pages, work, k_strides, PAGE, GAP)
+                v_rows = k_rows if ALIKE else work_items.find_offsets(start, columns, pages, work, v_strides, PAGE, GAP)
+                pages = work_items.find_pages(start + KEYS + columns, work, inputs.page_ids, PAGE, GAP)
+                mbarrier.wait(empty.index(KEYS_AT + stage), phase)
+                _copy(shared.k_first.index(stage), k + k_rows, live)
                 _copy(shared.v.index(stage), k + k_rows + WIDTH, live)
-            if SHAPE.REST:
-                _copy(shared.k_second.index(stage), v + v_rows if SHAPE.LATENT else k + k_rows + WIDTH, live)
-            async_copy.mbarrier_arrive(full.index(KEYS_AT + stage), increment_count=False)
-            if not SHAPE.LATENT:
-                mbarrier.wait(empty.index(VALUES_AT + stage), phase)
-                _copy(shared.v.index(stage), v + v_rows, live)
-                async_copy.mbarrier_arrive(full.index(VALUES_AT + stage), increment_count=False)
-            count += 1
+                _copy(shared.k_second.index(stage), v + v_rows, live)
+                async_copy.mbarrier_arrive(full.index(KEYS_AT + stage), increment_count=False)
+                count += 1
+        else:
+            pending = gl.full([KEYS], -1, v_strides[0].dtype, per_row)
+            for start in range(work.kv_start, work.kv_end, KEYS):
+                stage, phase = count % STAGES, count // STAGES & 1 ^ 1
+                k_rows = _find_rows(start, columns, pages, work, k_strides, PAGE, GAP)
+                v_rows = k_rows if ALIKE else _find_rows(start, columns, pages, work, v_strides, PAGE, GAP)
+                pages = work_items.find_pages(start + KEYS + columns, work, inputs.page_ids, PAGE, GAP)
+                mbarrier.wait(empty.index(KEYS_AT + stage), phase)
+                _copy(shared.k_first.index(stage), k + k_rows * UNIT, k_rows >= 0)
+                if SHAPE.REST:
+                    _copy(shared.k_second.index(stage), k + k_rows * UNIT + WIDTH, k_rows >= 0)
+                async_copy.mbarrier_arrive(full.index(KEYS_AT + stage), increment_count=False)
+                if start > work.kv_start:  # Only the last block can be partial.
+                    _copy_values(shared, count - 1, v + pending * UNIT, gl.full([KEYS], True, gl.int1, per_row))
+                pending = v_rows
+                count += 1
+            if work.kv_start < work.kv_end:
+                _copy_values(shared, count - 1, v + pending * UNIT, pending >= 0)
     async_copy.commit_group()
     async_copy.wait_group(0)
