@@ -16,8 +16,10 @@ HEADLINES = {
     "Tuning it for a new shape": ("tuning", "matmul M=256, new shape, racing"),
     "FLA's delta rule, first forward and backward": ("tuning", "FLA chunk_delta_rule, first forward and backward"),
     "Adding a transposed bf16 matrix, 8192 x 8192": ("pointwise", "bf16 [8192, 8192] + transposed"),
-    "Softmax over such a matrix": ("reductions", "bf16 softmax [8192, 8192], dim 1"),
     "An fp32 cumsum down its columns": ("reductions", "fp32 cumsum [8192, 8192], dim 0"),
+    "Head norm and RoPE in plain PyTorch, forward and backward": ("fusion", "norm_and_rope, 16384 x 128"),
+    "A training step of 8 Qwen3 layers": ("training", "Qwen3, 8 layers of 2048, 4 x 2048 tokens, step"),
+    "Sampling 16 tokens with top-k and top-p": ("serving", "sample from logits, top-k 50, top-p 0.9 [16, 128256]"),
     "Paged decode, 64 requests of skewed lengths": ("attention", "decode skewed: 32768, 16384 and 62 under 1500"),
     "Paged causal prefill, 4 x 4096 tokens": ("attention", "prefill 4 x 4096"),
     "A bf16 product, 4096 cubed": ("matmul", "bf16, output [4096, 4096], M = 4096"),
@@ -29,6 +31,7 @@ PEER_TITLES = {
     "fa2": "FlashInfer",
     "flaggems": "FlagGems",
     "flashinfer": "FlashInfer",
+    "liger": "Liger",
     "sdpa": "PyTorch, unpaged",
     "triton": "Triton",
 }
@@ -160,8 +163,9 @@ def main() -> None:
     page = options.page.read_text()
     for name, results in suites.items():
         page = _fill(page, name, _section(results))
-    # The rows that have only eager PyTorch beside them would triple the plot's height.
-    compared = [row for results in suites.values() for row in results["rows"] if row["peers"].keys() - {"eager"}]
+    # The rows that have only PyTorch beside them, and the many of `serving`, would triple the plot's height.
+    rows = [row for name, results in suites.items() if name != "serving" for row in results["rows"]]
+    compared = [row for row in rows if row["peers"].keys() - {"eager", "compile"}]
     if compared and importlib.util.find_spec("matplotlib"):
         _plot(compared, options.page.with_name(PLOT))
         page = _fill(page, "plot", f"![Each peer's time over ferrule's, case by case]({PLOT})")
