@@ -55,17 +55,19 @@ def _in_torch(input: Tensor, eps: float, weight: Tensor, shift: float, *options:
     return functional.rms_norm(wide, input.shape[-1:], weight.to(wide.dtype) + shift, eps).to(input.dtype)
 
 
-rms_norm = make_reduction(
+rms_norm: Any = make_reduction(
     "rmsnorm", combines.add, 0, combines.square, _inverse_root, _normed, dtypes=FLOATS, check=_check, like=_in_torch
 )
 # Gives the norm of the sum, and the sum.
-add_rms_norm = make_reduction(
+add_rms_norm: Any = make_reduction(
     "fused_add_rmsnorm",
     *(combines.add, 0, _square_of_sum, _inverse_root, _normed_and_sum),
     outputs="DEFAULT DEFAULT",
     dtypes=FLOATS,
     check=_check_with_residual,
 )
+# Tuning would hold up an engine's requests for seconds, long after its warm-up.
+rms_norm._definition.may_stall = add_rms_norm._definition.may_stall = False
 
 
 def _silu_gate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:

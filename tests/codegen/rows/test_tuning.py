@@ -7,6 +7,7 @@ import torch
 
 import ferrule
 from ferrule.codegen.rows import tuning
+from ferrule.compat import flashinfer
 from tests.launch.helpers import library_calls, python_calls
 
 from .operators import add, close, rescaled
@@ -31,6 +32,16 @@ def test_a_recurring_problem_is_tuned_in_place_and_remembered(cache_dir, caplog,
     assert sources(first, 1) == [] and not (cache_dir / "tuning.db").exists()
     assert sources(first, 4) == ["tuned"]
     assert sources(second, 5) == ["store"] and not warnings_logged()
+
+
+def test_an_engines_norm_never_stops_to_be_tuned(caplog):
+    caplog.set_level(logging.INFO, "ferrule")
+    for _ in range(6):
+        flashinfer.rmsnorm(torch.rand(2, 600), torch.ones(600))
+    assert not caplog.messages
+    for _ in range(6):
+        ferrule.ops.rms_norm(torch.rand(2, 600), (600,), torch.ones(600))
+    assert any("tuned" in each for each in caplog.messages)
 
 
 def test_a_new_shape_needs_no_python_meanwhile(gpu, monkeypatch):
