@@ -116,8 +116,7 @@ def losses_under_trainer(model, rows, folder, **options):
     return [each["loss"] for each in trainer.state.log_history if "loss" in each]
 
 
-@pytest.mark.skipif(not WHOLE, reason="runs with OPS_TESTS=all")
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [False, True] if WHOLE else [False])
 def test_trainer_never_reads_the_logits(bf16, tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
     monkeypatch.setattr(logits.Projection, "read", None)

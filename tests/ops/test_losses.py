@@ -311,8 +311,9 @@ def test_cross_entropy_reads_the_logits_once_each_way():
     logits = _zeros(300, 32768).requires_grad_()
 
     def passes():
-        """Launches that read every logit. Reading a row's target takes one element."""
-        tensors = (x for each in launches if "PUT" not in each.arguments for x in each.args if torch.is_tensor(x))
+        """Launches that read every logit. Reading a row's target takes one element, and a merge takes none."""
+        whole = (each for each in launches if not {"PUT", "SLOTS"} & each.arguments.keys())
+        tensors = (x for each in whole for x in each.args if torch.is_tensor(x))
         return sum(x.data_ptr() == logits.data_ptr() for x in tensors)
 
     with collecting("sm_90") as launches:
