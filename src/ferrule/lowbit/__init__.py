@@ -1,0 +1,1 @@
+"""`ferrule.quant.Linear`. It lies above `gemm`, which `quant` may not import."""
