@@ -108,6 +108,8 @@ def test_loading_keeps_another_dtype_of_scales_and_reports_what_does_not_fit():
     assert_same_bits(layer.state_dict(), tensors)
     keys = layer.load_state_dict({"qweight": tensors["qweight"], "other": tensors["scales"]}, strict=False)
     assert (keys.missing_keys, keys.unexpected_keys) == (["scales", "qzeros", "g_idx"], ["other"])
+    layer.register_load_state_dict_pre_hook(lambda module, state, *_: state.update(tensors))
+    assert not layer.load_state_dict({}).missing_keys
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -149,6 +151,15 @@ def test_an_adapter_trains_through_the_layer_which_saves_only_its_packed_weight(
 
     assert optimizer.step(loss) > 100 * loss()
     assert saved == {tensor.data_ptr() for tensor in layer.buffers()}
+
+
+@pytest.mark.parametrize("name", ["fp8_channel", "gptq_desc_act", "modelopt"])
+def test_the_layer_compiles_as_one_graph(name):
+    layer = load(*with_bias(name)[:2])
+    x = torch.randn(3, layer.in_features).bfloat16().requires_grad_()
+    results = torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
 
 
 def shouted(value):

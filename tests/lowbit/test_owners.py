@@ -93,3 +93,13 @@ def test_gpt_oss_experts_as_transformers_unpacks_them():
     tensors, _, _ = mxfp4(3, 10, stem="gate_up_proj_")
     layer = quant.Linear.from_checkpoint(tensors, transformers.Mxfp4Config().to_dict())
     assert torch.equal(layer.dequantize(torch.bfloat16).mT, convert_moe_packed_tensors(*tensors.values()))
+
+
+def test_peft_puts_lora_on_the_layer():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["0", "1"])
+    config._register_custom_module({quant.Linear: peft.tuners.lora.Linear})
+    layers = [quant.Linear.from_linear(torch.nn.Linear(32, 32, bias=False), format) for format in ("fp8", "int4")]
+    model = peft.get_peft_model(torch.nn.Sequential(*layers, torch.nn.Linear(32, 4)), config)
+    model(torch.randn(4, 32)).square().sum().backward()
+    assert [bool(each.grad.any()) for name, each in model.named_parameters() if "lora_B" in name] == [True, True]

@@ -14,6 +14,7 @@ from ferrule.lowbit.checkpoint_schema import OWNER, Field, Schema, sizes_of
 from ferrule.lowbit.round_to_nearest import QUANTIZERS
 from ferrule.lowbit.weight_formats import FP4Weight
 from ferrule.quant.checks import FLOATS, check_dtype, check_tensor, chosen
+from ferrule.torch_api.modules import load_pre_hooks
 
 # Buffers are integers of their dtype's size, since `Module.to(dtype)` converts every floating-point buffer.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -78,6 +79,11 @@ class Linear(nn.Module):
             layer.bias.requires_grad_(linear.bias.requires_grad)
         return layer.train(linear.training)
 
+    @property
+    def qweight(self) -> torch.Tensor:
+        """The packed weight, in its in-memory order. PEFT finds a layer's device by this name."""
+        return self.get_buffer("_data")
+
     def forward(self, x: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
         """`offsets` is for a weight of experts, and is as for `ferrule.matmul`."""
         parts, weight = self._parts(), self._schema.weight
@@ -92,6 +98,8 @@ class Linear(nn.Module):
             return weight.multiply_experts(x, parts, self.bias, offsets)
         if offsets is not None:
             raise ArgumentError(f"{OWNER}: offsets are for experts, but this is {self._schema.layer}.")
+        if isinstance(weight, FP4Weight) and x.dtype != torch.float32:  # matmul has this gradient
+            return weight.multiply(x, parts, self.bias, None)
         y: torch.Tensor = _Multiply.apply(x, self.bias, self._schema, parts)
         return y
 
@@ -139,6 +147,8 @@ class Linear(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        for hook in load_pre_hooks(self):
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         fields = {prefix + field.name: field for field in self._schema.fields}
         missing_keys += [key for key in fields if key not in state_dict]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in fields]

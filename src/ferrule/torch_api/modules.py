@@ -13,6 +13,11 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
+def load_pre_hooks(module: nn.Module) -> list[Any]:
+    """The hooks that a module must call if it loads its own state."""
+    return list(module._load_state_dict_pre_hooks.values())
+
+
 def has_global_hooks() -> bool:
     """Whether a hook is registered for all modules. Dynamo does not guard on those."""
     return bool(_module._has_any_global_hook())
