@@ -88,6 +88,9 @@ def new_shapes(session: Session) -> None:
     cases = {f"{name}, a new shape each call": (pair, batches) for name, pair in _operators().items()}
     lengths = [(32, length) for length in range(2, 2 + SHAPES)]
     cases["softmax, a new row length each call"] = _operators()["softmax"], lengths
+    matrix = (_normal(WIDTH, WIDTH) / 16).T
+    products = (lambda x, _: ferrule.matmul(x, matrix), lambda x, _: torch.matmul(x, matrix))
+    cases["matmul, a new shape each call"] = products, batches
     for case, (pair, shapes) in cases.items():
         tensors = _views(shapes)
         for x in tensors[:INTRODUCTIONS]:

@@ -35,17 +35,20 @@ def test_values(case, panel, kernels, monkeypatch):
 
 
 def test_the_kernel_runs_by_name_by_the_setting_and_for_batch_invariance(kernels, warnings_logged):
+    def plans_a_kernel(**options):
+        kernels.clear()
+        matmul(a, a, **options)
+        return bool(kernels)
+
     a = torch.ones(4, 4)
-    matmul(a, a, backend="portable")
+    assert plans_a_kernel(backend="portable")
     with ferrule.settings(cpu_backend="interpreter"):
-        matmul(a, a, backend="torch")
-        assert len(kernels) == 1
-        matmul(a, a)
+        assert not plans_a_kernel(backend="torch") and plans_a_kernel()
     with ferrule.settings(batch_invariant=True):
-        matmul(a, a)
+        assert plans_a_kernel()
         with pytest.raises(FerruleError, match="batch_invariant needs one order of summation"):
             matmul(a, a, backend="torch")
-    assert len(kernels) == 3 and not warnings_logged()
+    assert not warnings_logged()
 
 
 def test_neither_autocast_nor_matmul_precision_narrows_the_sums():

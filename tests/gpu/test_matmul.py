@@ -1,15 +1,18 @@
 """Matrix products on a GPU, against float64."""
 
+import functools
 import itertools
 import operator
+from unittest import mock
 
 import pytest
 import torch
 
 import ferrule
 from ferrule.gemm import backend_choice, spaces
+from ferrule.gemm.definition import Matmul
 from ferrule.gemm.template import multiply
-from tests.gemm import gradients, long_sums, tracing
+from tests.gemm import gradients, long_sums, new_shapes, tracing
 from tests.gemm.cases import (
     BF16,
     FP16,
@@ -23,6 +26,7 @@ from tests.gemm.cases import (
     tf32,
     wide,
 )
+from tests.launch.helpers import library_calls, python_calls
 from tests.quant import formats
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
@@ -54,6 +58,31 @@ def test_gradients(case, bench):
 def test_tuned_gradients_and_prologues(bench):
     for case in (gradients.groups, a_norm_as_the_prologue):
         case(bench)
+
+
+@pytest.mark.parametrize("form", new_shapes.FORMS)
+def test_a_new_shape_is_not_planned_in_python(form, bench, monkeypatch):
+    monkeypatch.setattr("ferrule.op.plan_cache.PATIENCE", 10**6)  # whatever other tests have spent
+    for size in new_shapes.SIZES:
+        a, b, options, expected = form(bench, size)
+        with mock.patch.object(Matmul, "resolve", autospec=True, side_effect=Matmul.resolve) as planning:
+            bench.check(a, b, expected(), **options)
+    assert not planning.called
+
+
+def test_a_tuned_plan_serves_new_rows_in_turn_from_two_buckets(bench, monkeypatch):
+    """The buckets' winners may differ in their grids and in their descriptors' blocks."""
+    monkeypatch.setattr("ferrule.op.plan_cache.PATIENCE", 10**6)
+    monkeypatch.setattr(spaces, "candidates", lambda family: spaces.space_of(family)[:-1:4][:3])
+    monkeypatch.setattr(spaces, "tuned", functools.cache(spaces.tuned.__wrapped__))
+    a, b = bench.random(16384, 256), bench.random(512, 256).T
+    with ferrule.settings(mode="tune"):
+        for step in range(1, 12):
+            for rows in (a[: 300 + 17 * step], a[: 9000 + 531 * step]):
+                with python_calls() as calls:
+                    found = ferrule.matmul(rows, b)
+                assert_near(found, wide(rows) @ wide(b), 3e-5)
+                assert step < 5 or len(library_calls(calls)) <= 2
 
 
 def test_many_tiles_for_each_program_and_a_layout_at_two_alignments(bench):

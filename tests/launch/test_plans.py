@@ -81,7 +81,7 @@ def test_a_grid_and_a_hook_run_again_only_for_another_config(standin):
     ran, x, plan = [], standin.tensor(512), LaunchPlan(1)
     kernel = ferrule.autotune([ferrule.Config({"BLOCK": 32}, pre_hook=hook)], key=[])(copy_block)
     fields = {"shape": (512,), "strides": (1,), "block_shape": (4,)}
-    plan.launch(kernel, grid, plan.call(native.descriptor, *plan.operands, fields))
+    plan.launch(kernel, grid, plan.call(native.descriptor, base=plan.operands[0], **fields))
     run = plan.assemble()
     for block in (32, 64):
         kernel.configs[0] = ferrule.Config({"BLOCK": block}, pre_hook=hook)

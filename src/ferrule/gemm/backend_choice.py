@@ -74,6 +74,10 @@ def _portable(problem: GemmProblem, aligned: bool, device: torch.device) -> Gemm
 _NAMES = dict.fromkeys(("auto", *matmul.backends))
 
 
+def prefers_torch(device: torch.device, backend: str) -> bool:
+    return backend == "torch" or (device.type == "cpu" and backend == "auto" and not forces_interpreter())
+
+
 def check_backend(backend: str) -> None:
     chosen("matmul", "back end", backend, _NAMES)
     if backend == "torch" and active():
@@ -81,7 +85,7 @@ def check_backend(backend: str) -> None:
 
 
 def plan_for(problem: GemmProblem, aligned: bool, device: torch.device, backend: str) -> GemmPlan | TorchPlan:
-    """An export repeats the dispatcher's rule for its target, since the dispatcher cannot take symbolic sizes."""
+    """An export or a general plan repeats the dispatcher's rule, since the dispatcher cannot take symbolic sizes."""
     if not active():
         plan: GemmPlan | TorchPlan = matmul(problem, aligned, device, backend=backend)
         return plan

@@ -11,12 +11,12 @@ from ferrule.codegen.inspection import scalar_function
 from ferrule.codegen.schema import Promotion
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.gemm import functors
+from ferrule.gemm.backend_choice import prefers_torch
 from ferrule.gemm.inference import FIXED_INPUTS, PROLOGUE_OPERANDS, GemmOptions
 from ferrule.gemm.prologues import rms_weighted
 from ferrule.op.autograd import is_tracked
 from ferrule.op.sharding import is_dtensor
 from ferrule.quant.checks import FLOATS, check_tensor
-from ferrule.quant.reference import forces_interpreter
 from ferrule.settings import current
 from ferrule.symbolic.trace import active
 from ferrule.torch_api.modes import is_any_autocast_enabled
@@ -51,7 +51,7 @@ def _as_fused(prologue: Any, operands: Sequence[Any], a: torch.Tensor) -> tuple[
 
 def _gains_from_fusion(a: torch.Tensor, options: GemmOptions, values: Sequence[Any]) -> bool:
     """Neither batch invariance nor an export, whose paths must allocate alike, can let the number of rows choose."""
-    on_torch = options.backend == "torch" or (a.is_cpu and options.backend == "auto" and not forces_interpreter())
+    on_torch = prefers_torch(a.device, options.backend)
     if on_torch or a.dtype not in FLOATS or options.split_k not in (None, 1) or current().batch_invariant:
         return False
     if active() or is_any_autocast_enabled() or is_tracked(values) or any(map(is_dtensor, values)):

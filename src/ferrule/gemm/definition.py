@@ -71,11 +71,11 @@ class Matmul(Definition[MatmulCall]):
         self.backward = gradients.backward_by(self._product)
 
     @staticmethod
-    def fingerprint(value: Any) -> tuple[tuple[Any, ...], int, int] | None:
+    def fingerprint(value: Any) -> tuple[Any, ...] | None:
         """Plans ignore an epilogue's constants and code. Each call passes them on, and the kernel's key covers them."""
         if type(value) is str:
-            return (), 0, 0
-        return ((id(value),), 0, 0) if isinstance(value, JITFunction) else None
+            return ((),)
+        return ((id(value),),) if isinstance(value, JITFunction) else None
 
     def held(self, call: MatmulCall) -> tuple[Any, ...]:
         return call.values[:2]
@@ -122,7 +122,7 @@ class Matmul(Definition[MatmulCall]):
         return operands if call.named["offsets"] is not None else [*operands, FIRST_INPUT + _BIAS]
 
     def generalizes(self, call: MatmulCall) -> bool:
-        return False  # the back end and the config are chosen for the sizes
+        return not backend_choice.prefers_torch(call.device, call.options.backend)
 
     def plan(self, call: MatmulCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
         a, b, [out] = call.named["a"], call.named["b"], call.given

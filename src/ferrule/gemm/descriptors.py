@@ -1,6 +1,6 @@
 """A batch of matrices as one 3-D TMA descriptor, with the axes (batch, strided axis, contiguous axis)."""
 
-import math
+import functools
 from typing import Any, NamedTuple
 
 from ferrule.codegen.dtypes import FP8
@@ -22,8 +22,13 @@ class DescriptorLayout(NamedTuple):
 
     def of(self, plan: LaunchPlan, tensor: Value) -> Value:
         """Adds a step that builds the descriptor. `shape_blocks` sets its block shape later."""
-        fields = {"shape": self.shape, "strides": self.strides, "block_shape": (1, 1, _ALIGNMENT)}
-        return plan.call(native.descriptor, tensor, fields)
+        block = 1, 1, _ALIGNMENT
+        return plan.call(native.descriptor, base=tensor, shape=self.shape, strides=self.strides, block_shape=block)
+
+
+def _gcd(a: int, b: int) -> int:
+    """`math.gcd` would tie a general plan to the values of its symbols."""
+    return _gcd(b, a % b) if b else a
 
 
 def layout_of(matrices: Matrices, sizes: Ints, rows: int, columns: int) -> DescriptorLayout | None:
@@ -35,7 +40,7 @@ def layout_of(matrices: Matrices, sizes: Ints, rows: int, columns: int) -> Descr
     vector = _ALIGNMENT // matrices.dtype.itemsize
     row_stride = row_stride if rows > 1 else columns + -columns % vector
     # Every matrix starts at a multiple of `unit`, so one descriptor axis covers all batch axes.
-    unit = math.gcd(*batch) or rows * row_stride
+    unit = functools.reduce(_gcd, batch, 0) or rows * row_stride
     steps = tuple(stride // max(unit, 1) for stride in batch)
     count = 1 + sum(step * (size - 1) for step, size in zip(steps, sizes, strict=True))
     if (columns > 1 and column_stride != 1) or not row_stride or row_stride % vector or unit % vector:

@@ -16,14 +16,14 @@ from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import contiguous_strides
 from ferrule.quant.codes import MXFP4_BLOCK
-from ferrule.symbolic.symbols import every, node_of, value_of
+from ferrule.symbolic.symbols import every, node_of, select, value_of
 from ferrule.symbolic.trace import active
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _BLOCK_SCALES, _OFFSETS = FIXED_INPUTS.index("block_scales"), FIXED_INPUTS.index("offsets")
 _MERGE_WIDTH = 512
-# In a grouped GEMM, the tile is chosen for groups of this many times the mean row count.
-_IMBALANCE = 1.3
+# In a grouped GEMM, the tile is chosen for groups of this share of the mean row count.
+_IMBALANCE_PERCENT = 130
 _LEAST_CHUNK = 1024
 # Their tcgen05 tensor cores accumulate FP8 in full precision, in tensor memory that is slow to read in the mainloop.
 _FULL_PRECISION_FP8 = ("sm_100", "sm_101", "sm_103", "sm_110")
@@ -45,7 +45,7 @@ def has_tf32(here: properties.Properties) -> bool:
 
 
 def token_tile(tokens: int, groups: int) -> int:
-    return min(128, max(8, next_power_of_2(math.floor(_IMBALANCE * tokens / groups))))
+    return min(128, max(8, next_power_of_2(_IMBALANCE_PERCENT * tokens // (100 * groups))))
 
 
 def split_length(problem: GemmProblem, multiprocessors: int) -> int:
@@ -201,7 +201,8 @@ class GemmPlan:
         if problem.grouped:  # each group may end in a partial tile
             tiles_m += min(problem.sizes[0], problem.M)
         programs = tiles_m * cdiv(problem.N, meta["BN"]) * self._batches * self._splits
-        return (min(programs, meta["RESIDENT"] * self._multiprocessors) if meta["RESIDENT"] else programs,)
+        resident = meta["RESIDENT"] * self._multiprocessors
+        return (select((meta["RESIDENT"] > 0) & (resident < programs), resident, programs),)
 
     def add(self, plan: LaunchPlan, epilogue: Value, prologue: Value, inputs: Sequence[Value], out: Value) -> None:
         problem, (a, b) = self._problem, inputs[:2]

@@ -9,8 +9,10 @@ from ferrule.gemm import epilogues
 from ferrule.gemm.inference import FIXED_INPUTS, PROLOGUE_OPERANDS, GemmOptions, GemmResult
 from ferrule.gemm.prologues import rms_weighted
 from ferrule.op.layout import Ints, View, contiguous_strides, expanded_strides, normalize
+from ferrule.op.recording import is_exporting
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
 from ferrule.quant.tensor import BLOCKS
+from ferrule.symbolic.symbols import is_symbol
 from ferrule.triton_api.host_math import cdiv
 
 _ROLES = {
@@ -112,8 +114,8 @@ def _extra(position: int, name: str, strides: Ints | None) -> Extra:
     role = _ROLES.get(name, epilogues.OPERAND).value
     if strides is None:
         return Extra(position, role, epilogues.BY_VALUE.value, (0,))
-    # A symbolic stride may be nonzero.
-    along_rows, along_columns = (type(stride) is not int or stride != 0 for stride in strides[-2:])
+    # An export takes no branch on a stride, which may be nonzero.
+    along_rows, along_columns = (bool((is_symbol(each) and is_exporting()) or each) for each in strides[-2:])
     form = along_rows * epilogues.ALONG_ROWS.value + along_columns * epilogues.ALONG_COLUMNS.value
     return Extra(position, role, form, strides)
 

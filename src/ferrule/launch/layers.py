@@ -1,7 +1,7 @@
 """Connects Python to the C extension: the layers that the fast path may run, and the node that each layer keeps."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,6 +35,18 @@ _lock = Lock()
 # Triton's own jit functions and heuristics are taken over when they sit beneath one of ferrule's layers.
 _roles = {run: role for run, role in ((STOCK_JIT_RUN, JIT), (STOCK_HEURISTICS_RUN, HEURISTICS)) if is_stock(run)}
 _node_classes: dict[int, Callable[[Any], "Node"]] = {}
+
+
+class GridFormula(NamedTuple):
+    """A grid function as a program, which the C extension evaluates. Its inputs are the numbers, then the arguments."""
+
+    code: bytes
+    rank: int
+    numbers: tuple[Any, ...]
+    names: tuple[str, ...]  # of the kernel's arguments
+
+    def __call__(self, arguments: dict[str, Any]) -> tuple[int, ...]:
+        return native.evaluate_formula(self, arguments)
 
 
 class Table(native.Node):
@@ -119,5 +131,6 @@ native.configure(
     advance_versions=autograd.increment_versions,
     advance_unread=tensors.advance_versions,
     descriptor_type=TensorDescriptor,
+    formula_type=GridFormula,
 )
 native.divide_natively(type(cdiv))

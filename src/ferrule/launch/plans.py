@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ferrule.launch.layers import native
+from ferrule.launch.layers import GridFormula, native
 from ferrule.symbolic import trace
-from ferrule.symbolic.expressions import OPERATIONS, Node, parts
-from ferrule.symbolic.symbols import is_symbol
+from ferrule.symbolic.expressions import OPERATIONS, Node, parts, variable
+from ferrule.symbolic.symbols import Symbol, is_symbol, node_of
 from ferrule.symbolic.trace import Inexpressible
 from ferrule.torch_api.devices import device_getter, direct_allocator
 
@@ -42,7 +42,8 @@ class Allocate(Value):
 
 @dataclass(eq=False)
 class Launch(Value):
-    """If `grid` is a function, it may depend on the config alone, and a config's hook may only set block shapes."""
+    """If `grid` is a function, it may depend on the config and the plan's sizes alone, and a config's hook may only
+    set block shapes, whatever the sizes. For a general plan the function must not branch on the config."""
 
     kernel: Any
     grid: Any
@@ -121,6 +122,21 @@ def allocator(device: torch.device) -> tuple[Allocator, list[Condition]]:
     return direct if direct and device.type == "cpu" else functools.partial(_empty_strided, device), []
 
 
+class _Arguments(dict[str, Symbol]):
+    def __missing__(self, name: str) -> Symbol:
+        return self.setdefault(name, Symbol(variable(f"argument {name}")))
+
+
+def formula_of(grid: Any) -> Any:
+    """Runs a grid function on symbols for the kernel's arguments. Any other grid is returned as it is."""
+    if not callable(grid) or isinstance(grid, GridFormula):
+        return grid
+    sizes = list(map(node_of, grid(arguments := _Arguments())))
+    read = [each.node for each in arguments.values()]
+    held = list(dict.fromkeys(part for size in sizes for part in parts(size, {*read}) if part.operation == "input"))
+    return GridFormula(_encode(Program([*held, *read]), sizes), len(sizes), tuple(map(Symbol, held)), tuple(arguments))
+
+
 def _varies(value: Any) -> bool:
     if type(value) is int:
         return False
@@ -143,8 +159,7 @@ class _Assembler:
         if isinstance(step, Call):
             return self._call(step.function, step.arguments, step.keywords)
         if isinstance(step, Launch):
-            if callable(grid := step.grid) and trace.active():
-                raise Inexpressible("its grid is a function, which may hold symbols")
+            grid = formula_of(step.grid) if trace.active() else step.grid
             launch = self._call(step.kernel.__getitem__, [grid], {}) if _varies(grid) else step.kernel[grid]
             return self._call(launch, step.arguments, step.keywords, by_config=callable(grid))
         allocate, conditions = allocator(step.device)

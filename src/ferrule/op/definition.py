@@ -142,7 +142,7 @@ class Definition(PlanCache, Generic[_Call]):
             is_new = not self.has(key)  # or else its plan was dropped, as by a change of settings
             self.remember(key, native.Entry(assembled, guards, values=self.held(call)))
             if is_new and shrink == self.shrinks[0] and self.generalizes(call):
-                self.generalize(key, lambda: self._record(values), guards)
+                self.generalize(key, lambda: native.Entry(self._record(values), guards, values=self.held(call)))
         return result
 
     def _dtypes(self, call: _Call) -> str:
@@ -196,7 +196,7 @@ class Definition(PlanCache, Generic[_Call]):
         assembled = plan.assemble()
         if key is not None:
             self.remember(key, native.Entry(assembled, guards, values=self.held(call)))
-            self.remember_for_kind(key, native.Entry(assembled, guards))
+            self.remember_for_kind(key, native.Entry(assembled, guards, values=self.held(call)))
         return assembled(*call.values)
 
     def _dispatch(self, call: _Call) -> Any:

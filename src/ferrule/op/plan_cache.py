@@ -56,8 +56,11 @@ class PlanCache(Table, native.Operator):
         self._misses: dict[bytes, _Misses] = {}  # by kind
 
     @staticmethod
-    def fingerprint(value: Any) -> tuple[tuple[Any, ...], int, int] | None:
-        """For an operand that the C extension cannot read: its part of the key and its address range, or None."""
+    def fingerprint(value: Any) -> tuple[Any, ...] | None:
+        """For an operand that the C extension cannot read: None, or its part of the key and then any address range.
+
+        Without a range, that part belongs to the call's kind.
+        """
         return None
 
     def remember_for_kind(self, key: bytes, entry: native.Entry) -> bool:
@@ -68,7 +71,7 @@ class PlanCache(Table, native.Operator):
             general[kind] = [entry, *general.get(kind, ())][:MAX_PLANS_OF_A_KIND]
         return bool(kind)
 
-    def generalize(self, key: bytes, record: Callable[[], native.Plan], guards: tuple[Any, ...]) -> bool:
+    def generalize(self, key: bytes, record: Callable[[], native.Entry]) -> bool:
         """Counts a miss, and records a general plan from a kind's second miss on. False if none is expected."""
         if not (kind := _kind_of(key)):
             return False
@@ -82,7 +85,7 @@ class PlanCache(Table, native.Operator):
             return False
         misses.next_recording = misses.count + (1 if misses.count < PATIENCE else PATIENCE)
         try:
-            return self.remember_for_kind(key, native.Entry(record(), guards))
+            return self.remember_for_kind(key, record())
         except (Inexpressible, Exception) as reason:  # the call itself has run, so later ones can run unrecorded
             logger.debug("%s has no general plan: %s", getattr(self, "name", "An operator"), reason)
             misses.next_recording = misses.count + _PAUSE
@@ -128,7 +131,7 @@ class RecordedFunction(PlanCache):
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.check(args)
         guards, result = (guard(current()),), self.function(*args)
-        if key is not None and not self.generalize(key, lambda: self._record(args), guards):
+        if key is not None and not self.generalize(key, lambda: native.Entry(self._record(args), guards)):
             plan = LaunchPlan(len(args))
             plan.result = plan.call(self.function, *plan.operands)
             self.remember(key, native.Entry(plan.assemble(), guards))

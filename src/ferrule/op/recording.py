@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ferrule.launch import layers
-from ferrule.launch.plans import LaunchPlan, Program, Value
+from ferrule.launch.plans import LaunchPlan, Program, Value, formula_of
 from ferrule.symbolic.expressions import Node, Values, apply, constant, evaluate, negation, variable
 from ferrule.symbolic.proxies import SymbolicTensor, unsupported
 from ferrule.symbolic.symbols import Symbol, is_symbol, mapped
@@ -149,7 +149,8 @@ class FunctionRecording(Recording):
             if warmup:
                 raise Inexpressible("it compiles a kernel ahead")
             args, kwargs = (self._referenced(each, as_pointer=True) for each in (args, kwargs))
-            return self._plan.launch(kernel, tuple(grid) if isinstance(grid, list) else grid, *args, **kwargs)
+            grid = self._referenced(tuple(grid) if isinstance(grid, list) else formula_of(grid))
+            return self._plan.launch(kernel, grid, *args, **kwargs)
         _, args, kwargs = call
         inferred = table.infer(table.bind(args, kwargs))
         result = self._plan.call(table, *self._referenced(args), **self._referenced(kwargs))

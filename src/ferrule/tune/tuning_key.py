@@ -1,5 +1,6 @@
 """Derives a call's tuning key, and its problem in the store, from its arguments."""
 
+import functools
 import json
 from collections.abc import Callable, Container
 from typing import Any
@@ -8,17 +9,19 @@ import torch
 
 from ferrule import log
 from ferrule.launch.arguments import is_descriptor, leaves, pointers
+from ferrule.launch.layers import native
 from ferrule.settings import current
 from ferrule.store.records import Family, Problem, to_json
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.binaries import compiler_build
 from ferrule.triton_api.code import code_of, describe, digest_of
-from ferrule.tune.buckets import Bucket, automatic, is_finite_number
+from ferrule.tune.buckets import LOG, Bucket, automatic, is_finite_number
 from ferrule.tune.call import Call
 from ferrule.tune.candidates import plain
 from ferrule.tune.trials import has_own_timing
 
 Key = tuple[Any, ...]
+_NATIVE_LOG = functools.partial(native.log_bucket, LOG.apply)
 
 
 def inner_heuristics(call: Call) -> list[str]:
@@ -104,7 +107,8 @@ class Keys:
         )
 
     def native_buckets(self, names: list[str]) -> tuple[Callable[[Any], Any] | None, ...]:
-        return tuple(self.buckets[name].apply if name in self.buckets else None for name in names)
+        functions = (self.buckets[name].apply if name in self.buckets else None for name in names)
+        return tuple(_NATIVE_LOG if each is LOG.apply else each for each in functions)
 
     def limit_variety(self, call: Call, auto_bucketed: Container[tuple[str, str]]) -> None:
         """Give buckets to a numeric key argument that keeps changing, which would otherwise start a sweep on every

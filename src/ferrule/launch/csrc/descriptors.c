@@ -4,13 +4,14 @@
 enum { TYPE_TF32 = 11, FILL_ZERO = 0, FILL_NAN = 1, PROMOTE_128_BYTES = 2 };
 enum { LAST_FLAWED_DRIVER = 13010, SMALL_TENSOR_BYTES = 128 * 1024, FLAWED_BIT = 21 };
 
-/* descriptor(base, fields): Triton's constructor has checks that cost more than the launch. */
-PyObject *make_descriptor(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-  if (count != 2 || !PyDict_Check(args[1])) return PyErr_Format(PyExc_TypeError, "expected a tensor and a dict");
-  PyTypeObject *type = (PyTypeObject *)hooks.descriptor_type;
-  PyObject *fields = PyDict_Copy(args[1]), *descriptor = fields ? type->tp_alloc(type, 0) : NULL;
-  if (descriptor && (PyDict_SetItem(fields, name.base, args[0]) || PyObject_GenericSetDict(descriptor, fields, NULL)))
-    Py_CLEAR(descriptor);
+/* descriptor(**fields): Triton's constructor has checks that cost more than the launch. */
+PyObject *make_descriptor(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+  if (count || !keywords) return PyErr_Format(PyExc_TypeError, "expected the fields, by keyword");
+  PyObject *descriptor = PyType_GenericAlloc((PyTypeObject *)hooks.descriptor_type, 0);
+  PyObject *fields = descriptor ? PyObject_GenericGetDict(descriptor, NULL) : NULL;
+  for (Py_ssize_t i = 0; fields && i < PyTuple_GET_SIZE(keywords); i++)
+    if (PyDict_SetItem(fields, PyTuple_GET_ITEM(keywords, i), args[i]) < 0) Py_CLEAR(fields);
+  if (!fields) Py_CLEAR(descriptor);
   Py_XDECREF(fields);
   return descriptor;
 }

@@ -1,4 +1,4 @@
-/* Turns a launch's grid, a tuple or a function, into three numbers. */
+/* Turns a launch's grid, a tuple, a formula or a function, into three numbers. */
 #include "native.h"
 
 static bool read_plain_grid(PyObject *grid, const long limits[3], long out[3]) {
@@ -75,8 +75,35 @@ static PyObject *call_grid_function(Node *node, Call *call) {
   return grid;
 }
 
+/* The fields of `GridFormula` in launch/layers.py. */
+enum { CODE, RANK, NUMBERS, ARGUMENT_NAMES };
+
+/* `by_name` has the arguments, or else their positions in `bound`. */
+static PyObject *grid_from(PyObject *formula, PyObject *by_name, PyObject **bound) {
+  PyObject **fields = PySequence_Fast_ITEMS(formula);
+  Py_ssize_t known = PyTuple_GET_SIZE(fields[NUMBERS]), count = known + PyTuple_GET_SIZE(fields[ARGUMENT_NAMES]);
+  int64_t inputs[count + 1];
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *value = i < known ? Py_NewRef(PyTuple_GET_ITEM(fields[NUMBERS], i))
+                                : PyObject_GetItem(by_name, PyTuple_GET_ITEM(fields[ARGUMENT_NAMES], i - known));
+    if (value) inputs[i] = PyLong_AsLongLong(bound && i >= known ? bound[PyLong_AsSsize_t(value)] : value);
+    Py_XDECREF(value);
+    if (!value || (inputs[i] == -1 && PyErr_Occurred())) return NULL;
+  }
+  PyObject *grid = evaluate_program(fields[CODE], PyLong_AsSsize_t(fields[RANK]), inputs, count);
+  return grid || PyErr_Occurred() ? grid : PyErr_Format(PyExc_ArithmeticError, "A grid overflows or divides by 0.");
+}
+
+/* evaluate_formula(formula, arguments) */
+PyObject *evaluate_formula(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  if (count != 2 || !is_formula(args[0])) return PyErr_Format(PyExc_TypeError, "expected a formula and a dict");
+  return grid_from(args[0], args[1], NULL);
+}
+
 int find_grid(Node *node, Entry *entry, Call *call, long out[3]) {
-  PyObject *grid = PyCallable_Check(call->grid) ? call_grid_function(node, call) : Py_NewRef(call->grid);
+  PyObject *grid = is_formula(call->grid)         ? grid_from(call->grid, node->positions, call->bound)
+                   : PyCallable_Check(call->grid) ? call_grid_function(node, call)
+                                                  : Py_NewRef(call->grid);
   if (grid && !read_plain_grid(grid, entry->limits, out)) {
     Py_SETREF(grid, PyObject_CallMethod((PyObject *)node, "checked_grid", "O(lll)", grid, entry->limits[0],
                                         entry->limits[1], entry->limits[2]));

@@ -226,6 +226,15 @@ int put_result_of(Call *call, PyObject *result) {
   return status;
 }
 
+/* log_bucket(log, value): as `log(value)`, with no Python frame for a size. */
+PyObject *log_bucket(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a function and a value");
+  int overflow; /* an overflow returns -1 */
+  long long size = PyLong_CheckExact(args[1]) ? PyLong_AsLongLongAndOverflow(args[1], &overflow) : -1;
+  if (size < 0) return PyObject_CallOneArg(args[0], args[1]);
+  return PyLong_FromUnsignedLongLong(size < 2 ? size : 1ull << (64 - __builtin_clzll(size - 1)));
+}
+
 static int put_tuning_key(Call *call, Node *node) {
   PyObject *buckets = Py_NewRef(node->buckets); /* a bucket runs Python, during which the tuple may be replaced */
   int status = DONE;

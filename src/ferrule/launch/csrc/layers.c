@@ -125,15 +125,14 @@ static int run_hook(PyObject *layer, Entry *entry, Call *call) {
     if (!PyTuple_GET_ITEM(blocks, i)) Py_CLEAR(blocks);
   }
   if (!blocks) return -1;
-  Py_XSETREF(call->tail->blocks, blocks);
-  Py_XSETREF(call->tail->config, (Entry *)Py_NewRef(entry));
+  Py_XSETREF(entry->blocks, blocks);
   return 0;
 }
 
 /* Gives the descriptors the block shapes that this config's hook gave them last time. */
-static int repeat_hook(Call *call) {
+static int repeat_hook(Entry *entry, Call *call) {
   for (Py_ssize_t i = 0; i < call->descriptor_count; i++)
-    if (PyObject_SetAttr(call->descriptors[i], name.block_shape, PyTuple_GET_ITEM(call->tail->blocks, i))) return -1;
+    if (PyObject_SetAttr(call->descriptors[i], name.block_shape, PyTuple_GET_ITEM(entry->blocks, i))) return -1;
   return 0;
 }
 
@@ -143,11 +142,11 @@ static PyObject *run_config(PyObject *layer, Entry *entry, Call *call) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(entry->names); i++)
     if (set_keyword(call, PyTuple_GET_ITEM(entry->names, i), PyTuple_GET_ITEM(entry->values, i), false) < 0)
       return NULL;
-  bool repeats = call->described_by && call->tail && call->tail->config == entry;
+  bool repeats = call->described_by && call->tail && call->tail->by_config && entry->blocks;
   if (entry->pre_hook != Py_None && !repeats) {
     if (run_hook(layer, entry, call) < 0) return NULL;
   } else if (call->described_by) {
-    if (repeats && repeat_hook(call) < 0) return NULL;
+    if (repeats && repeat_hook(entry, call) < 0) return NULL;
     call->config = entry;
   }
   return enter_inner(layer, call);
@@ -196,7 +195,8 @@ static PyObject *run_binary(Node *node, Entry *entry, Call *call) {
     return PyErr_Format(PyExc_SystemError, "ferrule packed %zd parameters for a binary that takes %d.",
                         call->parameter_count + call->descriptor_count,
                         entry->parameter_count + entry->descriptor_count);
-  Tail *kept = call->tail && call->tail->by_config ? call->tail : NULL; /* a binary has its config's constants */
+  /* A binary has its config's constants. A formula has the call's sizes too. */
+  Tail *kept = call->tail && call->tail->by_config && !is_formula(call->grid) ? call->tail : NULL;
   if (kept && kept->binary == entry) {
     memcpy(grid, kept->grid, sizeof grid);
   } else if (find_grid(node, entry, call, grid) < 0) {

@@ -4,13 +4,15 @@
 static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {
   static char *spelling[] = {"missing", "roles", "attach", "accessors", "read_object", "constant_token",
                              "known_tokens", "current_device", "deterministic", "interceptors",
-                             "grad_enabled", "advance_versions", "advance_unread", "descriptor_type", NULL};
+                             "grad_enabled", "advance_versions", "advance_unread", "descriptor_type",
+                             "formula_type", NULL};
   Hooks given;
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!OOOOO!OOO!OOOO", spelling, &given.missing, &PyDict_Type,
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!OOOOO!OOO!OOOOO", spelling, &given.missing, &PyDict_Type,
                                    &given.roles, &given.attach, &given.accessors, &given.read_object,
                                    &given.constant_token, &PyDict_Type, &given.known_tokens, &given.current_device,
                                    &given.deterministic, &PyTuple_Type, &given.interceptors, &given.grad_enabled,
-                                   &given.advance_versions, &given.advance_unread, &given.descriptor_type))
+                                   &given.advance_versions, &given.advance_unread, &given.descriptor_type,
+                                   &given.formula_type))
     return NULL;
   for (PyObject **hook = (PyObject **)&given; hook < (PyObject **)(&given + 1); hook++) Py_INCREF(*hook);
   hooks = given;
@@ -20,7 +22,9 @@ static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {
 static PyMethodDef functions[] = {
     {"run", run_layer, METH_VARARGS},
     {"configure", (PyCFunction)(void (*)(void))configure, METH_VARARGS | METH_KEYWORDS},
-    {"descriptor", (PyCFunction)(void (*)(void))make_descriptor, METH_FASTCALL},
+    {"descriptor", (PyCFunction)(void (*)(void))make_descriptor, METH_FASTCALL | METH_KEYWORDS},
+    {"evaluate_formula", (PyCFunction)(void (*)(void))evaluate_formula, METH_FASTCALL},
+    {"log_bucket", (PyCFunction)(void (*)(void))log_bucket, METH_FASTCALL},
     {"run_operands", (PyCFunction)(void (*)(void))run_operands, METH_FASTCALL},
     {"call_natively", call_natively, METH_O},
     {"switch_natively", switch_natively, METH_O},

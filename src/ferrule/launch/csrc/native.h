@@ -59,6 +59,7 @@ typedef struct {
   long uses_left; /* negative: no limit */
   /* config */
   PyObject *names, *values, *pre_hook;
+  PyObject *blocks; /* the block shapes that the hook gave a plan's descriptors, or NULL */
   /* An entry specialized from a general plan has the plan's numbers as `values`, and its entry as `inner_entry`. */
   /* The config's link: the jit function's node, the binary entry, and the values that the caller left out. */
   PyObject *inner_node, *inner_entry, *supplied;
@@ -146,10 +147,9 @@ typedef struct {
   PyObject *kinds; /* that layer's `kinds`, or NULL before the first run */
   Py_ssize_t word_count, parameter_count;
   uint64_t *numbers; /* the words, then the parameters */
-  /* Whether the grid, and the block shapes that a config's hook gives the descriptors, depend on the config alone. */
+  /* Whether a grid function, and the block shapes that a hook gives the descriptors, depend on the config alone. */
   int by_config;
-  Entry *config, *binary; /* the entries for which `blocks` and `grid` are cached */
-  PyObject *blocks;
+  Entry *binary; /* the entry for which `grid` is cached */
   long grid[3];
 } Tail;
 
@@ -199,7 +199,7 @@ typedef struct {
 typedef struct {
   PyObject *missing, *roles, *attach, *accessors, *read_object, *constant_token, *known_tokens;
   PyObject *current_device, *deterministic, *interceptors, *grad_enabled, *advance_versions, *advance_unread;
-  PyObject *descriptor_type;
+  PyObject *descriptor_type, *formula_type;
 } Hooks;
 extern Hooks hooks;
 extern PyTypeObject EntryType, NodeType, LaunchType, RouteType, PlanType;
@@ -254,6 +254,8 @@ static inline bool is_immutable(PyObject *value) {
          PyUnicode_CheckExact(value);
 }
 
+static inline bool is_formula(PyObject *grid) { return (PyObject *)Py_TYPE(grid) == hooks.formula_type; }
+
 /* hooks.c */
 int decline_on_error(void);
 
@@ -272,6 +274,7 @@ int read_inference(const Accessors *get, PyObject *tensor, bool *flag);
 
 /* grids.c */
 int find_grid(Node *node, Entry *entry, Call *call, long out[3]);
+PyObject *evaluate_formula(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *divide_natively(PyObject *module, PyObject *type);
 
 /* keys.c */
@@ -279,6 +282,7 @@ int describe_call(Call *call, Node *node, enum Role role);
 int bind_arguments(Call *call, Node *node, Py_ssize_t count);
 int put_constant(Call *call, PyObject *value, int depth);
 int put_result_of(Call *call, PyObject *result);
+PyObject *log_bucket(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* programs.c */
 PyObject *evaluate_program(PyObject *program, Py_ssize_t emitted, const int64_t *inputs, Py_ssize_t input_count);
@@ -315,7 +319,7 @@ Entry *follow_link(Entry *config, Node *node, Call *call);
 Entry *find_and_link(Entry *config, Node *node, Call *call);
 
 /* descriptors.c */
-PyObject *make_descriptor(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *make_descriptor(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 int note_descriptor(Call *call, PyObject *descriptor);
 int put_descriptor(Call *call, PyObject *descriptor);
 int read_descriptor(PyObject *descriptor, const Encoding *encoding, Descriptor *out);

@@ -47,14 +47,15 @@ static int put_layout(Call *call, Node *node, const Accessors *get, Py_ssize_t p
   return tracked ? put_grad_mode(call) : DONE;
 }
 
-/* Any other object: Python returns None, or (a tuple of key facts, its start address, its end address). */
-static int put_fingerprint(Call *call, Node *node, PyObject *value, Extent *extent) {
-  PyObject *answer = PyObject_CallMethodOneArg((PyObject *)node, name.fingerprint, value), *facts;
+/* Any other object: Python returns None, or a tuple of key facts. If the object has memory, that range follows. */
+static int put_fingerprint(Call *call, Node *node, Py_ssize_t position, Sizes *sizes) {
+  PyObject *answer = PyObject_CallMethodOneArg((PyObject *)node, name.fingerprint, call->bound[position]), *facts;
   if (!answer) return decline_on_error();
-  unsigned long long start, end;
-  int status = answer == Py_None ? DECLINED : PyArg_ParseTuple(answer, "OKK", &facts, &start, &end) ? DONE : FAILED;
+  unsigned long long start = 0, end = 0;
+  int status = answer == Py_None ? DECLINED : PyArg_ParseTuple(answer, "O|KK", &facts, &start, &end) ? DONE : FAILED;
   if (status == DONE) {
-    *extent = (Extent){start, end};
+    sizes->is_general &= PyTuple_GET_SIZE(answer) == 1;
+    sizes->extents[position] = (Extent){start, end};
     status = put_constant(call, facts, 0);
   }
   Py_DECREF(answer);
@@ -83,8 +84,7 @@ static int put_operand(Call *call, Node *node, Py_ssize_t position, Sizes *sizes
   if (accessors) return put_layout(call, node, accessors, position, sizes);
   if (PyErr_Occurred()) return FAILED;
   if (node->with_constants && !heap) return put_constant(call, value, 0);
-  sizes->is_general = false;
-  return put_fingerprint(call, node, value, &sizes->extents[position]);
+  return put_fingerprint(call, node, position, sizes);
 }
 
 /* Keys an output's offset from each operand that it overlaps, since that decides whether it may be written. */

@@ -105,7 +105,7 @@ static void find_tail(Step *step, PyObject *constants) {
   each(self->listing); each(self->constants); each(self->written); each(self->conditions); each(self->program); \
   each(self->refusals); \
   for (Step *step = self->steps; step < self->steps + self->step_count; step++) { \
-    each(step->tail.kinds); each(step->tail.config); each(step->tail.blocks); each(step->tail.binary); \
+    each(step->tail.kinds); each(step->tail.binary); \
   }
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

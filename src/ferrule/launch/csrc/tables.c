@@ -146,7 +146,7 @@ failed:
 
 #define ENTRY_REFERENCES(each) \
   each(self->key); each(self->result); each(self->guard_list); each(self->names); each(self->values); \
-  each(self->pre_hook); each(self->inner_node); each(self->inner_entry); each(self->supplied); \
+  each(self->pre_hook); each(self->blocks); each(self->inner_node); each(self->inner_entry); each(self->supplied); \
   each(self->inner_guards); each(self->device_object); each(self->stream_getter); each(self->encodings)
 
 static int entry_traverse(Entry *self, visitproc visit, void *arg) {
