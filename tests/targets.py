@@ -10,7 +10,7 @@ from ferrule.attention import device_schedule, kernel_arguments, kernel_configs
 from ferrule.codegen import pdl
 from ferrule.codegen.rows import planner as row_planner
 from ferrule.experts import token_tiles
-from ferrule.gemm import grouped_wgrad, planner, spaces
+from ferrule.gemm import grouped_wgrad, hopper_planner, planner, spaces
 from ferrule.hardware import properties
 from ferrule.launch.launcher import Launcher
 from ferrule.op.plan_cache import RecordedFunction
@@ -22,7 +22,13 @@ KERNELS = [
     (device_schedule, "schedule_batch"),
     *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
 ]
-KERNEL_MAKERS = [(kernel_configs, "hopper_kernel"), (spaces, "tuned"), (grouped_wgrad, "tuned"), (token_tiles, "tuned")]
+KERNEL_MAKERS = [
+    (hopper_planner, "kernel"),
+    (kernel_configs, "hopper_kernel"),
+    (spaces, "tuned"),
+    (grouped_wgrad, "tuned"),
+    (token_tiles, "tuned"),
+]
 
 
 class Launch(NamedTuple):

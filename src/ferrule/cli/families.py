@@ -40,7 +40,7 @@ def _matmul_problem(dtype: torch.dtype, *, fp4: bool = False) -> GemmProblem:
     if dtype.itemsize == 1:
         inputs |= {"scale_a": 1.0, "scale_b": 1.0}
     options = GemmOptions("auto", None, torch.float16, (_SIZE, 0, "linear") if fp4 else None, 0)
-    return describe(None, options, inputs, None, check(None, None, options, inputs, None), False, False)
+    return describe(None, None, options, inputs, None, check(None, None, options, inputs, None), False, False)
 
 
 def _matmul(device: Properties) -> dict[str, list[str]]:

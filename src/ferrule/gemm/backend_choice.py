@@ -5,17 +5,21 @@ from typing import Any
 import torch
 
 from ferrule.backends.dispatcher import dispatch
+from ferrule.codegen.dtypes import FP8
 from ferrule.errors import BackendError
-from ferrule.gemm import descriptors
+from ferrule.gemm import descriptors, hopper_planner
+from ferrule.gemm.hopper_planner import HopperPlan
 from ferrule.gemm.planner import GemmPlan, Target, runs_natively
 from ferrule.gemm.problems import GemmProblem
 from ferrule.gemm.reference import TorchPlan
 from ferrule.hardware import properties
+from ferrule.op.recording import is_exporting
 from ferrule.quant.checks import chosen
 from ferrule.quant.reference import forces_interpreter
 from ferrule.symbolic.trace import active
 
 HOPPER = "sm_90"
+Plan = GemmPlan | HopperPlan | TorchPlan
 
 
 def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> str | None:
@@ -23,12 +27,14 @@ def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> st
         return "batch_invariant needs the same kernel for every layout, which only 'portable' has"
     if problem.grouped or problem.packing:
         return f"it has no {'grouped form' if problem.grouped else 'FP4 weights'}"
+    if not aligned:
+        return "the address of a, b or out is no multiple of 16"
+    if problem.quantization:
+        return hopper_planner.refusal(problem)
     if problem.a.dtype == torch.float32 or not runs_natively(problem, device):
         return f"it takes fp16, bf16, e4m3fn and e5m2, not {problem.a.dtype} and {problem.b.dtype}"
     if not problem.K:
         return "K is 0"
-    if not aligned:
-        return "the address of a, b or out is no multiple of 16"
     for name, matrices, layout in zip(
         "ab", (problem.a, problem.b), descriptors.layouts_of_a_and_b(problem), strict=True
     ):
@@ -37,6 +43,10 @@ def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> st
         if matrices.dtype.itemsize == 1 and not layout.along_last:
             return f"{name} is FP8, and so must be contiguous along K"
     return None
+
+
+def _gains_from_specializing(problem: GemmProblem) -> bool:
+    return not is_exporting() and problem.M > 64 and not hopper_planner.refusal(problem)
 
 
 def _suits_torch(problem: GemmProblem) -> str | None:
@@ -57,7 +67,9 @@ def matmul(problem: GemmProblem, aligned: bool, device: torch.device) -> Any:
 
 
 @matmul.register("hopper", targets=HOPPER, features="tma", check=suits_descriptors)
-def _hopper(problem: GemmProblem, aligned: bool, device: torch.device) -> GemmPlan:
+def _hopper(problem: GemmProblem, aligned: bool, device: torch.device) -> GemmPlan | HopperPlan:
+    if problem.quantization or (problem.a.dtype in FP8 and _gains_from_specializing(problem)):
+        return HopperPlan(problem, device)
     return GemmPlan(problem, device, with_descriptors=True)
 
 
@@ -84,13 +96,16 @@ def check_backend(backend: str) -> None:
         raise BackendError("matmul: the back end 'torch' has no kernel to export. Pass backend='auto'.")
 
 
-def plan_for(problem: GemmProblem, aligned: bool, device: torch.device, backend: str) -> GemmPlan | TorchPlan:
+def plan_for(problem: GemmProblem, aligned: bool, device: torch.device, backend: str) -> Plan:
     """An export or a general plan repeats the dispatcher's rule, since the dispatcher cannot take symbolic sizes."""
     if not active():
-        plan: GemmPlan | TorchPlan = matmul(problem, aligned, device, backend=backend)
+        plan: Plan = matmul(problem, aligned, device, backend=backend)
         return plan
     is_hopper = properties.device(device).matches(HOPPER)
     refusal = suits_descriptors(problem, aligned, device) if is_hopper else f"it needs {HOPPER}"
+    if problem.quantization and is_exporting():
+        refusal = "its kernel for such weights cannot be exported"
     if refusal and backend == "hopper":
         raise BackendError(f"matmul: the back end 'hopper' cannot run this: {refusal}.")
-    return GemmPlan(problem, device, with_descriptors=not refusal and backend != "portable")
+    chosen_plan: Plan = (_portable if refusal or backend == "portable" else _hopper)(problem, aligned, device)
+    return chosen_plan

@@ -28,16 +28,19 @@ _OFFSETS, _FIRST_OF_PROLOGUE = FIXED_INPUTS.index("offsets"), FIXED_INPUTS.index
 _IN_FP32 = (Promotion.DEFAULT, Promotion.INT_TO_FLOAT)
 
 
-def _as_fused(prologue: Any, operands: Sequence[Any], a: torch.Tensor) -> tuple[Any, Sequence[Any]] | None:
-    """The kernel's function and its operands, or None if the kernel would type them otherwise than an operator does."""
+def as_fused(
+    prologue: Any, operands: Sequence[Any], a: torch.Tensor, *, in_float32: bool = False
+) -> tuple[Any, Sequence[Any]] | None:
+    """The kernel's function and its operands, or None if the kernel would type them otherwise than an operator does.
+
+    `in_float32` says that the kernel keeps `a * weight` in fp32, which in fp16 could overflow before a norm's division.
+    """
     if functors.is_rms_norm(prologue):
         if len(operands) > 2:
             raise ArgumentError(f"matmul: the prologue rms_norm takes a weight and eps, not {len(operands)} operands.")
         weight, eps = (*operands, None, None)[:2]
         suits = weight is None or getattr(weight, "shape", None) == a.shape[-1:]
-        if (
-            not suits or type(eps) is not float or a.dtype == torch.float16
-        ):  # a * weight could overflow fp16, before the division
+        if not suits or type(eps) is not float or (a.dtype == torch.float16 and not in_float32):
             return None
         function, operands = rms_weighted, (1.0 if weight is None else weight, eps)
     elif (function := scalar_function(functors.jit_function(prologue))) is None:
@@ -73,7 +76,7 @@ def _with_prologue(
 ) -> tuple[Any, tuple[Any, ...]]:
     """The function that is left for the kernel, if any, and the kernel's inputs."""
     check_tensor("matmul", "a", a := inputs[0], least_rank=1)
-    fused = _as_fused(prologue, operands, a)
+    fused = as_fused(prologue, operands, a)
     if fused and _gains_from_fusion(a, options, (*inputs, *operands)):
         padded = (*fused[1], None, None)[:2]
         return fused[0], (*inputs[:_FIRST_OF_PROLOGUE], *padded, *inputs[len(FIXED_INPUTS) :])

@@ -20,7 +20,7 @@ def _read(extra: tl.tensor, strides: tl.tuple, coords: tl.tuple, FORM: tl.conste
     elif FORM == 0:
         return tl.load(extra + batch_offset(batch, sizes, strides))
     else:
-        pointers, mask = extra + batch_offset(batch, sizes, strides), tl.full((1, 1), True, tl.int1)
+        pointers, mask = extra + batch_offset(batch, sizes, strides), tl.cast(True, tl.int1)
         if FORM & ALONG_ROWS:
             pointers, mask = pointers + rows.to(tl.int64) * strides[len(sizes)], mask & (rows < end)
         if FORM & ALONG_COLUMNS:

@@ -11,6 +11,7 @@ from ferrule.errors import ArgumentError, OperandError
 from ferrule.gemm import composition
 from ferrule.gemm.definition import HANDLE, MATMUL
 from ferrule.gemm.inference import MAX_OPERANDS
+from ferrule.gemm.quantized import GroupScales, QuantizedWeight
 from ferrule.op.modes import untraced
 from ferrule.quant.tensor import FP4Tensor
 from ferrule.triton_api import JITFunction
@@ -19,10 +20,10 @@ from ferrule.triton_api.inlining import inline_form
 
 def matmul(
     a: torch.Tensor,
-    b: torch.Tensor | FP4Tensor,
+    b: torch.Tensor | FP4Tensor | QuantizedWeight,
     *,
     bias: torch.Tensor | None = None,
-    scale_a: torch.Tensor | float | None = None,
+    scale_a: torch.Tensor | float | GroupScales | None = None,
     scale_b: torch.Tensor | float | None = None,
     epilogue: Any = None,
     operands: Sequence[Any] = (),
@@ -50,7 +51,7 @@ def matmul(
         raise ArgumentError(f"matmul: operands must be a tuple of up to {MAX_OPERANDS} values, not {shown}.")
     if not isinstance(prologue_operands, tuple | list) or (prologue is None and prologue_operands):
         raise ArgumentError("matmul: prologue_operands must be a tuple, and needs a prologue to take it.")
-    packing = block_scales = global_scale = None
+    packing = quantization = block_scales = global_scale = block_zeros = block_scales_a = None
     if isinstance(b, FP4Tensor):
         if not b.transposed:
             raise OperandError(
@@ -60,8 +61,15 @@ def matmul(
         packing = b.original_shape[-1], b.start_row, b.layout
         block_scales, global_scale = b.scales, b.global_scale
         b = b.data
-    options = backend, split_k, out_dtype, packing, len(operands)
-    inputs = a, b, block_scales, global_scale, scale_a, scale_b, bias, offsets, None, None, *operands
+    elif isinstance(b, QuantizedWeight):
+        quantization, by_column = tuple(b.quantization), None if b.row_scales is None else b.row_scales.unsqueeze(-2)
+        global_scale, scale_b = (by_column, None) if b.quantization.divides else (None, by_column)
+        b, block_scales, block_zeros, _ = b.tensors
+        if isinstance(scale_a, GroupScales):
+            scale_a, block_scales_a = None, scale_a.values
+    options = backend, split_k, out_dtype, packing, len(operands), quantization
+    scales = block_scales, global_scale, scale_a, scale_b
+    inputs = a, b, *scales, bias, offsets, block_zeros, block_scales_a, None, None, *operands
     if is_dynamo_compiling():
         result: torch.Tensor = _under_dynamo(epilogue, prologue, prologue_operands, options, inputs, out)
     elif prologue is None and (epilogue is None or type(epilogue) is JITFunction):

@@ -15,8 +15,11 @@ from ferrule.triton_api.guards import MISSING
 
 MAX_OPERANDS = 8
 PROLOGUE_OPERANDS = ("prologue_operands[0]", "prologue_operands[1]")
-# A call's inputs, in order. With an FP4Tensor, b is its data.
-FIXED_INPUTS = ("a", "b", "block_scales", "global_scale", "scale_a", "scale_b", "bias", "offsets", *PROLOGUE_OPERANDS)
+# A call's inputs, in order. With an FP4Tensor or a QuantizedWeight, b is its data.
+FIXED_INPUTS = (
+    *("a", "b", "block_scales", "global_scale", "scale_a", "scale_b", "bias", "offsets"),
+    *("block_zeros", "block_scales_a", *PROLOGUE_OPERANDS),
+)
 INPUTS = (*FIXED_INPUTS, *(f"operands[{index}]" for index in range(MAX_OPERANDS)))
 NAMES = ("epilogue", "prologue", "options", *INPUTS, "out")
 FIRST_INPUT = NAMES.index("a")
@@ -30,6 +33,7 @@ class GemmOptions(NamedTuple):
     out_dtype: torch.dtype | None
     packing: tuple[int, int, str] | None  # of an FP4Tensor: its last size, start row and layout
     operand_count: int
+    quantization: tuple[Any, ...] | None = None  # the fields of a QuantizedWeight's
 
 
 class GemmResult(NamedTuple):
@@ -43,6 +47,9 @@ class GemmResult(NamedTuple):
 
 
 def _shape_of_b(b: torch.Tensor, options: GemmOptions) -> Ints:
+    if options.quantization:
+        _, N, K = options.quantization[:3]
+        return (*b.shape[:-2], K, N)
     return (*b.shape[:-2], options.packing[0], b.shape[-2]) if options.packing else tuple(b.shape)
 
 
@@ -50,7 +57,11 @@ def _check_a_and_b(inputs: dict[str, Any], options: GemmOptions) -> None:
     a, b = inputs["a"], inputs["b"]
     dtypes = FLOATS + FP8_DTYPES
     check_tensor(_OWNER, "a", a, dtypes, least_rank=1)
-    check_tensor(_OWNER, "b", b, None if options.packing else dtypes, least_rank=1, device=a.device)
+    check_tensor(
+        _OWNER, "b", b, None if options.packing or options.quantization else dtypes, least_rank=1, device=a.device
+    )
+    if options.quantization:  # `quant.Linear` has matched them
+        return
     if options.packing:
         check_dtype(_OWNER, "'a', beside an FP4Tensor,", a.dtype, FLOATS[:2])
     elif a.dtype in FP8 and b.dtype in FP8:
@@ -125,6 +136,10 @@ def _check_scales_and_bias(inputs: dict[str, Any], result: GemmResult) -> None:
             _check_broadcast("bias", bias, result.shape, "the result's")
 
 
+def is_library_epilogue(function: Any) -> bool:
+    return bool(function.__module__ == "ferrule.ops.epilogues")
+
+
 def _check_functor(role: str, functor: Any, operands: list[Any], shape: Ints, device: torch.device) -> int:
     """Checks the prologue or the epilogue, whose elements have this shape. Returns the number of constexpr operands."""
     if functor is None:
@@ -153,7 +168,7 @@ def _check_functor(role: str, functor: Any, operands: list[Any], shape: Ints, de
         elif type(value) not in (bool, *_NUMBERS):
             check_tensor(owner, each.name, value, sorted(STORABLE - FP8, key=str), device=device)
             _check_broadcast(each.name, value, shape, whole)
-            if value.dtype == torch.float64 and function.__module__ == "ferrule.ops.epilogues":
+            if value.dtype == torch.float64 and is_library_epilogue(function):
                 # Promotion would depend on whether the operand is 0-dim, which the kernel cannot tell.
                 raise OperandError(f"{owner} works on the fp32 accumulator, but {each.name!r} is float64. Convert it.")
     return constants

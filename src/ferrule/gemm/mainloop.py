@@ -7,6 +7,7 @@ registers. Each loop runs at least once: a path that skips it makes ptxas serial
 import triton
 import triton.language as tl
 
+from ferrule.gemm import fragments
 from ferrule.gemm.prologues import add_squares, apply_prologue, divide_by_rms
 from ferrule.gemm.unpacking import residual_scale, unpack
 from ferrule.math import fp8_to_float
@@ -70,6 +71,28 @@ def _reduce_slices(acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _finished(acc: tl.tensor, FACTOR: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
+    if len(acc.shape) == 3:
+        acc = _reduce_slices(acc)
+    if FACTOR != 1:
+        acc *= FACTOR
+    return acc.trans() if SWAP else acc
+
+
+@triton.jit
+def _block_scales(
+    pointers: tl.tuple, k: tl.tensor, a_mask: tl.tensor, b_mask: tl.tensor, K: tl.tensor, SWAP: tl.constexpr
+) -> tl.tensor:
+    """The factors for the partial sums that start at `k`, oriented as the accumulator is."""
+    of_b, of_a = pointers
+    block = (k // PROMOTION_INTERVAL).to(tl.int64)
+    scales = tl.load(of_b + block, b_mask & (k < K), 0.0)
+    if len(of_a) > 0:
+        scales *= tl.load(of_a[0] + block * of_a[1], a_mask & (k < K), 0.0).trans()
+    return scales if SWAP else scales.trans()
+
+
+@triton.jit
 def pointer_mainloop(
     a_lines: tl.tuple,
     b_lines: tl.tuple,
@@ -92,8 +115,12 @@ def pointer_mainloop(
     PROLOGUE_FORMS: tl.constexpr = None,
     PROLOGUE: tl.constexpr = None,
     NORM: tl.constexpr = False,
+    block_scales: tl.tuple = None,
 ) -> tl.tensor:
     """`a_lines` and `b_lines` are each (row pointers, row mask, stride along K, length along K).
+
+    `block_scales` is for a b of bytes with a scale for every 128 columns. It is (pointers to the scales of b's rows,
+    a's part), where that part is empty or (pointers to the scales of a's rows, their stride along K).
 
     With SLICES (sliced-K), each warp accumulates one slice of every K tile, and reads only that slice of a from shared
     memory.
@@ -103,7 +130,9 @@ def pointer_mainloop(
     BM: tl.constexpr = a.shape[0]
     BN: tl.constexpr = b.shape[0]
     PACKING: tl.constexpr = 2 if FP4_BLOCK else 1
-    DOT_K: tl.constexpr = min(BK, PROMOTION_INTERVAL) if PROMOTES else BK  # the K of one dot
+    DOT_K: tl.constexpr = (
+        min(BK, PROMOTION_INTERVAL) if PROMOTES or block_scales is not None else BK
+    )  # the K of one dot
     DOTS: tl.constexpr = BK // DOT_K
     STEP: tl.constexpr = SLICES * DOT_K
     EVEN_K: tl.constexpr = K_MULTIPLE % (DOTS * STEP) == 0
@@ -138,14 +167,68 @@ def pointer_mainloop(
                 if w.dtype != x.dtype:  # MXFP4 needs bf16's range, and fp16 activations have more bits than bf16
                     x, low = _split_into_bfloat16(x)
                     acc = _mma(acc, low, w, SWAP, PRECISION, PROMOTES)
-            acc = _mma(acc, x, w, SWAP, PRECISION, PROMOTES)
+            elif not x.dtype.is_fp8():
+                w = w.to(x.dtype)  # FP8 and int8 widen exactly
+            if block_scales is None:
+                acc = _mma(acc, x, w, SWAP, PRECISION, PROMOTES)
+            else:
+                scales = _block_scales(block_scales, step * STEP, a_mask, b_mask, a_length, SWAP)
+                acc += _mma(tl.zeros_like(acc), x, w, SWAP, PRECISION, False) * scales
             a += tl.cast(a_stride, tl.int64) * STEP
             b += tl.cast(b_stride, tl.int64) * (STEP // PACKING)
+    acc = _finished(acc, residual_scale(FP4_BLOCK, PTX), SWAP)
+    return divide_by_rms(acc, squares, prologue) if NORM else acc
+
+
+@triton.jit
+def repacked_mainloop(
+    a_lines: tl.tuple,
+    weights: tl.tuple,
+    row_tiles: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    BK: tl.constexpr,
+    SLICES: tl.constexpr,
+    K_MULTIPLE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    PTX: tl.constexpr,
+    prologue: tl.tuple = None,
+    PROLOGUE_FORMS: tl.constexpr = None,
+    PROLOGUE: tl.constexpr = None,
+    NORM: tl.constexpr = False,
+) -> tl.tensor:
+    """As `pointer_mainloop`, for repacked `weights`: (data, scales, zeros or None). `row_tiles` must all exist."""
+    a, a_mask, a_stride, K = a_lines
+    BM: tl.constexpr = a.shape[0]
+    TILES: tl.constexpr = row_tiles.shape[0]
+    EVEN_K: tl.constexpr = K_MULTIPLE % (SLICES * BK) == 0
+    # A warp takes one slice of every row tile, or without slices some of the row tiles.
+    tiles = row_tiles[:, None].broadcast_to(TILES, SLICES).reshape(TILES * SLICES)
+    slice_starts = tl.arange(0, TILES * SLICES) % SLICES * BK
+    a_k = _k_offsets(64, SLICES)
     if SLICES > 1:
-        acc = _reduce_slices(acc)
-    if residual_scale(FP4_BLOCK, PTX) != 1:
-        acc *= residual_scale(FP4_BLOCK, PTX)
-    acc = acc.trans() if SWAP else acc
+        a_k += tl.arange(0, SLICES)[:, None, None] * (BK - 64)
+    acc = tl.zeros((SLICES, 16 * TILES, BM) if SLICES > 1 else (16 * TILES, BM), tl.float32)
+    if NORM:
+        squares = tl.zeros((SLICES, BM, 64) if SLICES > 1 else (BM, 64), tl.float32)
+    a += (start + a_k).to(tl.int64) * a_stride
+    for iteration in range(tl.maximum(tl.cdiv(length, SLICES * BK), 1)):
+        first = start + iteration * (SLICES * BK)
+        for dot in tl.static_range(BK // 64):
+            k = first + 64 * dot
+            loaded = _load(a + tl.cast(a_stride, tl.int64) * (64 * dot), a_mask, a_k, K - k, EVEN_K)
+            x = loaded
+            if NORM:
+                squares = add_squares(squares, loaded)
+            if PROLOGUE is not None:
+                x = apply_prologue(loaded, k + a_k, prologue, PROLOGUE_FORMS, PROLOGUE)
+            w = fragments.load(weights, tiles, first + slice_starts, dot, K, EVEN_K, x.dtype, FORMAT, GROUP, PTX)
+            if SLICES > 1:
+                w = w.reshape(TILES, SLICES, 16, 64).permute(1, 0, 2, 3).reshape(SLICES, 16 * TILES, 64)
+            acc = _mma(acc, x, w, True, "ieee", False)
+        a += tl.cast(a_stride, tl.int64) * (SLICES * BK)
+    acc = _finished(acc, fragments.residual_scale(FORMAT, a.dtype.element_ty, PTX), True)
     return divide_by_rms(acc, squares, prologue) if NORM else acc
 
 

@@ -28,7 +28,7 @@ _LEAST_CHUNK = 1024
 # Their tcgen05 tensor cores accumulate FP8 in full precision, in tensor memory that is slow to read in the mainloop.
 _FULL_PRECISION_FP8 = ("sm_100", "sm_101", "sm_103", "sm_110")
 # The GEMM kernel's epilogue arguments under split-K, where `merge_splits` runs the epilogue.
-_NO_EPILOGUE = ((), (), (), (), (), None)
+NO_EPILOGUE = ((), (), (), (), (), None)
 Target = torch.device | properties.Properties
 
 
@@ -44,6 +44,11 @@ def has_tf32(here: properties.Properties) -> bool:
     return here.vendor == "nvidia" or here.architecture == "gfx942"
 
 
+def ptx_version(here: properties.Properties) -> int:
+    """An NVIDIA GPU's compute capability, as in 90, or else 0."""
+    return 10 * here.capability[0] + here.capability[1] if here.capability else 0
+
+
 def token_tile(tokens: int, groups: int) -> int:
     return min(128, max(8, next_power_of_2(_IMBALANCE_PERCENT * tokens // (100 * groups))))
 
@@ -54,8 +59,27 @@ def split_length(problem: GemmProblem, multiprocessors: int) -> int:
     if splits is None and not (problem.invariant or problem.grouped):
         tiles = math.prod(problem.sizes) * cdiv(next_power_of_2(problem.M), 64) * cdiv(problem.N, 64)
         splits = min(multiprocessors // tiles, problem.K // _LEAST_CHUNK) if 3 * tiles <= multiprocessors else 1
-    step = spaces.longest_step(packed=problem.packing is not None)
+    step = spaces.longest_step(packed=problem.has_4_bits)
     return min(cdiv(cdiv(problem.K, splits or 1), step) * step, problem.K)
+
+
+def epilogue_arguments(
+    plan: LaunchPlan, problem: GemmProblem, epilogue: Value, inputs: Sequence[Value]
+) -> tuple[Any, ...]:
+    """A kernel's arguments from `extras` to `EPILOGUE`."""
+    positions, roles, forms, strides = zip(*problem.extras, strict=True) if problem.extras else [()] * 4
+    constants = tuple(plan.call(tl.constexpr, inputs[position]) for position in problem.constants)
+    return tuple(inputs[position] for position in positions), strides, constants, roles, forms, epilogue
+
+
+def add_merge(
+    plan: LaunchPlan, problem: GemmProblem, parts: Value, out: Value, splits: int, of_epilogue: Any, *, pdl: bool
+) -> None:
+    """The second launch of split-K."""
+    M, N, _, sizes = problem[:4]
+    options = {"enable_fp_fusion": not problem.invariant, **({"launch_pdl": True} if pdl else {})}
+    grid, shape = (math.prod(sizes) * M * cdiv(N, _MERGE_WIDTH),), (M, N, splits, sizes, problem.out.strides)
+    plan.launch(merge_splits, grid, parts, out, *shape, *of_epilogue, pdl, _MERGE_WIDTH, **options)
 
 
 class GemmPlan:
@@ -68,11 +92,12 @@ class GemmPlan:
         self._splits = cdiv(problem.K, self._chunk) if problem.K else 1
         self._batches = 1 if problem.grouped else math.prod(problem.sizes)
         self._device, self._widens = device, not runs_natively(problem, device)
-        self._pdl = "pdl" in here.features and self._splits > 1
+        self._pdl = "pdl" in here.features and (self._splits > 1 or problem.quantization is not None)
         # FMA fusion may depend on the surrounding code, which can change with M.
         self._options: dict[str, Any] = {"enable_fp_fusion": not problem.invariant}
-        self._extra_kinds = tuple(extra.role for extra in problem.extras), tuple(extra.form for extra in problem.extras)
-        self._extra_strides = tuple(extra.strides for extra in problem.extras)
+        # A decode step's products start early, and prefetch their weights.
+        self._early = self._pdl and problem.quantization is not None
+        self._options |= {"launch_pdl": True} if self._early else {}
 
         self._parts_shape = (*problem.sizes, self._splits, problem.M, problem.N)
         target = problem.out
@@ -106,7 +131,7 @@ class GemmPlan:
         problem = self._problem
         if problem.grouped and not problem.invariant:
             return token_tile(problem.M, problem.sizes[0])
-        return spaces.rows_for(problem.M, packed=problem.packing is not None, invariant=problem.invariant)
+        return spaces.rows_for(problem.M, packed=problem.has_4_bits, invariant=problem.invariant)
 
     def _sums_tokens(self) -> bool:
         """K is the outer axis of both factors."""
@@ -153,7 +178,7 @@ class GemmPlan:
             (problem.a.dtype, problem.b.dtype, written),
             rows,
             descriptors=self._layouts[0] is not None,
-            packed=problem.packing is not None,
+            packed=problem.has_4_bits,
             grouped=problem.grouped,
             exact=exact,
             invariant=problem.invariant,
@@ -167,6 +192,7 @@ class GemmPlan:
         problem = self._problem
         M, N, K = problem[:3]
         block, scale_tile, scale_width, start_row = problem.packing or (0, 0, 0, 0)
+        format, _, _, block_rows, group, _ = problem.quantization or (None, 0, 0, 0, 0, False)
         native_fp8 = problem.a.dtype in FP8 and not self._widens
         named = {
             "M": M,
@@ -182,8 +208,9 @@ class GemmPlan:
             "start_row": start_row,
             "PRECISION": "tf32" if has_tf32(here) and not family.exact else "ieee",
             "PROMOTES": native_fp8 and here.vendor != "amd" and here.architecture not in _FULL_PRECISION_FP8,
-            "A_FP8": short_name(problem.a.dtype) if self._widens else None,
+            "A_FP8": short_name(problem.a.dtype) if self._widens and problem.a.dtype in FP8 else None,
             "B_FP8": short_name(problem.b.dtype) if self._widens else None,
+            **dict(zip(("FORMAT", "BLOCK_ROWS", "GROUP"), (format, block_rows, group), strict=True)),
             "FP4_BLOCK": block,
             "SCALE_TILE": scale_tile,
             "GROUP_SLOTS": next_power_of_2(problem.sizes[0] + 1) if problem.grouped else 0,
@@ -191,7 +218,8 @@ class GemmPlan:
             "DESCRIPTORS": self._layouts[0] is not None,
             "SPLIT": self._splits > 1,
             "PDL": self._pdl,
-            "PTX": 10 * here.capability[0] + here.capability[1] if here.capability and block else 0,
+            "STARTS_EARLY": self._early,
+            "PTX": ptx_version(here) if problem.has_4_bits else 0,
         }
         return tuple(named[name] for name in multiply.arg_names if name in named)
 
@@ -206,22 +234,20 @@ class GemmPlan:
 
     def add(self, plan: LaunchPlan, epilogue: Value, prologue: Value, inputs: Sequence[Value], out: Value) -> None:
         problem, (a, b) = self._problem, inputs[:2]
-        extras = tuple(inputs[extra.position] for extra in problem.extras)
-        constants = tuple(plan.call(tl.constexpr, inputs[position]) for position in problem.constants)
-        block_scales = plan.call(as_bytes, inputs[_BLOCK_SCALES]) if problem.packing else None
+        block_scales = plan.call(as_bytes, inputs[_BLOCK_SCALES]) if problem.packing else inputs[_BLOCK_SCALES]
         if self._widens:
-            a, b = plan.call(as_bytes, a), plan.call(as_bytes, b)
+            a, b = (plan.call(as_bytes, x) if each.dtype in FP8 else x for x, each in ((a, problem.a), (b, problem.b)))
         parts = None
         if self._splits > 1:
             parts = plan.allocate(self._parts_shape, contiguous_strides(self._parts_shape), torch.float32, self._device)
         tensors = [
             layout.of(plan, x) if layout else x for layout, x in zip(self._layouts, (a, b, parts or out), strict=True)
         ]
-        epilogue_arguments = (extras, self._extra_strides, constants, *self._extra_kinds, epilogue)
+        of_epilogue = epilogue_arguments(plan, problem, epilogue, inputs)
         operands, is_norm = problem.prologue or ((), False)
         values = tuple(inputs[each.position] for each in operands)
         plan.launch(
-            *(self._kernel, self._grid, *tensors, block_scales, inputs[_OFFSETS], *self._arguments),
+            *(self._kernel, self._grid, *tensors, block_scales, *inputs[_OFFSETS : _OFFSETS + 3], *self._arguments),
             *(
                 values,
                 tuple(each.strides for each in operands),
@@ -229,13 +255,9 @@ class GemmPlan:
                 prologue,
                 is_norm,
             ),
-            *(_NO_EPILOGUE if parts else epilogue_arguments),
+            *(NO_EPILOGUE if parts else of_epilogue),
             **self._tile,
             **self._options,
         )
         if parts:
-            M, N, _, sizes = problem[:4]
-            shape = M, N, self._splits, sizes, problem.out.strides
-            options = {**self._options, "launch_pdl": True} if self._pdl else self._options
-            grid = (self._batches * M * cdiv(N, _MERGE_WIDTH),)
-            plan.launch(merge_splits, grid, parts, out, *shape, *epilogue_arguments, self._pdl, _MERGE_WIDTH, **options)
+            add_merge(plan, problem, parts, out, self._splits, of_epilogue, pdl=self._pdl)

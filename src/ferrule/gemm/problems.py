@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule.gemm import epilogues
-from ferrule.gemm.inference import FIXED_INPUTS, PROLOGUE_OPERANDS, GemmOptions, GemmResult
+from ferrule.gemm.inference import FIXED_INPUTS, PROLOGUE_OPERANDS, GemmOptions, GemmResult, is_library_epilogue
 from ferrule.gemm.prologues import rms_weighted
+from ferrule.gemm.quantized import Quantization
 from ferrule.op.layout import Ints, View, contiguous_strides, expanded_strides, normalize
 from ferrule.op.recording import is_exporting
 from ferrule.quant.layouts import TILE_ROWS, padded_shape
@@ -65,6 +66,16 @@ class GemmProblem(NamedTuple):
     allows_tf32: bool
     invariant: bool
     prologue: Prologue | None
+    has_foreign_epilogue: bool  # one that is not the library's, and so may call what Gluon refuses
+    # These are for a QuantizedWeight.
+    quantization: Quantization | None
+    scale_dtype: torch.dtype | None
+    has_zeros: bool
+    has_block_scales_a: bool
+
+    @property
+    def has_4_bits(self) -> bool:
+        return bool(self.packing or (self.quantization and self.quantization.is_repacked))
 
 
 def _with_axis(view: View, before_end: int) -> View:
@@ -85,6 +96,8 @@ def _as_matrices(name: str, view: View, inputs: dict[str, Any], packed: bool) ->
     if name == "global_scale":
         if inputs[name].numel() == 1:
             return View((), ())
+        if len(view.shape) > 1:  # one for each column
+            return view
         ones = inputs["b"].ndim - 1
         return View((*view.shape, *[1] * ones), (*view.strides, *[0] * ones))
     view = view if inputs["b"].ndim > 1 else _with_axis(view, 0)
@@ -128,6 +141,7 @@ def _spread(view: View, shape: Ints, kept: bool) -> Ints:
 
 
 def describe(
+    epilogue: Any,
     prologue: Any,
     options: GemmOptions,
     inputs: dict[str, Any],
@@ -143,6 +157,8 @@ def describe(
         length, start_row, layout = options.packing
         block, tile_rows = BLOCKS[inputs["block_scales"].dtype], TILE_ROWS[layout]
         packing = Packing(block, tile_rows, padded_shape(0, cdiv(length, block), tile_rows)[1], start_row)
+    quantization = options.quantization and Quantization(*options.quantization)
+    is_packed, scales = bool(packing or quantization), inputs["block_scales"] if quantization else None
     constants = tuple(range(len(inputs) - result.constant_count, len(inputs)))
     extras = [
         (position, name)
@@ -155,9 +171,9 @@ def describe(
     views["out"] = View(result.shape, contiguous_strides(result.shape) if out is None else out.stride())
     strides = {}
     for name, given in views.items():
-        view = _as_matrices(name, given, inputs, packing is not None)
+        view = _as_matrices(name, given, inputs, is_packed)
         shape = (*result.batch, *(1, 1, *view.shape)[-2:])
-        strides[name] = (spread or _spread)(view, shape, bool(packing and name == "b"))
+        strides[name] = (spread or _spread)(view, shape, is_packed and name == "b")
     sizes, M = result.batch, result.M
     if not (grouped or spread):
         sizes, M, strides = _merged(sizes, M, strides)
@@ -180,4 +196,8 @@ def describe(
         allows_tf32,
         invariant,
         None if prologue is None else Prologue(operands, prologue is rms_weighted),
+        epilogue is not None and not is_library_epilogue(epilogue),
+        quantization or None,
+        None if scales is None else scales.dtype,
+        *(inputs[name] is not None for name in ("block_zeros", "block_scales_a")),
     )

@@ -18,14 +18,18 @@ from ferrule.codegen.schema import make_schema
 from ferrule.gemm import epilogues
 from ferrule.gemm.inference import FIXED_INPUTS
 from ferrule.gemm.problems import Extra, GemmProblem
+from ferrule.gemm.quantized import QuantizedWeight, dequantize_rows
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import Ints
 from ferrule.quant.reference import unpack_fp4
 from ferrule.torch_api.devices import cpu_has_bf16_instructions
 from ferrule.torch_api.modes import fp32_precision
 from ferrule.triton_api import JITFunction
+from ferrule.triton_api.host_math import cdiv
 
-_BLOCK_SCALES, _OFFSETS = FIXED_INPUTS.index("block_scales"), FIXED_INPUTS.index("offsets")
+_BLOCK_SCALES, _OFFSETS, _ZEROS, _SCALES_A = map(
+    FIXED_INPUTS.index, ("block_scales", "offsets", "block_zeros", "block_scales_a")
+)
 # Elements of b that are widened at a time. With few rows, a whole fp32 copy would cost more than the matmul.
 _PANEL = 1 << 19
 
@@ -73,6 +77,8 @@ class TorchPlan:
                 result.copy_(a @ _view(inputs[1], (*sizes, K, N), problem.b.strides, 2))
                 return
             a = a.float().expand(*batch, M, K)
+            if problem.has_block_scales_a:
+                a = a * inputs[_SCALES_A][:, :M].T.repeat_interleave(128, 1)[:, :K]
             accumulator = a.new_empty((*batch, M, N))
             extras = [(extra.role, self._read(extra, inputs)) for extra in self._scales_and_bias]
             if problem.grouped:
@@ -107,7 +113,7 @@ class TorchPlan:
         is_batched = not problem.grouped and any(problem.b.strides[:-2])
         is_ready = problem.b.dtype == torch.float32
         # Each panel reads all of a again, so a panel is at least as wide as a is tall.
-        width = problem.N if is_batched or is_ready else max(_PANEL // problem.K, a.numel() // problem.K, 16)
+        width = problem.N if is_batched or is_ready else cdiv(max(_PANEL, a.numel()), 16 * problem.K) * 16
         a = a.to(dtype := exact_dtype())
         for left in range(0, problem.N, width):
             b = self._batch_of_b(inputs) if is_batched else self._panel_of_b(inputs, group, left, width)
@@ -123,10 +129,18 @@ class TorchPlan:
         data = inputs[1].flatten(0, -2)[first:end]
         return unpack_fp4(data, inputs[_BLOCK_SCALES], self._problem.K, start_row + first, width, block, tile_rows)
 
+    def _dequantized(self, inputs: tuple[Any, ...], matrix: int, first: int, end: int) -> torch.Tensor:
+        assert self._problem.quantization
+        weight = QuantizedWeight(self._problem.quantization, inputs[1], inputs[_BLOCK_SCALES], inputs[_ZEROS])
+        return dequantize_rows(weight.matrix(matrix) if weight.data.ndim > 2 else weight, first, end)
+
     def _batch_of_b(self, inputs: tuple[Any, ...]) -> torch.Tensor:
         _, N, K, sizes = self._problem[:4]
         b, strides = inputs[1], self._problem.b.strides
-        if self._problem.packing:
+        if self._problem.quantization:
+            b = torch.stack([self._dequantized(inputs, matrix, 0, N) for matrix in range(len(b))])
+            strides = (*(stride // inputs[1].stride(0) * N * K for stride in strides[:-2]), 1, K)
+        elif self._problem.packing:
             b = self._unpacked(inputs, 0, None)
             strides = (*(stride // strides[-1] * b.stride(0) for stride in strides[:-2]), 1, b.stride(0))
         return _view(b, (*sizes, K, N), strides, 2).float()
@@ -134,6 +148,8 @@ class TorchPlan:
     def _panel_of_b(self, inputs: tuple[Any, ...], group: int, left: int, width: int) -> torch.Tensor:
         _, N, K = self._problem[:3]
         b, strides, width = inputs[1], self._problem.b.strides, min(width, N - left)
+        if self._problem.quantization:
+            return self._dequantized(inputs, group, left, left + width).T
         if self._problem.packing:
             return self._unpacked(inputs, group * N + left, group * N + left + width).T
         start = b.storage_offset() + group * strides[0] + left * strides[-1]

@@ -11,8 +11,10 @@ from ferrule.op.sharding import Axes, Labels, broadcast_labels
 
 def axes_of(options: GemmOptions, inputs: dict[str, Any], result: GemmResult, is_linear: bool) -> Axes:
     """K may be sharded only if the call `is_linear`: a bias or an epilogue needs the complete accumulator."""
-    if options.packing or inputs["offsets"] is not None:
-        raise OperandError("matmul: FP4 weights and offsets take no DTensor. Pass each rank's part, from .to_local().")
+    if options.packing or options.quantization or inputs["offsets"] is not None:
+        raise OperandError(
+            "matmul: quantized weights and offsets take no DTensor. Pass each rank's part, from .to_local()."
+        )
     a, b = inputs["a"], inputs["b"]
     batch, inner = tuple(range(len(result.batch))), "K" if is_linear else None
     out = (*batch, *("M",) * (a.ndim > 1), *("N",) * (b.ndim > 1))

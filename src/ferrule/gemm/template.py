@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ferrule.gemm.epilogues import apply_epilogue, read_extras, store
-from ferrule.gemm.mainloop import pointer_mainloop, tma_mainloop
+from ferrule.gemm.mainloop import pointer_mainloop, repacked_mainloop, tma_mainloop
 from ferrule.gemm.tile_scheduler import batch_offset, find_group, swizzle_tile
 from ferrule.kernel.decorators import jit
 from ferrule.quant.codes import scale_row_offset
@@ -20,6 +20,15 @@ def _subtiles(tile: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
     return (tile,) if PIECES == 1 else tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
+@triton.jit
+def _prefetch(data: tl.tensor, width: tl.tensor, first: tl.tensor, last: tl.tensor, TILES: tl.constexpr) -> None:
+    """Asks L2 for the start of some row tiles. Unlike a load, that is safe while another kernel may write them."""
+    line = tl.arange(0, 256)
+    tile = tl.minimum(first + line % TILES, last).to(tl.int64)
+    words = data + tile * width + tl.minimum(line // TILES * 32, width - 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [words], tl.int32, False, 1)
+
+
 @jit(do_not_specialize=["M", "batches", "splits", "start_row"])
 def multiply(
     a: tl.tensor,
@@ -27,6 +36,8 @@ def multiply(
     out: tl.tensor,
     block_scales: tl.tensor,
     offsets: tl.tensor,
+    block_zeros: tl.tensor,
+    block_scales_a: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -46,6 +57,9 @@ def multiply(
     B_FP8: tl.constexpr,
     FP4_BLOCK: tl.constexpr,
     SCALE_TILE: tl.constexpr,
+    FORMAT: tl.constexpr,  # of a QuantizedWeight, which has a scale for each BLOCK_ROWS rows and GROUP columns
+    BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
     GROUP_SLOTS: tl.constexpr,
     M_MULTIPLE: tl.constexpr,
     N_MULTIPLE: tl.constexpr,
@@ -56,6 +70,7 @@ def multiply(
     B_ALONG_K: tl.constexpr,
     SPLIT: tl.constexpr,
     PDL: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
     PTX: tl.constexpr,
     prologue_operands: tl.tuple,
     prologue_strides: tl.tuple,
@@ -75,10 +90,14 @@ def multiply(
     PIECES: tl.constexpr = 1,  # epilogue subtiles; 2 frees shared memory for one more stage
     RESIDENT: tl.constexpr = 0,  # programs per SM in a persistent kernel, or 0 for one program per tile
 ) -> None:
-    SWAP: tl.constexpr = FP4_BLOCK > 0 or SLICES > 1 or (BM < 64 and BN >= 64)
+    SWAP: tl.constexpr = FP4_BLOCK > 0 or SLICES > 1 or (BM < 64 and BN >= 64) or (FORMAT == "bytes" and not PROMOTES)
     WIDTH: tl.constexpr = BN // PIECES
     # A small tile has the registers to load scales and bias before the mainloop, which hides their latency.
     READS_EARLY: tl.constexpr = BM * BN <= 8192 and PIECES == 1
+    if STARTS_EARLY:
+        if FEW_ROWS and FORMAT != "bytes" and not SPLIT and len(sizes) == 0:
+            _prefetch(b, b_strides[1], tl.program_id(0) * (BN // 16), (N - 1) // 16, BN // 16)
+        gdc_wait()
     if PDL:
         gdc_launch_dependents()
     M = M // M_MULTIPLE * M_MULTIPLE  # a no-op that tells the compiler the divisibility
@@ -118,8 +137,20 @@ def multiply(
                 a, b, origins, start, steps, BM, BN, BK, SWAP, A_ALONG_K, B_ALONG_K,
                 prologue, PROLOGUE_FORMS, PROLOGUE, NORM,
             )  # fmt: skip
+        elif FORMAT is not None and FORMAT != "bytes":
+            a_rows = a + a_first + rows.to(tl.int64) * a_strides[len(sizes)]
+            row_tiles = tl.minimum(start_n // 16 + tl.arange(0, BN // 16), (N - 1) // 16)
+            acc = repacked_mainloop(
+                (a_rows, rows < end, a_strides[len(sizes) + 1], K), (b, block_scales, block_zeros),
+                b_first // b_strides[len(sizes) + 1] + row_tiles, start, tl.minimum(chunk, K - start),
+                BK, SLICES, K_MULTIPLE, FORMAT, GROUP, PTX, prologue, PROLOGUE_FORMS, PROLOGUE, NORM,
+            )  # fmt: skip
         else:
-            b_columns, scale_rows = start_n + tl.arange(0, BN)[:, None], None
+            b_columns, scale_rows, by_block = start_n + tl.arange(0, BN)[:, None], None, None
+            if FORMAT is not None and block_scales is not None:
+                block_row = b_first // (tl.cast(N, tl.int64) * K) * tl.cdiv(N, BLOCK_ROWS) + b_columns // BLOCK_ROWS
+                of_a = () if block_scales_a is None else (block_scales_a + rows, tl.cdiv(M, 4) * 4)
+                by_block = block_scales + block_row * tl.cdiv(K, GROUP), of_a
             if FP4_BLOCK:
                 scale_row = start_row + (b_first // b_strides[len(sizes) + 1]).to(tl.int32) + b_columns
                 scale_rows = block_scales + scale_row_offset(scale_row, scale_width, SCALE_TILE)
@@ -131,6 +162,7 @@ def multiply(
                 (b_rows, b_mask, b_strides[len(sizes)], b_length),
                 start, tl.minimum(chunk, K - start), BK, PRECISION, SLICES, SWAP, K_MULTIPLE, PROMOTES, A_FP8, B_FP8,
                 scale_rows, scale_width, FP4_BLOCK, SCALE_TILE, PTX, prologue, PROLOGUE_FORMS, PROLOGUE, NORM,
+                by_block,
             )  # fmt: skip
 
         subtiles = _subtiles(acc, PIECES)

@@ -9,7 +9,7 @@ _GROUP_M = tl.constexpr(8)
 @triton.jit
 def batch_offset(batch: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """The element offset of a flat batch index. `strides` starts with the batch axes' strides."""
-    offset = tl.zeros((), tl.int64)
+    offset = tl.cast(0, tl.int64)
     for axis in tl.static_range(len(sizes) - 1, -1, -1):
         offset += (batch % sizes[axis]).to(tl.int64) * strides[axis]
         batch //= sizes[axis]

@@ -4,13 +4,14 @@
 enum { TYPE_TF32 = 11, FILL_ZERO = 0, FILL_NAN = 1, PROMOTE_128_BYTES = 2 };
 enum { LAST_FLAWED_DRIVER = 13010, SMALL_TENSOR_BYTES = 128 * 1024, FLAWED_BIT = 21 };
 
-/* descriptor(**fields): Triton's constructor has checks that cost more than the launch. */
+/* descriptor([type], **fields): Triton's constructor has checks that cost more than the launch. */
 PyObject *make_descriptor(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
-  if (count || !keywords) return PyErr_Format(PyExc_TypeError, "expected the fields, by keyword");
-  PyObject *descriptor = PyType_GenericAlloc((PyTypeObject *)hooks.descriptor_type, 0);
+  if (count > 1 || (count && !PyType_Check(args[0])) || !keywords)
+    return PyErr_Format(PyExc_TypeError, "expected the fields, by keyword");
+  PyObject *descriptor = PyType_GenericAlloc((PyTypeObject *)(count ? args[0] : hooks.descriptor_type), 0);
   PyObject *fields = descriptor ? PyObject_GenericGetDict(descriptor, NULL) : NULL;
   for (Py_ssize_t i = 0; fields && i < PyTuple_GET_SIZE(keywords); i++)
-    if (PyDict_SetItem(fields, PyTuple_GET_ITEM(keywords, i), args[i]) < 0) Py_CLEAR(fields);
+    if (PyDict_SetItem(fields, PyTuple_GET_ITEM(keywords, i), args[count + i]) < 0) Py_CLEAR(fields);
   if (!fields) Py_CLEAR(descriptor);
   Py_XDECREF(fields);
   return descriptor;
@@ -54,6 +55,7 @@ int put_descriptor(Call *call, PyObject *descriptor) {
   int rank = read_integers(descriptor, name.block_shape, -1, block);
   if (rank < 0) return PyErr_Occurred() ? decline_on_error() : DECLINED;
   TRY(put_word(call, WORD(TAG_DESCRIPTOR, rank)));
+  TRY(put_word(call, (uintptr_t)Py_TYPE(descriptor)));
   TRY(put_word(call, base.word));
   for (int axis = 0; axis < rank; axis++) TRY(put_word(call, block[axis]));
   call->saw_device = true;

@@ -141,7 +141,9 @@ static int put_inferred(Call *call, PyObject *value, bool keep_one, Reading *kep
   if (accessors) return put_tensor(call, accessors, value, kept);
   if (PyFloat_Check(value)) return put_parameter(call, TAG_FLOAT, float_bits((float)PyFloat_AS_DOUBLE(value)));
   if (PyErr_Occurred()) return FAILED;
-  int status = (PyObject *)Py_TYPE(value) == hooks.descriptor_type ? put_descriptor(call, value) : DECLINED;
+  PyObject *type = (PyObject *)Py_TYPE(value);
+  bool is_descriptor = type == hooks.descriptor_type || PyObject_HasAttr(type, name.has_implied_layout);
+  int status = is_descriptor ? put_descriptor(call, value) : DECLINED;
   return status == DECLINED ? put_object(call, value) : status;
 }
 

@@ -209,7 +209,8 @@ extern PyTypeObject EntryType, NodeType, LaunchType, RouteType, PlanType;
   each(_ferrule_node) each(requires_grad) each(is_neg) each(is_inference) each(fingerprint) each(_definition) \
   each(_decisions) each(out) each(dtype) each(_version) each(_current_level) each(count) each(describe) \
   each(reason_by_layout) each(fall_back_first) each(serve_hidden) each(base) each(shape) each(strides) \
-  each(block_shape) each(padding) each(nan) each(round_f32_to_tf32) each(data_ptr) each(_switch) each(_on) \
+  each(block_shape) each(has_implied_layout) \
+  each(padding) each(nan) each(round_f32_to_tf32) each(data_ptr) each(_switch) each(_on) \
   each(_off)
 #define DECLARE(text) PyObject *text;
 typedef struct { NAMES(DECLARE) } Names;
