@@ -14,9 +14,8 @@ TOKENS = {"num_bits": 8, "strategy": "token", "dynamic": True}
 
 def words(codes, order=range(8)):
     """Nibble i of each word holds the column `order[i]` of its eight."""
-    packed = torch.zeros(len(codes), -(-codes.shape[1] // 8), dtype=torch.int64)
-    for column in range(codes.shape[1]):
-        packed[:, column // 8] += codes[:, column] * 16 ** list(order).index(column % 8)
+    codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % 8))
+    packed = sum(codes[:, column::8] * 16**nibble for nibble, column in enumerate(order))
     return packed.to(torch.int32)
 
 
@@ -68,11 +67,11 @@ def packed_int4(symmetric, N=13, K=75):
     return tensors, compressed("pack-quantized", weights), weight
 
 
-def awq(N=24, K=75):
-    codes, zeros, scales, groups = int4(N, K, 32)
+def awq(size=32, N=24, K=75):
+    codes, zeros, scales, groups = int4(N, K, size)
     order = 0, 2, 4, 6, 1, 3, 5, 7
     tensors = {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order), "scales": scales.T}
-    config = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
+    config = {"quant_method": "awq", "bits": 4, "group_size": size, "zero_point": True, "version": "gemm"}
     return tensors, config, (codes - zeros[:, groups]) * scales.double()[:, groups]
 
 
@@ -100,8 +99,11 @@ def nvfp4(modelopt, N=13, K=40):
     return {**tensors, "input_global_scale": torch.tensor([9.0])}, config, values / (1 / whole)
 
 
-def mxfp4(*rows, stem=""):
-    (data, values), scales = fp4(*rows, 3, 32), torch.randint(120, 126, (*rows, 3), dtype=torch.uint8)
+def mxfp4(*stack, N=13, K=96, stem=""):
+    (data, values), scales = (
+        fp4(*stack, N, K // 32, 32),
+        torch.randint(120, 126, (*stack, N, K // 32), dtype=torch.uint8),
+    )
     weight = (values * 2.0 ** (scales.double()[..., None] - 127)).flatten(-2)
     return {f"{stem}blocks": data, f"{stem}scales": scales}, {"quant_method": "mxfp4"}, weight
 
@@ -117,13 +119,14 @@ MAKERS = {
     "int4": partial(packed_int4, True),
     "int4_asymmetric": partial(packed_int4, False),
     "awq": awq,
+    "awq_128": partial(awq, 128),
     "gptq": partial(gptq, "gptq"),
     "gptq_desc_act": partial(gptq, "gptq", True),
     "gptq_v2": partial(gptq, "gptq_v2", True),
     "gptq_one_group": partial(gptq, "gptq", size=-1),
     "modelopt": partial(nvfp4, True),
     "nvfp4": partial(nvfp4, False),
-    "mxfp4": partial(mxfp4, 13),
+    "mxfp4": mxfp4,
 }
 
 

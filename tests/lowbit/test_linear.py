@@ -7,30 +7,12 @@ from torch import nn
 
 import ferrule
 from ferrule import quant
-from ferrule.lowbit import weight_formats
-from tests.lowbit.checkpoints import E4M3, MAKERS, assert_same_bits, error, mxfp4, with_bias
+from ferrule.lowbit.products import Packed
+from tests.lowbit.cases import rounded_input
+from tests.lowbit.checkpoints import MAKERS, assert_same_bits, error, mxfp4, with_bias
 
 each_format = pytest.mark.parametrize("name", MAKERS)
 load = quant.Linear.from_checkpoint
-
-
-def rounded_input(name, x):
-    """What the format makes of its input."""
-    x = x.double()
-    amax = x.abs().amax(-1, keepdim=True)
-
-    def fp8(values, scale):
-        return (values / scale).float().to(E4M3).double() * scale
-
-    if name.startswith("block"):
-        scales = [(part, part.abs().amax(-1, keepdim=True) / 448) for part in x.split(128, -1)]
-        return torch.cat([fp8(part, 2 ** s.log2().ceil() if "ue8m0" in name else s) for part, s in scales], -1)
-    return {
-        "fp8_channel": fp8(x, amax / 448),
-        "fp8_static": fp8(x, 0.04),
-        "int8_channel": (x.float() / (amax.float() / 127.5)).round().clamp(-128, 127) * amax / 127.5,
-        "int8_asymmetric": ((x / 0.04 - 9).round().clamp(-128, 127) + 9) * 0.04,
-    }.get(name, x)
 
 
 @each_format
@@ -56,10 +38,10 @@ def test_the_weight_the_result_and_the_gradients_are_the_formats(name):
     torch.testing.assert_close(y, layer(x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["fp8_channel", "fp8_static", "modelopt", "nvfp4", "mxfp4"])
-def test_the_kernels_multiply_the_formats_that_they_know(name, monkeypatch):
+@each_format
+def test_the_kernels_multiply_every_format(name, monkeypatch):
     tensors, config, weight = with_bias(name)
-    monkeypatch.delattr(weight_formats, "linear")
+    monkeypatch.delattr(Packed, "dequantize")
     x = torch.randn(3, weight.shape[1]).half()
     with ferrule.settings(cpu_backend="interpreter"):
         y = load(tensors, config)(x)
@@ -73,8 +55,6 @@ def test_the_state_is_the_checkpoint_and_loads_again(name):
     model = nn.Sequential(layer := load(first, config))
     assert_same_bits(layer.state_dict(), first)
     assert all(tensor.is_contiguous() for tensor in layer.state_dict().values())
-    held = sum(tensor.untyped_storage().nbytes() for tensor in (*layer.buffers(), *layer.parameters()))
-    assert held <= 1.1 * sum(tensor.nbytes for tensor in first.values())  # rows are padded to whole words
 
     addresses = [tensor.data_ptr() for tensor in layer.buffers()]
     model.load_state_dict({f"0.{key}": tensor for key, tensor in second.items()})
@@ -114,7 +94,7 @@ def test_loading_keeps_another_dtype_of_scales_and_reports_what_does_not_fit():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_experts_take_offsets_or_a_batch(dtype):
-    tensors, config, weight = mxfp4(3, 10, stem="down_proj_")
+    tensors, config, weight = mxfp4(3, N=10, stem="down_proj_")
     bias = tensors["down_proj_bias"] = torch.randn(3, 10).bfloat16()
     layer, x = load(tensors, config), torch.randn(5, 96, dtype=dtype, requires_grad=True)
     assert_same_bits(layer.state_dict(), tensors)

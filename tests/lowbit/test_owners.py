@@ -90,7 +90,7 @@ def test_gpt_oss_experts_as_transformers_unpacks_them():
     transformers = pytest.importorskip("transformers", "5.27")
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    tensors, _, _ = mxfp4(3, 10, stem="gate_up_proj_")
+    tensors, _, _ = mxfp4(3, N=10, stem="gate_up_proj_")
     layer = quant.Linear.from_checkpoint(tensors, transformers.Mxfp4Config().to_dict())
     assert torch.equal(layer.dequantize(torch.bfloat16).mT, convert_moe_packed_tensors(*tensors.values()))
 

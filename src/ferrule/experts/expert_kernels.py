@@ -13,7 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ferrule.experts.gates import apply_gate
 from ferrule.gemm.epilogues import store
-from ferrule.gemm.mainloop import pointer_mainloop
+from ferrule.gemm.mainloop import pointer_mainloop, repacked_mainloop
 from ferrule.gemm.tile_scheduler import find_group, swizzle_tile
 from ferrule.kernel.decorators import jit
 
@@ -48,6 +48,10 @@ def multiply_experts(
     ids: tl.tensor,
     order: tl.tensor,
     offsets: tl.tensor,
+    scales: tl.tensor,  # these three are a QuantizedWeight's
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    a_scales: tl.tensor,  # for FP8: one for each row, or GroupScales if A_GROUPS
     pairs: tl.tensor,
     experts: tl.tensor,
     N: tl.tensor,  # the columns of `out`; with a gate, the weights have twice as many rows
@@ -61,10 +65,18 @@ def multiply_experts(
     GROUP_SLOTS: tl.constexpr,
     K_MULTIPLE: tl.constexpr,
     PRECISION: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    A_GROUPS: tl.constexpr,
+    WIDENS: tl.constexpr,  # FP8 weights come as bytes
+    PTX: tl.constexpr,
     PDL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    SLICES: tl.constexpr = 1,
 ) -> None:
     """The first GEMM has an ACTIVATION. Without `order`, each pair is a tile of its own."""
     GATED: tl.constexpr = ACTIVATION is not None
@@ -92,13 +104,30 @@ def multiply_experts(
     column = tile_n * WIDTH + (within // 2 if GATED and INTERLEAVED else within % WIDTH)
     line = (tile_n * BN + within if INTERLEAVED or not GATED else column + within // WIDTH * N).to(tl.int64)
     exists = line < 2 * N if GATED and INTERLEAVED else column < N
-    a_rows = a + (pair // TOP_K if GATED else rows).to(tl.int64) * a_strides[0]
-    b_rows = weights + expert.to(tl.int64) * weight_strides[0] + line[:, None] * weight_strides[1]
-    acc = pointer_mainloop(
-        (a_rows, rows < end, a_strides[1], K),
-        (b_rows, exists[:, None], weight_strides[2], K),
-        tl.zeros((), tl.int32), K, BK, PRECISION, SWAP=BM < 64 and BN >= 64, K_MULTIPLE=K_MULTIPLE,
-    )  # fmt: skip
+    a_row, lines = (pair // TOP_K if GATED else rows).to(tl.int64), tl.cast(2 * N if GATED else N, tl.int64)
+    a_lines, zero = (a + a_row * a_strides[0], rows < end, a_strides[1], K), tl.zeros((), tl.int32)
+    if FORMAT is not None and FORMAT != "bytes":
+        first = tl.arange(0, BN // 16) * 16  # of each row tile, as `line` numbers them
+        first = tile_n * BN + first if INTERLEAVED or not GATED else tile_n * WIDTH + first % WIDTH + first // WIDTH * N
+        row_tiles = expert * tl.cdiv(lines, 16) + tl.minimum(first, lines - 1) // 16
+        quantized = weights, scales, zeros
+        acc = repacked_mainloop(a_lines, quantized, row_tiles, zero, K, BK, SLICES, K_MULTIPLE, FORMAT, GROUP, PTX)
+    else:
+        b_rows, by_block = weights + expert.to(tl.int64) * weight_strides[0] + line[:, None] * weight_strides[1], None
+        if scales is not None:
+            of_b = scales + (expert * tl.cdiv(lines, BLOCK_ROWS) + line[:, None] // BLOCK_ROWS) * tl.cdiv(K, GROUP)
+            by_block = of_b, (a_scales + a_row, tl.cdiv(pairs // TOP_K if GATED else pairs, 4) * 4) if A_GROUPS else ()
+        IS_FP8: tl.constexpr = a.dtype.element_ty.is_fp8()
+        acc = pointer_mainloop(
+            a_lines, (b_rows, exists[:, None], weight_strides[2], K), zero, K, BK, PRECISION,
+            SWAP=(BM < 64 and BN >= 64) or (FORMAT is not None and not IS_FP8), K_MULTIPLE=K_MULTIPLE, PROMOTES=IS_FP8,
+            B_FP8="float8_e4m3fn" if WIDENS else None, block_scales=by_block,
+        )  # fmt: skip
+    if a_scales is not None and not A_GROUPS:
+        acc *= tl.load(a_scales + a_row, rows < end, 0.0)
+    if row_scales is not None:
+        factors = tl.load(row_scales + expert * lines + line, exists, 1.0)[None, :]
+        acc *= tl.div_rn(1.0, factors) if DIVIDES else factors
     if bias is not None:
         biases = tl.load(bias + expert.to(tl.int64) * bias_strides[0] + line * bias_strides[1], exists)
         acc += biases.to(tl.float32)[None, :]

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ferrule.errors import DimensionError, OperandError
+from ferrule.experts.expert_weights import ExpertWeights
 from ferrule.experts.gates import TORCH_GATES
 from ferrule.experts.token_tiles import launch_layer
 from ferrule.gemm.reference import exact_dtype
@@ -21,28 +21,25 @@ from ferrule.torch_api.modes import fp32_precision
 _MOST_PAIRS = 2**30
 
 
-def _linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
-    dtype = exact_dtype()
-    return F.linear(x.to(dtype), weights[expert].to(dtype), None if biases is None else biases[expert].to(dtype))
-
-
 def _in_torch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any) -> None:
     """Rounds where the kernels do: after the gate, after the second product, and after the sum."""
-    gate_up, down, gate_up_bias, down_bias, activation, interleaved, _ = layer
+    (gate_up, down), (activation, interleaved, _) = ExpertWeights.pair_from(*layer[:3]), layer[3:]
+    experts, dtype = len(down.data), exact_dtype()
     used, terms = ids.unique().tolist(), x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.float32)
-    if used[0] < -1 or used[-1] > len(down):
-        raise DimensionError(f"moe: the expert ids go from {used[0]} to {used[-1]}, but there are {len(down)} experts.")
-    for expert in set(used) - {-1, len(down)}:
+    if used[0] < -1 or used[-1] > experts:
+        raise DimensionError(f"moe: the expert ids go from {used[0]} to {used[-1]}, but there are {experts} experts.")
+    for expert in set(used) - {-1, experts}:
         token, choice = torch.where(ids == expert)
-        both = _linear(x[token], gate_up, gate_up_bias, expert)
+        both = gate_up.multiply(x[token], expert, dtype)
         gated = TORCH_GATES[activation](*((both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)))
-        result = _linear(gated.to(x.dtype), down, down_bias, expert).to(x.dtype)
+        result = down.multiply(gated.to(x.dtype), expert, dtype).to(x.dtype)
         terms[token, choice] = result * weights[token, choice, None].float()
     out.copy_(terms.sum(1))
 
 
 def _launch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *arguments: Any) -> None:
-    *layer, in_torch = arguments
+    gate_up, down, *others, activation, interleaved, allows_tf32, in_torch = arguments
+    layer = gate_up, down, tuple(others), activation, interleaved, allows_tf32
     if out.numel() == 0:
         return
     if in_torch:
@@ -60,15 +57,15 @@ def _allows_tf32() -> bool:
     return bool(fp32_precision("cuda", "matmul") == "tf32")
 
 
-def _expect(name: str, value: Tensor | None, shape: tuple[int, ...], axes: str) -> None:
+def _expect(name: str, value: Tensor | ExpertWeights | None, shape: tuple[int, ...], axes: str) -> None:
     if value is not None and value.shape != shape:
         raise OperandError(f"moe: {name!r} has the shape {list(value.shape)}, but must be {axes} = {list(shape)}.")
 
 
 def moe(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | torch.nn.Module,
+    down: Tensor | torch.nn.Module,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -80,7 +77,8 @@ def moe(
 ) -> Tensor:
     """For each token of x, [tokens, H], the weighted sum of its experts' gated MLPs.
 
-    gate_up, down               [E, 2I, H] and [E, H, I], with any strides. The biases are [E, 2I] and [E, H]
+    gate_up, down               [E, 2I, H] and [E, H, I], with any strides, or `quant.Linear` weights of experts
+    gate_up_bias, down_bias     [E, 2I] and [E, H]
     expert_ids, expert_weights  [tokens, k], as from `moe_route`. The ids -1 and E mean no expert
     activation                  "silu", "gelu", "gelu_tanh", or gpt-oss's "clamped_swiglu"
     interleaved                 gate and up rows alternate. By default the gate's I rows come first
@@ -88,27 +86,26 @@ def moe(
     """
     check_tensor("moe", "x", x, FLOATS)
     dtype, device = x.dtype, x.device
-    check_tensor("moe", "gate_up", gate_up, (dtype,), device=device)
-    check_tensor("moe", "down", down, (dtype,), device=device)
+    first = ExpertWeights.of("gate_up", gate_up, gate_up_bias, x, in_halves=not interleaved)
+    second = ExpertWeights.of("down", down, down_bias, x)
     check_tensor("moe", "expert_ids", expert_ids, INDICES, device=device)
     check_tensor("moe", "expert_weights", expert_weights, FLOATS, device=device)
-    for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
-        if bias is not None:
-            check_tensor("moe", name, bias, FLOATS, device=device)
-    if (x.ndim, down.ndim, expert_ids.ndim) != (2, 3, 2) or any(n == 0 for n in (*down.shape, expert_ids.shape[1])):
+    if (x.ndim, len(second.shape), expert_ids.ndim) != (2, 3, 2) or any(
+        n == 0 for n in (*second.shape, expert_ids.shape[1])
+    ):
         raise OperandError(
-            f"moe: 'x', 'down' and 'expert_ids' have the shapes {list(x.shape)}, {list(down.shape)} and "
+            f"moe: 'x', 'down' and 'expert_ids' have the shapes {list(x.shape)}, {list(second.shape)} and "
             f"{list(expert_ids.shape)}. They must be [tokens, H], [E, H, I] and [tokens, k], and only tokens may be 0."
         )
-    (tokens, hidden), (experts, _, intermediate), top_k = x.shape, down.shape, expert_ids.shape[1]
-    _expect("down", down, (experts, hidden, intermediate), "[E, H, I]")
-    _expect("gate_up", gate_up, (experts, 2 * intermediate, hidden), "[E, 2I, H]")
+    (tokens, hidden), (experts, _, intermediate), top_k = x.shape, second.shape, expert_ids.shape[1]
+    _expect("down", second, (experts, hidden, intermediate), "[E, H, I]")
+    _expect("gate_up", first, (experts, 2 * intermediate, hidden), "[E, 2I, H]")
     _expect("expert_ids", expert_ids, (tokens, top_k), "[tokens, k]")
     _expect("expert_weights", expert_weights, (tokens, top_k), "[tokens, k]")
-    _expect("gate_up_bias", gate_up_bias, (experts, 2 * intermediate), "[E, 2I]")
-    _expect("down_bias", down_bias, (experts, hidden), "[E, H]")
+    _expect("gate_up_bias", first.bias, (experts, 2 * intermediate), "[E, 2I]")
+    _expect("down_bias", second.bias, (experts, hidden), "[E, H]")
     if expert_ids.numel() > _MOST_PAIRS:
         raise OperandError(f"moe: tokens * k is {expert_ids.numel()}, over the limit of 2**30. Split the tokens.")
     chosen("moe", "activation", activation, TORCH_GATES)
-    layer = gate_up, down, gate_up_bias, down_bias, activation, bool(interleaved), _allows_tf32()
+    layer = first.data, second.data, *first[1:], *second[1:], activation, bool(interleaved), _allows_tf32()
     return _MOE([New(x.shape, dtype)], x, expert_ids, expert_weights, *layer, uses_torch("moe", backend, x))[0]

@@ -13,8 +13,10 @@ from torch import Tensor
 from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen import pdl
 from ferrule.experts.expert_kernels import combine_experts, group_pairs, multiply_experts
+from ferrule.experts.expert_weights import ExpertWeights
 from ferrule.gemm import spaces
-from ferrule.gemm.planner import has_tf32, token_tile
+from ferrule.gemm.planner import has_tf32, ptx_version, token_tile
+from ferrule.gemm.quantized import BYTES
 from ferrule.hardware import properties
 from ferrule.kernel.decorators import autotune
 from ferrule.op.recording import is_exporting
@@ -33,7 +35,7 @@ _GROUPING = {16: (1024, 4), 32: (4096, 8), 64: (8192, 16), 128: (8192, 16)}
 
 @functools.cache
 def tuned(family: spaces.TileFamily) -> Any:
-    key = ["pairs", "experts", "N", "K", "weight_strides", "TOP_K", "GROUP_SLOTS"]
+    key = ["pairs", "experts", "N", "K", "weight_strides", "FORMAT", "GROUP", "TOP_K", "GROUP_SLOTS"]
     return autotune(spaces.candidates(family), key, strategy={"pairs": "log"}, policy="race")(multiply_experts)
 
 
@@ -45,7 +47,7 @@ def _grid(meta: dict[str, Any]) -> tuple[int]:
 
 
 def launch_with_tile(tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any) -> None:
-    gate_up, down, gate_up_bias, down_bias, activation, interleaved, allows_tf32 = layer
+    (gate_up, down), (activation, interleaved, allows_tf32) = ExpertWeights.pair_from(*layer[:3]), layer[3:]
     (tokens, hidden), (experts, _, intermediate), top_k = x.shape, down.shape, pinned("top-k", ids.shape[1])
     pairs, here, invariant = tokens * top_k, properties.device(x.device), current().batch_invariant
     early = {"PDL": False, **pdl.options(x.device)}
@@ -57,25 +59,41 @@ def launch_with_tile(tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Te
         group_pairs[(experts,)](order, offsets, ids, pairs, block, num_warps=warps, **early)
 
     tf32 = allows_tf32 and has_tf32(here)
-    family = spaces.TileFamily(
-        *(here.architecture, here.shared_memory, (x.dtype,) * 3, max(tile, _LEAST_BM)),
-        descriptors=False,
-        packed=False,
-        grouped=True,
-        exact=x.dtype == torch.float32 and not tf32,
-        invariant=invariant,
-    )
+    has_fp8 = "fp8" in here.features and here.vendor == "nvidia"
     activations, results = x.new_empty(pairs, intermediate), x.new_empty(pairs, hidden)
-    for written, a, b, bias, gate in (
-        (activations, x, gate_up, gate_up_bias, activation),
-        (results, activations, down, down_bias, None),
-    ):
-        N, K = written.shape[1], a.shape[1]
-        multiple = next((step for step in (256, 64) if K % step == 0), 1)
+    for written, a, b, gate in ((activations, x, gate_up, activation), (results, activations, down, None)):
+        (N, K), a_scales, data = (written.shape[1], a.shape[1]), None, b.data
+        format, _, _, block_rows, group, divides = b.quantization or (None, 0, 0, 0, 0, False)
+        if b.activations and (has_fp8 or x.is_cpu):
+            a, a_scales = b.activations.quantize(a, {})
+        if widens := data.dtype == torch.float8_e4m3fn and not (has_fp8 or x.is_cpu):
+            data = data.view(torch.uint8)
+        packed = format not in (None, BYTES)
+        family = spaces.TileFamily(
+            *(here.architecture, here.shared_memory, (a.dtype, b.data.dtype, x.dtype), max(tile, _LEAST_BM)),
+            descriptors=False,
+            packed=packed,
+            grouped=True,
+            exact=x.dtype == torch.float32 and not tf32,
+            invariant=invariant,
+        )
+        multiple = next((step for step in (1024, 256, 64)[not packed :] if K % step == 0), 1)
         tuned(family)[_grid](
-            *(written, a, b, bias, ids, order, offsets, pairs, experts, N, K),
-            *(a.stride(), b.stride(), None if bias is None else bias.stride()),
-            *(gate, interleaved, top_k, slots, multiple, "tf32" if tf32 else "ieee"),
+            *(written, a, data, b.bias, ids, order, offsets, b.scales, b.zeros, b.row_scales, a_scales),
+            *(pairs, experts, N, K, a.stride(), data.stride(), None if b.bias is None else b.bias.stride()),
+            *(
+                gate,
+                interleaved,
+                top_k,
+                slots,
+                multiple,
+                "tf32" if tf32 else "ieee",
+                format,
+                block_rows,
+                group,
+                divides,
+            ),
+            *(a_scales is not None and b.activations.per == "group", widens, ptx_version(here) if packed else 0),
             BM=family.rows,
             enable_fp_fusion=not invariant,
             **early,
@@ -105,14 +123,16 @@ def experts_layer(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    others: tuple[Any, ...],
     activation: str,
     interleaved: bool,
     allows_tf32: bool,
     /,
 ) -> None:
-    """`out`, `ids` and `weights` are contiguous. A back end's name is its token tile."""
+    """`out`, `ids` and `weights` are contiguous. `others` has the remaining fields of both ExpertWeights.
+
+    A back end's name is its token tile.
+    """
 
 
 for _tile in _TILES:

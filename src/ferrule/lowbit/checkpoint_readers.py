@@ -42,9 +42,8 @@ def _bytes(tensors: Tensors, dtype: torch.dtype, scales: Field, block: tuple[int
     """`block` may also be "tensor" or "channel"."""
     N, K = sizes_of(tensors, "weight", 2)
     how = f"by {block}" if isinstance(block, str) else f"in blocks of {list(block)}"
-    if isinstance(block, str):
-        block = (N, K) if block == "tensor" else (1, K)
-    if (grid := (cdiv(N, block[0]), cdiv(K, block[1]))) != (1, 1):
+    rows, columns = {"tensor": (N, K), "channel": (1, K)}[block] if isinstance(block, str) else block
+    if (grid := (cdiv(N, rows), cdiv(K, columns))) != (1, 1):
         scales = replace(scales, shape=grid)
     fields = Field("weight", "data", (dtype,), (N, K)), scales
     return Schema(f"{'FP8' if dtype == _E4M3 else 'int8'} {how}", ByteWeight((N, K), block), fields)
@@ -108,8 +107,8 @@ def _gptq(tensors: Tensors, config: Config) -> Schema:
 
 def _nvfp4(name: str, N: int, K: int, global_scale: Field) -> Schema:
     data = Field(name, "data", (torch.uint8,), (N, cdiv(K, 2)))
-    scales = Field("weight_scale", "scales", (_E4M3,), (N, cdiv(K, 16)))
-    return Schema("NVFP4", FP4Weight((N, K)), (data, scales, global_scale))
+    scales = Field("weight_scale", "scales", (_E4M3,), (N, cdiv(K, 16)), last_byte=0x7E)
+    return Schema("NVFP4", FP4Weight((N, K), "nvfp4"), (data, scales, global_scale))
 
 
 def _with_fp4_input_scale(schema: Schema, tensors: Tensors, name: str) -> Schema:
@@ -135,8 +134,8 @@ def _mxfp4(tensors: Tensors, config: Config) -> Schema:
     stem = names[0].removesuffix("blocks")
     *rows, count, _ = sizes_of(tensors, names[0], 3, 4)
     data = Field(names[0], "data", (torch.uint8,), (*rows, count, 16))
-    scales = Field(f"{stem}scales", "scales", _E8M0, (*rows, count))
-    return _with_bias(Schema("MXFP4", FP4Weight((*rows, 32 * count)), (data, scales)), tensors, f"{stem}bias")
+    scales = Field(f"{stem}scales", "scales", _E8M0, (*rows, count), last_byte=0xFE)
+    return _with_bias(Schema("MXFP4", FP4Weight((*rows, 32 * count), "mxfp4"), (data, scales)), tensors, f"{stem}bias")
 
 
 def _weight_shape(tensors: Tensors) -> tuple[int, int, Field]:

@@ -18,15 +18,16 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Field:
-    """One tensor of a checkpoint. `repack` gives its in-memory form, and `restore` is the exact inverse."""
+    """One tensor of a checkpoint. `repack` gives its plain order, and `restore` is the exact inverse."""
 
     name: str
-    role: str  # the name of the in-memory form among the parts
+    role: str  # its name among the weight's parts
     dtypes: tuple[torch.dtype, ...]
     shape: tuple[int, ...] | None  # None for a single value of rank 0 to 2
     repack: Convert = torch.detach
     restore: Convert = torch.detach
     values: tuple[int, ...] | range | None = None  # exactly these, or each in this range
+    last_byte: int | None = None  # for scales of one byte: those after it are NaN or negative
 
     def check(self, tensor: torch.Tensor, layer: str, prefix: str = "") -> None:
         """`layer` describes the format and the sizes."""
@@ -35,6 +36,8 @@ class Field:
         if tensor.numel() != 1 or tensor.ndim > 2 if self.shape is None else tensor.shape != self.shape:
             wanted = "one value" if self.shape is None else self.shape
             raise OperandError(f"{OWNER}: {name!r} has the shape {tuple(tensor.shape)}, but {layer} needs {wanted}.")
+        if self.last_byte and not tensor.is_meta and int(tensor.view(torch.uint8).max()) > self.last_byte:
+            raise OperandError(f"{OWNER}: {name!r} holds a NaN or a negative scale, which {layer} cannot have.")
         if self.values is None or tensor.is_meta:
             return
         if isinstance(self.values, range):

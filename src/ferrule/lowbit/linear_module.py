@@ -1,47 +1,41 @@
 """`ferrule.quant.Linear`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from ferrule.errors import ArgumentError, FerruleError, OperandError
+from ferrule.lowbit import products
 from ferrule.lowbit.activation_formats import Parts
 from ferrule.lowbit.checkpoint_readers import read_schema
-from ferrule.lowbit.checkpoint_schema import OWNER, Field, Schema, sizes_of
+from ferrule.lowbit.checkpoint_schema import OWNER, Tensors, sizes_of
+from ferrule.lowbit.joined_linear import JoinedLinear, Whole
+from ferrule.lowbit.products import Packed
 from ferrule.lowbit.round_to_nearest import QUANTIZERS
-from ferrule.lowbit.weight_formats import FP4Weight
 from ferrule.quant.checks import FLOATS, check_dtype, check_tensor, chosen
 from ferrule.torch_api.modules import load_pre_hooks
 
 # Buffers are integers of their dtype's size, since `Module.to(dtype)` converts every floating-point buffer.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The parts that repacking leaves as they are.
+_KEPT = "input_scale", "input_zero", "fp4_input_scale", "shape"
 
 
-class _Multiply(torch.autograd.Function):
-    """Saves neither the input nor a dequantized weight. The gradient passes straight through the input's rounding."""
+def _as_dtype(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undoes an exact widening. A scale of one byte is held as its bits, or is a power of two."""
+    if dtype.itemsize > 1:
+        return part.to(dtype)
+    return (part if part.itemsize == 1 else part.to(torch.float8_e8m0fnu)).view(dtype)
 
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, schema: Schema, parts: Parts) -> torch.Tensor:
-        ctx.weight, ctx.roles = schema.weight, tuple(parts)
-        ctx.save_for_backward(*parts.values())
-        rows = x.reshape(-1, x.shape[-1])
-        if not rows.shape[0]:
-            return x.new_empty((*x.shape[:-1], schema.weight.shape[0]))
-        y = schema.weight.multiply(rows, parts, bias, schema.activations)
-        # Autograd forbids in-place operators on a view that a Function returns.
-        return y.view(*x.shape[:-1], y.shape[-1]).detach()
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_x = of_bias = None
-        if ctx.needs_input_grad[0]:
-            of_x = grad @ ctx.weight.dequantize(dict(zip(ctx.roles, ctx.saved_tensors, strict=True))).to(grad.dtype)
-        if ctx.needs_input_grad[1]:
-            of_bias = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
-        return of_x, of_bias, None, None
+def _members(layers: Any) -> list["Linear"]:
+    members = list(layers) if isinstance(layers, Sequence | nn.ModuleList) else []
+    if not members or not all(isinstance(each, Linear) for each in members) or len({*members}) < len(members):
+        raise ArgumentError(f"{OWNER}: joining takes a list of distinct quant.Linear layers, not {layers!r}.")
+    return members
 
 
 class Linear(nn.Module):
@@ -54,11 +48,10 @@ class Linear(nn.Module):
         self._schema = read_schema(tensors, quantization_config)
         self.quantization_config = copy.deepcopy(dict(quantization_config))
         self.out_features, self.in_features = self._schema.weight.shape[-2:]
+        self._whole = Whole()  # of the joined layers that this one was last part of
         self._dtypes: dict[str, torch.dtype] = {}
         self.register_parameter("bias", None)
-        device = tensors[self._schema.fields[0].name].device
-        for field in self._schema.fields:
-            self._assign(field, tensors[field.name], device)
+        self._store(tensors, tensors[self._schema.fields[0].name].device, in_place=False)
 
     @classmethod
     def from_checkpoint(cls, tensors: Mapping[str, torch.Tensor], quantization_config: Mapping[str, Any]) -> Self:
@@ -79,6 +72,23 @@ class Linear(nn.Module):
             layer.bias.requires_grad_(linear.bias.requires_grad)
         return layer.train(linear.training)
 
+    @staticmethod
+    def join(layers: Sequence["Linear"]) -> JoinedLinear:
+        """One product for layers that share an input and a format. Its result has their results side by side."""
+        return JoinedLinear(_members(layers), None)
+
+    @staticmethod
+    def stack(experts: Sequence["Linear | Sequence[Linear]"]) -> JoinedLinear:
+        """A weight of experts. Each is a layer, or several to be joined, such as its gate and its up projection."""
+        each = [_members([one] if isinstance(one, Linear) else one) for one in experts]
+        if len(counts := {len(layers) for layers in each}) != 1:
+            raise ArgumentError(f"{OWNER}: a stack needs experts with equally many layers, not {sorted(counts)}.")
+        return JoinedLinear(_members([layer for layers in each for layer in layers]), len(each))
+
+    @property
+    def format(self) -> str:
+        return self._schema.format
+
     @property
     def qweight(self) -> torch.Tensor:
         """The packed weight, in its in-memory order. PEFT finds a layer's device by this name."""
@@ -86,54 +96,92 @@ class Linear(nn.Module):
 
     def forward(self, x: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
         """`offsets` is for a weight of experts, and is as for `ferrule.matmul`."""
-        parts, weight = self._parts(), self._schema.weight
-        check_tensor(OWNER, "x", x, FLOATS, least_rank=1, device=parts["data"].device)
-        if x.shape[-1] != self.in_features:
-            raise OperandError(f"{OWNER}: 'x' has the shape {tuple(x.shape)}, but in_features is {self.in_features}.")
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        if isinstance(weight, FP4Weight) and len(weight.shape) == 3:
-            if offsets is None and x.ndim < 2:
-                raise OperandError(f"{OWNER}: 'x' is a vector, but a weight of experts needs rows of tokens.")
-            return weight.multiply_experts(x, parts, self.bias, offsets)
-        if offsets is not None:
-            raise ArgumentError(f"{OWNER}: offsets are for experts, but this is {self._schema.layer}.")
-        if isinstance(weight, FP4Weight) and x.dtype != torch.float32:  # matmul has this gradient
-            return weight.multiply(x, parts, self.bias, None)
-        y: torch.Tensor = _Multiply.apply(x, self.bias, self._schema, parts)
-        return y
+        return self.multiply(x, offsets=offsets)
+
+    def multiply(
+        self, x: torch.Tensor, *, offsets: torch.Tensor | None = None, prologue: Any = None,
+        prologue_operands: Sequence[Any] = (), epilogue: Any = None, operands: Sequence[Any] = (),
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:  # fmt: skip
+        """The forward, with these keywords of `ferrule.matmul`. Quantizing the input is fused into the prologue."""
+        packed = self.packed()
+        return products.multiply(packed, x, self.bias, offsets, prologue, prologue_operands, epilogue, operands, out)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The weight, as [out_features, in_features] or a stack of those for experts."""
         check_dtype(OWNER, "dtype", dtype, FLOATS)
-        return self._schema.weight.dequantize(self._parts()).to(dtype)
+        return self.packed().dequantize(dtype)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, {self._schema.format}"
+        return f"{sizes}, bias={self.bias is not None}, {self.format}"
 
-    def _parts(self) -> dict[str, torch.Tensor]:
+    def packed(self) -> Packed:
         parts = {}
         for role, dtype in self._dtypes.items():
-            if (bits := getattr(self, f"_{role}")).dtype != _BITS[dtype.itemsize]:
+            if (bits := self._buffers[f"_{role}"]) is None or bits.dtype != _BITS[dtype.itemsize]:
                 raise OperandError(f"{OWNER}: the packed weight was converted, as by Module.type(). Use .to(dtype).")
-            parts[role] = bits.view(dtype)
-        return parts
+            parts[role] = bits if bits.dtype == dtype else bits.view(dtype)
+        return Packed(self._schema.weight.shape, self._layout, self._schema.activations, parts)
 
-    def _assign(self, field: Field, tensor: torch.Tensor, device: torch.device) -> None:
-        """Stores a copy, so that a later `load_state_dict` never writes to the caller's tensor."""
-        part = field.repack(tensor.detach()).to(device, memory_format=torch.contiguous_format, copy=True)
-        if field.role == "bias":
-            self.bias = nn.Parameter(part, requires_grad=self.bias is not None and self.bias.requires_grad)
-        else:
-            self._dtypes[field.role] = part.dtype
-            self.register_buffer(f"_{field.role}", part.view(_BITS[part.dtype.itemsize]), persistent=False)
+    def become_part_of(self, whole: Whole, slices: Parts) -> None:
+        """Replaces parts by equal slices of the joined tensors."""
+        self._whole.clear()
+        self._whole = whole
+        for role, part in slices.items():
+            if part.data_ptr() != self.get_buffer(f"_{role}").data_ptr():
+                self._hold(role, part)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        parts = self._parts()
+    def _hold(self, role: str, part: torch.Tensor) -> None:
+        self._dtypes[role] = part.dtype
+        self.register_buffer(f"_{role}", part.view(_BITS[part.dtype.itemsize]), persistent=False)
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self._whole.clear()
+        return super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+
+    def _store(self, tensors: Tensors, device: torch.device, *, in_place: bool) -> None:
+        """Repacks a whole checkpoint into copies. Writing them in place lets CUDA graphs and joined layers follow."""
+        weight = self._schema.weight
+        plain = {field.role: field.repack(tensors[field.name].detach().to(device)) for field in self._schema.fields}
+        if (bias := plain.pop("bias", None)) is not None:
+            if in_place and self.bias is not None:
+                self.bias.detach().copy_(bias)
+            else:
+                self.bias = nn.Parameter(bias.clone(), requires_grad=self.bias is not None and self.bias.requires_grad)
+        self._plain_types = {role: (each.dtype, each.shape) for role, each in plain.items()}
+        self._layout: Any = weight.quantization(plain) or weight
+        parts = plain
+        if self._layout is not weight:
+            parts = {role: plain[role] for role in _KEPT if role in plain} | dict(weight.repack(plain, self._layout))
+        held = self.packed().parts if in_place else {}
+        for role in self._dtypes.keys() - parts.keys():
+            del self._dtypes[role], self._buffers[f"_{role}"]
+        given = {each.untyped_storage().data_ptr() for each in tensors.values()}
+        for role, part in parts.items():
+            if role in held and (held[role].dtype, held[role].shape) == (part.dtype, part.shape):
+                held[role].copy_(part)
+            else:
+                is_own = part.is_contiguous() and part.untyped_storage().data_ptr() not in given
+                self._hold(role, part if is_own else part.clone(memory_format=torch.contiguous_format))
+        self._whole.clear()
+
+    def _checkpoint(self) -> dict[str, torch.Tensor]:
+        """Its tensors by their last names, but for the bias."""
+        weight, parts = self._schema.weight, self.packed().parts
+        plain = parts if self._layout is weight else {**parts, **weight.restore(parts, self._layout)}
+        tensors = {}
         for field in self._schema.fields:
             if field.role != "bias":
-                destination[prefix + field.name] = field.restore(parts[field.role]).contiguous()
+                dtype, shape = self._plain_types[field.role]
+                tensors[field.name] = field.restore(_as_dtype(plain[field.role], dtype).reshape(shape)).contiguous()
+        return tensors
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        tensors = self._checkpoint()
+        for field in self._schema.fields:
+            if field.role != "bias":
+                destination[prefix + field.name] = tensors[field.name]
             elif self.bias is not None:
                 destination[prefix + field.name] = self.bias if keep_vars else self.bias.detach()
 
@@ -159,13 +207,8 @@ class Linear(nn.Module):
         except FerruleError as error:
             error_msgs.append(str(error))
             return
-        parts = self._parts()
-        for field, tensor in given:
-            held = self.bias if field.role == "bias" else parts[field.role]
-            assert held is not None
-            if local_metadata.get("assign_to_params_buffers"):
-                self._assign(field, tensor, tensor.device)
-            elif field.role == "bias" or (held.dtype == tensor.dtype and (field.shape or held.shape == tensor.shape)):
-                held.detach().copy_(field.repack(tensor.detach()))  # in place, so that CUDA graphs follow
-            else:
-                self._assign(field, tensor, held.device)
+        if given:
+            tensors = {} if len(given) == len(fields) else self.state_dict()
+            assigns = bool(local_metadata.get("assign_to_params_buffers"))
+            device = given[0][1].device if assigns else self.qweight.device
+            self._store(tensors | {field.name: tensor for field, tensor in given}, device, in_place=not assigns)

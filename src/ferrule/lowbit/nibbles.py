@@ -3,6 +3,9 @@
 import torch
 from torch.nn.functional import pad
 
+# Rows that are unpacked at a time, which bounds the temporaries.
+_PANEL = 1024
+
 
 def unpack(words: torch.Tensor) -> torch.Tensor:
     """A uint8 for each nibble."""
@@ -33,8 +36,14 @@ def to_awq_order(words: torch.Tensor) -> torch.Tensor:
 
 def from_awq_weight(qweight: torch.Tensor) -> torch.Tensor:
     """[K, N / 8] in AWQ's order becomes [N, K / 8] in plain order."""
-    return pack(unpack(from_awq_order(qweight)).T)
+    return torch.cat([pack(unpack(from_awq_order(part)).T) for part in qweight.split(_PANEL // 8, 1)])
 
 
 def to_awq_weight(data: torch.Tensor, in_features: int) -> torch.Tensor:
     return to_awq_order(pack(unpack(data)[:, :in_features].T))
+
+
+def permute(words: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """Nibble i of each row becomes what nibble `order[i]` was. Those past the end of `order` stay."""
+    order = torch.cat([order, torch.arange(len(order), 8 * words.shape[1], device=order.device)])
+    return torch.cat([pack(unpack(rows).index_select(1, order)) for rows in words.split(_PANEL)])

@@ -1,6 +1,7 @@
 """Quantizing to FP8, with one scale for a tensor or for each row."""
 
 import torch
+import triton
 import triton.language as tl
 
 from ferrule.codegen.dtypes import short_name
@@ -19,7 +20,15 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 _OWNER = "fp8_quantize"
 _TILE = 4096
 # A row up to this long stays in registers while its scale is computed, and so is read once.
-_LONGEST_HELD_ROW = 32768
+LONGEST_HELD_ROW = 32768
+
+
+@triton.jit
+def divide(x: tl.tensor, scale: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """x / scale, correctly rounded in two instructions for each element, and clamped to twice the limit."""
+    prescale, _ = prescaling(scale)
+    reach = 2.0 * limit * (scale * prescale)
+    return times(tl.clamp(x * prescale, -reach, reach, tl.PropagateNan.ALL), ratio(1.0, scale * prescale))
 
 
 @jit(do_not_specialize=["rows"])
@@ -54,11 +63,9 @@ def quantize_fp8(
         tl.store(scales + row, scale, row < rows)
     else:
         scale = tl.load(scales + row * scale_stride, row < rows, 1.0)
-    prescale, _ = prescaling(scale)
-    reach, factor = 2.0 * limit * (scale * prescale), ratio(1.0, scale * prescale)
     for index in tl.static_range(PIECES):
         at = first + index * WIDTH
-        values = times(tl.clamp(pieces[index].to(tl.float32) * prescale, -reach, reach, tl.PropagateNan.ALL), factor)
+        values = divide(pieces[index].to(tl.float32), scale, limit)
         codes = to_e4m3(values, IN_HARDWARE) if FORMAT == "float8_e4m3fn" else float_to_fp8(values, FORMAT, True)
         tl.store(data + row * length + at, codes, (row < rows) & (at < length))
 
@@ -86,7 +93,7 @@ def _launch(
 
 
 def _find_and_quantize(data: torch.Tensor, scales: torch.Tensor, x: torch.Tensor) -> None:
-    if scales.ndim and 0 < x.shape[-1] <= _LONGEST_HELD_ROW:
+    if scales.ndim and 0 < x.shape[-1] <= LONGEST_HELD_ROW:
         _launch(data.view(torch.uint8), scales, None, x, data.dtype)
     else:
         find_fp8_scales(scales, x, torch.finfo(data.dtype).max)

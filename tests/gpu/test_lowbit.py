@@ -1,0 +1,90 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ferrule
+from ferrule import ops, quant
+from tests.lowbit.cases import experts_of, layer_of, swiglu
+from tests.lowbit.checkpoints import MAKERS, assert_same_bits, error
+
+TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-4}
+
+
+@pytest.fixture(autouse=True)
+def seeded(one_config):
+    torch.manual_seed(0)
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def assert_close(found, wanted, share=1):
+    """Of each row, so that one wrong tile shows."""
+    errors = (found.double() - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+    assert errors.max() < share * TOLERANCES[found.dtype]
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_every_format_at_sizes_that_fill_no_tile(name):
+    layer, expected = layer_of(name, 328, 1184, "cuda")
+    for M, dtype in ((3, torch.float16), (5, torch.bfloat16), (301, torch.bfloat16)):
+        assert_close(layer(x := random(M, 1184, dtype=dtype)), expected(x), 4 if "8" in layer.format[:4] else 1)
+    weight = expected(torch.eye(1184, device="cuda"), False) - layer.bias
+    torch.testing.assert_close(layer.dequantize(), weight.T.float(), rtol=1e-6, atol=1e-9)
+    [grad] = torch.autograd.grad(layer(x.requires_grad_()), x, dy := random(301, 328))
+    assert_close(grad, dy.double() @ weight.T)
+
+
+@pytest.mark.parametrize("name", ["block_fp8", "fp8_channel", "awq_128", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("M", [16, 29, 64, 100, 1100])
+def test_persistent_programs_take_several_tiles_and_repeat_their_bits(name, M):
+    layer, expected = layer_of(name, 36864 if M < 1000 else 8192, 640, "cuda")
+    first = layer(x := random(M, 640))
+    assert_close(first, expected(x))
+    assert all(torch.equal(layer(x), first) for _ in range(5))
+
+
+@pytest.mark.parametrize("name", ["block_ue8m0", "fp8_channel", "int8_channel", "gptq_desc_act", "modelopt"])
+@pytest.mark.parametrize("M", [2, 150])
+def test_a_norm_or_a_gate_comes_before_and_an_epilogue_after(name, M):
+    layer, expected = layer_of(name, 512, 4096, "cuda")
+    x, up, gain, residual = random(M, 4096), random(M, 4096), random(4096), random(M, 512)
+    normed = F.rms_norm(x.double(), (4096,), gain.double(), 1e-6).bfloat16()
+    assert_close(layer.multiply(x, prologue=ops.rms_norm, prologue_operands=(gain, 1e-6)), expected(normed), 2)
+    wanted = expected((F.silu(x.double()) * up).bfloat16()) + residual
+    layer.multiply(x, prologue=swiglu, prologue_operands=(up,), epilogue=ops.add, operands=(residual,), out=residual)
+    assert_close(residual, wanted, 2)
+    assert_close(layer.multiply(x, epilogue=swiglu, operands=(residual,)), F.silu(expected(x)) * residual, 3)
+
+
+@pytest.mark.parametrize("name", ["block_fp8", "awq_128", "nvfp4"])
+def test_joined_layers_move_and_load_under_a_graph(name):
+    layers, x = [layer_of(name, N, 2048)[0] for N in (512, 128)], random(7, 2048)
+    joined, (other, expected) = quant.Linear.join(layers).cuda(), layer_of(name, 128, 2048, "cuda")
+    joined(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = joined(x)
+    layers[1].load_state_dict(other.state_dict())
+    graph.replay()
+    assert_close(y[:, 512:], expected(x))
+    assert_same_bits(layers[1].state_dict(), other.state_dict())
+
+
+@pytest.mark.parametrize("name", ["block_fp8", "fp8_channel", "int8_channel", "awq_128", "modelopt", "mxfp4"])
+def test_moe_and_the_grouped_product_take_low_bit_experts(name):
+    gate_up, down, expected = experts_of(name, 4, 288, 128, "cuda")
+    for tokens in (1, 150):
+        x, weights = random(tokens, 288), torch.rand(tokens, 2, device="cuda")
+        ids = torch.rand(tokens, 4, device="cuda").argsort()[:, :2]
+        assert error(ferrule.moe(x, gate_up, down, ids, weights), expected(x, ids, weights)) < 3e-2
+    x, offsets = random(150, 128), torch.tensor([10, 10, 100, 150], device="cuda")
+    parts = [layer(rows) for layer, rows in zip(down.layers, x.tensor_split(offsets[:-1].tolist()), strict=True)]
+    assert error(down(x, offsets), torch.cat(parts)) < 6e-3
+
+
+@pytest.mark.parametrize("name", ["block_fp8", "awq_128"])
+def test_a_row_does_not_depend_on_its_batch_when_asked(name):
+    layer, x = layer_of(name, 256, 4096, "cuda")[0], random(200, 4096)
+    with ferrule.settings(batch_invariant=True):
+        assert torch.equal(layer(x[:1]), layer(x)[:1])
