@@ -23,6 +23,7 @@ SUITES = (
     "attention",
     "serving",
     "matmul",
+    "lowbit",
     "export",
     "cpu",
     "dispatch",
