@@ -88,6 +88,15 @@ def test_new_sizes_need_no_python(monkeypatch):
         batches[2].require(*batches[2].attend(backend="triton"))
 
 
+def test_new_sizes_need_no_python_without_an_lse(monkeypatch):
+    batches = [Tabled(Case("decode", ((1, 9),) * requests, (2, 1))) for requests in (2, 3, 4)]
+    with ferrule.settings(verify=True):
+        expected = attention.paged(*batches[2].tensors, backend="torch")
+        attention.paged(*batches[0].tensors, backend="triton"), attention.paged(*batches[1].tensors, backend="triton")
+        monkeypatch.setattr(block_table_op, "check", None)
+        torch.testing.assert_close(attention.paged(*batches[2].tensors, backend="triton"), expected, atol=5e-3, rtol=0)
+
+
 def test_it_compiles_as_one_graph_with_all_its_operands():
     batch, biases = Tabled(Case("decode", ((1, 9), (1, 3)), sinks=True)), torch.linspace(-1, 1, 9)
 

@@ -182,8 +182,10 @@ class Definition(PlanCache, Generic[_Call]):
         return plan
 
     def _record(self, values: tuple[Any, ...]) -> native.Plan:
-        with (recording := Recording(values)).activated():
-            call = self.infer(recording.values)
+        # The extension gives a program an address for every operand, even for an output that `bind` has dropped.
+        dropped = [None] * (len(self.operand_names) - len(values))
+        with (recording := Recording((*values, *dropped))).activated():
+            call = self.infer(recording.values[: len(values)])
             writes.check_outputs(call)  # for the condition that no output needs resizing
             plan = self._checked_plan(call, self.layouts(call), self.shrinks[0])
             return plan.assemble(recording.program, (OutOfResources, CompilationError))
