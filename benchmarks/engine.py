@@ -7,7 +7,9 @@ import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -16,6 +18,7 @@ from benchmarks.peers import flashinfer
 from benchmarks.session import Session
 
 # Qwen3-0.6B, and the engine's own offline benchmark. The cache has room for all requests, whatever the GPU.
+# The trtllm back end would replace larger pages with these, and keep their number.
 MODEL = {
     "num_hidden_layers": 28,
     "hidden_size": 1024,
@@ -25,7 +28,7 @@ MODEL = {
     "head_dim": 128,
     "vocab_size": 151936,
 }
-OPTIONS = {"max_extend_tokens": 16384, "cuda_graph_max_bs": 256, "page_size": 256, "num_page_override": 1280}
+OPTIONS = {"max_extend_tokens": 16384, "cuda_graph_max_bs": 256, "page_size": 64, "num_page_override": 5120}
 REQUESTS, LENGTHS = 256, range(100, 1025)
 DEADLINE_S = 900
 # The library, and the engine's attention back end.
@@ -57,6 +60,21 @@ def _hide_flashinfers_binaries() -> None:
     engine.create_model = hide_and_create
 
 
+@contextlib.contextmanager
+def _own_builds() -> Iterator[list[float]]:
+    """The seconds for which the engine compiles each of its own kernels, whichever library it runs on."""
+    from tvm_ffi import cpp
+
+    def timed(build: Callable, *args: object, **options: object) -> object:
+        start, module = time.perf_counter(), build(*args, **options)
+        seconds.append(time.perf_counter() - start)
+        return module
+
+    seconds: list[float] = []
+    with mock.patch.multiple(cpp, **{name: partial(timed, getattr(cpp, name)) for name in ("load", "load_inline")}):
+        yield seconds
+
+
 def trial(contender: str, folder: str, kind: str) -> Callable[[], dict]:
     """A start ends with the first answer. If it is "cold", FlashInfer has compiled nothing; ferrule never has."""
     library, backend = CONTENDERS[contender]
@@ -66,9 +84,10 @@ def trial(contender: str, folder: str, kind: str) -> Callable[[], dict]:
 
     def measure() -> dict:
         start = time.perf_counter()
-        llm = engine_cases.start(library, folder, attention_backend=backend, **OPTIONS)
-        _generate(llm, 0, [4])
-        found = {"start": time.perf_counter() - start, "logits": engine_cases.probe(llm)}
+        with _own_builds() as builds:
+            llm = engine_cases.start(library, folder, attention_backend=backend, **OPTIONS)
+            _generate(llm, 0, [4])
+        found = {"start": time.perf_counter() - start - sum(builds), "logits": engine_cases.probe(llm)}
         if kind == "throughput":
             _generate(llm, 1, [2 + request // 8 for request in range(REQUESTS)])  # batches of every size
             counts = random.Random(2).choices(LENGTHS, k=REQUESTS)
@@ -122,7 +141,7 @@ def _throughput(session: Session) -> None:
 
 
 def _cold_start(session: Session) -> None:
-    """The engine compiles three small kernels of its own. Unless an earlier run has, ferrule is charged for them."""
+    """The engine compiles three small kernels of its own, for which neither library is charged."""
     found = _run(session, "cold", ("ferrule",))
     session.row("mini-sglang, cold start", "s", found["ferrule"]["start"], peers=_peers(found, "start"))
 
