@@ -213,6 +213,24 @@ def test_after_a_capture_page_ids_are_checked_by_an_assertion():
     torch.testing.assert_close(wrapper.run(q := noise(2, 4, 16), (K, V)), attended(q, [1, 1])[0])
 
 
+def test_an_engines_batches_meet_no_tuning_and_no_new_binary():
+    """Prompts of any length, and a graph that is captured on requests of one key."""
+    cache, options = (torch.empty(4096, 1, 2, 64).half(),) * 2, {"backend": "fa2"}
+    workspace, buffers = torch.empty(1 << 24, dtype=torch.uint8), [torch.zeros(size).int() for size in (2, 4096, 1)]
+    prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, **options)
+    decode = ferrule.attention.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", True, False, *buffers, **options)
+    with collecting("sm_90") as launches:
+        for queries, keys in ((1, 1), (3, 300), (20, 4000), (4000, 4000)):
+            prefill.plan(ints(0, queries), ints(0, keys), torch.arange(keys), ints(1), 4, 2, 64, 1, causal=True)
+            prefill.run(torch.empty(queries, 4, 64).half(), cache)
+        decode.plan(ints(0, 1), ints(0), ints(1), 4, 2, 64, 1)
+        decode.run(torch.empty(1, 4, 64).half(), cache)
+    attends = [launch for launch in launches if "ROWS" in launch.arguments]
+    assert [launch.named("ROWS") for launch in attends] == [128] * 4 + [16]
+    assert all(launch.named("load") < 0 for launch in attends)
+    assert {launch.named("PARTS") for launch in launches if "PARTS" in launch.arguments} == {32}
+
+
 def test_the_options_of_forward_replace_the_plans():
     wrapper, q = flashinfer.BatchPrefillWithPagedKVCacheWrapper(WORKSPACE), noise(5, 4, 16)
     wrapper.begin_forward(ints(0, 3, 5), *PAGING, 4, 2, 16, 4, sm_scale=2.0, window_left=1, q_data_type=torch.float32)

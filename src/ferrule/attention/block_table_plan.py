@@ -90,19 +90,6 @@ def _frame(
     return frame, Paging(*batch, problem.kv_heads / machine.width, shortest, extras, frame.merges_at, merges), tiles
 
 
-def _is_crowded(problem: Problem, requests: Any, machine: schedule.Machine, device: properties.Properties) -> bool:
-    """Whether requests of equal length need a fourth program on each processor, or else a second wave.
-
-    With heads of 128 in 16 bits, Hopper's shared memory holds three programs of three stages, or four of two.
-    """
-    key_bytes = (problem.head_dim + problem.value_dim) * problem.kv_dtype.itemsize
-    if not device.matches("sm_90") or key_bytes != 512 or machine.rows != kernel_configs.LEAST_ROWS:
-        return False
-    unsplit, processors = requests * problem.kv_heads, device.multiprocessors or 0
-    programs = unsplit * cdiv(machine.width, unsplit)
-    return bool((programs > 3 * processors) & (programs <= 4 * processors))
-
-
 def _write_constants(words: np.ndarray, table: torch.Tensor, start: int) -> None:
     table[start : start + len(words)] = upload_words(words, table.device)
 
@@ -126,7 +113,7 @@ def _add_pass(
     is_small = requests.q_indptr is None and machine.rows <= _MOST_UNSCHEDULED_ROWS and not current().batch_invariant
     if is_small and tiles == requests.count:
         request_block = next((size for size in _REQUEST_BLOCKS if requests.count <= size), 0)
-    if request_block and _is_crowded(problem, requests.count, machine, device):
+    if request_block and kernel_configs.is_crowded(problem, requests.count, machine, device):
         # The kernel for the smaller block takes too many registers for a fourth program.
         frame, request_block = frame._replace(load=kernel_configs.CROWDED), _REQUEST_BLOCKS[-1]
     if not request_block:

@@ -63,7 +63,7 @@ class GraphState:
             merges=min(tiles, extra, slots // 2),
             slots=slots,
             pages=pages,
-            many_parts=tight.load < 0 or tight.many_parts or extra > 8 * tiles,
+            many_parts=tight.many_parts or extra > 8 * tiles,
         ), rows // problem.group
 
     def frame_for(self, request: Request, backend: str, room: float) -> tuple[Frame, int]:

@@ -12,6 +12,7 @@ from ferrule.attention.schedule import Machine
 from ferrule.hardware import properties
 from ferrule.kernel.decorators import autotune
 from ferrule.triton_api import Config
+from ferrule.triton_api.host_math import cdiv
 
 UNTUNED = -1  # as the kernel's `load`: the config must not depend on timing
 CROWDED = -2  # likewise, and with two stages, so that more programs fit a processor
@@ -36,6 +37,19 @@ def machine_for(backend: str, problem: Problem, rows: int, device: properties.Pr
     while tile > LEAST_ROWS and least_shortage(problem, tile, device):
         tile //= 2
     return Machine(tile, processors * (1 if problem.is_latent else 2), in_waves=False)
+
+
+def is_crowded(problem: Problem, requests: Any, machine: Machine, device: properties.Properties) -> bool:
+    """Whether requests of equal length need a fourth program on each processor, or else a second wave.
+
+    With heads of 128 in 16 bits, Hopper's shared memory holds three programs of three stages, or four of two.
+    """
+    key_bytes = (problem.head_dim + problem.value_dim) * problem.kv_dtype.itemsize
+    if not device.matches("sm_90") or key_bytes != 512 or machine.rows != LEAST_ROWS:
+        return False
+    unsplit, processors = requests * problem.kv_heads, device.multiprocessors or 0
+    programs = unsplit * cdiv(machine.width, unsplit)
+    return bool((programs > 3 * processors) & (programs <= 4 * processors))
 
 
 def _config(keys: int, warps: int, stages: int, *, ahead: bool = True, registers: int | None = None) -> Config:

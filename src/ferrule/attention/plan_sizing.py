@@ -42,15 +42,21 @@ def _backend_and_machine(
     return name, kernel_configs.machine_for(name, problem, rows, found), current()
 
 
-def lay_out(request: Request, backend: str, device: torch.device, room: float, graphs: bool) -> tuple[Frame, Schedule]:
-    """The tightest frame for a batch, with at most `room` bytes of workspace if the split is free."""
+def lay_out(
+    request: Request, backend: str, device: torch.device, room: float, graphs: bool, one_binary: bool = False
+) -> tuple[Frame, Schedule]:
+    """The tightest frame for a batch, with at most `room` bytes of workspace if the split is free.
+
+    With `one_binary`, the tile and the config do not follow the batch. Graphs are not tuned either: an engine captures
+    requests of one key, whose best config would be slow for the real ones that are replayed.
+    """
     problem, batch, split, steady_rows = request
     settings, group = current(), problem.group
     invariant = settings.batch_invariant
     most_queries, weighted_queries, weights = _planning.measure(batch.query_starts, batch.key_counts)
     # The mean rows of a request, weighted by keys so that a long prompt outweighs decoding steps.
     typical = weighted_queries * group // (weights or 1) or steady_rows or 1
-    if invariant:  # Nothing that decides a row's arithmetic may depend on the other requests.
+    if invariant or one_binary:  # For invariance, nothing that decides a row's arithmetic may depend on other requests.
         typical = steady_rows or NEVER
     rows = min(1 << (typical - 1).bit_length(), 128)
     name, machine, _ = _backend_and_machine(problem, rows, backend, device, graphs, id(settings))
@@ -58,10 +64,17 @@ def lay_out(request: Request, backend: str, device: torch.device, room: float, g
     if name == "torch" or (invariant and split is None):
         split = max(512, 32 * min(machine.rows, steady_rows)) if steady_rows and name != "torch" else NEVER
     schedule = make_schedule(problem, batch, machine, tile_rows, split, room / slot_bytes(problem, tile_rows))
-    programs, short = schedule.work_items * problem.kv_heads, schedule.longest <= 256
-    load = kernel_configs.UNTUNED if invariant else 0 if short else 1 if programs <= 1.5 * machine.width else 2
+    if invariant or ((graphs or one_binary) and name != "torch"):
+        load = kernel_configs.UNTUNED
+        if graphs and steady_rows and len(batch.key_counts) and not invariant:
+            is_crowded = kernel_configs.is_crowded(problem, len(batch.key_counts), machine, properties.device(device))
+            load = kernel_configs.CROWDED if is_crowded else load
+    else:
+        load = (
+            0 if schedule.longest <= 256 else 1 if schedule.work_items * problem.kv_heads <= 1.5 * machine.width else 2
+        )
     sizes = schedule.work_items, schedule.merges, schedule.slots, len(batch.item_starts), batch.page_ids.shape[0]
-    many_parts = invariant or schedule.most_parts > 8
+    many_parts = invariant or one_binary or schedule.most_parts > 8
     return Frame(name, machine, tile_rows, split, *sizes, load, many_parts), schedule
 
 

@@ -58,6 +58,7 @@ def _require_window(problem: Problem, window_left: Any) -> None:
 
 class Wrapper:
     run: Callable[..., Any]
+    _one_binary = False  # see `lay_out`
 
     def __init__(
         self, workspace: Any, kv_layout: Any, backend: Any, buffers: dict[str, tuple[str, Any]] | None
@@ -126,7 +127,7 @@ class Wrapper:
         if self._graphs:
             frame, _ = self._graphs.frame_for(request, self._backend, math.inf)
         else:
-            frame, _ = lay_out(request, self._backend, self.device, math.inf, graphs=False)
+            frame, _ = lay_out(request, self._backend, self.device, math.inf, False, self._one_binary)
         return workspace_bytes(request.problem, frame), 0
 
     def _adopt(self, reading: Reading) -> None:
@@ -135,7 +136,7 @@ class Wrapper:
         if self._graphs:
             request, frame, table = self._graphs.adopt(request, self._backend, room, copied)
         else:
-            frame, schedule = lay_out(request, self._backend, self.device, room, graphs=False)
+            frame, schedule = lay_out(request, self._backend, self.device, room, False, self._one_binary)
             if (needed := workspace_bytes(request.problem, frame)) > room:
                 raise ArgumentError(
                     f"With a fixed or batch-invariant split, this plan needs {needed} bytes of float_workspace_buffer, "

@@ -55,6 +55,7 @@ class EngineFacing(Wrapper):
     """Goes before one of ferrule's wrappers among the bases."""
 
     plan: Callable[..., None]
+    _one_binary = True  # A compile or a tuning for a new class of batch would hold up an engine's requests for seconds.
     _forward_order: str  # the names of `forward`'s positional arguments
     _planning: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # the latest plan's arguments
     _int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")  # Engines share it. ferrule needs none.
