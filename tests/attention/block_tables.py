@@ -109,6 +109,16 @@ def replaying(kind, backend, device, capture, grow=1, dims=16):
         assert not out[len(batch.q) :].any() and (lse[len(batch.q) :] == -math.inf).all()
 
 
+def with_tensor_scales(case, backend, device="cpu"):
+    """The second call repeats the first one's launches, and must see the new values."""
+    batch, scales = Tabled(case.but(sm_scale=0.2), device), torch.ones(2, device=device)
+    batch.attend(backend=backend, sm_scale=scales[0], v_scale=scales[1:])
+    scales.copy_(torch.tensor([0.2, 4.0]))
+    out, lse = batch.attend(backend=backend, sm_scale=scales[0], v_scale=scales[1:])
+    batch.require(out / 4, lse)
+    batch.require(*batch.attend(backend=backend, sm_scale=0.025, q_scale=2.0, k_scale=scales[1]))
+
+
 def decoding_fp8(kv_dtype, backend, device="cpu"):
     """Queries far outside float16's range, and then values at an odd address, which must change no bit."""
     for size in (2.0**-40, 2.0**40):

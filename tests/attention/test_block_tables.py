@@ -59,6 +59,11 @@ def test_decoding_from_an_fp8_cache(kv_dtype):
     block_tables.decoding_fp8(kv_dtype, "triton")
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_scales_may_be_tensors(backend):
+    block_tables.with_tensor_scales(Case("decode", ((1, 9), (1, 3)), (2, 1)), backend)
+
+
 def test_a_state_with_sinks_merges_with_one_without():
     batch = Tabled(Case("decode", ((1, 12), (1, 3)), sinks=True))
     q, k, v, table, kv_lens, _ = batch.tensors
@@ -168,7 +173,8 @@ GOOD |= {"block_table": torch.tensor([[4, 0], [1, -1]]), "kv_lens": torch.tensor
         ({"kv_lens": GOOD["kv_lens"].to("meta")}, "kv_lens must be on cpu"),
         ({"q_indptr": indptr([2])}, r"q_indptr must have the shape \[3\]"),
         ({"sinks": torch.zeros(2)}, r"sinks must have the shape \[4\]"),
-        ({"k_scale": torch.ones(())}, "k_scale must be one positive number"),
+        ({"k_scale": torch.ones(2)}, "k_scale must be a number or one float32"),
+        ({"v_scale": torch.ones(1, device="meta")}, "v_scale must be on cpu"),
         ({"sm_scale": -1.0}, "sm_scale must be one positive number"),
         ({"logits_soft_cap": torch.ones(())}, "logits_soft_cap cannot be a tensor"),
         ({"out": CACHE.view(-1)[:64].view(2, 4, 8)}, "'out'.*'k_cache'"),

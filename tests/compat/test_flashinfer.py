@@ -236,9 +236,53 @@ def test_the_options_of_forward_replace_the_plans():
     wrapper.begin_forward(ints(0, 3, 5), *PAGING, 4, 2, 16, 4, sm_scale=2.0, window_left=1, q_data_type=torch.float32)
     found = wrapper.forward_return_lse(q, (K, V), causal=True, sm_scale=0.5, logits_soft_cap=0.0, k_scale=3.0)
     torch.testing.assert_close(found, attended(q, [3, 2], 1.5, causal=True))
-    with mock.patch.object(wrapper, "plan") as plan:
+    with mock.patch.object(type(wrapper), "plan") as plan:
         torch.testing.assert_close(wrapper.forward(q, (K, V), causal=True), attended(q, [3, 2], causal=True)[0])
     assert wrapper._causal and not plan.called
+
+
+def plan_by_the_module(wrapper, *args):
+    """As SGLang does before a replay, once it has filled the buffers."""
+    workspaces = wrapper._float_workspace_buffer, wrapper._int_workspace_buffer
+    wrapper._cached_module.plan(*workspaces, wrapper._pin_memory_int_workspace_buffer, *args)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_prefill_graph_follows_its_module_and_keeps_the_options_of_forward(masked):
+    buffers = [torch.zeros(size).int() for size in (3, 3, 8, 2)] + [torch.zeros(9).byte(), torch.zeros(3).int()]
+    wrapper, q = (
+        flashinfer.BatchPrefillWithPagedKVCacheWrapper(WORKSPACE, "NHD", True, *buffers, "fa2"),
+        noise(5, 4, 16),
+    )
+    assert wrapper._cached_module is None and wrapper._backend == "fa2"
+    options = {"custom_mask": torch.ones(5, dtype=torch.bool) if masked else None, "q_data_type": torch.float32}
+    wrapper.begin_forward(ints(0, 1, 5), ints(0, 1, 2), ints(1, 1), ints(1, 1), 4, 2, 16, 4, **options)
+    with ferrule.settings(mode="deterministic"):
+        wrapper.forward(q, (K, V), causal=not masked, logits_soft_cap=3.0)
+        wrapper._graphs.captured_queries, wrapper._graphs.captured_cache = len(q), len(K)
+        wrapper._window_left, wrapper._paged_kv_indices_buf[:3] = -1, PAGING[1]
+        causal = [torch.ones(rows, keys).tril(keys - rows).flatten() for rows, keys in ((3, 7), (2, 3))]
+        wrapper._custom_mask_buf[:4] = flashinfer.segment_packbits(torch.cat(causal), ints(0, 21, 27), "little")[0]
+        plan_by_the_module(
+            wrapper, ints(0, 3, 5), PAGING[0], LENGTHS, 5, 2, 4, 2, 4, True, 16, 16, False, -1, -1, False, 0
+        )
+        torch.testing.assert_close(wrapper.run(q, (K, V)), attended(q, [3, 2], causal=True, cap=3.0)[0])
+    with pytest.raises(FerruleError, match="has been captured"):
+        wrapper.forward(q, (K, V), window_left=2)
+    with pytest.raises(FerruleError, match="_window_left cannot be set to 2"):
+        wrapper._window_left = 2
+
+
+def test_an_mla_graph_follows_its_module():
+    buffers, q, cache = [torch.zeros(size).int() for size in (3, 3, 8, 2)], noise(2, 4, 32), K.flatten(2)
+    wrapper = flashinfer.BatchMLAPagedAttentionWrapper(WORKSPACE, True, *buffers)
+    wrapper.plan(ints(0, 1, 2), ints(0, 1, 2), ints(1, 1), ints(1, 1), 4, 16, 16, 4, False, 0.5, q.dtype, q.dtype)
+    wrapper.plan, wrapper._causal, wrapper._sm_scale, wrapper._kv_indices_buf[:3] = None, False, 0.5, PAGING[1]
+    wrapper._graphs.captured_cache = len(cache)
+    plan_by_the_module(wrapper, ints(0, 1, 2), ints(0, 2, 3, 0), LENGTHS, 4, 16, False)
+    keys = cache[[2, 0]].flatten(0, 1)[:7], cache[3, :3]
+    right = torch.stack([(0.5 * x @ k.T).softmax(1) @ k[:, :16] for x, k in zip(q, keys, strict=True)])
+    torch.testing.assert_close(wrapper.run(query=q, kv_cache=cache), right)
 
 
 def test_options_by_position_have_flashinfers_order():
@@ -281,6 +325,8 @@ def test_trtllms_decode(queries):
     batch = WORKSPACE, TABLE, LENGTHS, 7
     out, lse = attended(q, [queries] * 2, 0.5, causal=True, window=3, sinks=sinks)
     found = decode(q, cache, *batch, 0.5, 2.0, 3, sinks=sinks, return_lse=True, backend="auto", o_sf_scale=None)
+    torch.testing.assert_close(found, (2 * out, lse))
+    found = decode(q, cache, *batch, torch.tensor(0.5), torch.tensor([2.0]), 3, sinks=sinks, return_lse=True)
     torch.testing.assert_close(found, (2 * out, lse))
     torch.testing.assert_close(decode(q, cache[:, :1], *batch), attended(q, [queries] * 2, 1.0, K, causal=True)[0])
     with pytest.raises(NotImplementedError, match="does not support mask"):

@@ -139,3 +139,8 @@ def test_a_plan_with_many_page_ids(place, keys):
     with pytest.raises(ferrule.FerruleError, match=r"indices\[20000\] is -1"):
         batch.plan(wrapper)
     batch.require(*batch.run(wrapper))
+
+
+@pytest.mark.parametrize("case", [DECODE, MIXED], ids=["decode", "mixed"])
+def test_scales_may_be_tensors(case):
+    block_tables.with_tensor_scales(case, "auto", "cuda")

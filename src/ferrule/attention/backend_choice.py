@@ -13,13 +13,13 @@ from ferrule.errors import summarize
 from ferrule.hardware.properties import Properties
 
 # FlashInfer's names for its corresponding back ends.
-_ALIASES = {"fa2": "triton", "fa3": "hopper"}
+ALIASES = {"fa2": "triton", "fa3": "hopper"}
 _HOPPER_DIMS = ((64, 0, 64), (128, 0, 128), (128, 64, 128), (256, 0, 256))
 
 
 def read_backend(backend: Any) -> str:
-    name = one_of("backend", backend, ("auto", "triton", "hopper", "torch", *_ALIASES))
-    return _ALIASES.get(name, name)
+    name = one_of("backend", backend, ("auto", "triton", "hopper", "torch", *ALIASES))
+    return ALIASES.get(name, name)
 
 
 def _torch_first_if(on_cpu: bool, names: list[str]) -> list[str]:

@@ -107,6 +107,9 @@ def check(values: tuple[Any, ...]) -> PagedCall:
     _check_batch(given, problem, q.device)
     tensor_checks.check_sinks(problem, given.sinks, q.device)
     custom_variant.check_arguments(problem.variant, values[VARIANT_ARGS:SCALE], q.device)
+    for name, scale in zip(("The scores' scale", "v_scale"), values[SCALE:OPTIONS], strict=True):
+        if isinstance(scale, torch.Tensor):
+            expect(name, scale, (1,) * scale.ndim, torch.float32, q.device)
     pdl = None if options.enable_pdl is None else bool(options.enable_pdl)
     style = Style(options.wants_lse, *tensor_checks.read_lse_form(options.lse_base, options.lse_layout), pdl)
     out, lse = (*values[OUT:], None)[:2]

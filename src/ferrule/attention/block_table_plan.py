@@ -184,9 +184,9 @@ def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: 
 
 
 def _run_in_torch(
-    problem: Problem, style: Style, invariant: bool, inputs: Any, scale: float, out_scale: float, out: Any, lse: Any
+    problem: Problem, style: Style, invariant: bool, inputs: Any, scale: Any, out_scale: Any, out: Any, lse: Any
 ) -> None:
-    given, prefix = Inputs(*inputs), None
+    given, prefix, scale, out_scale = Inputs(*inputs), None, float(scale), float(out_scale)
     q, views = given.q, tensor_checks.paged_views(given.k_cache, given.v_cache, problem.layout)
     batch = from_block_table(problem, given.block_table, given.kv_lens, given.q_indptr, len(q), len(views[0]))
     if given.prefix_pages is not None:

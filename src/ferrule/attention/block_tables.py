@@ -9,15 +9,21 @@ from ferrule.attention.block_table_op import HANDLE, PAGED
 from ferrule.attention.custom_variant import NO_ARGUMENTS, CustomVariant, handle_of, spread_arguments
 from ferrule.attention.problem import OWNER, whole_number
 from ferrule.attention.tensor_checks import tensor
-from ferrule.errors import ArgumentError
+from ferrule.errors import ArgumentError, OperandError
 from ferrule.launch.layers import native
 from ferrule.quant.checks import positive
 
+Scale = float | torch.Tensor | None
 
-def _scale(name: str, value: Any) -> float:
-    """Unlike the wrappers, `paged` takes no tensor here, since reading it would wait for the GPU."""
+
+def _scale(name: str, value: Any) -> Any:
+    """A tensor is left for the kernels to read, since reading it here would wait for the GPU."""
     if value is None:
         return 1.0
+    if isinstance(value, torch.Tensor):
+        if value.dtype != torch.float32 or value.numel() != 1:
+            raise OperandError(f"{name} must be a number or one float32, not {value.dtype} {list(value.shape)}.")
+        return value
     return value if type(value) is float and 1e-30 < value < 1e30 else positive(OWNER, name, value)
 
 
@@ -40,7 +46,7 @@ def paged(
     *,
     causal: bool = True,
     kv_layout: str = "NHD",
-    sm_scale: float | None = None,
+    sm_scale: Scale = None,
     window_left: int = -1,
     logits_soft_cap: float | None = None,
     sinks: torch.Tensor | None = None,
@@ -50,9 +56,9 @@ def paged(
     pos_encoding_mode: str = "NONE",
     rope_scale: float | None = None,
     rope_theta: float | None = None,
-    q_scale: float | None = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     o_data_type: str | torch.dtype | None = None,
     out: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
@@ -71,7 +77,8 @@ def paged(
     scale = None
     if sm_scale is not None or q_scale is not None or k_scale is not None:
         scale = max(tensor("q", q, 3).shape[2], 1) ** -0.5 if sm_scale is None else _scale("sm_scale", sm_scale)
-        scale *= _scale("q_scale", q_scale) * _scale("k_scale", k_scale)
+        if q_scale is not None or k_scale is not None:
+            scale = scale * (_scale("q_scale", q_scale) * _scale("k_scale", k_scale))
     options = (
         *(causal, kv_layout, window_left, logits_soft_cap, pos_encoding_mode, rope_scale, rope_theta, o_data_type),
         *(handle_of(variant), bool(return_lse) or lse is not None, lse_base, lse_layout),

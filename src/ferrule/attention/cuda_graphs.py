@@ -36,22 +36,28 @@ class GraphState:
             suits = isinstance(buffer, torch.Tensor) and buffer.ndim == 1 and buffer.is_contiguous()
             if not suits or buffer.dtype not in dtypes or buffer.device != device:
                 raise ArgumentError(f"With use_cuda_graph, {name} must be a dense vector of {dtypes[0]} on {device}.")
-        self._buffers, self._device = buffers, device
+        self.buffers, self._device = buffers, device
         self._requests = len(buffers["kv_indptr"][1]) - 1
         self._first: _FirstPlan | None = None
         # The smallest q and cache of any captured run. A replay checks nothing, so each plan must fit.
         self.captured_queries = self.captured_cache = math.inf
 
+    def start_again(self) -> None:
+        """Lets the next plan have other options, as the first may."""
+        if self.captured_queries < math.inf:
+            raise ArgumentError("A run of this wrapper has been captured, so its options cannot change. Use another.")
+        self._first = None
+
     def _roomy(self, request: Request, tight: Frame, room: float) -> tuple[Frame, int]:
         """A frame for any batch with no more requests than the buffers hold, or queries than this one has."""
         problem, batch, _, steady_rows = request
-        if steady_rows and "qo_indptr" not in self._buffers:
+        if steady_rows and "qo_indptr" not in self.buffers:
             rows, longest = self._requests * steady_rows, steady_rows
         else:
             rows = longest = batch.queries * problem.group
         tile_rows = min(tight.machine.rows, max(longest, 1))
         tiles = (rows + self._requests * (tight.machine.rows - 1)) // tight.machine.rows
-        pages = len(self._buffers["indices"][1]) if problem.page_size else 0
+        pages = len(self.buffers["indices"][1]) if problem.page_size else 0
         if tight.split is None:
             extra = most_splits(problem, tight.machine)
         else:
@@ -95,16 +101,16 @@ class GraphState:
             copied = {**copied, "indices": table[first_page : first_page + batch.page_ids.shape[0]]}
         with torch.inference_mode():  # The buffers may have been made in it.
             for role, values in copied.items():
-                if (buffer := self._buffers[role][1]) is not None:
+                if (buffer := self.buffers[role][1]) is not None:
                     source = values if isinstance(values, torch.Tensor) else _as_tensor(values, buffer.dtype)
                     (buffer if buffer.shape == source.shape else buffer[: len(values)]).copy_(source, non_blocking=True)
         if batch.mask is not None:
-            request = request._replace(batch=batch._replace(mask=self._buffers["mask"][1]))
+            request = request._replace(batch=batch._replace(mask=self.buffers["mask"][1]))
         return request, frame, table
 
     def _check_buffers(self, copied: dict[str, Any]) -> None:
         for role, values in copied.items():
-            name, buffer = self._buffers[role]
+            name, buffer = self.buffers[role]
             if buffer is None and role == "mask":
                 raise ArgumentError(f"With use_cuda_graph, a custom mask needs {name} in the constructor.")
             if buffer is not None and values.shape[0] > buffer.shape[0]:

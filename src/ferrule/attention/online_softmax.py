@@ -23,6 +23,15 @@ def finite_shift(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def read_scale(scale: tl.tensor) -> tl.tensor:
+    """A scale is a number, or a pointer to one."""
+    if scale.dtype.is_ptr():
+        return tl.load(scale)
+    else:
+        return scale
+
+
+@triton.jit
 def _scales(context: Context, MODS: tl.constexpr) -> tl.tuple:
     """The softmax scale, and that scale rounded up to a power of 2."""
     scale = softmax_scale(context, MODS)

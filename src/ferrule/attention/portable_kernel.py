@@ -92,6 +92,7 @@ def attend(
     v += (work.head * v_head + v_start) * UNIT
     k_strides = work_items.element_strides(k_page, k_slot, UNIT, WIDE)
     v_strides = work_items.element_strides(v_page, v_slot, UNIT, WIDE)
+    scale, out_scale = online_softmax.read_scale(scale), online_softmax.read_scale(out_scale)
     context = Context(work, rows, columns, scale * LOG2_E, slopes, score_args, mask_args)
     mask_data = table + items_at if GAP else mask
     row_max, row_sum = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)

@@ -60,7 +60,7 @@ def _plan_and_run(
     sizes: tuple[Any, ...] = [0, len(q)], [0, tokens], q.shape[1], heads, q.shape[2], v.shape[2]
     request = wrapper._read(*sizes, q_data_type=q.dtype, kv_data_type=k.dtype, **plan).request
     request = request._replace(steady_rows=request.problem.group if steady else None)
-    frame, schedule = lay_out(request, wrapper._backend, q.device, math.inf, graphs=False)
+    frame, schedule = lay_out(request, wrapper._backend_name, q.device, math.inf, graphs=False)
     wrapper.reset_workspace_buffer(q.new_empty(workspace_bytes(request.problem, frame), dtype=torch.uint8))
     wrapper._install(request, frame, write_table(request.problem, request.batch, schedule, frame, q.device))
     return wrapper.run(q, k, v, **run)

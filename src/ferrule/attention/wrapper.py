@@ -63,7 +63,7 @@ class Wrapper:
     def __init__(
         self, workspace: Any, kv_layout: Any, backend: Any, buffers: dict[str, tuple[str, Any]] | None
     ) -> None:
-        self._workspace, self._layout, self._backend = (
+        self._workspace, self._layout, self._backend_name = (
             _as_floats(workspace),
             read_layout(kv_layout),
             read_backend(backend),
@@ -103,7 +103,7 @@ class Wrapper:
         plan = self._planned()
         rows = plan.frame.machine.rows if plan.frame.backend != "hopper" else 128
         found: Explanation = choose.explain(
-            plan.problem, rows, properties.device(self.device), self.is_cuda_graph_enabled, backend=self._backend
+            plan.problem, rows, properties.device(self.device), self.is_cuda_graph_enabled, backend=self._backend_name
         )
         return found
 
@@ -125,18 +125,18 @@ class Wrapper:
 
     def _workspace_size(self, request: Request) -> tuple[int, int]:
         if self._graphs:
-            frame, _ = self._graphs.frame_for(request, self._backend, math.inf)
+            frame, _ = self._graphs.frame_for(request, self._backend_name, math.inf)
         else:
-            frame, _ = lay_out(request, self._backend, self.device, math.inf, False, self._one_binary)
+            frame, _ = lay_out(request, self._backend_name, self.device, math.inf, False, self._one_binary)
         return workspace_bytes(request.problem, frame), 0
 
     def _adopt(self, reading: Reading) -> None:
         request, copied, non_blocking, declared = reading
         room = self._workspace.nbytes
         if self._graphs:
-            request, frame, table = self._graphs.adopt(request, self._backend, room, copied)
+            request, frame, table = self._graphs.adopt(request, self._backend_name, room, copied)
         else:
-            frame, schedule = lay_out(request, self._backend, self.device, room, False, self._one_binary)
+            frame, schedule = lay_out(request, self._backend_name, self.device, room, False, self._one_binary)
             if (needed := workspace_bytes(request.problem, frame)) > room:
                 raise ArgumentError(
                     f"With a fixed or batch-invariant split, this plan needs {needed} bytes of float_workspace_buffer, "
@@ -153,7 +153,9 @@ class Wrapper:
             plan.request, plan.frame = request, frame
         else:
             held = self._workspace, request.batch.mask
-            plan = BatchPlan(self._number, request, frame, self._backend, held, self.device, self._graphs is not None)
+            plan = BatchPlan(
+                self._number, request, frame, self._backend_name, held, self.device, self._graphs is not None
+            )
         if request.batch.mask is None or self._graphs:
             self._recent_plans[key] = plan
         if len(self._recent_plans) > _RECENT_PLANS:

@@ -8,6 +8,7 @@ from ferrule.attention import kernel_groups as groups
 from ferrule.attention.hopper.consumer import consume
 from ferrule.attention.hopper.pipeline import GROUP_ROWS, GROUP_THREADS, STAGES, barriers, buffers
 from ferrule.attention.hopper.producer import produce
+from ferrule.attention.online_softmax import read_scale
 from ferrule.attention.variants import LOG2_E
 
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(224), gl.constexpr(56)
@@ -57,7 +58,7 @@ def attend_on_hopper(
         programs = gl.load(table + items_at) * heads
     grid = groups.Grid(table, programs, heads)
     scoring = groups.Scoring(
-        table + constants_at, scale * LOG2_E, out_scale, score_args, mask_args,
+        table + constants_at, read_scale(scale) * LOG2_E, read_scale(out_scale), score_args, mask_args,
         () if sinks is None else (sinks,), () if prefix_lse is None else (prefix_out, prefix_lse),
     )  # fmt: skip
     q_strides = groups.QueryStrides(q_token, q_head, rest_token, rest_head)

@@ -1,22 +1,16 @@
 """`flashinfer.decode`."""
 
-import functools
-import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ferrule import attention
 from ferrule.attention import single_decode_with_kv_cache
-from ferrule.attention.tensor_checks import integers
 from ferrule.compat.flashinfer.missing import missing_names, refuse_options
 from ferrule.compat.flashinfer.trtllm import attend
-from ferrule.compat.flashinfer.wrappers import EngineFacing, by_keyword, remembering
+from ferrule.compat.flashinfer.wrappers import Forwarding, by_keyword, engine_plan
 from ferrule.errors import OperandError
-from ferrule.op.modes import untraced
-from ferrule.torch_api.operators import assert_async
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
@@ -27,8 +21,9 @@ __all__ = [
 ]
 __getattr__ = missing_names(__name__)
 
-# The options in FlashInfer's order, for callers that pass them by position.
+# The arguments in FlashInfer's order, for callers that pass them by position.
 _PLAN_ORDER = (
+    "indptr indices last_page_len num_qo_heads num_kv_heads head_dim page_size "
     "pos_encoding_mode window_left logits_soft_cap q_data_type kv_data_type o_data_type data_type sm_scale rope_scale "
     "rope_theta non_blocking block_tables seq_lens fixed_split_size disable_split_kv q_len_per_req"
 )
@@ -38,28 +33,8 @@ _FAST_PLAN_ORDER = (
 )
 
 
-@functools.wraps(attention.BatchDecodeWithPagedKVCacheWrapper.plan)
-@untraced
-def _plan(self: Any, /, indptr: Any, indices: Any, *args: Any, **options: Any) -> None:
-    """Once a capture has shown the cache's size, page ids on the GPU are checked there, by an assertion.
-
-    ferrule's own wrapper reads their range, and that wait would keep an engine from preparing a step during the last.
-    """
-    pages = self._graphs.captured_cache if self._graphs else math.inf
-    if pages == math.inf or not isinstance(indices, Tensor) or indices.device != self.device:
-        attention.BatchDecodeWithPagedKVCacheWrapper.plan(self, indptr, indices, *args, **options)
-        return
-    ids = integers("indices", indices)
-    reading = self._read(indptr, np.zeros(len(ids), np.int8), *args, **options)  # checks all but the ids
-    starts, pages = reading.copied["kv_indptr"], min(pages, options.get("num_pages") or pages)
-    used = ids[starts[0] : starts[-1]]
-    assert_async((used.clamp(0, pages - 1) == used).all(), "a page id in indices is outside the captured cache")
-    batch = reading.request.batch._replace(page_ids=ids[: starts[-1]], pages_needed=pages)
-    self._adopt(reading._replace(request=reading.request._replace(batch=batch)))
-
-
-class BatchDecodeWithPagedKVCacheWrapper(EngineFacing, attention.BatchDecodeWithPagedKVCacheWrapper):
-    plan = begin_forward = remembering(_plan, 7, _PLAN_ORDER)
+class BatchDecodeWithPagedKVCacheWrapper(Forwarding, attention.BatchDecodeWithPagedKVCacheWrapper):
+    plan = begin_forward = engine_plan(attention.BatchDecodeWithPagedKVCacheWrapper.plan, _PLAN_ORDER, "indices")
     _forward_order = (
         "q paged_kv_cache pos_encoding_mode q_scale k_scale v_scale window_left logits_soft_cap sm_scale rope_scale "
         "rope_theta"
@@ -107,8 +82,8 @@ def trtllm_batch_decode_with_kv_cache(
     block_tables: Tensor,
     seq_lens: Tensor,
     max_seq_len: int,
-    bmm1_scale: float = 1.0,
-    bmm2_scale: float = 1.0,
+    bmm1_scale: float | Tensor = 1.0,
+    bmm2_scale: float | Tensor = 1.0,
     window_left: int = -1,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,

@@ -1,14 +1,21 @@
 """What engines use of FlashInfer's wrappers beyond `plan` and `run`: private state, and the older methods."""
 
 import functools
+import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
-from ferrule.attention.backend_choice import read_backend
+from ferrule.attention.backend_choice import ALIASES, read_backend
+from ferrule.attention.problem import Problem
+from ferrule.attention.tensor_checks import integers
 from ferrule.attention.wrapper import Wrapper
 from ferrule.errors import ArgumentError
+from ferrule.op.modes import untraced
+from ferrule.torch_api.operators import assert_async
 
 # The options that `forward` may change, each with its default. `sm_scale` needs no new plan, and is not among them.
 _FORWARDED = {
@@ -27,6 +34,10 @@ def _changed(options: dict[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name, default in _FORWARDED.items() if given.get(name, default) != default}
 
 
+def _others(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _FORWARDED}
+
+
 def by_keyword(order: str, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """`options`, and `args` under the names that `order` lists."""
     names = order.split()
@@ -38,17 +49,55 @@ def by_keyword(order: str, args: tuple[Any, ...], options: dict[str, Any]) -> di
     return given | options
 
 
-def remembering(plan: Callable[..., None], required: int, order: str) -> Callable[..., None]:
-    """A wrapper's `plan`, which keeps its arguments for `forward`. `order` names those after the `required` ones."""
+def engine_plan(native: Callable[..., None], order: str, page_ids: str = "") -> Callable[..., None]:
+    """ferrule's `plan` with FlashInfer's positional `order`. `page_ids` names the argument that has them."""
 
-    @functools.wraps(plan)
-    def remember(self: "EngineFacing", /, *args: Any, **options: Any) -> None:
-        if len(args) > required:
-            args, options = args[:required], by_keyword(order, args[required:], options)
-        plan(self, *args, **options)
-        self._planning = args, options
+    @functools.wraps(native)
+    @untraced
+    def plan(self: "EngineFacing", /, *args: Any, **options: Any) -> None:
+        options = by_keyword(order, args, options) if args else options
+        if self._forwarded is not None:
+            options = _others(options) | self._forwarded
+        pages, ids = self._graphs.captured_cache if self._graphs else math.inf, options.get(page_ids)
+        if pages < math.inf and isinstance(ids, torch.Tensor) and ids.device == self.device:
+            _plan_without_waiting(self, options, page_ids, min(pages, options.get("num_pages") or pages))
+        else:
+            native(self, **options)
+        self._planning = options
 
-    return remember
+    return plan
+
+
+def _plan_without_waiting(wrapper: Any, options: dict[str, Any], name: str, pages: int) -> None:
+    """Once a capture has shown the cache's size, page ids on the GPU are checked there, by an assertion.
+
+    ferrule's own wrappers read their range, and that wait would keep an engine from preparing a step during the last.
+    """
+    ids = integers(name, options[name])
+    reading = wrapper._read(**options | {name: np.zeros(len(ids), np.int8)})  # checks all but the ids
+    starts = reading.copied["kv_indptr"]
+    used = ids[starts[0] : starts[-1]]
+    assert_async((used.clamp(0, pages - 1) == used).all(), f"a page id in {name} is outside the captured cache")
+    batch = reading.request.batch._replace(page_ids=ids[: starts[-1]], pages_needed=pages)
+    wrapper._adopt(reading._replace(request=reading.request._replace(batch=batch)))
+
+
+def graph_buffer(role: str) -> Any:
+    """A property for one of the constructor's buffers, which is None outside graph mode."""
+    return property(lambda self: self._graphs and self._graphs.buffers[role][1])
+
+
+def _planned_option(name: str, read: Callable[[Problem], Any]) -> Any:
+    """An engine's own `plan` sets these. A graph would not follow another value."""
+
+    def get(self: Wrapper) -> Any:
+        return read(self._planned().problem)
+
+    def confirm(self: Wrapper, value: Any) -> None:
+        if value != get(self):
+            raise ArgumentError(f"_{name} cannot be set to {value}, as the plan has {get(self)}. Pass it to plan().")
+
+    return property(get, confirm)
 
 
 class EngineFacing(Wrapper):
@@ -56,33 +105,55 @@ class EngineFacing(Wrapper):
 
     plan: Callable[..., None]
     _one_binary = True  # A compile or a tuning for a new class of batch would hold up an engine's requests for seconds.
-    _forward_order: str  # the names of `forward`'s positional arguments
-    _planning: tuple[tuple[Any, ...], dict[str, Any]] = (), {}  # the latest plan's arguments
-    _int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")  # Engines share it. ferrule needs none.
+    _planning: dict[str, Any]  # the latest plan's arguments
+    _forwarded: dict[str, Any] | None = None  # in graph mode, the options of `forward` that every plan takes
+    # Engines share these and pass them back. ferrule needs neither.
+    _int_workspace_buffer = _pin_memory_int_workspace_buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+    _float_workspace_buffer = property(lambda self: self._workspace)
 
     @property
     def _backend(self) -> str:
-        return self._backend_name
+        return next((theirs for theirs, ours in ALIASES.items() if ours == self._backend_name), self._backend_name)
 
     @_backend.setter
     def _backend(self, name: str) -> None:
         self._backend_name = read_backend(name)
 
-    _window_left = property(lambda self: self._planned().problem.window)
-    _sm_scale = property(lambda self: self._planned().problem.sm_scale)
-    _logits_soft_cap = property(lambda self: self._planned().problem.cap)
-    _causal = property(lambda self: self._planned().problem.mask == "causal")
+    _window_left = _planned_option("window_left", lambda problem: problem.window)
+    _sm_scale = _planned_option("sm_scale", lambda problem: problem.sm_scale)
+    _logits_soft_cap = _planned_option("logits_soft_cap", lambda problem: problem.cap)
+    _causal = _planned_option("causal", lambda problem: problem.mask == "causal")
+
+    def _module(self, plan: Callable[..., None]) -> SimpleNamespace | None:
+        """FlashInfer's compiled module, whose `plan` takes the three workspaces first. It reads the graph's buffers."""
+        if not (self._graphs and self._plan):
+            return None
+        return SimpleNamespace(plan=lambda _floats, _ints, _pinned, *args: plan(*args))
+
+
+class Forwarding(EngineFacing):
+    """The decode and prefill wrappers."""
+
+    _forward_order: str  # the names of `forward`'s positional arguments
 
     def forward(self, *given: Any, **options: Any) -> Any:
         """`run`, with options that replace the plan's. If they differ from the plan's, it plans again."""
         options = by_keyword(self._forward_order, given, options)
-        (args, planned), problem, sm_scale = self._planning, self._planned().problem, options.pop("sm_scale", None)
-        if (wanted := _changed(options)) != _changed(planned):
-            self.plan(*args, **{name: value for name, value in planned.items() if name not in _FORWARDED}, **wanted)
-        others = {name: value for name, value in options.items() if name not in _FORWARDED}
+        problem, sm_scale = self._planned().problem, options.pop("sm_scale", None)
+        if (wanted := _changed(options)) != _changed(self._planning):
+            self._plan_again(wanted)
+        others = _others(options)
         ratio = (problem.head_dim**-0.5 if sm_scale is None else sm_scale) / problem.sm_scale
         q_scale = others.pop("q_scale", None)
         return self.run(q_scale=ratio if q_scale is None else ratio * q_scale, **others)
+
+    def _plan_again(self, wanted: dict[str, Any]) -> None:
+        """A graph replays what `forward` asked for, so in graph mode later plans keep those options."""
+        if self._graphs:
+            self._graphs.start_again()
+        self._forwarded = None
+        type(self).plan(self, **_others(self._planning), **wanted)
+        self._forwarded = wanted if self._graphs else None
 
     def forward_return_lse(self, *given: Any, **options: Any) -> Any:
         return self.forward(*given, return_lse=True, **options)
