@@ -132,7 +132,7 @@ def test_the_kernels_take_the_groups_fields_in_order():
         "Widening",
     ):
         names += getattr(kernel_groups, group)._fields
-    assert attend.arg_names[18:-5] == names and attend.arg_names[:-1] == hopper.arg_names
+    assert attend.arg_names[18:-5] == names and attend.arg_names[:-1] == hopper.arg_names[:-2]
 
 
 @pytest.mark.parametrize("backend", ["triton", "hopper"])

@@ -136,12 +136,17 @@ def add_launches(plan: LaunchPlan, operands: Operands, launches: Launches) -> No
         operands = operands._replace(**viewed)
     if geometry.joined:
         operands = operands._replace(v=operands.k)
+    maps = {}
     if backend == "hopper":
+        if kernel_configs.USES_TMA:
+            from ferrule.attention.hopper.tensor_maps import add_maps
+
+            maps = add_maps(plan, problem, geometry.cache, operands.k, operands.v)
         attend = kernel_configs.hopper_kernel()
         programs = select(programs < frame.machine.width, programs, frame.machine.width)
     else:
         attend = kernel_configs.tuned_attend
-    plan.launch(attend, (programs,), *operands, *fixed, **options, **(ASSERTIONS if request_block else {}))
+    plan.launch(attend, (programs,), *operands, *fixed, **maps, **options, **(ASSERTIONS if request_block else {}))
     if frame.merges > 0:
         columns = min(padded(problem.value_dim), 128 if frame.many_parts else 512)
         records, on_device = frame.merges, operands.block_table is not None

@@ -34,6 +34,8 @@ Shared = namedtuple("Shared", "q_first q_second k_first k_second v full empty")
 Handover = namedtuple("Handover", "probs factors")
 Grid = namedtuple("Grid", "table programs heads")
 Inputs = namedtuple("Inputs", "q q_rest q_strides k v page_ids kv_strides")
+# For TMA: a head's first element as a pointer and as the `corner` of the descriptor's matrix, and the rows of a page.
+CacheMap = namedtuple("CacheMap", "descriptor head strides page_rows corner")
 Scoring = namedtuple("Scoring", "constants scale out_scale score_args mask_args sinks prefix")
 Outputs = namedtuple("Outputs", "out lse partials layout")
 
@@ -49,4 +51,4 @@ def pickle_by_value(*groups: type) -> None:
 
 
 pickle_by_value(QueryStrides, CacheStrides, OutputLayout, Paging, Mods, HeadShape)
-pickle_by_value(Shared, Handover, Grid, Inputs, Scoring, Outputs)
+pickle_by_value(Shared, Handover, Grid, Inputs, CacheMap, Scoring, Outputs)

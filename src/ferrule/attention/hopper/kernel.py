@@ -8,6 +8,7 @@ from ferrule.attention import kernel_groups as groups
 from ferrule.attention.hopper.consumer import consume
 from ferrule.attention.hopper.pipeline import GROUP_ROWS, GROUP_THREADS, STAGES, barriers, buffers
 from ferrule.attention.hopper.producer import produce
+from ferrule.attention.hopper.tma_producer import produce_by_tma
 from ferrule.attention.online_softmax import read_scale
 from ferrule.attention.variants import LOG2_E
 
@@ -35,6 +36,7 @@ def attend_on_hopper(
     FP8: tl.constexpr, UNIT: tl.constexpr, WIDE: tl.constexpr, ALIKE: tl.constexpr,
     HALVES: tl.constexpr, PAIRS: tl.constexpr, PTX: tl.constexpr,
     REQUESTS: tl.constexpr, PDL: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    k_map: tl.tensor = None, v_map: tl.tensor = None,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = q.dtype.element_ty
     MODS: gl.constexpr = groups.Mods(SCORE_MODS, MASK_MODS, GAP)
@@ -67,12 +69,23 @@ def attend_on_hopper(
     inputs = groups.Inputs(q, q_rest if LATENT else q, q_strides, k, v, page_ids, kv_strides)
     layout = groups.OutputLayout(out_token, out_head, lse_token, lse_head, lse_scale, stats_at, tile_rows)
     outputs = groups.Outputs(out, lse, partials, layout)
-    gl.warp_specialize(
-        [
-            (consume, (shared, handover, grid, scoring, outputs, 0, SHAPE, MODS, UNIT)),
-            (consume, (shared, handover, grid, scoring, outputs, 1, SHAPE, MODS, UNIT)),
-            (produce, (shared, grid, inputs, SHAPE, GAP, UNIT, WIDE, ALIKE)),
-        ],
-        [4, 4],
-        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
-    )
+    if k_map is None:
+        gl.warp_specialize(
+            [
+                (consume, (shared, handover, grid, scoring, outputs, 0, SHAPE, MODS, UNIT)),
+                (consume, (shared, handover, grid, scoring, outputs, 1, SHAPE, MODS, UNIT)),
+                (produce, (shared, grid, inputs, SHAPE, GAP, UNIT, WIDE, ALIKE)),
+            ],
+            [4, 4],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (shared, handover, grid, scoring, outputs, 0, SHAPE, MODS, UNIT)),
+                (consume, (shared, handover, grid, scoring, outputs, 1, SHAPE, MODS, UNIT)),
+                (produce_by_tma, (shared, grid, inputs, k_map, v_map, SHAPE, UNIT)),
+            ],
+            [4, 4],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
+        )

@@ -14,6 +14,8 @@ QUERIES, KEYS_AT, VALUES_AT = gl.constexpr(0), gl.constexpr(1), gl.constexpr(3)
 PROBS = VALUES_AT
 # Each thread has 16 bytes of a row, and eight threads a cache line.
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+BOX_COLUMNS = gl.constexpr(64)  # of a TMA copy: the width of the swizzle
 # The first of the consumers' two named barriers. Triton takes 0 to 3 for three warpgroups.
 _PING_PONG_AT = gl.constexpr(8)
 
@@ -22,8 +24,7 @@ _PING_PONG_AT = gl.constexpr(8)
 def buffers(
     dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], layout)
+    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], SWIZZLED)
 
 
 @gluon.jit

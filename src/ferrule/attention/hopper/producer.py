@@ -13,30 +13,34 @@ from ferrule.attention.work_items import WorkItem
 
 
 @gluon.jit
-def _copy(buffer: gl.shared_memory_descriptor, starts: gl.tensor, live: gl.tensor) -> None:
+def copy_rows(buffer: gl.shared_memory_descriptor, starts: gl.tensor, live: gl.tensor) -> None:
     """Rows that are not live are filled with zeros."""
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, BY_ROWS))
     async_load(buffer, starts[:, None] + columns[None, :], live[:, None])
 
 
 @gluon.jit
-def _copy_queries(shared: Shared, inputs: Inputs, work: WorkItem, SHAPE: gl.constexpr, UNIT: gl.constexpr) -> None:
+def produce_queries(
+    shared: Shared, inputs: Inputs, work: WorkItem, tiles: gl.tensor, SHAPE: gl.constexpr, UNIT: gl.constexpr
+) -> None:
     """Each consumer has 64 rows. For MLA both have the same rows, stored as two halves of the columns."""
     WIDTH: gl.constexpr = shared.q_first.shape[2]
     strides, offsets = inputs.q_strides, gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, BY_ROWS))
+    mbarrier.wait(shared.empty.index(QUERIES), tiles & 1 ^ 1)
     for part in gl.static_range(2):
         rows = work_items.describe_rows(offsets if SHAPE.LATENT else part * GROUP_ROWS + offsets, work, SHAPE.GROUP)
         starts = inputs.q + (rows.tokens * strides.q_token + rows.q_heads * strides.q_head) * UNIT
-        _copy(shared.q_first.index(part), starts + part * WIDTH if SHAPE.LATENT else starts, rows.valid)
+        copy_rows(shared.q_first.index(part), starts + part * WIDTH if SHAPE.LATENT else starts, rows.valid)
         if SHAPE.REST and not SHAPE.LATENT:
-            _copy(shared.q_second.index(part), starts + WIDTH, rows.valid)
+            copy_rows(shared.q_second.index(part), starts + WIDTH, rows.valid)
     if SHAPE.LATENT:
         starts = inputs.q_rest + (rows.tokens * strides.rest_token + rows.q_heads * strides.rest_head) * UNIT
-        _copy(shared.q_second.index(0), starts, rows.valid)
+        copy_rows(shared.q_second.index(0), starts, rows.valid)
+    async_copy.mbarrier_arrive(shared.full.index(QUERIES), increment_count=False)
 
 
 @gluon.jit
-def _find_rows(
+def find_rows(
     start: gl.tensor, columns: gl.tensor, pages: gl.tensor, work: WorkItem, strides: gl.tuple,
     PAGE: gl.constexpr, GAP: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
@@ -49,7 +53,7 @@ def _find_rows(
 def _copy_values(shared: Shared, count: gl.tensor, starts: gl.tensor, live: gl.tensor) -> None:
     stage = count % STAGES
     mbarrier.wait(shared.empty.index(VALUES_AT + stage), count // STAGES & 1 ^ 1)
-    _copy(shared.v.index(stage), starts, live)
+    copy_rows(shared.v.index(stage), starts, live)
     async_copy.mbarrier_arrive(shared.full.index(VALUES_AT + stage), increment_count=False)
 
 
@@ -64,10 +68,10 @@ def produce(
     WIDTH: gl.constexpr = shared.k_first.shape[2]
     PAGE: gl.constexpr = SHAPE.PAGE
     per_row: gl.constexpr = gl.SliceLayout(1, BY_ROWS)
-    # Triton 3.9 loses the alignment of the offsets from `_find_rows`, so they count UNITs and not elements.
+    # Triton 3.9 loses the alignment of the offsets from `find_rows`, so they count UNITs and not elements.
     k_strides = work_items.element_strides(strides.k_page, strides.k_slot, UNIT if SHAPE.LATENT else 1, WIDE)
     v_strides = work_items.element_strides(strides.v_page, strides.v_slot, UNIT if SHAPE.LATENT else 1, WIDE)
-    # MLA has no shared memory left for the conversion in `_find_rows`.
+    # MLA has no shared memory left for the conversion in `find_rows`.
     columns = gl.arange(0, KEYS, per_row if SHAPE.LATENT else gl.BlockedLayout([1], [32], [4], [0]))
     count, tiles = 0, 0
     for turn in range(pipeline.turns(grid.programs)):
@@ -76,9 +80,7 @@ def produce(
         k = inputs.k + work.head * strides.k_head * UNIT
         v = inputs.v + (work.head * strides.v_head + strides.v_start) * UNIT
         if work.kv_start < work.kv_end:
-            mbarrier.wait(empty.index(QUERIES), tiles & 1 ^ 1)
-            _copy_queries(shared, inputs, work, SHAPE, UNIT)
-            async_copy.mbarrier_arrive(full.index(QUERIES), increment_count=False)
+            produce_queries(shared, inputs, work, tiles, SHAPE, UNIT)
             tiles += 1
         if SHAPE.LATENT:
             for start in range(work.kv_start, work.kv_end, KEYS):
@@ -87,22 +89,22 @@ def produce(
                 v_rows = k_rows if ALIKE else work_items.find_offsets(start, columns, pages, work, v_strides, PAGE, GAP)
                 pages = work_items.find_pages(start + KEYS + columns, work, inputs.page_ids, PAGE, GAP)
                 mbarrier.wait(empty.index(KEYS_AT + stage), phase)
-                _copy(shared.k_first.index(stage), k + k_rows, live)
-                _copy(shared.v.index(stage), k + k_rows + WIDTH, live)
-                _copy(shared.k_second.index(stage), v + v_rows, live)
+                copy_rows(shared.k_first.index(stage), k + k_rows, live)
+                copy_rows(shared.v.index(stage), k + k_rows + WIDTH, live)
+                copy_rows(shared.k_second.index(stage), v + v_rows, live)
                 async_copy.mbarrier_arrive(full.index(KEYS_AT + stage), increment_count=False)
                 count += 1
         else:
             pending = gl.full([KEYS], -1, v_strides[0].dtype, per_row)
             for start in range(work.kv_start, work.kv_end, KEYS):
                 stage, phase = count % STAGES, count // STAGES & 1 ^ 1
-                k_rows = _find_rows(start, columns, pages, work, k_strides, PAGE, GAP)
-                v_rows = k_rows if ALIKE else _find_rows(start, columns, pages, work, v_strides, PAGE, GAP)
+                k_rows = find_rows(start, columns, pages, work, k_strides, PAGE, GAP)
+                v_rows = k_rows if ALIKE else find_rows(start, columns, pages, work, v_strides, PAGE, GAP)
                 pages = work_items.find_pages(start + KEYS + columns, work, inputs.page_ids, PAGE, GAP)
                 mbarrier.wait(empty.index(KEYS_AT + stage), phase)
-                _copy(shared.k_first.index(stage), k + k_rows * UNIT, k_rows >= 0)
+                copy_rows(shared.k_first.index(stage), k + k_rows * UNIT, k_rows >= 0)
                 if SHAPE.REST:
-                    _copy(shared.k_second.index(stage), k + k_rows * UNIT + WIDTH, k_rows >= 0)
+                    copy_rows(shared.k_second.index(stage), k + k_rows * UNIT + WIDTH, k_rows >= 0)
                 async_copy.mbarrier_arrive(full.index(KEYS_AT + stage), increment_count=False)
                 if start > work.kv_start:  # Only the last block can be partial.
                     _copy_values(shared, count - 1, v + pending * UNIT, gl.full([KEYS], True, gl.int1, per_row))
