@@ -32,7 +32,8 @@ DECODES = {
 }
 PREFILLS = {name: CASES[name] for name in ("prefill 8 x 1024", "prefill skewed: 8192 and 15 under 1500")}
 # A graph has a call for each of several layers, as a model's step does. Each has its own cache, so none is in L2.
-MOST_LAYERS, LAYERS_BYTES = 16, 1 << 28
+# Together they are as large as the floor's copy, since a replay's start and the flush before it have a fixed cost.
+MOST_LAYERS, LAYERS_BYTES = 16, device.COPIED_BYTES
 
 
 def _planner(library: ModuleType, sizes: tuple[int, ...], place: str) -> Callable[[int], None]:
