@@ -80,6 +80,8 @@ def positive(name: str, value: Any, default: float | None = None) -> float:
     """A tensor of one element counts as its value."""
     if value is None and default is not None:
         return default
+    if type(value) in (float, int) and 1e-30 < value < 1e30:
+        return float(value)
     if is_tracked([value]):
         raise ArgumentError(f"{OWNER}: {name} requires grad, but is read as a number. Detach it.")
     is_one_value = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_meta
