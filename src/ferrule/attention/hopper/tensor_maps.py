@@ -19,8 +19,9 @@ def _describe(slot_stride: int, slots: int, cache: torch.Tensor) -> TensorDescri
     )
 
 
-def _is_matrix(page: int, slot: int, head: int, start: int, heads: int, dims: int) -> bool:
+def _is_matrix(layout: tuple[int, ...], heads: int, dims: int) -> bool:
     """Whether each page starts a row, and no head runs past a row's end."""
+    page, slot, head, start = layout
     return slot > 0 and page % slot == 0 and all((start + each * head) % slot + dims <= slot for each in range(heads))
 
 
@@ -31,6 +32,6 @@ def add_maps(plan: LaunchPlan, problem: Problem, strides: CacheStrides, k: Any, 
         return {}
     numbers = tuple(map(int, strides))
     layouts = {"k_map": (k, (*numbers[:3], 0)), "v_map": (v, numbers[3:])}
-    if not all(_is_matrix(*layout, problem.kv_heads, problem.head_dim) for _, layout in layouts.values()):
+    if not all(_is_matrix(layout, problem.kv_heads, problem.head_dim) for _, layout in layouts.values()):
         return {}
     return {name: plan.call(functools.partial(_describe, layout[1], slots), x) for name, (x, layout) in layouts.items()}

@@ -37,7 +37,7 @@ def _copy_block(
         for first in gl.static_range(0, KEYS, SLOTS):
             key = (start + first).to(gl.uint32)
             page = gl.load(page_ids + work.first_page + (key // PAGE).to(gl.int32)).to(gl.int32)
-            rows = rows + (cache.corner[0] + page * cache.page_rows + (key % PAGE).to(gl.int32),)  # noqa: RUF005
+            rows = rows + (cache.corner[0] + page * cache.page_rows + (key % PAGE).to(gl.int32),)  # type: ignore[assignment]  # noqa: RUF005
         mbarrier.wait(empty, phase)
         # The barrier counts every thread's arrival, as a gather needs. `expect` is the last.
         pipeline.release(full, GROUP_THREADS - 1)

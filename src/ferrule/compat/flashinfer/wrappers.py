@@ -68,7 +68,7 @@ def engine_plan(native: Callable[..., None], order: str, page_ids: str = "") -> 
     return plan
 
 
-def _plan_without_waiting(wrapper: Any, options: dict[str, Any], name: str, pages: int) -> None:
+def _plan_without_waiting(wrapper: Any, options: dict[str, Any], name: str, pages: Any) -> None:
     """Once a capture has shown the cache's size, page ids on the GPU are checked there, by an assertion.
 
     ferrule's own wrappers read their range, and that wait would keep an engine from preparing a step during the last.
