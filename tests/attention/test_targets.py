@@ -67,7 +67,7 @@ def test_a_gluon_without_an_operation_gets_the_portable_kernel(monkeypatch):
         monkeypatch.delattr(gl, name, raising=False)
     for name in [name for name in sys.modules if name.startswith("ferrule.attention.hopper.")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(backend_choice, "_gluon_refusal", backend_choice._gluon_refusal.__wrapped__)
+    monkeypatch.setattr(backend_choice, "gluon_refusal", backend_choice.gluon_refusal.__wrapped__)
     batch = Batch(PREFILL)
     with pretending("sm_90"):
         explanation = batch.plan(batch.wrapper()).explain()
