@@ -2,6 +2,8 @@
 
 import functools
 import random
+import threading
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -92,12 +94,21 @@ def _check(result: torch.Tensor, expected: torch.Tensor, slack: float) -> None:
     torch.testing.assert_close(result.double(), expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
 
 
+def _until_tuned(call: Callable[[], object]) -> None:
+    """A problem that recurs is tuned in the background, and that must not happen while it is timed."""
+    quiet, give_up = 0, time.monotonic() + 60
+    while quiet < 2 * tuning.PATIENCE and time.monotonic() < give_up:
+        call()
+        torch.cuda.synchronize()
+        is_busy = any(each.name in ("ferrule-prepare", "ferrule-sweep") for each in threading.enumerate())
+        quiet = 0 if is_busy else quiet + 1
+
+
 def _contenders(session: Session, case: Case, x: torch.Tensor, others: tuple[str, ...]) -> dict[str, Callable]:
     """Those whose result is right."""
     eager, ours = case.bound_to(torch), case.bound_to(ferrule.ops)
     expected = eager(x.double())
-    for _ in range(tuning.PATIENCE):  # A problem that recurs is tuned, and that must not happen while it is timed.
-        ours(x)
+    _until_tuned(lambda: ours(x))
     for _ in range(2):
         _check(result := ours(x), expected, slack=1)
         result.fill_(-1)

@@ -1,5 +1,7 @@
 """Generated reductions and scans on a real GPU, with the tiles that it really gets."""
 
+import time
+
 import pytest
 import torch
 import triton
@@ -9,6 +11,7 @@ from ferrule.codegen.reduction import OverRows
 from tests.codegen import combos
 from tests.codegen.rows import persistent
 from tests.codegen.rows.operators import (
+    add,
     check_invariance,
     check_random_layout,
     check_reductions,
@@ -19,6 +22,7 @@ from tests.codegen.rows.operators import (
     running_total,
     total,
 )
+from tests.launch.helpers import library_calls, python_calls
 from tests.ops import vectors
 
 pytestmark = pytest.mark.gpu
@@ -131,6 +135,32 @@ def test_the_smallest_fallback_tiles(monkeypatch):
 def test_a_tuned_reduction(shape):
     with ferrule.settings(tune_generated=True):
         check_reductions(normal(*shape, dtype=torch.bfloat16), (1,))
+
+
+def test_a_recurring_reduction_is_tuned_between_its_calls_and_captures(caplog, warnings_logged):
+    def check(found):
+        torch.testing.assert_close(found.double(), expected[: len(found)], rtol=1e-2, atol=1e-2)
+
+    caplog.set_level("INFO", "ferrule")
+    x, operator = normal(20_000, 1024, dtype=torch.bfloat16), ferrule.reduction(add, identity=0)
+    expected, waits, give_up = x.double().sum(1), [], time.monotonic() + 120
+    check(operator(x, 1))
+    while not any("(tuned (background)" in each for each in caplog.messages):
+        assert (started := time.monotonic()) < give_up
+        found = operator(x, 1)
+        waits.append(time.monotonic() - started)
+        check(found)
+        if len(waits) % 1000 == 220:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                found = [operator(x, 1) for _ in range(30)][-1]
+            graph.replay()
+            check(found)
+    print(f"Of {len(waits)} calls, the longest took {[round(each, 3) for each in sorted(waits)[-5:]]} s.")
+    for rows in range(19_001, 19_060, 2):
+        with python_calls() as calls:
+            found = operator(x[:rows], 1)
+        check(found)
+    assert not library_calls(calls) and not warnings_logged()
 
 
 @pytest.mark.parametrize(("rows", "length"), [(5, 96), (3001, 7168)])

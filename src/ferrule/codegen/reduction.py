@@ -30,8 +30,6 @@ Identity = bool | int | float | Sequence[bool | int | float]
 
 
 class OverRows(Generated):
-    may_stall = True  # whether a large problem that recurs may stop to be tuned
-
     def __init__(self, stages: Stages, backward: Backward | None, name: str = "") -> None:
         self.stages, self.planner = stages, RowPlanner(stages)
         super().__init__(stages.schema, stages.functions, backward, name)
@@ -50,7 +48,7 @@ class OverRows(Generated):
         return self.planner.plan(self.operands(call), call.results, self.options(call), invariant, shrink)
 
     def launches(self, call: GeneratedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
-        patience = tuning.patience(self.may_stall) if shrink == 1 else None
+        patience = tuning.patience() if shrink == 1 else None
         self.planner.add(self.planned(call, shrink), self.operands(call), call.device, plan, operands, patience)
 
     def fallback_plans(self, call: GeneratedCall) -> list[list[Planning]]:

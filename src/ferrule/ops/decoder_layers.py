@@ -66,8 +66,6 @@ add_rms_norm: Any = make_reduction(
     dtypes=FLOATS,
     check=_check_with_residual,
 )
-# Tuning would hold up an engine's requests for seconds, long after its warm-up.
-rms_norm._definition.may_stall = add_rms_norm._definition.may_stall = False
 
 
 def _silu_gate(gate: tl.tensor, up: tl.tensor) -> tl.tensor:

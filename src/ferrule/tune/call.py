@@ -85,11 +85,14 @@ class Call:
         kwargs = {name: with_tensors(value, convert) for name, value in given.items()}
         return Call(self.tuner, with_tensors(self.args, convert), kwargs, self.grid, self.warmup)
 
-    def without_data(self) -> "Call":
+    def without_data(self, *, keep_device: bool = False) -> "Call":
         """The same call on meta tensors: safe to keep, and safe to hand to code that may write."""
         with outside_callers_modes():
             kwargs = {name: with_tensors(value, _on_meta) for name, value in self.kwargs.items()}
-            return Call(self.tuner, with_tensors(self.args, _on_meta), kwargs, None, self.warmup)
+            idle = Call(self.tuner, with_tensors(self.args, _on_meta), kwargs, None, self.warmup)
+        if keep_device:
+            vars(idle)["device"] = self.device
+        return idle
 
     @functools.cached_property
     def descriptors(self) -> list[str]:

@@ -48,7 +48,9 @@ class CompileFallback:
     """A new size can need a new binary, since Triton specializes on multiples of 16 and on 1. Until a worker has
     compiled it, the call runs on another config that is ready, or on a general binary made during the first call."""
 
-    def __init__(self) -> None:
+    def __init__(self, untuned: Config | None = None) -> None:
+        """A patient tuner passes the config that it has run so far, which takes the general binary's place."""
+        self._untuned = untuned
         self._compiling: dict[tuple[int, str], Compilation] = {}
         self._unusable: set[tuple[int, str]] = set()
         self._familiar: list[Config] = []
@@ -56,7 +58,7 @@ class CompileFallback:
 
     def must_not_wait(self, call: Call) -> bool:
         """In background mode, only the first call on each device may wait for the compiler."""
-        return current().mode == "background" and call.device.index in self._general
+        return bool(self._untuned) or (current().mode == "background" and call.device.index in self._general)
 
     def suits(self, call: Call, config: Config) -> bool | None:
         """False if the config cannot be launched. None if it is not compiled yet, and the call must not wait."""
@@ -92,7 +94,7 @@ class CompileFallback:
 
     def select(self, call: Call, preferred: Sequence[Config], *, verifying: bool) -> tuple[Config, bool]:
         """A config, and whether it must be launched with `launch_general`."""
-        if call.device.index not in self._general:
+        if not self._untuned and call.device.index not in self._general:
             return self._first_call(call, preferred, verifying=verifying), False
         for config in preferred:
             if ready := self._is_ready(call, config):
@@ -103,6 +105,8 @@ class CompileFallback:
         for config in self._familiar:
             if id(config) in allowed and self._is_ready(call, config, start=False):
                 return config, False
+        if self._untuned:
+            return fitting.first_that_fits(call, sorted(preferred, key=lambda each: each is not self._untuned)), False
         config = self._general[call.device.index]
         general = call.request(config, general=True) if id(config) in allowed else None
         if general and general.in_memory() and general.build().module is not None:  # type: ignore[union-attr]

@@ -33,6 +33,8 @@ from ferrule.tune.trials import Trials
 from ferrule.tune.tuning_key import Keys, family_of
 
 ADVICE = "Pass reference= to autotune to settle it, or verify=False if that is as intended."
+# Nobody asked for a patient tuner's sweep, so most calls stay on the fast path meanwhile.
+_USES_OF_A_PATIENT_STAND_IN = 7
 
 
 class ConfigSelector(Selector[ConfigRequest]):
@@ -53,7 +55,10 @@ class ConfigSelector(Selector[ConfigRequest]):
         self._verdicts: dict[str, Guard] = {}  # by GPU model: holds while `cache` reflects every verdict
         self._families: dict[str, FamilyCache] = {}
         self._sweeps: dict[CacheKey, BackgroundSweep] = {}
-        self._binaries = CompileFallback()
+        self._binaries = CompileFallback(tuner.configs[0] if options.patience else None)
+
+    def is_in_background(self) -> bool:
+        return super().is_in_background() or bool(self.options.patience)
 
     def retire(self) -> None:
         self.cache.withdraw()
@@ -213,10 +218,10 @@ class ConfigSelector(Selector[ConfigRequest]):
         return Selection(config, uses)
 
     def _stand_in(self, request: ConfigRequest, *first: Config) -> Selection:
-        """A config for this call only, found without waiting for the compiler."""
+        """A config for the time being, found without waiting for the compiler."""
         configs = [*first, *request.preferred()]
         config, general = self._binaries.select(request.call, configs, verifying=bool(self.options.checked))
-        return Selection(config, 0, general)
+        return Selection(config, _USES_OF_A_PATIENT_STAND_IN if self.options.patience else 0, general)
 
     def _must_postpone(self, request: ConfigRequest) -> str | None:
         return "" if request.call.warmup else "graph capture" if request.device.is_capturing() else None

@@ -14,7 +14,8 @@ class Options:
     policy: Policy = field(default_factory=lambda: resolve_policy("race", ""))
     verify: bool | None = None  # None follows the setting
     reference: Reference | None = None
-    patience: int = 0  # the launches that run the first config, before the store is opened or anything is timed
+    # A patient tuner runs its first config for this many launches. Then it tunes in the background, in `tune` mode too.
+    patience: int = 0
     reference_name: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -88,10 +88,12 @@ class Selector(abc.ABC, Generic[R]):
         uses = self._backoff[request.problem] = self._FIRST_BACKOFF if last is None else min(2 * last + 1, _MAX_BACKOFF)
         return uses
 
-    @staticmethod
-    def _history(request: R) -> History | None:
+    def is_in_background(self) -> bool:
+        return current().mode == "background"
+
+    def _history(self, request: R) -> History | None:
         """None in background mode, where a call never waits for the database."""
-        return None if current().mode == "background" else request.known.history(request.problem)
+        return None if self.is_in_background() else request.known.history(request.problem)
 
     def _accepted(self, request: R, stored: Winner | None) -> Config | None:
         """The live config for a stored winner, if that winner is still eligible and needs no new search or check."""
@@ -110,7 +112,7 @@ class Selector(abc.ABC, Generic[R]):
         return Task(problem, request.allowed, *self._identity(request), rule.fatal, withheld, in_order, request.known)
 
     def _run_trials(self, request: R) -> Selection:
-        if current().mode == "background":
+        if self.is_in_background():
             return self._in_background(request)
         return self._tune(request) or self._resolve(request)
 

@@ -1,6 +1,8 @@
 """Handles a tuner's misses: turns the selector's result into a guarded entry for the fast path."""
 
 import contextlib
+import functools
+import threading
 from typing import Any
 
 from ferrule.compiler.compilation import Compilation
@@ -9,8 +11,9 @@ from ferrule.launch.arguments import check_memory
 from ferrule.launch.launcher import known_options
 from ferrule.launch.layers import Node, native
 from ferrule.launch.signature import check_keywords
-from ferrule.locks import Lock
+from ferrule.locks import Lock, start_thread
 from ferrule.settings import current, generation, guard
+from ferrule.store.current import current_store
 from ferrule.triton_api import Autotuner, Config
 from ferrule.triton_api.code import code_of
 from ferrule.triton_api.guards import Guard, all_hold, watch, watch_size
@@ -51,6 +54,7 @@ class TunerNode(Node):
         self._shape_guards: list[Guard] = []
         self._buckets: tuple[Any, ...] = ()
         self._patience = _options_of(tuner).patience
+        self._preparing: dict[str, threading.Thread | None] = {}  # by the model of device
 
     def selector(self, call: Call) -> ConfigSelector:
         tuner = call.tuner
@@ -76,9 +80,9 @@ class TunerNode(Node):
         if not warmup:
             check_memory(call.name, call.passed)
         guards = [guard(current()), *code_of(call.fn).guards]
-        if self._patience > 0:
+        if self._patience > 0 or (_options_of(tuner).patience and not self._is_prepared(call)):
             # Each entry takes a share, since calls that differ in alignment, say, have one each.
-            self._patience -= (uses := min(self._patience, _USES_OF_A_WAITING_ENTRY))
+            self._patience -= (uses := min(_options_of(tuner).patience, _USES_OF_A_WAITING_ENTRY))
             return self._entry(call, key, Selection(tuner.configs[0], uses), guards, self._one_entry())
         selector = self.selector(call)
         guards += self._shape_guards
@@ -94,7 +98,7 @@ class TunerNode(Node):
                 if warmup and not pinned:
                     start_compiles(call, list(selector.allowed(call).values()))
                 before = None if pinned else selector.verdicts(call)
-                selection = Selection(pinned) if pinned else selector.select(call, self._shape(call))
+                selection = Selection(pinned) if pinned else selector.select(call, self._shape(call, selector))
                 if before:
                     guards.append(before)  # if this call's tuning adds a verdict, the next call selects again
                 if activity.recorder:
@@ -110,6 +114,19 @@ class TunerNode(Node):
             else:
                 key = None  # guards work only on a plain dict
         return self._entry(call, key, selection, guards, buckets)
+
+    def _is_prepared(self, call: Call) -> bool:
+        """Opens the store and reads the kernel's results on a thread, so that no call of a patient tuner waits."""
+
+        def prepare(idle: Call) -> None:
+            with contextlib.suppress(Exception):  # a later call meets it again
+                current_store().open()
+                self.selector(idle).known(idle)
+
+        if (model := call.device.model) not in self._preparing:
+            work = functools.partial(prepare, call.without_data(keep_device=True))
+            self._preparing[model] = start_thread("prepare", work, daemon=False)
+        return not ((thread := self._preparing[model]) and thread.is_alive())
 
     def _one_entry(self) -> tuple[Any, ...]:
         """Buckets in which all values of the key share an entry."""
@@ -141,8 +158,8 @@ class TunerNode(Node):
         return selector.keys.native_buckets(self._key_names) if selector.keys.buckets and not exact else ()
 
     @staticmethod
-    def _shape(call: Call) -> object:
-        if current().mode != "background":
+    def _shape(call: Call, selector: ConfigSelector) -> object:
+        if not selector.is_in_background():
             return None
         with contextlib.suppress(Exception):
             if request := call.request(call.tuner.configs[0]):

@@ -1,14 +1,21 @@
 """When a reduction is tuned."""
 
 import logging
+import threading
+import time
 
 import pytest
 import torch
 
 import ferrule
 from ferrule.codegen.rows import tuning
-from ferrule.compat import flashinfer
+from ferrule.compiler.compilation import Compilation
+from ferrule.triton_api.binaries import Request
+from ferrule.tune import config_selector
+from ferrule.tune.family_cache import FamilyCache
+from ferrule.tune.sweep import Sweep
 from tests.launch.helpers import library_calls, python_calls
+from tests.tune.test_modes import until
 
 from .operators import add, close, rescaled
 
@@ -19,29 +26,71 @@ def small_problems_count_as_large(monkeypatch):
     monkeypatch.setattr(tuning, "PATIENCE", 3)
 
 
-def test_a_recurring_problem_is_tuned_in_place_and_remembered(cache_dir, caplog, warnings_logged):
-    def sources(operator, calls):
-        caplog.clear()
-        for _ in range(calls):
-            expected = (x := torch.rand(2, 600)) * x.double().sum(1, keepdim=True)
-            close(operator(x, dim=1, out=x), expected)
-        return [word for word in ("tuned", "store") if any(word in each for each in caplog.messages)]
+def announced(caplog):
+    return [word for word in ("(tuned", "(store") if any(word in each for each in caplog.messages)]
 
+
+def test_a_recurring_problem_is_tuned_in_place_and_remembered(cache_dir, caplog, warnings_logged, monkeypatch):
+    def call(operator):
+        expected = (x := torch.rand(2, 600)) * x.double().sum(1, keepdim=True)
+        close(operator(x, dim=1, out=x), expected)
+
+    monkeypatch.setattr(config_selector, "_USES_OF_A_PATIENT_STAND_IN", 0)  # the interpreter is slow
     caplog.set_level(logging.INFO, "ferrule")
     first, second = (ferrule.reduction(add, identity=0, then=rescaled) for _ in range(2))
-    assert sources(first, 1) == [] and not (cache_dir / "tuning.db").exists()
-    assert sources(first, 4) == ["tuned"]
-    assert sources(second, 5) == ["store"] and not warnings_logged()
+    call(first)
+    assert not caplog.messages and not (cache_dir / "tuning.db").exists()
+    for operator, source in ((first, "(tuned"), (second, "(store")):
+        caplog.clear()
+        until(lambda: announced(caplog), lambda operator=operator: call(operator))
+        assert announced(caplog) == [source] and not warnings_logged()
 
 
-def test_an_engines_norm_never_stops_to_be_tuned(caplog):
-    caplog.set_level(logging.INFO, "ferrule")
-    for _ in range(6):
-        flashinfer.rmsnorm(torch.rand(2, 600), torch.ones(600))
-    assert not caplog.messages
-    for _ in range(6):
-        ferrule.ops.rms_norm(torch.rand(2, 600), (600,), torch.ones(600))
-    assert any("tuned" in each for each in caplog.messages)
+def test_no_call_waits_for_the_store_or_the_compiler(gpu, monkeypatch):
+    """The sweep compiles, and then stops, since the stand-in can time nothing."""
+
+    def refuse_to_wait(owner, name, is_ready):
+        def checked(self, *args, **kwargs):
+            if threading.current_thread() is threading.main_thread() and not is_ready(self):
+                waits.append(name)
+            return method(self, *args, **kwargs)
+
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, checked)
+
+    waits, total, x = [], ferrule.reduction(add, identity=0), gpu.tensor(128, 512)
+    total(x, 1)
+    compiles, start = [], Compilation.__init__
+    monkeypatch.setattr(Compilation, "__init__", lambda *args: compiles.append(None) or start(*args))
+    refuse_to_wait(Request, "build", lambda request: request.in_memory() or request.on_disk())
+    refuse_to_wait(Compilation, "finish", lambda compilation: compilation.future.done())
+    for owner, name in ((FamilyCache, "__init__"), (FamilyCache, "history"), (Sweep, "run")):
+        refuse_to_wait(owner, name, lambda _: False)
+
+    def is_settled():
+        with python_calls() as calls:
+            for _ in range(30):
+                total(x, 1)
+        return not library_calls(calls)
+
+    until(is_settled, lambda: None)
+    assert not waits and len(compiles) > 1
+    for rows in (127, 126, 125):  # the bucket's other sizes
+        x = gpu.tensor(rows, 512)
+        with python_calls() as calls:
+            total(x, 1)
+    assert not library_calls(calls)
+
+
+def test_a_capture_runs_no_trials(gpu):
+    total, x = ferrule.reduction(add, identity=0), gpu.tensor(128, 512)
+    total(x, 1)
+    gpu.capturing = True
+    for _ in range(100):
+        total(x, 1)
+        time.sleep(0.005)
+    launched = [each.binary for each in gpu.take()]
+    assert launched == launched[:1] * 101
 
 
 def test_a_new_shape_needs_no_python_meanwhile(gpu, monkeypatch):

@@ -14,14 +14,14 @@ LEAST_ELEMENTS = 1 << 24
 PATIENCE = 200
 
 
-def patience(may_stall: bool) -> int | None:
-    """The launches before a kernel is tuned, or None if the rule's tile stays."""
+def patience() -> int | None:
+    """The launches before a kernel is tuned in the background, 0 to tune it at once, or None to keep the rule's tile."""
     settings = current()
     if settings.batch_invariant or is_exporting():
         return None
     if settings.tune_generated:
         return 0
-    return PATIENCE if settings.mode == "background" or (settings.mode == "tune" and may_stall) else None
+    return PATIENCE if settings.mode in ("tune", "background") else None
 
 
 def is_worth_it(spec: RowSpec, numbers: dict[str, int]) -> bool:
