@@ -137,7 +137,9 @@ class Generated(Definition[GeneratedCall]):
         return tuple(each for function in self.functions for each in code_of(function).guards)
 
     def generalizes(self, call: GeneratedCall) -> bool:
-        return call.device.type != "cpu" or current().cpu_backend == "interpreter"
+        if call.device.type != "cpu" or current().cpu_backend == "interpreter":
+            return True
+        return call.has_work() and self.cpu_choice(call).generalizes()
 
     def cpu_choice(self, call: GeneratedCall) -> Choice:
         return Choice(self.name, self.job(call), partial(self.launches, call, 1), self._patience)

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import math
 import mmap
-import struct
 
 import pytest
 import torch
@@ -163,10 +162,11 @@ def test_outputs_may_be_inputs_and_are_written_where_they_lie():
 def test_the_kernel_is_given_the_tensors_own_memory(monkeypatch):
     a, b = torch.randn(64, 300).bfloat16(), torch.randn(300, 128).bfloat16()[:, ::2].t()
     out, seen = torch.empty_like(a), []
-    monkeypatch.setattr(execution.CpuLaunch, "_prepare", lambda *given: (lambda walk, words: seen.append(words), b""))
+    words = ctypes.POINTER(ctypes.c_uint64)
+    kernel = ctypes.CFUNCTYPE(ctypes.c_int, words, words)(lambda walk, words: seen.append(words[:3]) or 0)
+    monkeypatch.setattr(execution.CpuLaunch, "_prepare", lambda *_: (ctypes.cast(kernel, ctypes.c_void_p).value, ()))
     ferrule.pointwise(plus)(a, b, out=out)
-    [words] = seen
-    assert struct.unpack_from("3Q", words) == (a.data_ptr(), b.data_ptr(), out.data_ptr())
+    assert seen == [[a.data_ptr(), b.data_ptr(), out.data_ptr()]]
 
 
 def test_rows_may_be_overwritten_by_what_follows_from_them():

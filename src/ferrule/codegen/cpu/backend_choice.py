@@ -1,6 +1,7 @@
 """Chooses between Halide and the interpreter for a call on CPU tensors."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from ferrule import log
@@ -9,12 +10,12 @@ from ferrule.codegen.cpu import machine_code
 from ferrule.codegen.cpu.execution import CpuLaunch
 from ferrule.codegen.cpu.jobs import CpuJob
 from ferrule.codegen.cpu.tiling import Style
-from ferrule.codegen.planner import converted
 from ferrule.errors import BackendError, CompileError, LaunchError
 from ferrule.launch import activity
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.definition import Planning
 from ferrule.settings import current
+from ferrule.symbolic.trace import active
 from ferrule.triton_api.graphs import UntranslatableError
 from ferrule.tune.selector import is_deterministic
 
@@ -22,6 +23,7 @@ from ferrule.tune.selector import is_deterministic
 TINY = 4096
 # After this many tiny calls, an operator has spent about as long in the interpreter as a compile takes.
 PATIENCE = 64
+_profiler = functools.partial(getattr, activity, "profiler")
 
 
 class Patience:
@@ -47,18 +49,22 @@ def on_cpu(choice: "Choice", obstacle: str, may_wait: bool, device: str = "cpu")
 def _compiled(choice: "Choice", obstacle: str, may_wait: bool, device: str) -> Planning:
     job = choice.job
     launch: Callable[..., None]
-    if current().tune_generated and not job.has_fixed_order and job.elements > TINY:
+    if choice.is_raced():
         from ferrule.codegen.cpu.racing import TunedLaunch
 
         launch = TunedLaunch(job, choice.style.autoscheduler)
     else:
         launch = CpuLaunch(job, choice.style)
-    activity.listener.launched(job.functions[0], "halide")
 
     def add(plan: LaunchPlan, operands: list[Value]) -> None:
-        plan.conditions += job.conditions()
-        plan.call(launch, *converted(plan, job.slots, job.passed(operands)))
+        plan.conditions += (*job.conditions(), (_profiler, profiler := _profiler()))
+        if isinstance(launch, CpuLaunch) and not profiler:
+            launch.add(plan, job.arguments(plan, operands))
+        else:
+            plan.call(launch, *job.arguments(plan, operands))
 
+    if not active():
+        activity.listener.launched(job.functions[0], "halide")
     return add
 
 
@@ -104,6 +110,13 @@ class Choice:
         obstacle = "" if self._forced == "interpreter" else self._obstacle()
         return obstacle, self._forced == "auto" and not obstacle and self._may_wait()
 
+    def is_raced(self) -> bool:
+        return current().tune_generated and not self.job.has_fixed_order and self.job.elements > TINY
+
+    def generalizes(self) -> bool:
+        """Whether Halide runs the call, with steps that take any sizes."""
+        return not (any(self._facts()) or self.is_raced() or _profiler())
+
     def explain(self) -> Explanation:
         obstacle, may_wait = self._facts()
         found: Explanation = on_cpu.explain(self, obstacle, may_wait, backend=self._forced)
@@ -114,6 +127,8 @@ class Choice:
         return dataclasses.replace(found, reason=f"because {obstacle}") if obstacle else found
 
     def planning(self) -> Planning:
+        if active():  # a general plan, for a call that Halide has just run. The dispatcher takes no symbols
+            return _compiled(self, "", False, "cpu")
         obstacle, may_wait = self._facts()
         if not obstacle:
             try:

@@ -1,9 +1,9 @@
-"""Runs a planned call on the CPU: packs the operands into 64-bit words, and runs each pass."""
+"""A job's passes as the steps of a launch plan, which the C extension runs."""
 
-import struct
+import functools
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ferrule import log
@@ -12,59 +12,56 @@ from ferrule.codegen.cpu.jobs import CpuJob
 from ferrule.codegen.cpu.kernel_specs import Schedule
 from ferrule.codegen.cpu.tile_loop import FAILED, pack_walk
 from ferrule.codegen.cpu.tiling import Pass, Style
-from ferrule.codegen.emit import Parameter
 from ferrule.errors import CompileError, LaunchError
 from ferrule.hardware.runtime import CPU
 from ferrule.launch import activity
+from ferrule.launch.layers import native
+from ferrule.launch.plans import LaunchPlan
 
 
-def _format(parameter: Parameter) -> str:
-    """The `struct` format of a parameter's word. A constant's word is unused."""
-    if parameter.dtype is None or not parameter.by_value:
-        return "?7x" if parameter.dtype is None else "Q"
-    return "d" if parameter.dtype.is_floating_point else "Q" if parameter.dtype == torch.uint64 else "q"
+def _warn(name: str, problem: str) -> None:
+    log.warn_once(("cpu_schedule", name, problem), f"{name}: {problem}. See the setting cpu_schedule.")
+
+
+def _report(name: str, status: int) -> None:
+    if status & FAILED:
+        raise LaunchError(f"{name}: its Halide kernel failed, for lack of memory.")
+    _warn(name, "the autoscheduler's kernel refused a tile, which ran with the built-in schedule")
 
 
 class CpuLaunch:
-    """Called with a call's operands, with Python numbers for scalars. Construction compiles, or raises CompileError."""
+    """Takes a call's operands, with Python numbers for scalars. Construction compiles, or raises CompileError."""
 
     def __init__(self, job: CpuJob, style: Style) -> None:
         passes, self._function = job.passes(style), job.functions[0]
         self._runs = [self._prepare(each) for each in passes.passes]
-        self._scratch_bytes, self._length = passes.scratch_bytes, job.length
-        self._pack = struct.Struct("=" + "".join(map(_format, job.parameters)) + "QQ").pack
-        self._tensors = [at for at, each in enumerate(job.parameters) if each.dtype and not each.by_value]
+        self._scratch_bytes, self._length, self._count = passes.scratch_bytes, job.length, len(job.parameters)
 
-    def _prepare(self, each: Pass) -> tuple[Any, bytes]:
+    def _prepare(self, each: Pass) -> tuple[Any, tuple[int, ...]]:
         kernel, walk = each
-        library, spare = (
-            machine_code.obtain(kernel._replace(schedule=Schedule(kernel.schedule.vectors)), self._function),
-            0,
-        )
+        builtin = kernel._replace(schedule=Schedule(kernel.schedule.vectors))
+        library, spare = machine_code.obtain(builtin, self._function), 0
         if kernel.schedule.autoscheduler:
             try:
                 library, spare = machine_code.obtain(kernel, self._function), library.entry
             except CompileError as error:
-                self._warn(f"{error}. It runs with the built-in schedule")
+                _warn(self._function.__name__, f"{error}. It runs with the built-in schedule")
         return library.run, pack_walk(walk, spare)
 
-    def _warn(self, problem: str) -> None:
-        name = self._function.__name__
-        log.warn_once(("cpu_schedule", name, problem), f"{name}: {problem}. See the setting cpu_schedule.")
-
-    def __call__(self, *operands: Any) -> None:
-        if activity.profiler and (profiler := activity.profiler_of(self._function)):
-            with profiler.timing(self._function, {}, (1, 1, 1), CPU, None):
-                return self._run(list(operands))
-        return self._run(list(operands))
-
-    def _run(self, words: list[Any]) -> None:
-        for at in self._tensors:
-            words[at] = words[at].data_ptr()
-        scratch = np.empty(self._scratch_bytes, np.uint8) if self._scratch_bytes else None
-        packed = self._pack(*words, self._length, 0 if scratch is None else scratch.ctypes.data)
+    def add(self, plan: LaunchPlan, operands: Sequence[Any]) -> None:
+        report, size = functools.partial(_report, self._function.__name__), self._scratch_bytes
+        scratch = plan.allocate((size,), (1,), torch.uint8, torch.device("cpu")) if size else None
         for run, walk in self._runs:
-            if status := run(walk, packed):
-                if status & FAILED:
-                    raise LaunchError(f"{self._function.__name__}: its Halide kernel failed, for lack of memory.")
-                self._warn("the autoscheduler's kernel refused a tile, which ran with the built-in schedule")
+            plan.call(native.run_tiles, report, run, walk, *operands, self._length, scratch)
+
+    @functools.cached_property
+    def _plan(self) -> native.Plan:
+        self.add(plan := LaunchPlan(self._count), plan.operands)
+        return plan.assemble()
+
+    def __call__(self, *operands: Any) -> Any:
+        """For a race or a profiler."""
+        if profiler := activity.profiler_of(self._function):
+            with profiler.timing(self._function, {}, (1, 1, 1), CPU, None):
+                return self._plan(*operands)
+        return self._plan(*operands)

@@ -13,12 +13,13 @@ from ferrule.codegen.cpu.passes import Passes
 from ferrule.codegen.cpu.tile_loop import COUNTER, MEMORY, NUMBER
 from ferrule.codegen.cpu.tiling import Access, Style
 from ferrule.codegen.emit import Parameter
-from ferrule.codegen.planner import PointwisePlan, Slot
+from ferrule.codegen.planner import PointwisePlan
 from ferrule.codegen.rows import forms
 from ferrule.codegen.rows.planner import RowPlan
 from ferrule.codegen.rows.stages import Stages
-from ferrule.launch.plans import Condition
+from ferrule.launch.plans import Condition, LaunchPlan, Value
 from ferrule.op.layout import Ints
+from ferrule.symbolic.proxies import SymbolicTensor
 from ferrule.triton_api import JITFunction, knobs
 from ferrule.triton_api.code import code_of, describe
 from ferrule.triton_api.graphs import UntranslatableError
@@ -44,17 +45,10 @@ def _traced(key: Hashable, trace: Callable[[], ScalarProgram]) -> ScalarProgram:
     return program
 
 
-def _slot(parameter: Parameter) -> Slot:
-    """Converts an operand to its argument. On the CPU only numbers go by value, and NumPy's become Python's."""
-    if parameter.dtype is None:
-        return lambda constant: None
-    return (float if parameter.dtype.is_floating_point else int) if parameter.by_value else None
-
-
 def _start(value: Any) -> int:
     """The address of an operand's first element, even before it is resized. 0 if it has no storage."""
-    if not isinstance(value, torch.Tensor):
-        return 0 if value is None else int(value.data_ptr())
+    if not isinstance(value, torch.Tensor) or isinstance(value, SymbolicTensor):
+        return 0 if value is None else value.data_ptr()
     base = value.untyped_storage().data_ptr()
     return base and base + int(value.storage_offset()) * value.element_size()
 
@@ -78,18 +72,17 @@ class CpuJob:
         self.elements, self.length = math.prod(sizes), 0
         # Only constants are kept, so that a plan holds no tensor.
         self._constants = [None if each.dtype else value for each, value in zip(parameters, values, strict=True)]
-        self.slots = list(map(_slot, parameters))
         self.accesses: list[Access] = []
         remaining, names = iter(strides), emit.operand_names(len(parameters), outputs)
         # The checks have passed, so an input that starts where an output does is that output.
-        written = {_start(value): name for name, value in zip(names[-outputs:], values[-outputs:], strict=True)}
+        written = [(name, _start(x)) for name, x in zip(names[-outputs:], values[-outputs:], strict=True)]
         for word, (name, (dtype, by_value, _)) in enumerate(zip(names, parameters, strict=True)):
             if dtype and by_value:
                 itemsize = 8 if dtype.is_floating_point else dtype.itemsize
                 self.accesses.append(Access(name, NUMBER, word, itemsize, (0,) * len(sizes)))
             elif dtype:
                 start = _start(values[word]) if self.elements and name.startswith("in") else 0
-                alias = written.get(start, "") if start else ""
+                alias = next((output for output, at in written if at and start and at == start), "")
                 self.accesses.append(Access(name, MEMORY, word, dtype.itemsize, next(remaining), alias=alias))
 
     @property
@@ -100,6 +93,13 @@ class CpuJob:
     def passed(self, operands: Sequence[Any]) -> Sequence[Any]:
         """The operands that get an argument word."""
         return operands
+
+    def arguments(self, plan: LaunchPlan, operands: Sequence[Value]) -> list[Value | None]:
+        """A constant's word is unused. On the CPU only numbers go by value, and NumPy's become Python's."""
+        return [
+            dtype and (plan.call(float if dtype.is_floating_point else int, each) if by_value else each)
+            for (dtype, by_value, _), each in zip(self.parameters, self.passed(operands), strict=True)
+        ]
 
     def conditions(self) -> tuple[Condition, ...]:
         """Guards on jit functions passed as constants, which are compiled in but may be edited later."""

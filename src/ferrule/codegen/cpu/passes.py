@@ -1,6 +1,7 @@
 """Splits a call into passes over its tensors, and chooses the tile of each pass."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 from ferrule.codegen.cpu import tiling
@@ -83,7 +84,7 @@ class Passes:
         names = ScalarProgram(None, combining).inputs()
         inputs = [each for each in accesses if each.kind == MEMORY and each.name in names] or accesses
         lead = max(inputs, key=lambda each: math.prod(n for n, step in zip(sizes, each.strides, strict=True) if step))
-        step, across = (abs(lead.strides[axis]) or math.inf for axis in (0, along))
+        step, across = (abs(lead.strides[axis]) or sys.maxsize for axis in (0, along))
         return across < step and sizes[along] >= SHORT
 
     def _reducing_tile(self, sizes: Ints, along: int, accesses: Sequence[Access], program: ScalarProgram) -> CpuTile:

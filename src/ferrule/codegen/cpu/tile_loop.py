@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import struct
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -40,13 +39,13 @@ class Walk(NamedTuple):
     placements: tuple[Placement, ...]
 
 
-def pack_walk(walk: Walk, spare: int) -> bytes:
+def pack_walk(walk: Walk, spare: int) -> tuple[int, ...]:
     """`spare` is the entry point for tiles that the kernel refuses, or 0."""
     words = [spare, *walk.sizes, *walk.sides, walk.grain, len(walk.placements), len(walk.tiles)]
     for each in walk.placements:
         words += each.kind, each.word, each.offset, each.itemsize, *each.strides, *each.whole
     words += *walk.tiles, *(step for each in walk.placements for step in each.steps)
-    return struct.pack(f"{len(words)}q", *words)
+    return tuple(words)
 
 
 @functools.cache
@@ -80,7 +79,7 @@ class Library:
             file.write(code)
             file.flush()
             library = ctypes.CDLL(file.name)
-        self.run = library.ferrule_run
+        self.run = ctypes.cast(library.ferrule_run, ctypes.c_void_p).value
         self.entry = ctypes.cast(library.ferrule_kernel_argv, ctypes.c_void_p).value or 0
         _thread_hooks.append(hook := ctypes.c_void_p.in_dll(library, "ferrule_parallel_for"))
         hook.value = None if _forked or _is_a_fork() else _parallel_for()

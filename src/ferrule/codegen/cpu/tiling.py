@@ -1,5 +1,6 @@
 """Builds one pass from its axes and tile: the kernel, and the loop over tiles that tile_loop.c runs."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from ferrule.codegen.cpu.kernel_specs import BLOCK, KernelSpec, Pattern, Port, Role, ScalarProgram, Schedule
 from ferrule.codegen.cpu.tile_loop import COUNTER, MEMORY, NUMBER, Placement, Walk
 from ferrule.op.layout import Ints
+from ferrule.symbolic.symbols import pinned
 from ferrule.triton_api.host_math import cdiv
 
 # Up to this many elements call overhead dominates, so one scalar kernel serves every layout.
@@ -56,12 +58,13 @@ def within_reach(side: int, accesses: Sequence[Access], axis: int) -> int:
 
 def leaves_room(size: int, side: int, least: int) -> bool:
     """Whether every tile along an axis, including the last, has at least `least` elements."""
-    return min(size, side, size % side or side) >= least
+    return bool((size >= least) & (side >= least) & ((size % side == 0) | (size % side >= least)))
 
 
 def roomy(size: int, side: int, least: int) -> int:
     """The longest side up to `side` that satisfies `leaves_room`, if one is over half as long."""
-    return next((each for each in range(side, side // 2, -1) if leaves_room(size, each, least)), side)
+    shorter = itertools.takewhile(lambda each: each > max(side // 2, least - 1), (side - n for n in itertools.count()))
+    return next((each for each in shorter if leaves_room(size, each, least)), side)
 
 
 def _pattern(access: Access, role: Role, tile: CpuTile, strides: Ints, blocks: bool) -> Pattern:
@@ -78,7 +81,7 @@ def _schedule(style: Style, sides: Ints) -> Schedule:
     if not style.autoscheduler:
         return Schedule(style.vectors)
     width, height = (1 << side.bit_length() - 1 for side in sides)
-    return Schedule(style.vectors, style.autoscheduler, (width, height))
+    return Schedule(style.vectors, style.autoscheduler, pinned("the tile", (width, height)))
 
 
 def make_pass(program: ScalarProgram, sizes: Ints, accesses: Sequence[Access], tile: CpuTile, style: Style) -> Pass:
@@ -104,7 +107,7 @@ def make_pass(program: ScalarProgram, sizes: Ints, accesses: Sequence[Access], t
         # Along a side of one element any stride will do, and it must fit in 32 bits.
         strides = spans * (x if sides[0] > 1 else int(x != 0)), y if sides[1] > 1 else int(y != 0)
         pattern: Pattern = (None, None) if is_small else _pattern(access, role, tile, strides, blocks)
-        pattern = (0, 0) if access.kind == NUMBER else pattern
+        pattern = (0, 0) if access.kind == NUMBER else pinned("a stride", pattern)
         ports.append(Port(access.name, access.itemsize, role, pattern, access.alias))
         if not access.alias:
             whole = spans and pattern[0] != 0, pattern[1] != 0

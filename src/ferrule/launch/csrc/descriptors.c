@@ -60,19 +60,6 @@ int put_descriptor(Call *call, PyObject *descriptor) {
   return note_descriptor(call, descriptor);
 }
 
-static int read_address(PyObject *descriptor, uint64_t *address) {
-  Reading reading;
-  int status = read_base(descriptor, &reading);
-  if (status == DONE) *address = reading.address;
-  if (status != DECLINED) return status;
-  PyObject *base = PyObject_GetAttr(descriptor, name.base);
-  PyObject *number = base ? PyObject_CallMethodNoArgs(base, name.data_ptr) : NULL;
-  if (number) *address = PyLong_AsUnsignedLongLong(number);
-  Py_XDECREF(number);
-  Py_XDECREF(base);
-  return PyErr_Occurred() ? FAILED : DONE;
-}
-
 static int read_option(PyObject *descriptor, PyObject *field, PyObject *wanted, uint8_t *flag) {
   PyObject *value = PyObject_GetAttr(descriptor, field);
   int answer = !value ? -1 : wanted ? PyObject_RichCompareBool(value, wanted, Py_EQ) : PyObject_IsTrue(value);
@@ -90,7 +77,10 @@ int read_descriptor(PyObject *descriptor, const Encoding *encoding, Descriptor *
   for (int axis = 0; axis < rank; axis++)
     if (out->shape[axis] != (int32_t)out->shape[axis]) return DECLINED;
   if (encoding->mapped && out->strides[rank - 1] != 1) return DECLINED;
-  TRY(read_address(descriptor, &out->address));
+  PyObject *base = PyObject_GetAttr(descriptor, name.base);
+  int status = base ? read_address(base, &out->address) : FAILED;
+  Py_XDECREF(base);
+  TRY(status);
   TRY(read_option(descriptor, name.padding, name.nan, &out->pads_with_nan));
   out->rounds = false;
   return encoding->may_round ? read_option(descriptor, name.round_f32_to_tf32, NULL, &out->rounds) : DONE;

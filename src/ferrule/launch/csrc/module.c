@@ -26,6 +26,7 @@ static PyMethodDef functions[] = {
     {"evaluate_formula", (PyCFunction)(void (*)(void))evaluate_formula, METH_FASTCALL},
     {"log_bucket", (PyCFunction)(void (*)(void))log_bucket, METH_FASTCALL},
     {"run_operands", (PyCFunction)(void (*)(void))run_operands, METH_FASTCALL},
+    {"run_tiles", (PyCFunction)(void (*)(void))run_tiles, METH_FASTCALL},
     {"call_natively", call_natively, METH_O},
     {"switch_natively", switch_natively, METH_O},
     {"read_lists", read_lists, METH_VARARGS},

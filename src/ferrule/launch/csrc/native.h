@@ -267,6 +267,7 @@ PyObject *launch_with_tail(PyObject *launch, PyObject *const *args, Py_ssize_t c
 /* tensors.c */
 const Accessors *accessors_of(PyTypeObject *type); /* NULL for any other class, or with an exception */
 int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading);
+int read_address(PyObject *value, uint64_t *address);
 int read_layout(const Accessors *get, PyObject *tensor, Layout *layout);
 int read_flag(PyObject *answer, bool *flag);
 int read_negated(const Accessors *get, PyObject *tensor, bool *flag);
@@ -348,6 +349,9 @@ const char *driver_message(int code);
 
 /* launches.c */
 int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call, Descriptor *descriptors);
+
+/* cpu_launches.c */
+PyObject *run_tiles(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* crashes.c */
 PyObject *watch_crashes(PyObject *module, PyObject *descriptor);

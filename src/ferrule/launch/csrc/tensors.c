@@ -36,6 +36,16 @@ int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading) {
   return DONE;
 }
 
+/* Of a tensor, or of any other object that has `data_ptr`. */
+int read_address(PyObject *value, uint64_t *address) {
+  const Accessors *get = accessors_of(Py_TYPE(value));
+  if (get && !get->data((char *)value + get->offset, (void **)address)) return DONE;
+  PyObject *number = PyErr_Occurred() ? NULL : PyObject_CallMethodNoArgs(value, name.data_ptr);
+  if (number) *address = PyLong_AsUnsignedLongLong(number);
+  Py_XDECREF(number);
+  return PyErr_Occurred() ? FAILED : DONE;
+}
+
 int read_layout(const Accessors *get, PyObject *tensor, Layout *layout) {
   void *handle = (char *)tensor + get->offset;
   int64_t first, available, last = 0;
