@@ -16,6 +16,7 @@ from examples import adamw
 from ferrule.codegen.list_binding import bind_lists
 from ferrule.codegen.lists import address_table
 from ferrule.codegen.lists.items import check_items
+from ferrule.triton_api import OutOfResources, binary_loader
 from tests.launch.helpers import define, python_calls
 
 from .layouts import assert_same
@@ -242,6 +243,27 @@ def test_a_launch_for_each_dtype_and_device_and_for_each_layout_that_is_out_of_s
     assert found == [("foreach", 0, 11), ("foreach", 1, 22), ("foreach", 0, 11), ("flat", 0, 11)]
 
 
+def test_the_items_of_a_group_whose_binary_does_not_fit_run_alone(gpu, monkeypatch):
+    def load(binary, device):
+        if binary.name.endswith("foreach") and "i8" in binary.asm["ttir"]:
+            raise OutOfResources(2, 1, "shared memory")
+        return real(binary, device)
+
+    real, operator, a = binary_loader.load, ferrule.pointwise(plus), [gpu.tensor(4), gpu.tensor(5, dtype=torch.int8)]
+    monkeypatch.setattr(binary_loader, "load", load)
+    for _ in range(2):
+        operator.foreach(a, a, out=a)
+        assert [launch.name for launch in gpu.take()] == ["plus_foreach", "plus_flat"]
+
+
+def test_the_plans_stay_bounded(monkeypatch):
+    monkeypatch.setattr("ferrule.codegen.lists.calls._MAX_ITEMS", 6)
+    operator = ferrule.pointwise(plus)
+    for size in range(8):
+        operator.foreach([torch.ones(0, size)] * 2, 1)
+        assert 0 < operator._lists.size() <= 4
+
+
 @pytest.mark.versions
 def test_only_items_that_overlap_need_a_launch_each(gpu):
     x, y = gpu.tensor(16).split(8)
@@ -301,7 +323,7 @@ def compiled(operator, target, *inputs):
     """The inputs have one item. A plan needs no memory, so CPU tensors give the kernel that a GPU's would."""
     calls, planner = operator._definition, operator._lists.planner
     lists = bind_lists(calls.schema, inputs, {})
-    [group] = planner.plan(lists, check_items(calls, lists)).groups
+    [group] = planner.groups(lists, check_items(calls, lists))
     passed = [value for position, value in enumerate(lists.values) if position not in group.spec.tabled]
     arguments = torch.int64, *group.extents, *passed, *group.tile.sides
     kernel = planner.kernel(group.spec)

@@ -146,7 +146,8 @@ def test_a_recurring_reduction_is_tuned_between_its_calls_and_captures(caplog, w
     expected, waits, give_up = x.double().sum(1), [], time.monotonic() + 120
     check(operator(x, 1))
     while not any("(tuned (background)" in each for each in caplog.messages):
-        assert (started := time.monotonic()) < give_up
+        started = time.monotonic()
+        assert started < give_up
         found = operator(x, 1)
         waits.append(time.monotonic() - started)
         check(found)

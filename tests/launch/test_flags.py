@@ -5,6 +5,7 @@ import torch
 
 from ferrule.launch import tensors
 from ferrule.launch.layers import native
+from ferrule.op.plan_cache import PlanCache
 
 
 def test_the_dispatch_keys_are_found():
@@ -16,8 +17,12 @@ def test_negated_and_inference_tensors_have_keys_of_their_own(monkeypatch, found
     class Unseen(torch.Tensor):
         """The extension asks about each class once."""
 
+    class Keys(PlanCache):
+        def resolve(self, key, *operands):
+            return key
+
     def key(tensor):
-        return native.read_lists(((tensor,),), 0, 1, False, True)[0]
+        return native.run_lists(Keys(["out"], {}, b"\0", [None], 0), ((tensor,),), 1, False, True)
 
     if not found:
         blind = tensors.accessors(Unseen)._replace(keys_offset=0)

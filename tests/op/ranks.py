@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import ferrule
 from ferrule import FerruleError, ops, quant
-from ferrule.codegen.lists.calls import BaseListCalls
+from ferrule.codegen.lists import address_table
 from tests.fusion.ranks import a_fused_model_gets_the_gradients_of_both_batches
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate(), Partial()]
@@ -91,8 +91,8 @@ def an_optimizers_step_shares_its_launches():
     grads = [each.grad for each in parameters]
     expected = [each.full_tensor() - 0.5 * each.grad.full_tensor() for each in parameters]
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        launches, launch = [], BaseListCalls._launch
-        patch.setattr(BaseListCalls, "_launch", lambda *args: launches.append(None) or launch(*args))
+        launches, upload = [], address_table.upload
+        patch.setattr(address_table, "upload", lambda *args: launches.append(None) or upload(*args))
         ops._foreach_add_(parameters, grads, alpha=-0.5)
         norms = ops._foreach_norm(grads)
     assert len(launches) == 1

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ferrule.codegen.operands import bind, python_number
 from ferrule.codegen.schema import Schema
 from ferrule.errors import ArgumentError, FerruleError, OperandError
+from ferrule.symbolic.symbols import is_symbol, mapped
 
 
 class Lists(NamedTuple):
@@ -22,7 +23,11 @@ class Lists(NamedTuple):
 def bind_lists(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lists:
     if len(schema.outputs) == 1 and isinstance(kwargs.get("out"), list | tuple):
         kwargs = {**kwargs, "out": (kwargs["out"],)}  # one list, rather than one value for each output
-    values, listed, count = list(bind(schema, args, kwargs)), [], len(schema.inputs)
+    return lists_of(schema, bind(schema, args, kwargs))
+
+
+def lists_of(schema: Schema, operands: Sequence[Any]) -> Lists:
+    values, listed, count = list(operands), [], len(schema.inputs)
     first = None
     for position, value in enumerate(values):
         is_list = isinstance(value, list | tuple) and (position >= count or schema.inputs[position].role != "constant")
@@ -43,8 +48,19 @@ def bind_lists(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return Lists(tuple(values), tuple(listed), len(values[first]))
 
 
-def with_python_numbers(values: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(with_python_numbers(value) if type(value) is tuple else python_number(value) for value in values)
+def with_python_numbers(schema: Schema, lists: Lists) -> Lists | None:
+    """The operands with Python's numbers in place of NumPy's, or None if there are none to replace."""
+
+    def converted(value: Any) -> Any:
+        if not is_symbol(value) and (plain := python_number(value)) is not value:
+            replaced.append(value)
+            return plain
+        return value
+
+    replaced: list[Any] = []
+    pairs = zip(schema.inputs, lists.values, strict=False)
+    inputs = [value if each.role == "constant" else mapped(converted, value) for each, value in pairs]
+    return lists._replace(values=(*inputs, *lists.values[len(inputs) :])) if replaced else None
 
 
 def at_index(error: FerruleError, index: int) -> FerruleError:
@@ -58,7 +74,7 @@ def call_item(operator: Callable[..., Any], schema: Schema, values: Sequence[Any
     return found if len(schema.outputs) > 1 else (found,)
 
 
-def returned(outputs: Sequence[list[Any]]) -> Any:
+def returned(outputs: Sequence[Any]) -> Any:
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 

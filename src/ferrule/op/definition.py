@@ -14,12 +14,10 @@ from ferrule.op.autograd import Backward
 from ferrule.op.buffers import tensor_behind
 from ferrule.op.inference import Inferred, New
 from ferrule.op.packing import dtype_name
-from ferrule.op.plan_cache import PlanCache
+from ferrule.op.plan_cache import PlanCache, new_plan, state_guards
 from ferrule.op.recording import Recording
-from ferrule.settings import current, guard
-from ferrule.torch_api.autograd import DUAL_LEVEL, FORWARD_AD
+from ferrule.torch_api.autograd import in_forward_mode
 from ferrule.triton_api import CompilationError, OutOfResources
-from ferrule.triton_api.guards import watch
 
 _Call = TypeVar("_Call", bound=Inferred)
 # Adds a call's launches to a plan. It is given the plan's values for the inputs and the outputs.
@@ -113,9 +111,7 @@ class Definition(PlanCache, Generic[_Call]):
         return call, True
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dual_level = watch(FORWARD_AD, DUAL_LEVEL)
-        key = None if dual_level[2] >= 0 else key  # a key does not tell dual tensors from others
-        guards = guard(current()), dual_level, *self.guards()
+        guards, key = (*state_guards(), *self.guards()), None if in_forward_mode() else key
         call, is_tracked = self.checked(values := self.bind(args, kwargs))
         is_traced = modes.is_intercepted_call(each for each in map(tensor_behind, values) if each is not None)
         if is_traced or (is_tracked and any(each is not None for each in call.given)):
@@ -162,7 +158,7 @@ class Definition(PlanCache, Generic[_Call]):
 
     def whole_plan(self, call: _Call, layouts: list[New], planning: Planning | None) -> LaunchPlan:
         """A plan that allocates the outputs and then runs the launches."""
-        plan = self._new_plan(call)
+        plan = new_plan(len(call.values))
         operands = list(plan.operands)
         for position, (given, new) in enumerate(zip(call.given, layouts, strict=True), len(call.inputs)):
             if given is None:
@@ -176,11 +172,6 @@ class Definition(PlanCache, Generic[_Call]):
         plan.result = tuple(operands[len(call.inputs) :]) if len(layouts) > 1 else operands[-1]
         return plan
 
-    def _new_plan(self, call: _Call) -> LaunchPlan:
-        plan = LaunchPlan(len(call.values))
-        plan.conditions.append((torch.get_default_dtype, torch.get_default_dtype()))
-        return plan
-
     def _record(self, values: tuple[Any, ...]) -> native.Plan:
         with (recording := Recording(values)).activated():
             call = self.infer(recording.values)
@@ -190,7 +181,7 @@ class Definition(PlanCache, Generic[_Call]):
 
     def _differentiate(self, key: bytes | None, call: _Call, guards: tuple[Any, ...]) -> Any:
         """The plan has autograd call the operator again, with grad mode off. That call checks the sizes."""
-        plan = self._new_plan(call)
+        plan = new_plan(len(call.values))
         apply = eager_autograd.function_for(self, bridge.backward_of(self), call.inputs, len(call.outputs))
         plan.result = plan.call(apply, *plan.operands[: len(call.inputs)])
         assembled = plan.assemble()

@@ -15,6 +15,8 @@ from ferrule.log import logger
 from ferrule.op.recording import FunctionRecording
 from ferrule.settings import current, guard
 from ferrule.symbolic.trace import Inexpressible
+from ferrule.torch_api.autograd import DUAL_LEVEL, FORWARD_AD
+from ferrule.triton_api.guards import watch
 
 MAX_PLANS_OF_A_KIND = 64
 # A recording costs as much as planning some dozens of keys. So past this many misses of a kind, recordings are rare.
@@ -32,6 +34,17 @@ def expecting_new_sizes() -> Iterator[None]:
         yield
     finally:
         _records_at_once.reset(token)
+
+
+def state_guards() -> tuple[Any, ...]:
+    """On the settings, and on forward mode, since a cache key does not tell dual tensors from others."""
+    return guard(current()), watch(FORWARD_AD, DUAL_LEVEL)
+
+
+def new_plan(operand_count: int) -> LaunchPlan:
+    plan = LaunchPlan(operand_count)
+    plan.conditions.append((torch.get_default_dtype, torch.get_default_dtype()))
+    return plan
 
 
 @dataclass

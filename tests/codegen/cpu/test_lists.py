@@ -5,13 +5,13 @@ import torch
 
 import ferrule
 from ferrule import ops
-from ferrule.codegen.lists.calls import BaseListCalls
+from ferrule.codegen.lists import address_table
 
 
 @pytest.mark.parametrize(("name", "more"), [("_foreach_mul", [3.0]), ("_foreach_norm", [])])
 def test_only_the_interpreter_shares_launches(name, more, monkeypatch):
-    shared, launch = [], BaseListCalls._launch
-    monkeypatch.setattr(BaseListCalls, "_launch", lambda *args: shared.append(launch(*args)))
+    shared, upload = [], address_table.upload
+    monkeypatch.setattr(address_table, "upload", lambda *args: shared.append(None) or upload(*args))
     tensors = [torch.arange(5.0), torch.ones(70)]
     for backend in ("interpreter", "halide"):
         with ferrule.settings(cpu_backend=backend):

@@ -25,8 +25,6 @@ def tiny_chunks(monkeypatch):
     """So that small tensors take several blocks to a chunk, and several steps to merge."""
     for name, value in {"CHUNK_BYTES": 256, "BLOCK_BYTES": 128, "UNALIGNED_STEP": 16, "SLOTS": 2}.items():
         monkeypatch.setattr(planner, name, value)
-    for operator in (total, dot, peak, moments):
-        monkeypatch.setattr(operator._lists, "_plans", {})
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -161,9 +159,9 @@ def test_a_warm_call_runs_no_python_for_each_item(gpu):
 def compiling(operator, target, *inputs, bits=32):
     """The inputs have one item. A plan needs no memory, so CPU tensors give the kernels that a GPU's would."""
     calls, lists = operator._definition, bind_lists(operator._definition.schema, inputs, {})
-    [(group, allocators)] = operator._lists.planner.plan(lists, check_items(calls, lists)).groups
+    [group] = operator._lists.planner.groups(lists, check_items(calls, lists))
     passed = [lists.values[at] for at in range(len(calls.stages.inputs)) if at not in group.spec.tabled]
-    outputs = [allocate().dtype for allocate in allocators]
+    outputs = [each.rounding[-1] for each in group.spec.results]
     arguments = torch.int64, torch.int64, *group.extents, *passed, *outputs, *group.tile.sides
     kernels = [operator._lists.planner.kernel(group.spec, bits, phase) for phase in ("parts", "merge")]
     return [ferrule.compile_async(each, *arguments, num_warps=planner.NUM_WARPS, target=target)[0] for each in kernels]
@@ -194,7 +192,7 @@ def test_an_item_of_2_to_the_31_elements_gets_wide_indices(monkeypatch):
         [item] = check_items(total._definition, lists)
         view = item.operands[0].view._replace(shape=(size,))
         operands = item.operands[0]._replace(view=view), *item.operands[1:]
-        total._lists.planner.plan(
+        total._lists.planner.groups(
             lists, [item._replace(operands=operands, results=item.results._replace(shape=(size,)))]
         )
         return asked.pop()

@@ -1,159 +1,134 @@
-"""A foreach call: find the plan for these layouts, check that the items are independent, and launch each group."""
+"""A foreach call as one launch plan: a launch for each group of items, and then a call for each other item."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+import functools
+from collections.abc import Sequence
+from operator import getitem, setitem
+from typing import Any
 
 import numpy as np
 import torch
 
 from ferrule.codegen.definition import Elementwise, Generated
-from ferrule.codegen.dtypes import short_name
-from ferrule.codegen.list_binding import Lists, bind_lists, call_item, in_turn, returned, with_python_numbers
-from ferrule.codegen.lists import address_table
-from ferrule.codegen.lists.address_table import Words
-from ferrule.codegen.lists.chunks import HEADER_ROWS
+from ferrule.codegen.list_binding import Lists, bind_lists, in_turn, lists_of, returned, with_python_numbers
+from ferrule.codegen.lists.hazards import Hazards, OverlapError
 from ferrule.codegen.lists.items import Item, check_items, is_traced
-from ferrule.codegen.lists.planner import LaunchGroup, ListPlan, ListPlanner
-from ferrule.errors import CompileError, summarize
+from ferrule.codegen.lists.planner import LaunchGroup, ListPlanner
 from ferrule.launch.layers import native
-from ferrule.launch.plans import Condition
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.op.plan_cache import PlanCache, new_plan, state_guards
 from ferrule.op.sharding import local_parts
-from ferrule.settings import current
 from ferrule.torch_api.autograd import in_forward_mode, increment_versions
-from ferrule.triton_api import CompilationError, OutOfResources
-from ferrule.triton_api.code import code_of
-from ferrule.triton_api.guards import Guard, all_hold
 
-# An operator's plan cache is cleared when it covers this many items.
+# A new plan drops the others if, at its length, they would cover more items than this.
 _MAX_ITEMS = 1 << 16
 
 
-def _words(numbers: Iterable[Any], dtype: torch.dtype) -> Words:
-    kind = np.float64 if dtype.is_floating_point else np.uint64 if dtype == torch.uint64 else np.int64
-    return np.fromiter(numbers, kind).view(np.int64)
-
-
-class _Conditional(Protocol):
-    @property
-    def conditions(self) -> tuple[Condition, ...]: ...
-
-
-_Plan = TypeVar("_Plan", bound=_Conditional)
-
-
-class BaseListCalls(Generic[_Plan]):
-    """One operator's foreach plans, keyed by the layouts of every operand of every item."""
+class BaseListCalls(PlanCache):
+    """One operator's foreach plans. csrc/lists.c describes their keys and their operands."""
 
     def __init__(self, definition: Generated) -> None:
-        self._definition, self._schema = definition, definition.schema
-        self._constants = [
-            position for position, each in enumerate(definition.schema.inputs) if each.role == "constant"
-        ]
-        self._plans: dict[Any, tuple[_Plan | None, tuple[Guard, ...]]] = {}
-        self._planned_items = 0
+        self._definition, self._schema, names = definition, definition.schema, definition.operand_names
+        super().__init__(names, {}, definition.kinds, [None] * len(names), len(self._schema.inputs))
+
+    def _groups(self, lists: Lists, items: Sequence[Item]) -> list[LaunchGroup] | None:
+        """None if every call must check all its items, and then run them one by one."""
+        raise NotImplementedError
+
+    def _add(self, plan: LaunchPlan, lists: Lists, items: Sequence[Item], groups: list[LaunchGroup]) -> list[Value]:
+        """Adds the groups' launches. Returns a list for each output, in which the other items' places are open."""
+        raise NotImplementedError
+
+    def _on_shards(self, lists: Lists) -> Any:
+        """The outputs, if the items are DTensors whose local parts can share launches."""
+        return None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._call(bind_lists(self._schema, args, kwargs))
 
     def _call(self, lists: Lists) -> Any:
-        if reading := self._read(lists):
-            key, addresses = reading
-            plan = self._plan(key, lists)
-            if plan and (outputs := self._follow(plan, lists, addresses)) is not None:
-                return outputs
+        flags = torch.is_grad_enabled(), not torch.is_inference_mode_enabled()
+        try:
+            return native.run_lists(self, lists.values, lists.length, *flags)
+        except OverlapError:
+            pass
+        return self._in_turn(lists)
+
+    def _in_turn(self, lists: Lists) -> Any:
         if not is_traced(lists):
             check_items(self._definition, lists)
         elif (outputs := self._on_shards(lists)) is not None:
             return outputs
         return in_turn(self._definition, self._schema, lists)
 
-    def _on_shards(self, lists: Lists) -> Any:
-        """The outputs, if the items are DTensors whose local parts can share launches."""
-        return None
+    def resolve(self, key: bytes | None, values: tuple[Any, ...], addresses: bytes) -> Any:
+        guards, lists = (*state_guards(), *self._definition.guards()), lists_of(self._schema, values)
+        if key is None and (plain := with_python_numbers(self._schema, lists)):
+            return self._call(plain)
+        if key is None or in_forward_mode():
+            return self._in_turn(lists)
 
-    def _options(self, lists: Lists) -> Hashable:
-        """The part of a plan's key besides the operands' layouts and the constants' types."""
-        return None
-
-    def _make_plan(self, lists: Lists, items: Sequence[Item]) -> _Plan | None:
-        raise NotImplementedError
-
-    def _follow(self, plan: _Plan, lists: Lists, read: bytes) -> Any:
-        """Runs the plan. Returns None if, at these addresses, the items have to run one by one."""
-        raise NotImplementedError
-
-    def _read(self, lists: Lists) -> tuple[Any, bytes] | None:
-        """The key and the addresses, unless something is not a plain tensor or number."""
-        if in_forward_mode():  # the key does not tell dual tensors from others
-            return None
-        values, inference = list(lists.values), torch.is_inference_mode_enabled()
-        for position in self._constants:
-            values[position] = None
-        options = len(self._schema.inputs), lists.length, torch.is_grad_enabled(), not inference
-        found = native.read_lists(tuple(values), *options) or native.read_lists(with_python_numbers(values), *options)
-        if found is None:
-            return None
-        constants = (type(lists.values[position]) for position in self._constants)
-        return (found[0], torch.get_default_dtype(), current().cpu_backend, self._options(lists), *constants), found[1]
-
-    def _plan(self, key: Any, lists: Lists) -> _Plan | None:
-        if known := self._plans.get(key):
-            plan, guards = known
-            if all_hold(guards) and (plan is None or all(ask() == answer for ask, answer in plan.conditions)):
-                return plan
         items = check_items(self._definition, lists)
-        # Only a plan for booleans depends on the functions' code. The kernels have their own guards.
-        booleans = any(each and each.dtype == torch.bool for item in items for each in item.operands)
-        guards = tuple(guard for each in self._definition.functions if booleans for guard in code_of(each).guards)
-        plan = self._make_plan(lists, items)
-        if self._planned_items >= _MAX_ITEMS:
-            self._plans, self._planned_items = {}, 0
-        self._plans[key] = plan, guards
-        self._planned_items += lists.length + 16  # 16 for the plan's fixed overhead
-        return plan
+        if (groups := self._groups(lists, items)) is None:
+            return in_turn(self._definition, self._schema, lists)
+        if self.size() * lists.length > _MAX_ITEMS:
+            self.forget()
+        self.remember(key, native.Entry(plan := self._plan(lists, items, groups), guards))
+        return plan(*values, addresses)
 
-    def _finish(self, alone: list[int], lists: Lists, outputs: list[list[Any]]) -> Any:
-        for index in alone:
-            for tensors, tensor in zip(
-                outputs, call_item(self._definition, self._schema, lists.item(index)), strict=True
-            ):
-                tensors[index] = tensor
-        return returned(outputs)
+    trace = resolve  # its items are traced one by one
 
-    def _launch(self, group: LaunchGroup, lists: Lists, addresses: Words) -> bool:
-        """Returns False if the binary does not fit the GPU. A single-tensor call can fall back on smaller tiles."""
-        parameters, tabled = group.spec.parameters, group.spec.tabled
-        rows, arguments = np.concatenate([group.header, addresses[group.cells]]), []
-        for position, (value, slot) in enumerate(zip(lists.values, group.slots, strict=True)):
-            dtype, by_value, _ = parameters[position]
-            if position not in tabled:
-                arguments.append(None if lists.listed[position] else slot(value) if slot else value)
-            elif by_value and slot and dtype:
-                numbers = value if len(group.indices) == lists.length else map(value.__getitem__, group.indices)
-                rows[HEADER_ROWS + tabled.index(position)] = _words(map(slot, numbers), dtype)
-        sides, num_warps = group.tile
-        arguments = [address_table.upload(rows, group.device), *group.extents, *arguments, *sides]
-        try:
-            group.launch(*arguments, num_warps=num_warps, enable_fp_fusion=True)
-        except OutOfResources:
-            return False
-        except CompilationError as error:
-            dtypes = ", ".join(
-                short_name(each.dtype) for each in parameters[: -len(self._schema.outputs)] if each.dtype
-            )
-            raise CompileError(f"{self._schema.name} does not compile for {dtypes}: {summarize(error)}") from error
-        return True
+    def _plan(self, lists: Lists, items: Sequence[Item], groups: list[LaunchGroup]) -> native.Plan:
+        plan, count = new_plan(len(lists.values) + 1), len(self._schema.inputs)
+        outputs = self._add(plan, lists, items, groups)
+        for index in sorted(set(range(lists.length)).difference(*(group.indices for group in groups))):
+            pairs = zip(plan.operands, lists.listed, strict=False)
+            item = [plan.call(getitem, each, index) if listed else each for each, listed in pairs]
+            found = plan.call(self._definition, *item[:count], **{f"out{at}": x for at, x in enumerate(item[count:])})
+            for at, tensors in enumerate(outputs):
+                plan.call(setitem, tensors, index, plan.call(getitem, found, at) if len(outputs) > 1 else found)
+        plan.result = returned(outputs)
+        return plan.assemble()
 
 
-class ListCalls(BaseListCalls[ListPlan]):
+def _with_new_outputs(start: int, indices: list[int], addresses: bytes, tensors: list[Any]) -> Any:
+    """The addresses, with those of these items' tensors in the row that begins at `start`."""
+    words = np.frombuffer(addresses, np.int64).copy()
+    words[start:][indices] = [tensors[index].data_ptr() for index in indices]
+    return words
+
+
+class ListCalls(BaseListCalls):
     """The foreach calls of an elementwise operator."""
 
     def __init__(self, definition: Elementwise) -> None:
         super().__init__(definition)
         self.planner = ListPlanner(definition.planner)
 
-    def _make_plan(self, lists: Lists, items: Sequence[Item]) -> ListPlan | None:
-        return self.planner.plan(lists, items)
+    def _groups(self, lists: Lists, items: Sequence[Item]) -> list[LaunchGroup] | None:
+        if any(item.resizes for item in items):  # which may move the output
+            return None
+        return [each for each in self.planner.groups(lists, items) if each.loads(lists.values, lists.listed)]
+
+    def _add(self, plan: LaunchPlan, lists: Lists, items: Sequence[Item], groups: list[LaunchGroup]) -> list[Value]:
+        (*operands, addresses), count = plan.operands, len(self._schema.inputs)
+        plan.call(Hazards(lists, items, count).check, addresses)
+        grouped, outputs, written = sorted(index for group in groups for index in group.indices), [], list[Any]()
+        for position, given in enumerate(lists.values[count:], count):
+            outputs.append(tensors := plan.call(list, operands[position] if given else (None,) * lists.length))
+            if new := [index for index in grouped if not given or given[index] is None]:
+                for index in new:
+                    final: Any = items[index].operands[position]
+                    plan.call(setitem, tensors, index, plan.allocate(*final.view, final.dtype, final.device))
+                update = functools.partial(_with_new_outputs, position * lists.length, new)
+                addresses = plan.call(update, addresses, tensors)
+            if passed := set(grouped).difference(new):
+                is_whole = len(passed) == lists.length
+                written.append(tensors if is_whole else tuple(plan.call(getitem, tensors, index) for index in passed))
+        for group in groups:
+            group.add(plan, operands, lists.listed, addresses)
+        for each in written:
+            plan.call(increment_versions, each)
+        return outputs
 
     def _on_shards(self, lists: Lists) -> Any:
         """Handles an optimizer step on FSDP2 parameters: in place, with each item's tensors sharded alike."""
@@ -169,25 +144,3 @@ class ListCalls(BaseListCalls[ListPlan]):
         self._call(lists._replace(values=tuple(column if listed else column[0] for column, listed in columns)))
         increment_versions([tensor for each in outputs for tensor in each])
         return returned(list(map(list, outputs)))
-
-    def _follow(self, plan: ListPlan, lists: Lists, read: bytes) -> Any:
-        if plan.hazards.found(read):
-            return None
-        addresses = np.frombuffer(read, np.int64)
-        count, outputs, written = len(self._schema.inputs), [], []
-        for position, output in enumerate(plan.outputs, count):
-            tensors: list[Any] = list(lists.values[position] or [None] * lists.length)
-            outputs.append(tensors)
-            written += tensors if len(output.passed) == lists.length else [tensors[index] for index in output.passed]
-            if output.allocated:
-                for index, allocate in zip(output.allocated, output.allocators, strict=True):
-                    tensors[index] = allocate()
-                addresses = addresses.copy()
-                row = addresses[position * lists.length :]
-                row[output.allocated] = [tensors[index].data_ptr() for index in output.allocated]
-        alone = plan.alone
-        for group in plan.groups:
-            if not self._launch(group, lists, addresses):
-                alone = alone + group.indices
-        increment_versions(written)
-        return self._finish(alone, lists, outputs)

@@ -10,6 +10,10 @@ from ferrule.codegen.operands import Strided
 from ferrule.launch.spans import span_of
 
 
+class OverlapError(Exception):
+    """The items have to run one by one. Nothing has been written."""
+
+
 class Hazards:
     """Keeps the tensors' extents. Addresses come with each call, since gradients' addresses change at every step."""
 
@@ -30,17 +34,17 @@ class Hazards:
         self._read, self._written = (np.array(each, np.int64).reshape(-1, 3).T.copy() for each in (read, written))
         self._cleared = b""
 
-    def found(self, addresses: bytes) -> bool:
-        """Whether items overlap. It compares address ranges, so interleaved tensors count as overlapping."""
+    def check(self, addresses: bytes) -> None:
+        """Raises if items overlap. It compares address ranges, so interleaved tensors count as overlapping."""
         if addresses == self._cleared or not self._written.size:
-            return False
+            return
         words = np.frombuffer(addresses, np.int64)
         starts = words[self._written[0]]
         order = starts.argsort()
         starts = starts[order]
         ends = starts + self._written[1][order]
         if (starts[1:] < ends[:-1]).any():
-            return True
+            raise OverlapError
         cells, sizes, numbers = self._read
         first = words[cells]
         nearest = np.minimum(ends.searchsorted(first, "right"), ends.size - 1)
@@ -49,6 +53,5 @@ class Hazards:
             # An input may be its own item's output, element for element.
             coincides = (starts[nearest] == first) & (self._written[2][order[nearest]] == numbers)
             if (meets & ~coincides).any():
-                return True
+                raise OverlapError
         self._cleared = addresses
-        return False

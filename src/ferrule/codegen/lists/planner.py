@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,25 +12,30 @@ import torch
 from ferrule.codegen import planner, tiles
 from ferrule.codegen.emit import Parameter
 from ferrule.codegen.list_binding import Lists
-from ferrule.codegen.lists import chunks, kernels
+from ferrule.codegen.lists import address_table, chunks, kernels
 from ferrule.codegen.lists.address_table import Words
-from ferrule.codegen.lists.hazards import Hazards
 from ferrule.codegen.lists.items import Item
 from ferrule.codegen.lists.kernels import ListSpec
-from ferrule.codegen.operands import Strided
 from ferrule.codegen.planner import Slot
 from ferrule.codegen.schema import Limits
-from ferrule.launch import plans
-from ferrule.launch.plans import Condition
+from ferrule.hardware.runtime import gpu
+from ferrule.launch import layers
+from ferrule.launch.launcher import make_request
+from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.settings import current
-from ferrule.triton_api import knobs
+from ferrule.triton_api import CompilationError, JITFunction, MockTensor, OutOfResources, binary_loader, knobs
 
 # A program that would read less than this takes a larger tile, to amortize the search for its item.
 _READ_BYTES = 16 << 10
 
 
+def _words(numbers: Iterable[Any], dtype: torch.dtype) -> Words:
+    kind = np.float64 if dtype.is_floating_point else np.uint64 if dtype == torch.uint64 else np.int64
+    return np.fromiter(numbers, kind).view(np.int64)
+
+
 class LaunchGroup(NamedTuple):
-    """One launch."""
+    """Items that share a table, and the launches over it."""
 
     device: torch.device
     spec: ListSpec
@@ -37,25 +43,52 @@ class LaunchGroup(NamedTuple):
     indices: list[int]  # of its items, ascending
     header: Words
     cells: Words  # for each table entry after the header, an index into the call's addresses
-    launch: Callable[..., Any]
+    launches: list[tuple[JITFunction, int]]  # each kernel, and its number of programs
     extents: tuple[int, int, int]  # items, chunks and elements
     tile: tiles.Tile
 
+    def _table(self, addresses: Any, *operands: Any) -> torch.Tensor:
+        rows = np.concatenate([self.header, np.frombuffer(addresses, np.int64)[self.cells]])
+        for row, at in enumerate(self.spec.tabled, chunks.HEADER_ROWS):
+            (dtype, by_value, _), slot, value = self.spec.parameters[at], self.slots[at], operands[at]
+            if by_value and slot and dtype:
+                numbers = value if len(self.indices) == len(value) else map(value.__getitem__, self.indices)
+                rows[row] = _words(map(slot, numbers), dtype)
+        return address_table.upload(rows, self.device)
 
-class OutputPlan(NamedTuple):
-    """For one output, the grouped items that are allocated, their allocators, and the items that are passed in."""
+    def _arguments(self, call: Callable[..., Any], operands: Sequence[Any], listed: Sequence[bool]) -> list[Any]:
+        """The kernels' arguments after the table."""
+        shared = [
+            None if listed[at] else call(slot, each) if slot else each
+            for at, (each, slot) in enumerate(zip(operands, self.slots, strict=True))
+            if at not in self.spec.tabled
+        ]
+        return [*self.extents, *shared, *self.tile.sides]
 
-    allocated: list[int]
-    allocators: list[Callable[[], torch.Tensor]]
-    passed: list[int]
+    def _options(self) -> dict[str, Any]:
+        return {"num_warps": self.tile.num_warps, "enable_fp_fusion": True}
 
+    def loads(self, operands: Sequence[Any], listed: Sequence[bool], *scratch: Any) -> bool:
+        """Whether the binaries compile and fit the GPU. That must be known before any group writes."""
+        if self.device.type != "cuda":
+            return True
+        arguments = *scratch, MockTensor(torch.int64), *self._arguments(operator.call, operands, listed)
+        with (device := gpu(self.device.index)).made_current():
+            for kernel, _ in self.launches:
+                request = make_request(kernel, arguments, self._options(), device)
+                try:
+                    if binary := layers.node_of(kernel, layers.JIT).obtain(request):
+                        binary_loader.load(binary, device.index)
+                except (OutOfResources, CompilationError):  # an item's own call takes a smaller tile, or raises
+                    return False
+        return True
 
-class ListPlan(NamedTuple):
-    groups: list[LaunchGroup]
-    alone: list[int]  # the items that are launched one by one
-    outputs: list[OutputPlan]
-    hazards: Hazards
-    conditions: tuple[Condition, ...]
+    def add(
+        self, plan: LaunchPlan, operands: Sequence[Value], listed: Sequence[bool], addresses: Value, *scratch: Value
+    ) -> None:
+        table, others = plan.call(self._table, addresses, *operands), self._arguments(plan.call, operands, listed)
+        for kernel, programs in self.launches:
+            plan.launch(kernel, (programs,), *scratch, table, *others, **self._options())
 
 
 def _tile(spec: ListSpec, limits: Limits) -> tiles.Tile:
@@ -113,7 +146,7 @@ class ListPlanner:
         self.kernel = functools.cache(functools.partial(kernels.build, pointwise.function))
 
     def _spec(self, listed: Sequence[bool], item: Item) -> ListSpec | None:
-        if not item.has_work():
+        if not item.has_work() or knobs.runtime.interpret:  # a single-tensor call raises that error
             return None
         return _spec(self._pointwise.plan(item.operands, item.results, exact=True), listed)
 
@@ -127,28 +160,9 @@ class ListPlanner:
         header, total = chunks.header(counts, tile.sides[0])
         spec = spec._replace(loops=limits.max_grid_size is not None or total > most)
         cells = cells_of(spec, indices, len(items))
-        launch, extents = self.kernel(spec)[(min(total, most),)], (len(indices), total, sum(counts))
-        return LaunchGroup(results.device, spec, slots, indices, header, cells, launch, extents, tile)
+        launches, extents = [(self.kernel(spec), min(total, most))], (len(indices), total, sum(counts))
+        return LaunchGroup(results.device, spec, slots, indices, header, cells, launches, extents, tile)
 
-    def plan(self, lists: Lists, items: Sequence[Item]) -> ListPlan | None:
-        """None if an output needs a resize, which may move it, or if a single-tensor call must raise the error."""
-        if knobs.runtime.interpret or any(item.resizes for item in items):
-            return None
+    def groups(self, lists: Lists, items: Sequence[Item]) -> list[LaunchGroup]:
         found = sort_into_groups(items, functools.partial(self._spec, lists.listed))
-        groups = [self._group(spec, indices, items) for spec, indices in found]
-        grouped = {index for group in groups for index in group.indices}
-        inputs = len(self._schema.inputs)
-        outputs = [OutputPlan([], [], []) for _ in self._schema.outputs]
-        conditions: list[Condition] = []
-        for index in sorted(grouped):
-            planned_outputs = items[index].operands[inputs:]
-            for output, given, final in zip(outputs, lists.item(index)[inputs:], planned_outputs, strict=True):
-                if given is None and isinstance(final, Strided):
-                    allocate, needs = plans.allocator(final.device)
-                    output.allocated.append(index)
-                    output.allocators.append(functools.partial(allocate, *final.view, final.dtype))
-                    conditions += needs
-                else:
-                    output.passed.append(index)
-        alone = [index for index in range(lists.length) if index not in grouped]
-        return ListPlan(groups, alone, outputs, Hazards(lists, items, inputs), tuple(dict.fromkeys(conditions)))
+        return [self._group(spec, indices, items) for spec, indices in found]

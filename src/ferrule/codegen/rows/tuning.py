@@ -15,7 +15,7 @@ PATIENCE = 200
 
 
 def patience() -> int | None:
-    """The launches before a kernel is tuned in the background, 0 to tune it at once, or None to keep the rule's tile."""
+    """The launches before tuning in the background, 0 to tune at once, or None to keep the rule's tile."""
     settings = current()
     if settings.batch_invariant or is_exporting():
         return None

@@ -1,10 +1,10 @@
-/* Reads a foreach call's operands: their layouts, which select a plan, and their addresses, which fill its table. */
+/* A foreach call's fast path. The operands' layouts select a launch plan, and their addresses fill its tables. */
 #include "native.h"
 
 typedef struct {
   uint8_t *bytes;
   size_t size, room;
-  bool gradients, inference; /* whether to read these flags from every tensor */
+  int gradients, inference; /* whether to read these flags from every tensor */
 } Key;
 
 /* Appends a varint. The key of a thousand tensors is hashed on every call, so it pays to keep it short. */
@@ -61,42 +61,61 @@ static int put_cell(Key *key, PyObject **operands, Py_ssize_t position, Py_ssize
   return written ? put(key, inference) : DONE;
 }
 
-static int put_operands(Key *key, PyObject *all, Py_ssize_t inputs, uint64_t *addresses, Py_ssize_t length) {
-  PyObject **operands = PySequence_Fast_ITEMS(all);
-  Py_ssize_t count = PyTuple_GET_SIZE(all);
+static int put_constant_operand(Key *key, PyObject *value) {
+  Call call;
+  call.word_count = 0;
+  TRY(put_option(&call, value));
+  for (Py_ssize_t i = 0; i < call.word_count; i++) TRY(put(key, call.words[i]));
+  return DONE;
+}
+
+static int put_operands(Key *key, Node *node, PyObject **operands, uint64_t *addresses, Py_ssize_t length) {
+  Py_ssize_t count = PyTuple_GET_SIZE(node->names);
+  PyObject *data[count]; /* the operands, with None for each constant */
   TRY(check_interceptors());
   TRY(put(key, length));
   for (Py_ssize_t position = 0; position < count; position++) {
-    bool listed = PyTuple_CheckExact(operands[position]);
-    if (listed && PyTuple_GET_SIZE(operands[position]) != length) return DECLINED;
-    TRY(put(key, listed ? TAG_LIST : TAG_ABSENT));
+    bool is_constant = PyBytes_AS_STRING(node->kinds)[position] == KIND_CONSTEXPR;
+    bool listed = PyTuple_CheckExact(data[position] = is_constant ? Py_None : operands[position]);
+    if (listed && PyTuple_GET_SIZE(data[position]) != length) return DECLINED;
+    TRY(is_constant ? put_constant_operand(key, operands[position]) : put(key, listed ? TAG_LIST : TAG_ABSENT));
   }
   for (Py_ssize_t item = 0; item < length; item++)
     for (Py_ssize_t position = 0; position < count; position++) {
-      if (item && !PyTuple_CheckExact(operands[position]))
+      if (item && !PyTuple_CheckExact(data[position]))
         addresses[position * length + item] = addresses[position * length];
       else
-        TRY(put_cell(key, operands, position, item, position >= inputs, addresses + item, length));
+        TRY(put_cell(key, data, position, item, position >= node->positional, addresses + item, length));
     }
   return DONE;
 }
 
-/* read_lists(operands, inputs, length, gradients, inference). An operand is a tuple, or a value that all items share.
- * Returns None, or (key, addresses): a row of 64-bit words for each operand, with 0 for a non-tensor. */
-PyObject *read_lists(PyObject *module, PyObject *args) {
-  PyObject *operands, *result = NULL;
-  Py_ssize_t inputs, length;
-  int gradients, inference;
-  if (!PyArg_ParseTuple(args, "O!nnpp", &PyTuple_Type, &operands, &inputs, &length, &gradients, &inference))
+/* run_lists(node, operands, length, gradients, inference). An operand is a tuple, or a value that all items share.
+ * The plan takes the operands and then their addresses: a row of 64-bit words for each, with 0 for a non-tensor. */
+PyObject *run_lists(PyObject *module, PyObject *args) {
+  Node *node;
+  PyObject *given, *result = NULL;
+  Py_ssize_t length;
+  Key key = {0};
+  if (!PyArg_ParseTuple(args, "O!O!npp", &NodeType, &node, &PyTuple_Type, &given, &length, &key.gradients,
+                        &key.inference))
     return NULL;
-  PyObject *addresses = PyBytes_FromStringAndSize(NULL, PyTuple_GET_SIZE(operands) * length * sizeof(uint64_t));
-  if (!addresses) return NULL;
+  Py_ssize_t count = PyTuple_GET_SIZE(given);
+  if (count != PyTuple_GET_SIZE(node->names)) return PyErr_Format(PyExc_TypeError, "expected each of the operands");
+  PyObject *operands[count + 1], *addresses = PyBytes_FromStringAndSize(NULL, count * length * sizeof(uint64_t));
+  if (!(operands[count] = addresses)) return NULL;
+  memcpy(operands, PySequence_Fast_ITEMS(given), count * sizeof(PyObject *));
   memset(PyBytes_AS_STRING(addresses), 0, PyBytes_GET_SIZE(addresses));
-  Key key = {.gradients = gradients, .inference = inference};
-  int status = put_operands(&key, operands, inputs, (uint64_t *)PyBytes_AS_STRING(addresses), length);
-  if (status == DONE) result = Py_BuildValue("y#O", key.bytes, (Py_ssize_t)key.size, addresses);
-  else if (status == DECLINED) result = Py_NewRef(Py_None);
+  int status = put_operands(&key, node, operands, (uint64_t *)PyBytes_AS_STRING(addresses), length);
+  PyObject *bytes = status == DONE ? PyBytes_FromStringAndSize((char *)key.bytes, key.size) : Py_NewRef(Py_None);
   PyMem_Free(key.bytes);
+  Entry *entry = status == DONE && bytes ? (Entry *)Py_XNewRef(PyDict_GetItemWithError(node->table, bytes)) : NULL;
+  if (entry && still_holds(entry))
+    result = run_plan((Plan *)entry->result, operands, NULL);
+  else if (!PyErr_Occurred())
+    result = PyObject_CallMethodObjArgs((PyObject *)node, name.miss, bytes, given, addresses, NULL);
+  Py_XDECREF(entry);
+  Py_XDECREF(bytes);
   Py_DECREF(addresses);
   return result;
 }

@@ -29,7 +29,7 @@ static PyMethodDef functions[] = {
     {"run_tiles", (PyCFunction)(void (*)(void))run_tiles, METH_FASTCALL},
     {"call_natively", call_natively, METH_O},
     {"switch_natively", switch_natively, METH_O},
-    {"read_lists", read_lists, METH_VARARGS},
+    {"run_lists", run_lists, METH_VARARGS},
     {"run_chosen", run_chosen, METH_VARARGS},
     {"choose_natively", choose_natively, METH_O},
     {"configure_choices", configure_choices, METH_VARARGS},

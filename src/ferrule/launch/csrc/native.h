@@ -296,12 +296,14 @@ PyObject *run_plan(Plan *plan, PyObject *const *operands, PyObject *numbers);
 /* operators.c */
 extern PyTypeObject OperatorType;
 int check_interceptors(void);
+int put_option(Call *call, PyObject *value);
+bool still_holds(Entry *entry); /* false also with an exception */
 PyObject *run_operands(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *call_natively(PyObject *module, PyObject *type);
 PyObject *switch_natively(PyObject *module, PyObject *type);
 
 /* lists.c */
-PyObject *read_lists(PyObject *module, PyObject *args);
+PyObject *run_lists(PyObject *module, PyObject *args);
 
 /* choices.c */
 PyObject *run_chosen(PyObject *module, PyObject *arguments);

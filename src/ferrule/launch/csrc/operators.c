@@ -64,7 +64,7 @@ static int put_fingerprint(Call *call, Node *node, Py_ssize_t position, Sizes *s
 }
 
 /* ATen passes dimensions as a list. */
-static int put_option(Call *call, PyObject *value) {
+int put_option(Call *call, PyObject *value) {
   if (!PyList_CheckExact(value)) return put_constant(call, value, 0);
   PyObject *items = PyList_AsTuple(value);
   int status = items ? put_word(call, TAG_LIST) : FAILED;
@@ -151,9 +151,7 @@ static int specialize(Node *node, Call *call, Entry *general, PyObject *numbers)
   return status;
 }
 
-static bool still_holds(Entry *general) {
-  return guards_hold(general) == 1 && conditions_hold((Plan *)general->result) == 1;
-}
+bool still_holds(Entry *entry) { return guards_hold(entry) == 1 && conditions_hold((Plan *)entry->result) == 1; }
 
 /* The first general entry that holds, with its numbers. It moves to the front, as the next call is likely similar. */
 static Entry *find_general(Node *node, Call *call, Sizes *sizes, PyObject **numbers) {

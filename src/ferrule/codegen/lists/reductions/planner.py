@@ -2,10 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from collections.abc import Sequence
 
 from ferrule.codegen import tiles
 from ferrule.codegen.list_binding import Lists
@@ -18,8 +15,6 @@ from ferrule.codegen.operands import Strided
 from ferrule.codegen.planner import computations, parameters_of, slot_of
 from ferrule.codegen.rows.axes import index_strides, rows_of
 from ferrule.codegen.rows.stages import Stages
-from ferrule.launch import plans
-from ferrule.launch.plans import Condition
 from ferrule.op.layout import Ints, expanded_strides
 from ferrule.triton_api import knobs
 
@@ -29,14 +24,6 @@ BLOCK_BYTES, LONGEST_BLOCK = 16 << 10, 4096
 NUM_WARPS = 4
 # How many chunks' states a program of the second launch reads at once.
 SLOTS = 2048
-
-Allocator = Callable[[], torch.Tensor]
-
-
-class ListReductionPlan(NamedTuple):
-    groups: list[tuple[LaunchGroup, list[Allocator]]]  # with a vector for each output
-    alone: list[int]  # the items that are launched one by one
-    conditions: tuple[Condition, ...]
 
 
 def _flat_strides(strides: Sequence[Ints], shape: Ints, indexed: bool) -> list[int] | None:
@@ -50,12 +37,6 @@ def _flat_strides(strides: Sequence[Ints], shape: Ints, indexed: bool) -> list[i
     along = rows_of(shape, [*strides, *[index_strides(shape, dims)] * indexed], dims, moves.index(True), False).along
     flat = all(each in ((0,), (1,)) for each in along.strides)
     return [stride for (stride,) in along.strides[: len(strides)]] if flat else None
-
-
-def _launch_both(allocate: Allocator, launches: Sequence[Callable[..., Any]], *arguments: Any, **options: Any) -> None:
-    scratch = allocate()
-    for launch in launches:
-        launch(scratch, *arguments, **options)
 
 
 class ReductionPlanner:
@@ -81,18 +62,9 @@ class ReductionPlanner:
         singles = tuple(position for position, stride in zip(strides, flat, strict=True) if not stride)
         return ListSpec(stages.without_options(parameters), len(computed), computed, tabled, singles)
 
-    def _group(
-        self, spec: ListSpec, indices: list[int], items: Sequence[Item], conditions: list[Condition]
-    ) -> tuple[LaunchGroup, list[Allocator]]:
-        """Appends the allocators' conditions to `conditions`."""
+    def _group(self, spec: ListSpec, indices: list[int], items: Sequence[Item]) -> LaunchGroup:
         first = items[indices[0]]
         operands, device = self._stages.without_options(first.operands), first.results.device
-
-        def vector_of(size: int, dtype: torch.dtype) -> Allocator:
-            allocate, needs = plans.allocator(device)
-            conditions.extend(needs)
-            return functools.partial(allocate, (size,), (1,), dtype)
-
         itemsizes = [dtype.itemsize for dtype in spec.walked().values()]
         spec = spec._replace(vector=tiles.VECTOR_BYTES // max(itemsizes))
         element = 1 << (sum(itemsizes) - 1).bit_length()
@@ -101,26 +73,19 @@ class ReductionPlanner:
         header, total = chunks.header(counts, chunk)
         bits = 32 if max(counts) + chunk < 2**31 else 64
         grids: dict[kernels.Phase, int] = {"parts": total, "merge": len(indices)}
-        launches = [self.kernel(spec, bits, phase)[(size,)] for phase, size in grids.items() if size]
-        scratch = vector_of(len(self._stages.identity) * max(total, 1), torch.int64)
-        group = LaunchGroup(
+        return LaunchGroup(
             device,
             spec,
             tuple(map(slot_of, operands, spec.parameters)),
             indices,
             header,
             cells_of(spec, indices, len(items)),
-            functools.partial(_launch_both, scratch, launches),
+            [(self.kernel(spec, bits, phase), size) for phase, size in grids.items() if size],
             (len(indices), total, sum(counts)),
             tiles.Tile((chunk, block, min(block, UNALIGNED_STEP), SLOTS), NUM_WARPS),
         )
-        return group, [vector_of(len(indices), result.rounding[-1]) for result in spec.results]
 
-    def plan(self, lists: Lists, items: Sequence[Item]) -> ListReductionPlan:
+    def groups(self, lists: Lists, items: Sequence[Item]) -> list[LaunchGroup]:
         """For a call that reduces whole tensors and is given no outputs."""
-        conditions: list[Condition] = []
         found = sort_into_groups(items, functools.partial(self._spec, lists.listed))
-        groups = [self._group(spec, indices, items, conditions) for spec, indices in found]
-        grouped = {index for _, indices in found for index in indices}
-        alone = [index for index in range(lists.length) if index not in grouped]
-        return ListReductionPlan(groups, alone, tuple(dict.fromkeys(conditions)))
+        return [self._group(spec, indices, items) for spec, indices in found]
