@@ -60,8 +60,10 @@ def _launches(calls):
             matmul(a, b, **options)
             for each in launches:
                 arguments = dict(zip(each.kernel.arg_names, each.args, strict=False)) | each.kwargs
-                tiles = [arguments | {"RESIDENT": resident} for resident in (0, 1, 2)]
-                grids = list(map(each.grid, tiles)) if callable(each.grid) else each.grid
+                tiles = [arguments | {"RESIDENT": resident} for resident in (0, 1, 2) if "RESIDENT" in arguments]
+                grids = (
+                    list(map(each.grid, tiles or [{"RESIDENT": 0} | arguments])) if callable(each.grid) else each.grid
+                )
                 found.append((grids, tree_map(_described, arguments)))
             launches.clear()
     return found

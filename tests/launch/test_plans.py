@@ -91,6 +91,32 @@ def test_a_grid_and_a_hook_run_again_only_for_another_config(standin):
         assert not ran and set(standin.take()) == set(direct(block))
 
 
+def test_a_recorded_grid_function_follows_the_sizes_and_the_config(standin):
+    @ferrule.jit(do_not_specialize=["count"])
+    def fill(x, count, bias, BLOCK: tl.constexpr):
+        tl.store(x, count + BLOCK)
+
+    def launch(x):
+        ran.append(x)
+        kernel[lambda meta: (triton.cdiv(meta["count"], meta["BLOCK"]), 3 if meta["bias"] is None else 1)](
+            x, x.shape[0], None
+        )
+
+    ran, kernel = [], ferrule.autotune([ferrule.Config({"BLOCK": 32})], key=[])(fill)
+    recorded = RecordedFunction("launch", launch, 1)
+    for count in (1, 2):
+        recorded(standin.tensor(count))
+    ran.clear()
+    for block in (32, 8):
+        kernel.configs[0] = ferrule.Config({"BLOCK": block})
+        for count in (100, 1000, 100):
+            x, _ = standin.tensor(count), standin.take()
+            with python_calls() as calls:
+                recorded(x)
+            assert [each.grid for each in standin.take()] == [(-(-count // block), 3, 1)]
+        assert not ran and not library_calls(calls)
+
+
 _OPERATIONS = [
     *(getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "and_", "or_", "xor")),
     lambda a, b: a << (b & 31),

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ferrule.launch.layers import GridFormula, native
+from ferrule.launch.layers import TUNER, GridFormula, base_function, native, role_of
+from ferrule.launch.signature import bind
 from ferrule.symbolic import trace
 from ferrule.symbolic.expressions import OPERATIONS, Node, parts, variable
 from ferrule.symbolic.symbols import Symbol, is_symbol, node_of
@@ -122,19 +123,26 @@ def allocator(device: torch.device) -> tuple[Allocator, list[Condition]]:
     return direct if direct and device.type == "cpu" else functools.partial(_empty_strided, device), []
 
 
-class _Arguments(dict[str, Symbol]):
-    def __missing__(self, name: str) -> Symbol:
-        return self.setdefault(name, Symbol(variable(f"argument {name}")))
-
-
-def formula_of(grid: Any) -> Any:
-    """Runs a grid function on symbols for the kernel's arguments. Any other grid is returned as it is."""
+def formula_of(launch: Launch) -> Any:
+    """Runs a grid function on symbols for the integers that a config sets. Any other grid is returned as it is."""
+    kernel, grid = launch.kernel, launch.grid
     if not callable(grid) or isinstance(grid, GridFormula):
         return grid
-    sizes = list(map(node_of, grid(arguments := _Arguments())))
-    read = [each.node for each in arguments.values()]
-    held = list(dict.fromkeys(part for size in sizes for part in parts(size, {*read}) if part.operation == "input"))
-    return GridFormula(_encode(Program([*held, *read]), sizes), len(sizes), tuple(map(Symbol, held)), tuple(arguments))
+    fn = base_function(kernel)
+    if kernel is not fn and (role_of(kernel) != TUNER or kernel.fn is not fn):
+        raise Inexpressible("its grid is a function, which may read a heuristic's value")
+    passed = bind(fn, launch.arguments, launch.keywords, partial=True)
+    settings = [each for config in getattr(kernel, "configs", ()) for each in config.kwargs.items()]
+    tuned = {name: variable(f"config {name}") for name, _ in settings}
+    meta = passed | {name: Symbol(node) for name, node in tuned.items()}
+    unknown = {name for name, each in passed.items() if isinstance(each, Value)}
+    unknown |= {name for name, each in settings if type(each) is not int}
+    sizes = list(map(node_of, grid({name: each for name, each in meta.items() if name not in unknown})))
+    inputs = dict.fromkeys(part for size in sizes for part in parts(size) if part.operation == "input")
+    read = {name: node for name, node in tuned.items() if node in inputs}
+    held = [node for node in inputs if node not in read.values()]
+    code = _encode(Program([*held, *read.values()]), sizes)
+    return GridFormula(code, len(sizes), tuple(map(Symbol, held)), tuple(read))
 
 
 def _varies(value: Any) -> bool:
@@ -159,7 +167,7 @@ class _Assembler:
         if isinstance(step, Call):
             return self._call(step.function, step.arguments, step.keywords)
         if isinstance(step, Launch):
-            grid = formula_of(step.grid) if trace.active() else step.grid
+            grid = formula_of(step) if trace.active() else step.grid
             launch = self._call(step.kernel.__getitem__, [grid], {}) if _varies(grid) else step.kernel[grid]
             return self._call(launch, step.arguments, step.keywords, by_config=callable(grid))
         allocate, conditions = allocator(step.device)

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ferrule.launch import layers
-from ferrule.launch.plans import LaunchPlan, Program, Value, formula_of
+from ferrule.launch.plans import Launch, LaunchPlan, Program, Value, formula_of
 from ferrule.symbolic.expressions import Node, Values, apply, constant, evaluate, negation, variable
 from ferrule.symbolic.proxies import SymbolicTensor, unsupported
 from ferrule.symbolic.symbols import Symbol, is_symbol, mapped
@@ -148,8 +148,8 @@ class FunctionRecording(Recording):
             kernel, _, args, kwargs, grid, warmup = call
             if warmup:
                 raise Inexpressible("it compiles a kernel ahead")
-            args, kwargs = (self._referenced(each, as_pointer=True) for each in (args, kwargs))
-            grid = self._referenced(tuple(grid) if isinstance(grid, list) else formula_of(grid))
+            grid = tuple(grid) if isinstance(grid, list) else formula_of(Launch(kernel, grid, args, kwargs))
+            grid, args, kwargs = (self._referenced(each, as_pointer=True) for each in (grid, args, kwargs))
             return self._plan.launch(kernel, grid, *args, **kwargs)
         _, args, kwargs = call
         inferred = table.infer(table.bind(args, kwargs))
