@@ -16,6 +16,8 @@ from ferrule.quant.tensor import FP4Tensor
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.inlining import inline_form
 
+_SEQUENCES = tuple, list  # `tuple | list` would build a union on every call
+
 
 def matmul(
     a: torch.Tensor,
@@ -45,10 +47,10 @@ def matmul(
     split_k   how many programs split K; by default, as many as fill the GPU
     backend   "auto", "portable", "hopper" or "torch"
     """
-    if not isinstance(operands, tuple | list) or len(operands) > MAX_OPERANDS:
-        shown = len(operands) if isinstance(operands, tuple | list) else f"a {type(operands).__name__}"
+    if not isinstance(operands, _SEQUENCES) or len(operands) > MAX_OPERANDS:
+        shown = len(operands) if isinstance(operands, _SEQUENCES) else f"a {type(operands).__name__}"
         raise ArgumentError(f"matmul: operands must be a tuple of up to {MAX_OPERANDS} values, not {shown}.")
-    if not isinstance(prologue_operands, tuple | list) or (prologue is None and prologue_operands):
+    if not isinstance(prologue_operands, _SEQUENCES) or (prologue is None and prologue_operands):
         raise ArgumentError("matmul: prologue_operands must be a tuple, and needs a prologue to take it.")
     packing = block_scales = global_scale = None
     if isinstance(b, FP4Tensor):

@@ -198,7 +198,10 @@ class _Assembler:
 
 
 def _encode(program: Program, numbers: Iterable[Node]) -> bytes:
-    """Each instruction is an opcode and three registers. The conditions come first, so a wrong plan ends early."""
+    """Each instruction is an opcode and three registers. The conditions come first, so a wrong plan ends early.
+
+    They go from the last to the first, since a kind's plans share their checks and differ in their tiles.
+    """
     registers, code = {node: at for at, node in enumerate(program.inputs)}, array.array("q")
 
     def emit(operation: str, *operands: int) -> None:
@@ -212,7 +215,7 @@ def _encode(program: Program, numbers: Iterable[Node]) -> bytes:
             registers[part] = len(registers)
         return registers[node]
 
-    for condition in program.conditions:
+    for condition in reversed(list(program.conditions)):
         emit("require", register(condition))
     for number in list(map(register, numbers)):
         emit("emit", number)
