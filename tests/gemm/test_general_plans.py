@@ -15,11 +15,17 @@ from ferrule.gemm.definition import Matmul
 from ferrule.hardware import properties
 from ferrule.launch.arguments import is_descriptor, with_tensors
 from tests.launch.helpers import library_calls, python_calls
+from tests.op.misses import record_every_miss
 from tests.op.test_general_plans import Theme, collecting, laid_out
 from tests.ops.selection import some
 
 from . import new_shapes
 from .cases import BF16, Bench, assert_near
+
+
+@pytest.fixture(autouse=True)
+def every_miss_is_recorded(monkeypatch):
+    record_every_miss(monkeypatch)
 
 
 def as_hopper():
@@ -82,11 +88,10 @@ def test_any_sizes_and_strides():
 @pytest.mark.parametrize("hopper", [False, True])
 @pytest.mark.parametrize("form", some(new_shapes.FORMS, 3, "values"))
 def test_values(form, hopper):
-    *known, last = (form(Bench("cpu"), size) for size in new_shapes.SIZES[1:])
+    *known, last = (form(Bench("cpu"), size) for size in new_shapes.SIZES[2:])
     with ferrule.settings(mode="deterministic"), as_hopper() if hopper else contextlib.nullcontext():
-        with mock.patch("ferrule.op.plan_cache.PATIENCE", 10**6), mock.patch.object(Matmul, "has", lambda *_: False):
-            for a, b, options, _ in known:
-                matmul(a, b, **options)
+        for a, b, options, _ in known:
+            matmul(a, b, **options)
         a, b, options, expected = last
         with counting_plans() as plans:
             found = matmul(a, b, **options)
@@ -110,7 +115,7 @@ def test_a_new_shape_runs_no_more_python_than_a_known_one(form, gpu):
         (moved(a), moved(b), {name: moved(each) for name, each in options.items()})
         for a, b, options, _ in (form(Bench("cpu"), size) for size in new_shapes.SIZES)
     ]
-    with ferrule.settings(mode="frozen"), mock.patch("ferrule.op.plan_cache.PATIENCE", 10**6):
+    with ferrule.settings(mode="frozen"):
         *_, (frames, grids) = (run(*call) for call in calls)
         assert frames == run(*calls[0])[0]
     assert form in (new_shapes.epilogue, new_shapes.prologue, new_shapes.fp4) or len(frames) <= 2, frames

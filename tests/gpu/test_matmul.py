@@ -27,6 +27,7 @@ from tests.gemm.cases import (
     wide,
 )
 from tests.launch.helpers import library_calls, python_calls
+from tests.op.misses import record_every_miss
 from tests.quant import formats
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
@@ -62,7 +63,7 @@ def test_tuned_gradients_and_prologues(bench):
 
 @pytest.mark.parametrize("form", new_shapes.FORMS)
 def test_a_new_shape_is_not_planned_in_python(form, bench, monkeypatch):
-    monkeypatch.setattr("ferrule.op.plan_cache.PATIENCE", 10**6)  # whatever other tests have spent
+    record_every_miss(monkeypatch)
     for size in new_shapes.SIZES:
         a, b, options, expected = form(bench, size)
         with mock.patch.object(Matmul, "resolve", autospec=True, side_effect=Matmul.resolve) as planning:
@@ -72,7 +73,7 @@ def test_a_new_shape_is_not_planned_in_python(form, bench, monkeypatch):
 
 def test_a_tuned_plan_serves_new_rows_in_turn_from_two_buckets(bench, monkeypatch):
     """The buckets' winners may differ in their grids and in their descriptors' blocks."""
-    monkeypatch.setattr("ferrule.op.plan_cache.PATIENCE", 10**6)
+    record_every_miss(monkeypatch)
     monkeypatch.setattr(spaces, "candidates", lambda family: spaces.space_of(family)[:-1:4][:3])
     monkeypatch.setattr(spaces, "tuned", functools.cache(spaces.tuned.__wrapped__))
     a, b = bench.random(16384, 256), bench.random(512, 256).T

@@ -10,9 +10,9 @@ import torch
 import ferrule
 from ferrule import ops
 from ferrule.codegen.cpu import execution, machine_code
-from ferrule.op import plan_cache
 from ferrule.op.plan_cache import PlanCache
 from tests.launch.helpers import library_calls, python_calls
+from tests.op.misses import record_every_miss
 from tests.op.test_general_plans import CALLS, Theme
 from tests.ops.selection import some
 
@@ -21,8 +21,7 @@ GENERATED = [*list(CALLS)[: list(CALLS).index("dropout")], "mean's backward"]
 
 @pytest.fixture(autouse=True)
 def every_miss_is_recorded(monkeypatch):
-    monkeypatch.setattr(plan_cache, "PATIENCE", 10**6)
-    monkeypatch.setattr(PlanCache, "has", lambda *_: False)
+    record_every_miss(monkeypatch)
 
 
 def passes_of(function, calls):

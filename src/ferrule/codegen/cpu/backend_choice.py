@@ -128,7 +128,7 @@ class Choice:
 
     def planning(self) -> Planning:
         if active():  # a general plan, for a call that Halide has just run. The dispatcher takes no symbols
-            return _compiled(self, "", False, "cpu")
+            return _compiled(self, "", False, "cpu")  # type: ignore[no-any-return]
         obstacle, may_wait = self._facts()
         if not obstacle:
             try:

@@ -1,5 +1,6 @@
 """A job's passes as the steps of a launch plan, which the C extension runs."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -59,9 +60,8 @@ class CpuLaunch:
         self.add(plan := LaunchPlan(self._count), plan.operands)
         return plan.assemble()
 
-    def __call__(self, *operands: Any) -> Any:
+    def __call__(self, *operands: Any) -> None:
         """For a race or a profiler."""
-        if profiler := activity.profiler_of(self._function):
-            with profiler.timing(self._function, {}, (1, 1, 1), CPU, None):
-                return self._plan(*operands)
-        return self._plan(*operands)
+        profiler = activity.profiler_of(self._function)
+        with profiler.timing(self._function, {}, (1, 1, 1), CPU, None) if profiler else contextlib.nullcontext():
+            self._plan(*operands)

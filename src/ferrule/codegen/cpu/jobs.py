@@ -94,7 +94,7 @@ class CpuJob:
         """The operands that get an argument word."""
         return operands
 
-    def arguments(self, plan: LaunchPlan, operands: Sequence[Value]) -> list[Value | None]:
+    def arguments(self, plan: LaunchPlan, operands: Sequence[Value]) -> list[Any]:
         """A constant's word is unused. On the CPU only numbers go by value, and NumPy's become Python's."""
         return [
             dtype and (plan.call(float if dtype.is_floating_point else int, each) if by_value else each)

@@ -118,7 +118,8 @@ class ListCalls(BaseListCalls):
             if new := [index for index in grouped if not given or given[index] is None]:
                 for index in new:
                     final: Any = items[index].operands[position]
-                    plan.call(setitem, tensors, index, plan.allocate(*final.view, final.dtype, final.device))
+                    tensor = plan.allocate(final.view.shape, final.view.strides, final.dtype, final.device)
+                    plan.call(setitem, tensors, index, tensor)
                 update = functools.partial(_with_new_outputs, position * lists.length, new)
                 addresses = plan.call(update, addresses, tensors)
             if passed := set(grouped).difference(new):
