@@ -10,7 +10,10 @@ from ferrule.bundles.tracing.launch_records import Binary
 from ferrule.triton_api.interpreter import interpret
 
 FORMATS = {"u1": "?", "i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "fp64": "d"}
-DTYPES = {"fp16": "float16", "fp32": "float32", "u1": "bool", "u8": "uint8", "i32": "int32", "i64": "int64"}
+DTYPES = {"u1": "bool", "u8": "uint8", "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn"}
+DTYPES |= {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)} | {
+    f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)
+}
 
 
 def digest(image):
@@ -38,12 +41,10 @@ class Replayer:
             storage = next(
                 s for s in (x.untyped_storage() for x in tensors) if 0 <= address - s.data_ptr() <= s.nbytes()
             )
-            size = (storage.data_ptr() + storage.nbytes() - address) // dtype.itemsize * dtype.itemsize
-            return (
-                torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=dtype)
-                if size
-                else torch.empty(0, dtype=dtype)
-            )
+            before = (address - storage.data_ptr()) // dtype.itemsize  # negative strides reach these elements
+            count = before + (storage.data_ptr() + storage.nbytes() - address) // dtype.itemsize
+            memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address - before * dtype.itemsize)
+            return torch.frombuffer(memory, dtype=dtype)[before:] if count else torch.empty(0, dtype=dtype)
 
         def value(path, kind):
             if isinstance(kind, tuple):

@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-import ferrule
 from ferrule import ops
-from ferrule.errors import ExportError
 
 from . import test_operators
 
@@ -33,9 +31,3 @@ def adding(new):
 @pytest.mark.parametrize("case", [looking_up, adding])
 def test_any_sizes(case, standin, bundled, monkeypatch):
     test_operators.test_every_layout_and_size_gets_the_right_values(case, standin, bundled, monkeypatch)
-
-
-def test_ordered_sums_are_refused_for_their_sort(bundled):
-    example = ferrule.Example(lambda x, i: ops.index_put(x, (i,), x, True), torch.ones(4, 8), torch.arange(4))
-    with pytest.raises(ExportError, match="sort"):
-        bundled({"call": example})

@@ -14,7 +14,7 @@ import ferrule
 from examples.export import kernels as example
 from ferrule.hardware.runtime import default_device
 from ferrule.triton_api import assembler
-from tests.bundles import cases, kernels
+from tests.bundles import cases, kernels, library_cases
 from tests.bundles.compiled import compile_bundle
 
 pytestmark = pytest.mark.gpu
@@ -64,6 +64,30 @@ def test_reductions_quantizing_and_attention_give_pythons_values(case, tmp_path)
             bundle.call(*cases.flat(arguments), *outputs)
             for found, wanted in zip(outputs, expected, strict=True):
                 torch.testing.assert_close(found.double(), wanted.double(), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("case", library_cases.CASES)
+def test_the_librarys_own_ways_give_pythons_values(case, tmp_path):
+    function, calls = case(new)
+    with ferrule.settings(mode="deterministic"):  # so that nothing is tuned
+        ferrule.export({"call": ferrule.Example(function, *calls[0])}, tmp_path)
+        expected = [cases.results_of(function, arguments) for arguments in calls]
+    for bundle in (ferrule.load_bundle(tmp_path), compile_bundle(tmp_path, "-O0")):
+        for arguments, wanted in zip(calls, expected, strict=True):
+            bundle.call(*arguments, *(outputs := list(map(poisoned, wanted))))
+            torch.testing.assert_close(outputs, list(wanted), rtol=2e-3, atol=2e-3)
+
+
+def test_each_replay_of_a_graph_draws_the_next_random_numbers(tmp_path):
+    x = new(33, 40)
+    for bundle in both_ways(ferrule.Example(library_cases.noisy, x, 0.5), tmp_path / "bundle")[1]:
+        state, outputs = torch.tensor([11, 2], device="cuda"), [poisoned(x) for _ in range(3)]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            bundle.noisy(x, 0.25, state, *outputs)
+        for offset in (2, 5):
+            graph.replay()
+            torch.testing.assert_close(outputs, library_cases.noise(x, 0.25, 11, offset), rtol=1e-5, atol=1e-4)
+        assert state.tolist() == [11, 8]
 
 
 def halves(count, state):

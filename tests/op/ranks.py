@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import sys
+import types
 
 import pytest
 import torch
@@ -11,14 +12,20 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn import functional
 from torch.testing import assert_close
 
 import ferrule
 from ferrule import FerruleError, ops, quant
 from ferrule.codegen.lists.calls import BaseListCalls
+from ferrule.ops.table import TABLE
 from tests.fusion.ranks import a_fused_model_gets_the_gradients_of_both_batches
+from tests.ops.selection import some
+
+from .cases import OTHERS, case
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate(), Partial()]
+LOCAL_ONLY = set()
 
 
 def spread(whole, placement):
@@ -61,6 +68,43 @@ def values_and_gradients():
     norms = [lambda x, each=each: each.group_norm(x.mT, 2) for each in (ops, torch.nn.functional)]  # channels last
     for placement in PLACEMENTS[:2]:
         check(*norms, [torch.randn(4, 6, 4)], [placement])
+
+
+def indexing():
+    x, rows, columns = torch.randn(5, 3), torch.tensor([4, 0, 4]), torch.arange(15).view(5, 3) % 2
+    calls = [
+        (lambda m, x, i: m.embedding(i, x), columns),
+        (lambda m, x, i: m.embedding(i, x, scale_grad_by_freq=True), columns),
+        (lambda m, x, i: m.gather(x, 1, i), columns),
+        (lambda m, x, i: m.gather(x, 1, i), columns[:3]),
+        (lambda m, x, i: m.scatter_add(x, 1, i, x), columns),
+        (lambda m, x, i: m.scatter_add(x, 1, i, m.gather(x, 1, i)), columns[:3]),
+        (lambda m, x, i: m.index_select(x, 0, i), rows),
+        (lambda m, x, i: m.index_add(x, 1, i, x), rows % 3),
+        (lambda m, x, i: m.stack([m.cat([x, x], 1), m.pad(x, (2, 1), "reflect"), m.pad(x, (3, 0))], 1), rows),
+    ]
+    pytorch = types.SimpleNamespace(**vars(functional) | vars(torch) | {"embedding": functional.embedding})
+    for (call, index), placement, sharded in itertools.product(calls, PLACEMENTS[:3], [Shard(0), Replicate()]):
+        ours = functools.partial(call, ops, i=spread(index, sharded))
+        check(ours, functools.partial(call, pytorch, i=index), [x], [placement])
+    for placement in PLACEMENTS[:3]:
+        written, values = spread(x.clone(), placement), spread(x[:3], Replicate())
+        ops.index_put_(written, (spread(rows, Replicate()),), values, True)
+        assert_close(written.full_tensor(), x.index_put((rows,), x[:3], True))
+    assert ops.embedding(spread(columns, Shard(0)), spread(x, Replicate())).placements == (Shard(0),)
+    assert ops.cat([spread(x, Shard(0))] * 2, 1).placements == (Shard(0),)
+
+
+def every_operator_gives_the_whole_result_or_refuses():
+    for name in some([*TABLE, *OTHERS], 25, "ranks"):
+        call = case(name)
+        parts = [spread(x.clone(), Shard(0) if x.ndim else Replicate()) for x in call.inputs]
+        if name in LOCAL_ONLY:
+            with pytest.raises(FerruleError, match="DTensor"):
+                call(*parts)
+        else:
+            found = [x.full_tensor() for x in call(*parts)]
+            assert_close(found, call(), equal_nan=True, msg=lambda text, name=name: f"{name}: {text}")
 
 
 def placements_are_pytorchs():
@@ -120,6 +164,8 @@ if __name__ == "__main__":
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
     values_and_gradients()
+    indexing()
+    every_operator_gives_the_whole_result_or_refuses()
     placements_are_pytorchs()
     outputs()
     an_optimizers_step_shares_its_launches()

@@ -14,6 +14,7 @@ from ferrule.attention.tensor_checks import Style, expect, require_dense_heads, 
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.op.inference import Inferred, New
 from ferrule.quant.checks import FLOATS
+from ferrule.symbolic.symbols import pinned
 
 NAME = "attention.paged"
 Inputs = namedtuple("Inputs", "q k_cache v_cache block_table kv_lens q_indptr sinks prefix_pages prefix_len")
@@ -90,8 +91,10 @@ def _read_problem(given: Inputs, options: Options, views: tuple[torch.Tensor, to
     keywords["variant"] = custom_variant.find_variant(options.variant) if options.variant else None
     # A single query sees all keys, and the kernel without a mask is the quicker.
     mask = "causal" if options.causal and given.q_indptr is not None else "none"
-    heads, dims = (int(q.shape[1]), int(k.shape[2])), (int(q.shape[2]), int(v.shape[3]))
-    return read_problem(heads, dims, whole_number("The page size", int(k.shape[1])), options.kv_layout, mask, keywords)
+    sizes = pinned("a head count, head dim or page size", (*q.shape[1:], *k.shape[1:3], v.shape[3]))
+    q_heads, head_dim, page, kv_heads, value_dim = map(int, sizes)
+    heads, dims = (q_heads, kv_heads), (head_dim, value_dim)
+    return read_problem(heads, dims, whole_number("The page size", page), options.kv_layout, mask, keywords)
 
 
 def check(values: tuple[Any, ...]) -> PagedCall:

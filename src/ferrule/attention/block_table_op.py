@@ -10,8 +10,7 @@ from ferrule.launch import signature
 from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op import registry
-from ferrule.op.definition import Definition
-from ferrule.op.recording import is_exporting
+from ferrule.op.definition import Definition, Planning
 from ferrule.op.sharding import Axes
 from ferrule.symbolic.trace import Inexpressible
 
@@ -36,8 +35,6 @@ class Paged(Definition[PagedCall]):
         return (*args, None, None)[: OUT + 1 + Options(*args[OPTIONS]).wants_lse]
 
     def infer(self, values: tuple[Any, ...]) -> PagedCall:
-        if is_exporting():
-            raise Inexpressible(f"{self.name} is not exported. Plan the batch with a wrapper, and export its `run`")
         return check(values)
 
     def aliasable(self, call: PagedCall, output: int) -> Collection[int]:
@@ -46,6 +43,12 @@ class Paged(Definition[PagedCall]):
 
     def axes(self, call: PagedCall) -> Axes:
         raise OperandError(f"{self.name} takes no DTensor. Pass each rank's part, from .to_local().")
+
+    def fallback_plans(self, call: PagedCall) -> list[list[Planning]]:
+        def refuse(plan: LaunchPlan, operands: list[Value]) -> None:
+            raise Inexpressible(f"{self.name} is exported only for calls that are planned like one of its examples")
+
+        return [[refuse]]
 
     def plan(self, call: PagedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
         block_table_plan.add_steps(call, plan, operands, "its binary does not fit the GPU" * (shrink > 1))

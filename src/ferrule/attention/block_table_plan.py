@@ -1,5 +1,6 @@
 """The launches of `attention.paged`. They follow from the tensors' sizes alone, so they hold for any lengths."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.inference import New
 from ferrule.settings import current
-from ferrule.symbolic.symbols import select
+from ferrule.symbolic.symbols import is_symbol, select, typical_value
 from ferrule.triton_api.host_math import cdiv
 
 # Up to this many requests, each program of a decoding step finds its own work item, which saves a launch. The smaller
@@ -155,6 +156,8 @@ def _add_pass(
 def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: str) -> None:
     """`oddity` is a known reason against Hopper's kernel."""
     given, problem, device = call.tensors, call.problem, properties.device(call.device)
+    if is_symbol(device.multiprocessors):  # in an export. The schedule is right for any count
+        device = dataclasses.replace(device, multiprocessors=typical_value(device.multiprocessors))
     values = Inputs(*(None if x is None else value for x, value in zip(given, operands, strict=False)))
     scale, out_scale = problem.sm_scale if call.values[SCALE] is None else operands[SCALE], operands[OPTIONS - 1]
     out, lse = (*operands[OUT:], None)[:2]

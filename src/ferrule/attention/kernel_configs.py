@@ -85,7 +85,7 @@ def fitting_configs(arguments: resources.Arguments, device: properties.Propertie
     if device.vendor == "cpu":
         return promising[:1] or [smallest]
     if arguments["load"] in (UNTUNED, CROWDED):
-        config = _invariant_config(arguments, [*promising, smallest], device)
+        config = _invariant_config(resources.without_symbols(arguments), [*promising, smallest], device)
         return [_with_stages(config, 2) if arguments["load"] == CROWDED and config.num_stages > 2 else config]
     return [*promising[:_TRIED], smallest]
 

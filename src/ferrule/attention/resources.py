@@ -16,6 +16,8 @@ from ferrule.hardware.runtime import parse_target
 from ferrule.launch import layers
 from ferrule.launch.launcher import make_request
 from ferrule.quant.codes import converts_fp8
+from ferrule.symbolic.proxies import SymbolicTensor
+from ferrule.symbolic.symbols import is_symbol, mapped
 from ferrule.triton_api import Config, MockTensor, OutOfResources
 
 Arguments = dict[str, Any]  # of the portable kernel, by name, with its launch options
@@ -88,6 +90,17 @@ def aligned(arguments: Arguments) -> Arguments:
     """The same call on tensors whose addresses and strides are all multiples of 16 bytes."""
     tensors = {name: MockTensor(value.dtype) for name, value in arguments.items() if hasattr(value, "data_ptr")}
     return arguments | tensors | {"UNIT": max(16 // arguments["k"].dtype.itemsize, 8)}
+
+
+def without_symbols(arguments: Arguments) -> Arguments:
+    """An export's call, with stand-ins for its tensors and sizes. The kernel specializes on none of the sizes."""
+
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, SymbolicTensor):
+            return MockTensor(value.dtype)
+        return value.node.kind(0) if is_symbol(value) else value
+
+    return {name: mapped(stand_in, value) for name, value in arguments.items()}
 
 
 def widening_for(problem: Problem, rows: int, is_even: bool, device: Properties) -> Widening:

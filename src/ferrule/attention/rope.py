@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ferrule.attention import positions, tensor_checks
 from ferrule.attention.appending import with_dense_heads
 from ferrule.attention.backend_choice import by_device
+from ferrule.attention.index_kernels import token_positions
 from ferrule.attention.indexing import place_tokens, read_starts
 from ferrule.attention.online_softmax import FP_FUSION
 from ferrule.attention.problem import positive, whole_number
@@ -20,6 +21,7 @@ from ferrule.errors import ArgumentError, OperandError
 from ferrule.op.autograd import Backward, is_tracked, overwrite
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
+from ferrule.op.recording import is_exporting
 from ferrule.symbolic.symbols import pinned
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
@@ -155,7 +157,9 @@ def apply(q: Any, k: Any, places: Any, cache: Any, options: Sequence[Any], in_pl
 def positions_in_requests(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:
     """Tokens outside every request get position 0, and so are not rotated."""
     starts = read_starts("indptr", indptr, tensor_checks.floats("q", q, 3).device)
-    firsts = tensor_checks.integers("offsets", offsets, len(starts) - 1, q.device)
+    firsts = tensor_checks.integers("offsets", offsets, starts.shape[0] - 1, q.device)
+    if is_exporting():
+        return token_positions(starts, firsts, q.shape[0])
     requests, places = place_tokens(starts, firsts, q.shape[0])
     return places * (requests >= 0)
 

@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 
+from ferrule.attention.block_tables import paged
+from ferrule.attention.index_kernels import one_request
 from ferrule.attention.plan_sizing import lay_out, workspace_bytes
 from ferrule.attention.plan_table import write_table
 from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
-from ferrule.attention.problem import FP8_DTYPES, positive, read_dtypes, refuse_unsupported
+from ferrule.attention.problem import FP8_DTYPES, positive, read_dtypes, read_layout, refuse_unsupported
 from ferrule.attention.tensor_checks import tensor
 from ferrule.errors import OperandError
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.modes import untraced
+from ferrule.op.recording import is_exporting
 from ferrule.quant.checks import FLOATS
+from ferrule.symbolic.trace import Inexpressible
 
 _MASKS = "custom_mask", "packed_custom_mask"
 
@@ -23,6 +27,8 @@ def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run
     q, k, v = tensor("q", q, 3, dtypes=(*FLOATS, *FP8_DTYPES)), tensor("k", k, 3), tensor("v", v, 3)
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         raise OperandError(f"k is {k.dtype}, but must be {q.dtype} like q, or FP8.")
+    if is_exporting():
+        return _as_paged(q, k, v, layout, backend, steady, run | plan)
     if not _SINGLE.needs_dispatcher((q, k, v, run["sinks"])):
         return _plan_and_run(q, k, v, layout, backend, steady, run, plan)
     rows = q.shape[:2]
@@ -34,6 +40,16 @@ def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run
         outputs, q, k, v, *masks, layout, backend, steady, _as_constants(run), _as_constants(plan), *sinks
     )
     return tuple(results) if run["return_lse"] else results[0]
+
+
+def _as_paged(q: Any, k: Any, v: Any, layout: str, backend: str, is_decode: bool, options: dict[str, Any]) -> Any:
+    """C++ cannot plan on the host, and `paged` schedules on the device."""
+    masks = [options.pop(name, None) for name in _MASKS]
+    if any(each is not None for each in masks):
+        raise Inexpressible("a custom mask needs a plan. Export the `run` of a planned wrapper")
+    k, v = (each[:, None] if read_layout(layout) == "NHD" else each.transpose(0, 1)[:, None] for each in (k, v))
+    pages, kv_lens, q_indptr = one_request(q, k.shape[0])
+    return paged(q, k, v, pages, kv_lens, None if is_decode else q_indptr, backend=backend, **options)
 
 
 def _as_constants(options: dict[str, Any]) -> tuple[tuple[str, Any], ...]:

@@ -17,7 +17,9 @@ from ferrule.bundles.tracing.operator_calls import call_operator
 from ferrule.bundles.tracing.paths import Exploration, Path
 from ferrule.bundles.tracing.statements import Block, First, refusal_of
 from ferrule.bundles.tracing.tracer import Tracer
-from ferrule.errors import ExportError, FerruleError
+from ferrule.errors import ArgumentError, ExportError, FerruleError
+from ferrule.op.inference import New
+from ferrule.op.random_keys import drawing_from
 from ferrule.symbolic.expressions import MULTIPROCESSORS, WORKSPACE, Node, Values, evaluate, parts
 from ferrule.symbolic.proxies import SymbolicTensor, lies_as
 from ferrule.symbolic.symbols import Symbol, every, node_of, require
@@ -26,6 +28,7 @@ from ferrule.triton_api import sources
 from ferrule.triton_api.code import describe
 
 _SOME_WORKSPACE = 1 << 60
+_STATE = New((2,), torch.int64)
 
 
 def _with_options_fixed(given: list[Source]) -> list[Source]:
@@ -78,7 +81,7 @@ def signature_of(source: Source) -> object:
 
 
 class Function:
-    """An exported function. The tensors that Python returns become its last parameters."""
+    """An exported function. It takes its arguments, a random state if it draws, and the tensors that it returns."""
 
     def __init__(self, name: str, given: list[Source], tracer: Tracer) -> None:
         self.name, self.sources = name, _with_options_fixed(given)
@@ -86,11 +89,13 @@ class Function:
         self._positions: list[int] = []  # of the outputs, among the tensors of a result
         self._real: list[Inputs] = []
         self._traced: list[tuple[Source, Inputs, Block]] = []
-        self.inputs: list[Inputs] = []
+        self._draws = False  # whether an example draws random numbers
         try:
-            for source in self.sources:
-                self.inputs.append(self._with_outputs(source, tracer))
-                self._check_alike(self.inputs[0], self.inputs[-1])
+            self.inputs = [Inputs(source.arguments, source.unsigned) for source in self.sources]
+            outputs = [self._find_outputs(*each, tracer) for each in zip(self.sources, self.inputs, strict=True)]
+            for inputs, layouts in zip(self.inputs, outputs, strict=True):
+                self._add_parameters(inputs, layouts)
+                self._check_alike(self.inputs[0], inputs)
         except ExportError as error:
             raise ExportError(f"{name} cannot be exported: {str(error).rstrip('.')}.") from error.__cause__
         self.parameters = self.inputs[0].parameters
@@ -108,9 +113,13 @@ class Function:
                 "name of its own, as in {'first': example, 'second': other}"
             )
 
-    def _with_outputs(self, source: Source, tracer: Tracer) -> Inputs:
-        inputs, returned = Inputs(source.arguments, source.unsigned), dict[int, SymbolicTensor]()
-        example = _completed(inputs, tracer)
+    def _find_outputs(self, source: Source, inputs: Inputs, tracer: Tracer) -> list[New]:
+        """Runs an example, for the tensors that it returns and for whether it draws random numbers."""
+        returned, example = dict[int, SymbolicTensor](), _completed(inputs, tracer)
+
+        def some_state() -> Any:
+            self._draws = True
+            return SymbolicTensor(Symbol(WORKSPACE), _STATE.shape, (1,), _STATE.dtype)
 
         def run() -> None:
             result = source.run(inputs.arguments(list(map(symbolic, inputs.parameters))))
@@ -122,7 +131,8 @@ class Function:
 
         def followed(work: Any) -> Any:
             exploration = Exploration([example], tracer, call_operator, launches=False)
-            _check(_explore(work, exploration, [], example), example)
+            with drawing_from(some_state):
+                _check(_explore(work, exploration, [], example), example)
             return evaluated(exploration.calls, example)
 
         calls = []
@@ -138,13 +148,34 @@ class Function:
                 "it launches something else on its example's numbers than on symbols for them. It may draw a random "
                 "number, count its calls, look at `type(n)`, or make a key of a number's text"
             )
-        taken = {parameter.name for parameter in inputs.parameters}
-        for number, tensor in enumerate(returned.values()):
-            name = "out" + str(number) * (len(returned) > 1)
-            shape, strides = ([evaluate(node_of(n), example) for n in each] for each in (tensor.shape, tensor.stride()))
-            inputs.add_tensor(f"returned_{name}" if name in taken else name, tensor.dtype, 0, shape, strides)
         self._outputs = self._outputs or list(returned)
-        return inputs
+
+        def numbers(sizes: Any) -> tuple[int, ...]:
+            return tuple(evaluate(node_of(each), example) for each in sizes)
+
+        return [New(numbers(each.shape), each.dtype, numbers(each.stride())) for each in returned.values()]
+
+    def _add_parameters(self, inputs: Inputs, outputs: list[New]) -> None:
+        taken = {parameter.name for parameter in inputs.parameters}
+        if self._draws:
+            inputs.add_tensor("own_" * ("random_state" in taken) + "random_state", _STATE.dtype, 0, _STATE.shape, (1,))
+        for number, (shape, dtype, strides) in enumerate(outputs):
+            name = "out" + str(number) * (len(outputs) > 1)
+            inputs.add_tensor(f"returned_{name}" if name in taken else name, dtype, 0, shape, strides)
+
+    def _call(self, source: Source, inputs: Inputs, given: list[Any]) -> Any:
+        """Calls the Python function. `given` has a value for each parameter."""
+
+        def state() -> Any:
+            if not self._draws:
+                raise Inexpressible("it draws random numbers, but no example does. Add one that does")
+            found = given[-1 - self.output_count]
+            if not (found.shape[0] == 2) & (found.stride(0) == 1):
+                raise ArgumentError("random_state must hold a seed and an offset, as two adjacent int64")
+            return found
+
+        with drawing_from(state):
+            return source.run(inputs.arguments(given))
 
     def _run(self, source: Source, inputs: Inputs) -> None:
         path, given = paths.current(), list(map(symbolic, self.parameters))
@@ -155,7 +186,7 @@ class Function:
             for node in sizes:
                 path.require(node_of(Symbol(node) == inputs.values[node]), why, is_limit=True)
         path.homes = {place: out.data_ptr() for place, out in zip(self._outputs, outputs, strict=True)}
-        returned = _returned(source.run(inputs.arguments(given)), path)
+        returned = _returned(self._call(source, inputs, given), path)
         kinds = [(each.dtype, each.ndim) for each in returned.values()]
         if list(returned) != self._outputs or kinds != [(each.dtype, each.ndim) for each in outputs]:
             raise Inexpressible("it does not allocate and return the same tensors as for its first example")
@@ -196,7 +227,7 @@ class Function:
         """Makes the expected call in Python, after it has been traced."""
         example = _completed(self._real[0], tracer)
         source, inputs, _ = next(each for each in self._traced if not refusal_of(each[2], example))
-        results = list(_tensors_in(source.run(inputs.arguments(values))))
+        results = list(_tensors_in(self._call(source, inputs, values)))
         for out, position in zip(reversed(values), reversed(self._positions), strict=False):
             out.copy_(results[position])
 

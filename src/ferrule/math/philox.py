@@ -52,11 +52,17 @@ def random_word(key: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def random_pair(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The stream's uint64 at this index."""
+    low, high = _pair(key, index, 2)
+    return _joined(low, high)
+
+
+@triton.jit
 def uniform(key: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Uniform in [0, 1). Half types round down, so none reaches 1, and each t that they hold has P(u < t) = t."""
     if DTYPE.is_fp64():
-        low, high = _pair(key, index, 2)
-        return (_joined(low, high) >> 11).to(tl.float64) * 2.0**-53
+        return (random_pair(key, index) >> 11).to(tl.float64) * 2.0**-53
     else:
         bits = ((random_word(key, index) >> 8).to(tl.float32) * 2.0**-24).to(tl.int32, bitcast=True)
         DROPPED: tl.constexpr = 23 - DTYPE.fp_mantissa_width

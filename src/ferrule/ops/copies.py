@@ -17,6 +17,7 @@ from ferrule.ops.elementwise import Function, as_new
 from ferrule.ops.groups import Group
 from ferrule.ops.numbers import check_fits
 from ferrule.ops.table import Entry, register
+from ferrule.symbolic.proxies import SymbolicTensor
 
 group = Group("Copies and selections")
 _ONE_DEVICE = "Copies between devices are refused."
@@ -173,7 +174,10 @@ def _read_backwards(input: Tensor, dims: tuple[int, ...], out: Tensor | None) ->
     strides = [-stride if axis in dims else stride for axis, stride in enumerate(input.stride())]
     last = sum((input.shape[axis] - 1) * input.stride(axis) for axis in dims if input.ndim)
     result = torch.empty_like(input) if out is None else out
-    overwrite(result, StridedBuffer(input, strides=strides, offset=last), out=result)
+    if isinstance(input, SymbolicTensor):  # its strides may be negative
+        overwrite(result, input._viewed(input.shape, strides, last), out=result)
+    else:
+        overwrite(result, StridedBuffer(input, strides=strides, offset=last), out=result)
     return as_new(result) if out is None else out
 
 

@@ -169,6 +169,9 @@ class _CheckedElementwise(Elementwise):
     def row_axes(self, call: GeneratedCall) -> tuple[int, ...]:
         return self.rules.row_axes(*call.inputs) if self.rules.row_axes else ()
 
+    def aliasable(self, call: GeneratedCall, output: int) -> Collection[int]:
+        return () if self.row_axes(call) else super().aliasable(call, output)
+
     def _check(self, values: tuple[Any, ...], operands: tuple[Operand, ...], default: torch.dtype) -> None:
         schema, rules, count = self.schema, self.rules, len(self.schema.inputs)
         if not any(isinstance(value, torch.Tensor) for value in values[:count]):

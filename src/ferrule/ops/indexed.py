@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,12 +21,15 @@ from ferrule.errors import DimensionError, OperandError, UnsupportedError
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.autograd import Backward, is_tracked, overwrite
 from ferrule.op.inference import New
-from ferrule.op.layout import Ints, View
+from ferrule.op.layout import Ints, View, broadcast
+from ferrule.op.recording import is_exporting
+from ferrule.op.sharding import Axes, Labels, broadcast_labels
 from ferrule.ops import indexed_reference
 from ferrule.ops.addressing import Addressing, ending_at
 from ferrule.ops.arithmetic import mul
 from ferrule.ops.elementwise import USUAL
 from ferrule.ops.numbers import widened
+from ferrule.ops.sorting import functions
 from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic
 from ferrule.triton_api.guards import MISSING
 
@@ -48,6 +52,11 @@ class IndexedCall(DescribedCall):
         operand = self.described[position]
         assert isinstance(operand, Strided)
         return operand
+
+    def whole_axes(self) -> list[int]:
+        """The axes of the values that run along a whole axis of the input."""
+        sizes, (shape, axes, *_) = self.tensor(_INPUT).view.shape, self.addressing
+        return [at for at, axis in enumerate(axes) if axis is not None and sizes[axis] == shape[at]]
 
     def access(self, value: Value, tensor: Strided, values: list[Value]) -> Access:
         return self.addressing.access(
@@ -74,6 +83,7 @@ class Indexing:
     load_backward: Callable[..., Tensor] | None = None  # in place of `summed`, with its arguments
     # Whether ints take the place of the indices. A graph can keep each one symbolic, unlike those in the options.
     takes_amounts: bool = False
+    counts_indices: Callable[[Any], bool] = lambda options: False  # whether the backward depends on their frequencies
 
     def __post_init__(self) -> None:
         leading = [Input("dim", "constant", None, MISSING), Input(self.input_name, "tensor", None, MISSING)]
@@ -152,6 +162,17 @@ class _Indexed(FixedArity[IndexedCall]):
         [new], strides = call.outputs, self.rules.strides
         return [new._replace(strides=strides and strides(tuple(new.shape), [call.tensor(_INPUT).view])).with_strides()]
 
+    def _axes(self, call: IndexedCall, free: Collection[int]) -> tuple[list[Labels], Labels]:
+        """The labels of the inputs and of the values, which may be sharded along their `free` axes."""
+        shape, axes, _, span, *_ = call.addressing
+        labels = tuple(axis if axis in free else None for axis in range(len(shape)))
+        inputs: list[Labels] = [(None,) * getattr(each, "ndim", 0) for each in call.inputs]
+        if free:
+            inputs[_INPUT] = tuple(labels[axes.index(x)] if x in axes else None for x in range(len(inputs[_INPUT])))
+            for at in range(call.first_index, len(inputs)):
+                inputs[at] = broadcast_labels(call.values[at].shape, shape[: span.stop], labels[: span.stop])
+        return inputs, labels
+
     def plan(self, call: IndexedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
         """On the CPU the indices are checked first, since that takes no wait for a device."""
         addressing, sizes = call.addressing, call.tensor(_INPUT).view.shape or (1,)
@@ -173,6 +194,15 @@ class _Load(_Indexed):
             source = source._replace(other=Access(values[_VALUES], other))
         store = direct(values[-1], self.output(call), len(shape))
         add_transfer(plan, Transfer(shape, [source], store), any_sizes=any_sizes)
+
+    def axes(self, call: IndexedCall) -> Axes:
+        """Indices may be sharded too, unless the backward counts them. Only constant padding takes an empty shard."""
+        shape, axes, _, span, bounds, _ = call.addressing
+        free = call.whole_axes() if not self.rules.takes_amounts or bounds == "constant" else []
+        if call.indices and not self.rules.counts_indices(call.values[0]):
+            free += [axis for axis in span if axes[axis] is None]
+        inputs, labels = self._axes(call, free)
+        return Axes(inputs, [labels], [shape])
 
     def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
         (_, input, other, *_, out), indices = values, values[call.first_index : -1]
@@ -199,6 +229,20 @@ class _Store(_Indexed):
     def aliasable(self, call: IndexedCall, output: int) -> Collection[int]:
         return (_INPUT,)
 
+    def axes(self, call: IndexedCall) -> Axes:
+        """A source that is larger than the indices, as `scatter` allows, is not sharded."""
+        shape, source = call.addressing.shape, tuple(getattr(call.values[_VALUES], "shape", ()))
+        fits = len(source) <= len(shape) and broadcast(source, shape) == shape
+        inputs, labels = self._axes(call, call.whole_axes() if fits else ())
+        if fits:
+            inputs[_VALUES] = broadcast_labels(source, shape, labels)
+        return Axes(inputs, [inputs[_INPUT]], [call.outputs[0].shape])
+
+    def fill(self, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        if outputs[0] is None and arguments[_START] == "in place":  # a DTensor that has been gathered
+            arguments = [*arguments[:_START], "copy", *arguments[_START + 1 :]]
+        return super().fill(arguments, outputs)
+
     def launches(self, call: IndexedCall, plan: LaunchPlan, values: list[Value], any_sizes: bool = False) -> None:
         out, shape, start = self.output(call), call.addressing.shape, call.values[_START]
         if start != "in place":
@@ -211,8 +255,8 @@ class _Store(_Indexed):
             transfer = Transfer(shape, [Access(values[_VALUES], source, strides)], call.access(values[-1], out, values))
             if alpha:
                 transfer = transfer._replace(loads=[*transfer.loads, Access(values[_ALPHA], alpha)], function=_scaled)
-            ordered = self.rules.always_ordered
-            add_scatter(plan, transfer, adds=call.values[_ADDS], always_ordered=ordered, any_sizes=any_sizes)
+            ordered, sort = self.rules.always_ordered, functions.sort if is_exporting() else torch.sort
+            add_scatter(plan, transfer, sort, adds=call.values[_ADDS], always_ordered=ordered, any_sizes=any_sizes)
 
     def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
         (_, input, source, alpha, adds, start, *_, out), indices = values, values[call.first_index : -1]

@@ -17,6 +17,7 @@ from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.autograd import Backward, Rule
 from ferrule.op.inference import New
 from ferrule.op.layout import Ints, View, channels_last_strides
+from ferrule.op.sharding import Axes
 from ferrule.ops.copies import _to_copy
 from ferrule.ops.scatter_gather import group
 from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic
@@ -95,6 +96,13 @@ class _Join(FixedArity[JoinCall]):
                 parts.append(Part(values[at], each, start * out.view.strides[call.dim]))
             start += each.view.shape[call.dim]
         add_copies(plan, values[-1], out, parts, any_sizes=any_sizes)
+
+    def axes(self, call: JoinCall) -> Axes:
+        shape = call.outputs[0].shape
+        labels = tuple(None if axis == call.dim else axis for axis in range(len(shape)))
+        each = labels[: call.dim] + labels[call.dim + 1 :] if self.name == "stack" else labels
+        inputs = [each if at in call.parts else (None,) for at in range(1, len(call.inputs))]
+        return Axes([(), *inputs], [labels], [shape])
 
     def in_pytorch(self, call: JoinCall, *values: Any) -> None:
         dim, *tensors, out = values

@@ -22,6 +22,7 @@ from ferrule.ops.arithmetic import mul
 from ferrule.ops.elementwise import FLOATS, derivative_of
 from ferrule.ops.loss_kernels import Criterion
 from ferrule.quant.reference import serves
+from ferrule.symbolic.symbols import as_float
 from ferrule.torch_api.autograd import retains_graph
 from ferrule.triton_api.host_math import cdiv
 
@@ -101,7 +102,8 @@ def _early_gradients(input: Tensor, weight: Tensor, bias: Any, dtype: torch.dtyp
     # Float32 sums for a half weight's gradient must take no more room than a chunk of the logits.
     is_narrow = wanted[1] and weight.dtype != wide and tokens < 2 * width * logit_chunks.CHUNKS
     if (
-        tokens == 0
+        not any(wanted)
+        or tokens == 0
         or criterion.indices is None  # probabilities have no largest term to add last, and no bound
         or (is_narrow and not weight.dtype == dtype == torch.bfloat16)  # fp16 lacks the range for unscaled sums
         or (criterion.reduction == "none" and (wanted[1] or wanted[2]))  # each token will get a factor of its own
@@ -163,7 +165,10 @@ def linear_cross_entropy(
     logits_dtype, leading, classes = _logits_dtype(input, weight, bias), input.shape[:-1], weight.shape[0]
     target = losses.checked_target(_NAME, target, (*leading, classes), len(leading), ignore_index)
     class_weight = losses.checked_weight(_NAME, "class_weight", class_weight, classes, target)
-    smoothing, softcap = float(label_smoothing) if label_smoothing > 0 else None, softcap and float(softcap)
+    smoothing, softcap = (
+        as_float(label_smoothing) if label_smoothing > 0 else None,
+        None if softcap is None else as_float(softcap),
+    )
     criterion = Criterion(target, class_weight, ignore_index, smoothing, softcap, reduction)
     input = input.reshape(target.shape[0], weight.shape[1])
     peak, log, mass = losses.row_outputs(logits_dtype, criterion)

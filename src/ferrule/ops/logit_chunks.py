@@ -5,17 +5,22 @@ that out before the incoming gradient is known: three GEMMs in all. `backward` s
 large. It computes the logits again, a fourth GEMM, in chunks of classes.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ferrule.gemm.function import matmul
+from ferrule.op.recording import is_exporting
 from ferrule.ops import reductions
 from ferrule.ops.arithmetic import addcmul, mul
 from ferrule.ops.class_indices import put
-from ferrule.ops.loss_kernels import Criterion
+from ferrule.ops.loss_kernels import Criterion, Rows
 from ferrule.ops.scatter_gather import add_rows
+from ferrule.symbolic.symbols import maximum, minimum
+from ferrule.symbolic.trace import current
 from ferrule.triton_api.host_math import cdiv
 
 # The most chunks of tokens whose gradients are summed in bf16.
@@ -30,7 +35,7 @@ _FP16_BOUND = 2.0**14
 
 
 def _aligned(count: int) -> int:
-    return int(cdiv(count, _ALIGNMENT)) * _ALIGNMENT
+    return (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 
 def _slices(count: int, step: int) -> Iterator[slice]:
@@ -58,10 +63,26 @@ def _logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.mm(input, weight.T, out=out) if bias is None else torch.addmm(bias, input, weight.T, out=out)
 
 
-def _chunk_length(tokens: int, width: int, sums_in_bf16: bool) -> int:
+def _chunk_length(tokens: int, width: int, at_most_chunks: bool) -> int:
     """Each chunk moves the whole weight through memory, so a short input is cut into fewer."""
-    length = max(cdiv(tokens, CHUNKS), min(width // 4, cdiv(tokens, 2)))
-    return min(_aligned(length if sums_in_bf16 else min(length, _MOST_TOKENS)), tokens)
+    length = maximum(cdiv(tokens, CHUNKS), minimum(width // 4, cdiv(tokens, 2)))
+    return minimum(_aligned(length if at_most_chunks else minimum(length, _MOST_TOKENS)), tokens)
+
+
+def _measure_in_export(criterion: Criterion, rows: Rows, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """C++ has neither cuBLAS nor loops. So this takes ferrule's GEMM, and at most CHUNKS chunks in one buffer."""
+    (tokens, width), classes = input.shape, weight.shape[0]
+    length = _chunk_length(tokens, width, True)
+    buffer = input.new_empty(length, _aligned(classes)).narrow(1, 0, classes)
+
+    def run(first: int) -> None:
+        if first < tokens:
+            chunk = slice(first, first + length)
+            logits = matmul(input[chunk], weight.T, bias=bias, out=buffer[: input[chunk].shape[0]])
+            criterion._replace(target=criterion.target[chunk]).measure(rows.part(chunk), logits[..., None])
+
+    for number in range(CHUNKS):
+        current().aside(functools.partial(run, number * length))
 
 
 def _choose_seed(seed: Tensor, criterion: Criterion, denominator: Tensor | None, dtype: torch.dtype) -> None:
@@ -102,7 +123,7 @@ def forward(
     input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *arguments: Any,
 ) -> None:  # fmt: skip
     """Writes each gradient that has elements, for an incoming gradient of `seed`. `dtype` is that of the logits."""
-    criterion, (tokens, width), classes = Criterion(*arguments), input.shape, len(weight)
+    criterion, (tokens, width), classes = Criterion(*arguments), input.shape, weight.shape[0]
     input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     rows = criterion.with_soft_loss(criterion.rows(peak, log, mass, picked))
     differentiates = any(each.numel() for each in (d_input, d_weight, d_bias))
@@ -127,8 +148,11 @@ def forward(
         if d_bias.numel():
             d_bias.add_(reductions.sum(matrix, 0, dtype=d_bias.dtype))
 
-    for chunk in _slices(tokens, _chunk_length(tokens, width, d_weight.dtype == torch.bfloat16)):
-        run(chunk)
+    if is_exporting():
+        _measure_in_export(criterion, rows, input, weight, bias)
+    else:
+        for chunk in _slices(tokens, _chunk_length(tokens, width, d_weight.dtype == torch.bfloat16)):
+            run(chunk)
     if differentiates:
         terms = criterion.target_gradients(rows, scales, classes)
         _add_targets(d_input, d_weight, d_bias, input, weight, terms, criterion)

@@ -17,6 +17,7 @@ from ferrule.ops.class_indices import put
 from ferrule.ops.elementwise import FLOATS, as_new, derivative_of
 from ferrule.ops.groups import Group
 from ferrule.ops.loss_kernels import Criterion
+from ferrule.symbolic.symbols import as_float
 
 group = Group("Losses", "torch.nn.functional")
 # The arguments of the hand-written operator: the logits, then the criterion's.
@@ -181,7 +182,7 @@ def cross_entropy(
     axis = min(input.ndim - 1, 1)
     target = checked_target(name, target, input.shape, axis, ignore_index)
     weight = checked_weight(name, "weight", weight, input.shape[axis], target)
-    smoothing = float(label_smoothing) if label_smoothing > 0 else None
+    smoothing = as_float(label_smoothing) if label_smoothing > 0 else None
     criterion = Criterion(target, weight, ignore_index, smoothing, None, reduction)
     shape = (*input.shape[:axis], *input.shape[axis + 1 :]) if reduction == "none" else ()
     outputs = [New(shape, loss_dtype(input.dtype, target, weight)), *row_outputs(input.dtype, criterion)]

@@ -1,5 +1,6 @@
 """Random numbers and dropout, as pure functions of a Philox key."""
 
+import math
 import numbers
 from typing import Any
 
@@ -15,6 +16,7 @@ from ferrule.op.sharding import is_dtensor
 from ferrule.ops.elementwise import FLOATS, Function, as_new
 from ferrule.ops.groups import Group
 from ferrule.ops.table import Entry, register
+from ferrule.symbolic.symbols import as_float, is_symbol
 
 group = Group("Random numbers")
 _OWN_STREAM = "A seed gives other numbers than it does in PyTorch, and the same ones whatever the strides."
@@ -89,9 +91,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         raise ArgumentError(f"dropout: p must be a number, not {type(p).__name__}.")
     if not 0 <= p <= 1:
         raise OperandError(f"dropout probability has to be between 0 and 1, but got {p}.")
-    if not training or p == 0:
+    if not training or (not is_symbol(p) and p == 0):  # an export must allocate alike for every p
         return input
-    threshold, scale = (0, 0.0) if p == 1 else (int(float(p) * 2**32), 1 / (1 - float(p)))
+    threshold, scale = (0, 0.0) if p == 1 else (math.floor(as_float(p) * 2**32), 1 / (1 - as_float(p)))
     key = _draw_key("dropout", input)
     return drop(input, key, threshold, scale, out=input) if inplace else drop(input, key, threshold, scale)
 

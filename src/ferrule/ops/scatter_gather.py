@@ -71,7 +71,13 @@ def _embedding_backward(options: Any, shape: Sequence[int], grad: Tensor, index:
 
 
 _EMBEDDING = Indexing(
-    "embedding", addressing.embedded, "weight", _check_gradient, always_ordered=True, load_backward=_embedding_backward
+    "embedding",
+    addressing.embedded,
+    "weight",
+    _check_gradient,
+    always_ordered=True,
+    load_backward=_embedding_backward,
+    counts_indices=lambda options: options[1],
 )
 _INDEX_SELECT = Indexing("index_select", addressing.selected)
 _INDEX_ADD = Indexing("index_add", addressing.selected, check_values=_check_equals)

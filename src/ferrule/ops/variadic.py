@@ -20,7 +20,6 @@ from ferrule.op.buffers import StridedBuffer
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New
 from ferrule.op.layout import View
-from ferrule.op.sharding import Axes
 from ferrule.settings import current
 from ferrule.symbolic.symbols import some
 from ferrule.triton_api import knobs
@@ -145,5 +144,5 @@ class FixedArity(Definition[_Call]):
         problem = "requires grad, but calls with out= do not support automatic differentiation."
         raise call.complaint(tracked[0], f"{problem} Let the operator allocate, or use torch.no_grad().")
 
-    def axes(self, call: _Call) -> Axes:
-        raise OperandError(f"{self.name} takes no DTensor. Pass each rank's part, from .to_local().")
+    def fill(self, arguments: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        return self(*arguments, out=outputs[0])

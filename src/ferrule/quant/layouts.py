@@ -1,4 +1,4 @@
-"""Swizzled layouts of FP4 block scales, and the row shuffles that other libraries' kernels expect. Each is one copy."""
+"""Swizzled layouts of FP4 block scales, and the row shuffles that other libraries' kernels expect."""
 
 import torch
 
@@ -7,6 +7,7 @@ from ferrule.op.autograd import is_tracked
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.quant.checks import check_tensor, chosen, whole_number
+from ferrule.symbolic.symbols import is_symbol
 
 # The rows of a tile of scales, which has four columns unless it is linear.
 TILE_ROWS = {"128x4": 128, "8x4": 8, "linear": 1}
@@ -19,6 +20,11 @@ def _as_dtype_of(source: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     if is_tracked([source]):
         return _REORDER([New(codes.shape, source.dtype)], source, codes)[0]
     return codes.contiguous().view(source.dtype)
+
+
+def _packed(view: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy. Unlike `contiguous` and `reshape`, `copy_` can be exported."""
+    return view.new_empty(view.shape).copy_(view)
 
 
 def padded_shape(rows: int, columns: int, tile_rows: int) -> tuple[int, int]:
@@ -43,17 +49,21 @@ def tile_scales(scales: torch.Tensor, layout: str = "128x4") -> torch.Tensor:
     _check_matrix("tile_scales", scales)
     if tile_rows == 1:
         return scales.contiguous()
-    rows, columns = padded_shape(len(scales), scales.shape[1], tile_rows)
-    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, columns - scales.shape[1], 0, rows - len(scales)))
-    tiled = padded.reshape(_tile_axes(rows, columns, tile_rows)).transpose(1, 3)
-    return _as_dtype_of(scales, tiled.reshape(rows, columns))
+    codes, (rows, columns) = scales.view(torch.uint8), scales.shape
+    padded = codes.new_zeros(shape := padded_shape(rows, columns, tile_rows))
+    padded.narrow(0, 0, rows).narrow(1, 0, columns).copy_(codes)
+    tiled = _packed(padded.view(_tile_axes(*shape, tile_rows)).transpose(1, 3))
+    return _as_dtype_of(scales, tiled.view(shape))
 
 
 def untile_scales(scales: torch.Tensor, rows: int, columns: int, layout: str = "128x4") -> torch.Tensor:
     """The linear [rows, columns] scales that `scales` holds in this layout."""
     tile_rows = chosen("untile_scales", "layout", layout, TILE_ROWS)
     check_tensor("untile_scales", "scales", scales, _SCALE_DTYPES)
-    rows, columns = whole_number("untile_scales", "rows", rows, 0), whole_number("untile_scales", "columns", columns, 0)
+    rows, columns = (
+        size if is_symbol(size) else whole_number("untile_scales", name, size, 0)
+        for name, size in (("rows", rows), ("columns", columns))
+    )
     padded = padded_shape(rows, columns, tile_rows)
     if scales.numel() != padded[0] * padded[1]:
         raise OperandError(
@@ -61,10 +71,11 @@ def untile_scales(scales: torch.Tensor, rows: int, columns: int, layout: str = "
             f"in the {layout} layout."
         )
     codes = scales.view(torch.uint8)
-    if tile_rows > 1:
-        down, runs, run, across, width = _tile_axes(*padded, tile_rows)
-        codes = codes.reshape(down, across, run, runs, width).transpose(1, 3)
-    return _as_dtype_of(scales, codes.reshape(padded)[:rows, :columns])
+    if tile_rows == 1:
+        return _as_dtype_of(scales, codes.reshape(padded))
+    down, runs, run, across, width = _tile_axes(*padded, tile_rows)
+    linear = _packed(codes.reshape(down, across, run, runs, width).transpose(1, 3)).view(padded)
+    return _as_dtype_of(scales, _packed(linear.narrow(0, 0, rows).narrow(1, 0, columns)))
 
 
 def _transpose_rows(owner: str, x: torch.Tensor, height: int, width: int) -> torch.Tensor:
@@ -73,8 +84,9 @@ def _transpose_rows(owner: str, x: torch.Tensor, height: int, width: int) -> tor
     if height and width and rows % (height * width):
         raise OperandError(f"{owner}: there are {rows} rows, which is no multiple of {height * width}.")
     bits = x.view(torch.uint8) if x.element_size() == 1 else x  # PyTorch cannot copy every 8-bit dtype
-    table: torch.Tensor = bits.unflatten(-2, (rows // max(height * width, 1), height, width)).transpose(-2, -3)
-    return table.reshape(x.shape).contiguous() if bits is x else _as_dtype_of(x, table.reshape(x.shape))
+    table = bits.unflatten(-2, (rows // max(height * width, 1), height, width))
+    permuted = _packed(table.transpose(-2, -3)).view(x.shape)
+    return permuted if bits is x else _as_dtype_of(x, permuted)
 
 
 def _shuffle(owner: str, x: torch.Tensor, epilogue_tile_m: int) -> torch.Tensor:

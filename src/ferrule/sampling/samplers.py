@@ -18,7 +18,7 @@ from ferrule.sampling import sorted_reference
 from ferrule.sampling.drawing import draw_tokens
 from ferrule.sampling.sorted_reference import Option
 from ferrule.sampling.summaries import normalize_rows, summarize_groups
-from ferrule.symbolic.symbols import pinned
+from ferrule.symbolic.symbols import as_float, is_symbol, minimum, pinned
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # A row's summary fits one program's registers, and a group fits a tile.
@@ -105,9 +105,9 @@ def _per_row(owner: str, name: str, option: Tensor, scores: Tensor, dtypes: tupl
 def _real(owner: str, name: str, option: Any, scores: Tensor, most: float = 1.0) -> Option:
     if isinstance(option, Tensor):
         return _per_row(owner, name, option, scores, (*FLOATS, torch.float64))
-    if not isinstance(option, (float, numbers.Real)) or not 0 <= float(option) <= most:
+    if not isinstance(option, (float, numbers.Real)) or not 0 <= as_float(option) <= most:
         raise ArgumentError(f"{owner}: {name} must be a number from 0 to {most:g} or a tensor, not {option!r}.")
-    return float(option)
+    return as_float(option)
 
 
 def _count(owner: str, top_k: Any, scores: Tensor) -> Tensor | int:
@@ -115,7 +115,7 @@ def _count(owner: str, top_k: Any, scores: Tensor) -> Tensor | int:
         return _per_row(owner, "top_k", top_k, scores, INDICES)
     if not is_whole_number(top_k) or top_k < -1:
         raise ArgumentError(f"{owner}: top_k must be a whole number or a tensor, not {top_k!r}. 0 and -1 keep all.")
-    return min(int(top_k), MAX_VOCABULARY)
+    return minimum(top_k if is_symbol(top_k) else int(top_k), MAX_VOCABULARY)
 
 
 def _word(owner: str, name: str, value: Any, device: torch.device) -> Tensor:

@@ -267,6 +267,9 @@ class SymbolicTensor(torch.Tensor):
     def fill_(self, value: Any) -> Any:
         return current().fill(self, value)
 
+    def copy_(self, other: Any, non_blocking: bool = False) -> Any:
+        return current().copy(self, other)
+
 
 def _bound(given: Any, default: Any, size: Any) -> Any:
     if given is None:

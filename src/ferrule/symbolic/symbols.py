@@ -217,11 +217,24 @@ def is_symbol(value: Any) -> bool:
     return type(value) is Symbol
 
 
+def as_float(value: Any) -> Any:
+    """`float(value)`, but a symbol stays one."""
+    return value * 1.0 if is_symbol(value) else float(value)
+
+
 def select(condition: Any, yes: Any, no: Any) -> Any:
-    """`yes if condition else no`. Like the next three functions, it takes no branch on symbols."""
+    """`yes if condition else no`. Like the next five functions, it takes no branch on symbols."""
     if not is_symbol(condition):
         return yes if condition else no
     return value_of(apply("select", *map(node_of, (condition, yes, no))))
+
+
+def minimum(a: Any, b: Any) -> Any:
+    return select(a < b, a, b)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return select(a < b, b, a)
 
 
 def every(conditions: Iterable[Any]) -> Any:
@@ -238,6 +251,11 @@ def never(condition: Any) -> Any:
 
 def require(condition: Any, why: str = "", shown: Any = None) -> None:
     current().require(node_of(condition), why, shown.node if is_symbol(shown) else None)
+
+
+def typical_value(symbol: Any) -> Any:
+    """An example's value, with no condition on it. For choices that affect only speed."""
+    return current().typical(symbol.node)
 
 
 class Unsigned(NamedTuple):

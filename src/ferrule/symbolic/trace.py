@@ -108,6 +108,10 @@ class Trace:
         """Takes a branch on which the node has one value, and returns that value."""
         raise NotImplementedError
 
+    def typical(self, node: Node) -> Any:
+        """The node's value in some call that is traced."""
+        raise NotImplementedError
+
     def aside(self, work: Callable[[], object]) -> None:
         """Runs work whose branches do not affect the code after it."""
         work()
@@ -122,6 +126,9 @@ class Trace:
 
     def fill(self, tensor: Any, value: Any) -> Any:
         raise Inexpressible("it fills a tensor")
+
+    def copy(self, tensor: Any, source: Any) -> Any:
+        raise Inexpressible("it copies a tensor")
 
     def intercept(self, table: Any, *call: Any) -> Any:
         """Takes the place of a native table's `resolve`, for a call of an operator or a kernel."""

@@ -106,6 +106,11 @@ class Path(Trace):
 
         return filled(tensor, value, out=tensor)
 
+    def copy(self, tensor: Any, source: Any) -> Any:
+        from ferrule.ops.copies import copy_
+
+        return copy_(tensor, source)
+
     def intercept(self, table: Any, *call: Any) -> Any:
         return self.exploration.intercept(table, *call)
 
@@ -211,6 +216,9 @@ class Path(Trace):
             )
 
         return self._decide(node, make)
+
+    def typical(self, node: Node) -> Any:
+        return evaluate(node, self.guide or self.exploration.examples[0])
 
     def branch(self, work: Callable[[], object], guide: Values | None = None) -> Block:
         """Explores work that does not affect the code after it, so that their branches add up and do not multiply."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,9 @@ from ferrule.launch import signature
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op import registry
 from ferrule.op.autograd import Backward
-from ferrule.op.definition import Definition
+from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New
-from ferrule.op.layout import output_strides
+from ferrule.op.layout import Ints, output_strides
 from ferrule.op.sharding import Axes
 from ferrule.ops.elementwise import USUAL
 from ferrule.ops.sorting.planner import MAX_LENGTH, Rows, SortPlanner
@@ -25,6 +26,7 @@ from ferrule.settings import current
 
 TOO_LONG = f"Rows have at most {MAX_LENGTH:,} elements."
 _INPUT, _DIM, _VALUES, _INDICES = 0, 2, 4, 5
+_TENSORS = _INPUT, _INDICES, _VALUES  # in the kernels' order
 
 
 @dataclass
@@ -47,6 +49,15 @@ def _with_pytorch(input: Tensor, k: int | None, dim: int, descending: bool, valu
         torch.sort(input, dim=dim, descending=descending, stable=True, out=out)
     else:
         torch.topk(input, k, dim, descending, out=out)
+
+
+def _add_launches(
+    call: SortCall, across: Ints, strides: Sequence[Ints], any_sizes: bool, plan: LaunchPlan, operands: list[Value]
+) -> None:
+    tensors = tuple(Rows(operands[at], each) for at, each in zip(_TENSORS, strides, strict=True))
+    k = call.k if call.input.view.shape else 1  # as in PyTorch, even for k=0
+    planner = SortPlanner(plan, call.device, across, k, any_sizes)
+    planner.add(tensors, call.input.dtype.itemsize, call.length, call.inputs[3])
 
 
 class Sorting(Definition[SortCall]):
@@ -128,9 +139,12 @@ class Sorting(Definition[SortCall]):
         )
         views = [each or (0,) for each in (strides, indices, values)]
         across = rows_of(shape or (1,), views, (call.axis,), 0, by_index=False).across
-        tensors = tuple(
-            Rows(operands[position], (view[call.axis], *others))
-            for position, view, others in zip((_INPUT, _INDICES, _VALUES), views, across.strides, strict=True)
-        )
-        planner = SortPlanner(plan, call.device, across.sizes, call.k if shape else 1)  # as in PyTorch, even for k=0
-        planner.add(tensors, call.input.dtype.itemsize, call.length, call.inputs[3])
+        rows = [(view[call.axis], *others) for view, others in zip(views, across.strides, strict=True)]
+        _add_launches(call, across.sizes, rows, False, plan, operands)
+
+    def fallback_plans(self, call: SortCall) -> list[list[Planning]]:
+        """No axes are merged."""
+        shape, tensors = call.input.view.shape, (call.values[at] for at in _TENSORS)
+        others = [axis for axis in reversed(range(len(shape))) if axis != call.axis]
+        rows = [(x.stride(call.axis) if shape else 0, *([x.stride(axis) for axis in others] or [0])) for x in tensors]
+        return [[partial(_add_launches, call, tuple(shape[axis] for axis in others) or (1,), rows, True)]]

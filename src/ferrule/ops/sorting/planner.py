@@ -14,7 +14,7 @@ import torch
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import Ints, packed_strides
 from ferrule.ops.sorting.kernels import best_of_groups, merge_runs, sort_tiles
-from ferrule.symbolic.symbols import pinned
+from ferrule.symbolic.symbols import pinned, select
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # Positions have 32 bits, and those of the padding go up to twice the length and a tile.
@@ -26,6 +26,8 @@ UNGROUPED = 1024
 _SMALLEST_GROUP, _LARGEST_GROUP = 4, 256
 _SMALLEST_TILE, _RECORDS_OF_A_WARP = 128, 256
 _GROUPING_BLOCK, _MERGING_BLOCK = 4096, 512
+_FALLBACK_TILE = 256
+_NO_OPERANDS = None, None, None  # only the last merge reads or writes the tensors
 
 
 class Rows(NamedTuple):
@@ -40,6 +42,7 @@ class SortPlanner(NamedTuple):
     device: torch.device
     across: Ints  # the sizes across the rows, innermost first
     k: int
+    any_sizes: bool = False  # for an export's fallback: one tile width, no groups, and whole runs until the last merge
 
     def _scratch(self, width: int, dtype: torch.dtype) -> Rows:
         shape = (width, *self.across)
@@ -48,7 +51,7 @@ class SortPlanner(NamedTuple):
 
     def _group_size(self, length: int) -> int:
         """Balances the number of groups against their candidates, which should fit a tile. 1 means no grouping."""
-        if length <= UNGROUPED or length < self.k * _SMALLEST_GROUP**2:
+        if self.any_sizes or length <= UNGROUPED or length < self.k * _SMALLEST_GROUP**2:
             return 1
         group = _SMALLEST_GROUP
         while group < _LARGEST_GROUP and group * group * self.k < length and 2 * group * self.k <= TILE:
@@ -67,12 +70,15 @@ class SortPlanner(NamedTuple):
             self.add((best, chosen), key.itemsize, cdiv(length, group), False)
             groups, slots = chosen.tensor, k * group
 
-        block = pinned("the tile's width", next_power_of_2(slots) if slots <= TILE else TILE // 2)
+        if self.any_sizes:
+            block = kept = _FALLBACK_TILE
+        else:
+            block = pinned("the tile's width", next_power_of_2(slots) if slots <= TILE else TILE // 2)
+            kept = pinned("the run's length", min(next_power_of_2(k), block))
         height, tiles = max(_SMALLEST_TILE // block, 1), cdiv(slots, block)
-        kept = pinned("the run's length", min(next_power_of_2(k), block))
-        narrow = key == torch.int16 and bool(length + tiles * block <= 2**16)
+        narrow = not self.any_sizes and key == torch.int16 and bool(length + tiles * block <= 2**16)
         words = (torch.int32,) if narrow else (torch.int64, torch.int32) if key == torch.int64 else (torch.int64,)
-        runs = self._runs(tiles * kept, words) if slots > TILE else None
+        runs = self._runs(tiles * kept, words) if slots > block else None
         operands = tuple(each.tensor for each in tensors), tuple(each.strides for each in tensors), sizes
         self._launch(
             sort_tiles,
@@ -90,15 +96,34 @@ class SortPlanner(NamedTuple):
         self, operands: tuple[Any, ...], runs: tuple[Value, ...], words: tuple[torch.dtype, ...], count: int, run: int
     ) -> None:
         """Each row has `count` records. Its last run may be short."""
-        rows, spare = math.prod(self.across), self._runs(count, words) if count > 2 * run else ()
-        while count > 2 * run:
-            merged_run = 2 * run if run < self.k else run
-            merged_count = count // (2 * run) * merged_run + min(count % (2 * run), merged_run)
-            numbers = count, run, merged_count, merged_run, _MERGING_BLOCK
-            self._launch(merge_runs, rows * cdiv(count, _MERGING_BLOCK), *operands, runs, spare, *numbers)
-            runs, spare, count, run = spare, runs, merged_count, merged_run
-        numbers = count, run, self.k, self.k, _MERGING_BLOCK
-        self._launch(merge_runs, rows * cdiv(count, _MERGING_BLOCK), *operands, runs, None, *numbers)
+        rows = math.prod(self.across)
+        if self.any_sizes:
+            run = self._merge_whole(runs, self._runs(count, words), rows, count, run)
+        elif count > 2 * run:
+            spare = self._runs(count, words)
+            while count > 2 * run:
+                merged_run = 2 * run if run < self.k else run
+                merged_count = count // (2 * run) * merged_run + min(count % (2 * run), merged_run)
+                self._merge_pass(rows, _NO_OPERANDS, runs, spare, count, run, merged_count, merged_run)
+                runs, spare, count, run = spare, runs, merged_count, merged_run
+        self._merge_pass(rows, operands, runs, None, count, run, self.k, self.k)
+
+    def _merge_whole(self, runs: tuple[Value, ...], spare: tuple[Value, ...], rows: int, count: int, run: int) -> Any:
+        """Leaves at most two runs in `runs`, and returns their length. It takes no branch.
+
+        The passes come in pairs, to `spare` and back, and those that a shorter row does not need have empty grids.
+        """
+        last = run
+        while 2 * run < MAX_LENGTH:
+            active, last = select(count > 2 * run, rows, 0), select(count > 2 * run, 4 * run, last)
+            for source, target in ((runs, spare), (spare, runs)):
+                self._merge_pass(active, _NO_OPERANDS, source, target, count, run, count, 2 * run)
+                run *= 2
+        return last
+
+    def _merge_pass(self, rows: int, operands: Any, runs: Any, merged: Any, count: int, *numbers: int) -> None:
+        programs = rows * cdiv(count, _MERGING_BLOCK)
+        self._launch(merge_runs, programs, *operands, runs, merged, count, *numbers, _MERGING_BLOCK)
 
     def _launch(self, kernel: Any, programs: int, *arguments: Any, num_warps: int = 4) -> None:
         self.plan.launch(kernel, (programs,), *arguments, num_warps=num_warps, enable_fp_fusion=False)
