@@ -82,12 +82,21 @@ def test_sampling_takes_the_state_and_its_options_as_parameters():
     assert [each.name for each in traced(example)[0].parameters] == ["x", "heat", "k", "random_state", "out"]
 
 
+def test_a_linear_loss_with_all_its_options_stays_within_the_limit_on_paths():
+    def loss(x, weight, target, classes, smoothing):
+        return ops.linear_cross_entropy(x, weight, target, class_weight=classes, label_smoothing=smoothing)
+
+    target = torch.zeros(2, 100, dtype=torch.int64)
+    assert traced(ferrule.Example(loss, on_cpu(2, 100, 16), on_cpu(40, 16), target, on_cpu(40), 0.1))[2].wanted
+
+
 @pytest.mark.parametrize(
     ("function", "why"),
     [
         (lambda x: ops.rand_like(x, generator=torch.Generator()), "C.. has no torch.Generator"),
         (lambda x: ops.index_put(x, (ops.gt(x, 0),), x[0, 0, 0]), "nonzero"),
         (lambda x: ferrule.attention.single_prefill_with_kv_cache(x, x, x, custom_mask=x), "a custom mask needs a"),
+        (lambda x: ferrule.attention.single_decode_with_kv_cache(x[0], x, x, "NHD", "ALIBI"), "ALiBi and RoPE need"),
     ],
 )
 def test_what_needs_pytorch_says_why(function, why):

@@ -15,6 +15,7 @@ from ferrule.ops.groups import find
 from ferrule.ops.table import TABLE
 from tests.ops import samples
 from tests.ops.harness import is_skipped
+from tests.ops.pinning import is_random
 
 
 class Case(NamedTuple):
@@ -24,6 +25,12 @@ class Case(NamedTuple):
 
     def __call__(self, *inputs):
         return results(self.function, inputs or self.inputs)
+
+
+def seeded(function, *args):
+    """So that an operator that draws random numbers can be compared with itself."""
+    torch.manual_seed(0)
+    return function(*args)
 
 
 def results(function, inputs):
@@ -168,8 +175,8 @@ _OTHERS = {
     ),
 }
 OTHERS = list(_OTHERS)
-# By design the first breaks Dynamo's graph. The second runs only in a backward, which Dynamo does not trace.
-UNTRACED = {"single decode", "the weight gradient of groups"}
+# It runs only in a backward, which Dynamo does not trace.
+UNTRACED = {"the weight gradient of groups"}
 
 
 def _from_the_table(entry):
@@ -189,10 +196,11 @@ def _from_the_table(entry):
 
                 case = Case(through(getattr(ops, entry.name)), call.tensors(), through(find(entry.mirrors)))
                 try:
-                    case()
+                    found = case()
                 except ferrule.FerruleError:
                     continue
-                return case
+                if not (is_random(entry) and torch.equal(found[0], case.inputs[0])):  # as dropout with p = 0 is
+                    return case
     raise AssertionError(f"{entry.name} has no sample")
 
 

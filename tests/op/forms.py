@@ -15,15 +15,9 @@ from tests.bundles.cases import planned_wrapper
 from tests.ops.harness import Trial
 from tests.ops.samples import Call
 
-from .cases import BLOCK_TABLE, OTHERS, Case, case, gated, ints, paged, running, shifted, total
+from .cases import BLOCK_TABLE, OTHERS, Case, case, gated, ints, paged, running, seeded, shifted, total
 
 ALL = [*OTHERS, *TABLE]
-
-
-def seeded(function, *args):
-    """So that an operator that draws random numbers can be compared with itself."""
-    torch.manual_seed(0)
-    return function(*args)
 
 
 def tensors_in(result):

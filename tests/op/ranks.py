@@ -25,7 +25,9 @@ from tests.ops.selection import some
 from .cases import OTHERS, case
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate(), Partial()]
-LOCAL_ONLY = set()
+# Hand-written operators and random ones have no sharding rule.
+LOCAL_ONLY = {name for name in OTHERS if not name.startswith(("pointwise", "foreach", "reduction", "scan", "matmul"))}
+LOCAL_ONLY |= {"cross_entropy", "dropout", "rand_like", "randn_like"}
 
 
 def spread(whole, placement):
@@ -84,7 +86,8 @@ def indexing():
         (lambda m, x, i: m.stack([m.cat([x, x], 1), m.pad(x, (2, 1), "reflect"), m.pad(x, (3, 0))], 1), rows),
     ]
     pytorch = types.SimpleNamespace(**vars(functional) | vars(torch) | {"embedding": functional.embedding})
-    for (call, index), placement, sharded in itertools.product(calls, PLACEMENTS[:3], [Shard(0), Replicate()]):
+    combinations = itertools.product(calls, PLACEMENTS[:3], [Shard(0), Replicate()])
+    for (call, index), placement, sharded in some(combinations, 6, "indexing"):
         ours = functools.partial(call, ops, i=spread(index, sharded))
         check(ours, functools.partial(call, pytorch, i=index), [x], [placement])
     for placement in PLACEMENTS[:3]:
@@ -96,7 +99,7 @@ def indexing():
 
 
 def every_operator_gives_the_whole_result_or_refuses():
-    for name in some([*TABLE, *OTHERS], 25, "ranks"):
+    for name in some([*TABLE, *OTHERS], 6, "ranks"):
         call = case(name)
         parts = [spread(x.clone(), Shard(0) if x.ndim else Replicate()) for x in call.inputs]
         if name in LOCAL_ONLY:

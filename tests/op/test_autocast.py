@@ -8,7 +8,7 @@ import ferrule
 from ferrule import ops, quant
 from ferrule.ops.table import TABLE
 
-from .cases import case, results
+from .cases import OTHERS, case, results
 
 ON_FLOATS = [name for name in TABLE if "backward" not in name and name != "_to_copy"]
 
@@ -41,6 +41,13 @@ def test_the_library_gives_pytorchs_dtypes(device, gpu_autocast):
                 assert dtypes(call.function, inputs) == expected, name
                 widened |= {name} if torch.float32 in expected else set()
     assert widened >= ({"prod"} if device == "cpu" else {"prod", "exp", "pow", "softmax", "layer_norm", "sum"})
+
+
+@pytest.mark.parametrize("name", [name for name in OTHERS if not name.startswith(("matmul", "linear_"))])
+def test_any_other_operator_converts_nothing(name):
+    with torch.autocast("cpu", torch.bfloat16):
+        found = case(name)()
+    torch.testing.assert_close(found, case(name)(), rtol=0, atol=0)
 
 
 def test_a_dtype_or_an_output_overrides_it():

@@ -13,11 +13,11 @@ from ferrule.ops.table import TABLE
 from tests.ops.pinning import is_random
 from tests.ops.selection import some
 
-from .cases import OTHERS, UNTRACED, case, results
+from .cases import OTHERS, UNTRACED, case, results, seeded
+from .forms import ALL
 
-# Two calls of the others differ. tests/ops/test_random.py seeds them, and makes the same checks.
+# The others draw other numbers than PyTorch does, so their gradients differ from its.
 REPEATABLE = [name for name, entry in TABLE.items() if not is_random(entry)]
-ALL = [*OTHERS, *REPEATABLE]
 
 
 def same(found, expected):
@@ -58,7 +58,7 @@ def test_a_graph_that_was_traced_on_fake_tensors(name):
 
     graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*map(torch.zeros_like, call.inputs))
     assert handles_in(graph)
-    same(graph(*call.inputs), expected := call())
+    same(seeded(graph, *call.inputs), expected := seeded(call))
     assert [(x.shape, x.dtype) for x in foretold] == [(x.shape, x.dtype) for x in expected]
 
 
@@ -79,13 +79,13 @@ class _All(torch.nn.Module):
         return [each(*tensors) for each, tensors in zip(self.cases, inputs, strict=True)]
 
 
-@pytest.mark.parametrize("names", [OTHERS, some(REPEATABLE, 40, "saved")], ids=["others", "table"])
+@pytest.mark.parametrize("names", [OTHERS, some(TABLE, 40, "saved")], ids=["others", "table"])
 def test_an_exported_program_is_saved_and_loaded(names):
     module = _All(names)
     inputs = [[x.clone() for x in each.inputs] for each in module.cases]
     torch.export.save(torch.export.export(module, (inputs,)), file := io.BytesIO())
     file.seek(0)
-    for found, expected in zip(torch.export.load(file).module()(inputs), module(inputs), strict=True):
+    for found, expected in zip(seeded(torch.export.load(file).module(), inputs), seeded(module, inputs), strict=True):
         same(found, expected)
 
 
@@ -108,13 +108,14 @@ def test_no_gradient_is_cut_in_silence(name):
     _check_backward(case(name), case(name))
 
 
-@pytest.mark.parametrize("name", [name for name in OTHERS if name not in UNTRACED])
+@pytest.mark.parametrize("name", [*(name for name in OTHERS if name not in UNTRACED), *some(TABLE, 3, "compile")])
 def test_torch_compile(name):
     torch.compiler.reset()
     call = case(name)
     compiled = torch.compile(lambda *inputs: call.function(*inputs), backend="aot_eager", fullgraph=True)
-    same(results(compiled, call.inputs), call())
-    _check_backward(call, lambda *inputs: results(compiled, inputs))
+    same(seeded(results, compiled, call.inputs), seeded(call))
+    if name in OTHERS:
+        _check_backward(call, lambda *inputs: results(compiled, inputs))
 
 
 def _saved_by(function, inputs):

@@ -10,7 +10,8 @@ from ferrule import FerruleError
 from ferrule.launch.launcher import Launcher
 from tests.ops.selection import some
 
-from .forms import ALL, seeded, writing_forms
+from .cases import seeded
+from .forms import ALL, writing_forms
 
 
 def copies(tensors):

@@ -46,6 +46,8 @@ class Paged(Definition[PagedCall]):
 
     def fallback_plans(self, call: PagedCall) -> list[list[Planning]]:
         def refuse(plan: LaunchPlan, operands: list[Value]) -> None:
+            if call.problem.positions != "NONE":
+                raise Inexpressible("ALiBi and RoPE need a table from the host. Export the `run` of a planned wrapper")
             raise Inexpressible(f"{self.name} is exported only for calls that are planned like one of its examples")
 
         return [[refuse]]

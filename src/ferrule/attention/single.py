@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ferrule.attention.block_tables import paged
 from ferrule.attention.index_kernels import one_request
@@ -27,9 +28,9 @@ def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run
     q, k, v = tensor("q", q, 3, dtypes=(*FLOATS, *FP8_DTYPES)), tensor("k", k, 3), tensor("v", v, 3)
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         raise OperandError(f"k is {k.dtype}, but must be {q.dtype} like q, or FP8.")
-    if is_exporting():
+    if not is_dynamo_compiling() and is_exporting():
         return _as_paged(q, k, v, layout, backend, steady, run | plan)
-    if not _SINGLE.needs_dispatcher((q, k, v, run["sinks"])):
+    if not is_dynamo_compiling() and not _SINGLE.needs_dispatcher((q, k, v, run["sinks"])):
         return _plan_and_run(q, k, v, layout, backend, steady, run, plan)
     rows = q.shape[:2]
     outputs = [New((*rows, v.shape[2]), read_dtypes(q.dtype, k.dtype, plan.get("o_data_type"))[2])]
@@ -66,6 +67,7 @@ def _launch(*values: Any) -> None:
 _SINGLE = Handwritten("attention.single_request", _launch)
 
 
+@untraced
 def _plan_and_run(
     q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], plan: dict[str, Any]
 ) -> Any:
@@ -82,7 +84,6 @@ def _plan_and_run(
     return wrapper.run(q, k, v, **run)
 
 
-@untraced
 def single_decode_with_kv_cache(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -117,7 +118,6 @@ def single_decode_with_kv_cache(
     return (out[0], lse[0]) if return_lse else out[0]
 
 
-@untraced
 def single_prefill_with_kv_cache(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -10,6 +10,7 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.errors import DimensionError
 from ferrule.kernel.decorators import jit
+from ferrule.op.recording import is_exporting
 from ferrule.quant.reference import serves
 from ferrule.triton_api.host_math import cdiv
 
@@ -62,7 +63,7 @@ def take(out: Tensor, source: Tensor, target: Tensor, ignored: int) -> Tensor:
     if serves(out):
         skipped = target == ignored
         out.copy_(source.gather(1, target.masked_fill(skipped, 0)).masked_fill_(skipped, 0))
-    elif target.numel():
+    elif is_exporting() or target.numel():  # a branch would double the paths after it, and an empty grid does no harm
         _move(out, source, target, ignored, 0, put=False)
     return out
 

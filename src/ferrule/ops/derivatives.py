@@ -104,6 +104,35 @@ def _along_the_vector(grad: Tensor, input: Tensor, result: Tensor, dim: Any, kee
     return mul(grad, where(eq(result, 0), 0, true_divide(input, result)))
 
 
+def _by_signs(grad: Tensor, input: Tensor, dim: Any, keepdim: bool) -> Any:
+    return mul(_unreduced(grad, input, dim, keepdim), arithmetic.sign(input))
+
+
+def _from_the_mean(grad: Tensor, input: Tensor, correction: float, dim: Any, keepdim: bool) -> Any:
+    """The gradient of a variance. With no degrees of freedom, PyTorch has a rule of its own for the whole tensor."""
+    freedom = _count(input, dim) - correction
+    grad, deviation = _unreduced(grad, input, dim, keepdim), sub_plain(input, reductions._mean(input, dim, True))
+    if (dim is None or not input.ndim) and freedom <= 0:
+        return mul(grad, mul(arithmetic.abs(deviation), math.inf))
+    return mul(mul(grad, 2 / freedom if freedom else math.inf), deviation)
+
+
+def _of_deviation(grad: Tensor, input: Tensor, result: Tensor, correction: float, dim: Any, keepdim: bool) -> Any:
+    return _from_the_mean(where(eq(result, 0), 0, true_divide(grad, mul(result, 2))), input, correction, dim, keepdim)
+
+
+def _where_chosen(wins: Function) -> dict[str, Any]:
+    """For `fmax` or `fmin`. A tie goes to the input."""
+
+    def is_chosen(input: Tensor, other: Tensor) -> Any:
+        return add_plain(wins(input, other), comparisons.isnan(other))
+
+    return {
+        "input": lambda grad, input, other: where(is_chosen(input, other), grad, 0),
+        "other": lambda grad, input, other: where(is_chosen(input, other), 0, grad),
+    }
+
+
 def _unless(loses: Function) -> dict[str, Any]:
     """For `maximum` or `minimum`. A tie shares the gradient."""
 
@@ -120,9 +149,12 @@ def _gaussian(x: Tensor) -> Any:
     return elementary.exp(neg(mul(x, x)))
 
 
+def _count(layout: Any, dim: Any) -> Any:
+    return math.prod(layout.shape[axis] for axis in wrapped_dims("mean", dim, len(layout.shape)))
+
+
 def _spread_evenly(grad: Tensor, layout: Any, dim: Any, keepdim: bool) -> Tensor:
-    count = math.prod(layout.shape[axis] for axis in wrapped_dims("mean", dim, len(layout.shape)))
-    return _spread(true_divide(grad, count), layout, dim, keepdim)
+    return _spread(true_divide(grad, _count(layout, dim)), layout, dim, keepdim)
 
 
 def _to_indices(grad: Tensor, indices: Tensor, layout: Any, dim: int, keepdim: bool) -> Tensor:
@@ -185,6 +217,8 @@ _define(arithmetic.fmod, input=_same, other=lambda grad, input, other: mul(neg(g
 _define(rounding._replace, input=lambda grad, input: mul(grad, comparisons.isfinite(input)))
 _define(comparisons.maximum, **_unless(lt))
 _define(comparisons.minimum, **_unless(gt))
+_define(comparisons.fmax, **_where_chosen(ge))
+_define(comparisons.fmin, **_where_chosen(le))
 _define(
     comparisons.at_least,
     input=lambda grad, input, min: where(ge(input, min), grad, 0),
@@ -308,6 +342,9 @@ _define(reductions._sum, input=_spread)
 _define(reductions._mean, input=_spread_evenly)
 _define(reductions._logsumexp, input=_by_shares)
 _define(extremes.largest, extremes.smallest, input=_among_ties)
+_define(statistics._var, input=_from_the_mean)
+_define(statistics._std, input=_of_deviation)
+_define(statistics._NORMS[1], input=_by_signs)
 _define(statistics._NORMS[2], input=_along_the_vector)
 _define(extremes.max_along, extremes.min_along, input=_to_indices)
 _define(scans._cumsum, input=lambda grad, dim, reverse: scans._cumsum(grad, dim, not reverse, None))

@@ -83,7 +83,7 @@ class Indexing:
     load_backward: Callable[..., Tensor] | None = None  # in place of `summed`, with its arguments
     # Whether ints take the place of the indices. A graph can keep each one symbolic, unlike those in the options.
     takes_amounts: bool = False
-    counts_indices: Callable[[Any], bool] = lambda options: False  # whether the backward depends on their frequencies
+    counts_indices: Callable[[Any], bool] = lambda options: False  # whether the backward needs their frequencies
 
     def __post_init__(self) -> None:
         leading = [Input("dim", "constant", None, MISSING), Input(self.input_name, "tensor", None, MISSING)]

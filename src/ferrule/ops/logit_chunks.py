@@ -78,7 +78,8 @@ def _measure_in_export(criterion: Criterion, rows: Rows, input: Tensor, weight: 
     def run(first: int) -> None:
         if first < tokens:
             chunk = slice(first, first + length)
-            logits = matmul(input[chunk], weight.T, bias=bias, out=buffer[: input[chunk].shape[0]])
+            logits = buffer[: input[chunk].shape[0]]
+            matmul(input[chunk], weight.T, bias=bias, out=logits, split_k=1)  # splitting would multiply the paths
             criterion._replace(target=criterion.target[chunk]).measure(rows.part(chunk), logits[..., None])
 
     for number in range(CHUNKS):

@@ -47,13 +47,13 @@ class Section:
     plot: Plot | None
     ends: tuple[str, str]  # the plot's first and last keys
     keys: list[Key]
-    incidents: list[Fault]
+    crashes: list[Fault]
     left_out: int
 
     @property
     def faults(self) -> int:
         counts = (count for key in self.keys for status, count in key.detail.counts.items() if status != "timed")
-        return sum(counts) + sum(len(fault.configs) for fault in self.incidents)
+        return sum(counts) + sum(len(fault.configs) for fault in self.crashes)
 
 
 def _labels(problems: Sequence[Problem]) -> list[str]:
@@ -149,6 +149,6 @@ def section(results: Sequence[Result], left_out: int) -> Section:
         plot=plot(points) if len(points) >= _WORTH_A_PLOT else None,
         ends=(plotted[0], plotted[-1]) if plotted else ("", ""),
         keys=rows,
-        incidents=key_details.faults_of(ended[: key_details.MAX_CONFIGS]),
+        crashes=key_details.faults_of(ended[: key_details.MAX_CONFIGS]),
         left_out=left_out,
     )
