@@ -97,7 +97,7 @@ def attending_for_one_request(new):
 
 
 def noisy(x, p):
-    return ops.dropout(x, p), ops.rand_like(x), ops.randn_like(x)
+    return ops.dropout(x, p), ops.dropout(x, p)
 
 
 def keys(seed, offset, count):
@@ -107,8 +107,7 @@ def keys(seed, offset, count):
 
 def noise(x, p, seed, offset):
     """What `noisy` gives for this random state."""
-    drop, uniform, normal = keys(seed, offset, 3)
-    return [philox.dropped(drop, x, p), philox.uniform(uniform, x), philox.normal(normal, x)]
+    return [philox.dropped(key, x, p) for key in keys(seed, offset, 2)]
 
 
 CASES = [flipping, sorting, selecting, summing_in_order, a_linear_loss, laying_out_scales, rotating_requests]

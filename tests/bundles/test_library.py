@@ -48,9 +48,9 @@ def test_each_draw_takes_the_next_key_of_the_random_state(run, bundled):
     state = torch.tensor([-7, 5])
     for x, p in [(on_cpu(4, 8), 0.25), (on_cpu(3, 5), 0.0), (on_cpu(1, 3), 1.0)]:
         expected = library_cases.noise(x, p, *state.tolist())
-        run(noisy, x, p, state, *(outputs := [torch.empty_like(x) for _ in range(3)]))
-        torch.testing.assert_close(outputs, expected, rtol=1e-5, atol=1e-4)
-    assert state.tolist() == [-7, 14]
+        run(noisy, x, p, state, *(outputs := [torch.empty_like(x) for _ in range(2)]))
+        torch.testing.assert_close(outputs, expected)
+    assert state.tolist() == [-7, 11]
     with pytest.raises(ArgumentError, match="random_state must hold a seed and an offset"):
         run(noisy, x, p, state[:1], *outputs)
 

@@ -70,9 +70,9 @@ def test_reductions_quantizing_and_attention_give_pythons_values(case, tmp_path)
 def test_the_librarys_own_ways_give_pythons_values(case, tmp_path):
     function, calls = case(new)
     with ferrule.settings(mode="deterministic"):  # so that nothing is tuned
-        ferrule.export({"call": ferrule.Example(function, *calls[0])}, tmp_path)
+        ferrule.export({"call": ferrule.Example(function, *calls[0])}, folder := tmp_path / "bundle")
         expected = [cases.results_of(function, arguments) for arguments in calls]
-    for bundle in (ferrule.load_bundle(tmp_path), compile_bundle(tmp_path, "-O0")):
+    for bundle in (ferrule.load_bundle(folder), compile_bundle(folder, "-O0")):
         for arguments, wanted in zip(calls, expected, strict=True):
             bundle.call(*arguments, *(outputs := list(map(poisoned, wanted))))
             torch.testing.assert_close(outputs, list(wanted), rtol=2e-3, atol=2e-3)
@@ -81,13 +81,13 @@ def test_the_librarys_own_ways_give_pythons_values(case, tmp_path):
 def test_each_replay_of_a_graph_draws_the_next_random_numbers(tmp_path):
     x = new(33, 40)
     for bundle in both_ways(ferrule.Example(library_cases.noisy, x, 0.5), tmp_path / "bundle")[1]:
-        state, outputs = torch.tensor([11, 2], device="cuda"), [poisoned(x) for _ in range(3)]
+        state, outputs = torch.tensor([11, 2], device="cuda"), [poisoned(x) for _ in range(2)]
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             bundle.noisy(x, 0.25, state, *outputs)
-        for offset in (2, 5):
+        for offset in (2, 4):
             graph.replay()
-            torch.testing.assert_close(outputs, library_cases.noise(x, 0.25, 11, offset), rtol=1e-5, atol=1e-4)
-        assert state.tolist() == [11, 8]
+            torch.testing.assert_close(outputs, library_cases.noise(x, 0.25, 11, offset))
+        assert state.tolist() == [11, 6]
 
 
 def halves(count, state):

@@ -15,7 +15,6 @@ from ferrule.ops.groups import find
 from ferrule.ops.table import TABLE
 from tests.ops import samples
 from tests.ops.harness import is_skipped
-from tests.ops.pinning import is_random
 
 
 class Case(NamedTuple):
@@ -196,10 +195,10 @@ def _from_the_table(entry):
 
                 case = Case(through(getattr(ops, entry.name)), call.tensors(), through(find(entry.mirrors)))
                 try:
-                    found = case()
+                    case()
                 except ferrule.FerruleError:
                     continue
-                if not (is_random(entry) and torch.equal(found[0], case.inputs[0])):  # as dropout with p = 0 is
+                if entry.name != "dropout" or (call.kwargs.get("p") != 0 and call.kwargs.get("training", True)):
                     return case
     raise AssertionError(f"{entry.name} has no sample")
 
