@@ -1,7 +1,6 @@
 """The back ends of attention, and what each can run."""
 
 import functools
-import importlib
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ import torch
 from ferrule.attention import kernel_configs
 from ferrule.attention.problem import Problem, one_of
 from ferrule.backends.dispatcher import dispatch
-from ferrule.errors import summarize
 from ferrule.hardware.properties import Properties
+from ferrule.triton_api.gluon_probe import gluon_refusal
 
 # FlashInfer's names for its corresponding back ends.
 ALIASES = {"fa2": "triton", "fa3": "hopper"}
@@ -46,15 +45,6 @@ def choose(problem: Problem, rows: int, device: Properties, graphs: bool, oddity
     """The back end's name. A typical request has `rows` rows; `oddity` is why `run`'s tensors rule out Hopper."""
 
 
-@functools.cache
-def _gluon_refusal() -> str:
-    try:
-        importlib.import_module("ferrule.attention.hopper.kernel")
-    except (ImportError, AttributeError) as error:
-        return f"this Triton's Gluon lacks an operation that it uses ({summarize(error)})"
-    return ""
-
-
 def _hopper_refusal(problem: Problem, oddity: str) -> str:
     if problem.q_dtype.itemsize != 2 or problem.kv_dtype != problem.q_dtype or problem.out_dtype.itemsize != 2:
         return "it takes only float16 and bfloat16"
@@ -62,7 +52,7 @@ def _hopper_refusal(problem: Problem, oddity: str) -> str:
         return "it has no custom mask, multi-item scoring or RoPE"
     if (*problem.parts, problem.value_dim) not in ([(512, 64, 512)] if problem.is_latent else _HOPPER_DIMS):
         return "it takes head dims of 64, 128, 256, 192 with 128 for the values, and 512 + 64 for MLA"
-    return oddity or _gluon_refusal()
+    return oddity or gluon_refusal("ferrule.attention.hopper.kernel")
 
 
 def _triton_refusal(problem: Problem, device: Properties) -> str:

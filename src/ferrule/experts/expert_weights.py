@@ -42,7 +42,7 @@ class ExpertWeights(NamedTuple):
         check_tensor("moe", name, weight.data, device=x.device)
         activations = packed.activations if packed.takes_codes() and packed.activations.per != "tensor" else None  # type: ignore[union-attr]
         formats = tuple(weight.quantization), activations and tuple(activations)
-        return ExpertWeights(weight.data, bias, *weight.tensors[1:], *formats)
+        return ExpertWeights(weight.data, bias, weight.scales, weight.zeros, weight.row_scales, *formats)
 
     @staticmethod
     def pair_from(gate_up: Tensor, down: Tensor, others: tuple[Any, ...]) -> tuple["ExpertWeights", "ExpertWeights"]:

@@ -49,7 +49,8 @@ def _under_autocast(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 def _problem(call: MatmulCall, spread: Any = None) -> GemmProblem:
     allows_tf32 = call.named["a"].dtype == torch.float32 and _fp32_precision() == "tf32"
     return describe(
-        *call.values[:2],
+        call.values[0],
+        call.values[1],
         call.options,
         call.named,
         call.given[0],

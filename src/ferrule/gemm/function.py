@@ -66,7 +66,7 @@ def matmul(
         global_scale, scale_b = (by_column, None) if b.quantization.divides else (None, by_column)
         b, block_scales, block_zeros, _ = b.tensors
         if isinstance(scale_a, GroupScales):
-            scale_a, block_scales_a = None, scale_a.values
+            block_scales_a, scale_a = scale_a.values, None
     options = backend, split_k, out_dtype, packing, len(operands), quantization
     scales = block_scales, global_scale, scale_a, scale_b
     inputs = a, b, *scales, bias, offsets, block_zeros, block_scales_a, None, None, *operands

@@ -19,11 +19,12 @@ from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.symbolic.symbols import pinned, select
 from ferrule.triton_api import Config
+from ferrule.triton_api.gluon_probe import gluon_refusal
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _SCALES, _ZEROS, _SCALES_A = map(FIXED_INPUTS.index, ("block_scales", "block_zeros", "block_scales_a"))
 _PAIRS = {1: torch.int16, 2: torch.int32, 4: torch.int64}
-_SCALE_TYPES = {
+_SCALE_TYPES: dict[Any, Any] = {
     torch.uint8: tl.uint8,
     torch.float16: tl.float16,
     torch.bfloat16: tl.bfloat16,
@@ -67,7 +68,7 @@ def refusal(problem: GemmProblem) -> str | None:
         return "8-bit weights must be FP8 like a, with rows that are multiples of 16 bytes apart"
     elif problem.scale_dtype and not (problem.has_block_scales_a and quantization and quantization.block_rows == 128):
         return "its blocks have 128 rows, and need a's scales to be in groups too"
-    return None
+    return gluon_refusal("ferrule.gemm.warp_specialized") or None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,7 +82,9 @@ def choose(
         turns = cdiv(cdiv(M, tile.rows) * cdiv(N, tile.columns) * count, processors)
         alone = 1.4 if tile.resident > turns else 1.0  # nothing hides a lone program's latencies
         merging = 1500 + count * M * N * 8 / 4000 if count > 1 else 0
-        return turns * (cdiv(steps, count) * tile.step_ns * alone + 200 + tile.rows * tile.columns / 20) + merging
+        return float(
+            turns * (cdiv(steps, count) * tile.step_ns * alone + 200 + tile.rows * tile.columns / 20) + merging
+        )
 
     counts = [min(splits, steps)] if splits else range(1, min(_MOST_SPLITS, steps) + 1)
     return min(((tile, count) for tile in tiles for count in counts), key=estimate)
@@ -150,7 +153,7 @@ class HopperPlan:
         problem, tile, splits, blocks = self._problem, self._tile, self._splits, self._blocks()
         M, N, _ = problem[:3]
         bases = inputs[0], inputs[1], inputs[_SCALES if self._repacked else _SCALES_A], inputs[_ZEROS]
-        matrices = []
+        matrices: list[Value | None] = []
         for at, (base, described) in enumerate(zip(bases, blocks, strict=True)):
             if described is None:
                 matrices.append(None)

@@ -157,7 +157,7 @@ def describe(
         length, start_row, layout = options.packing
         block, tile_rows = BLOCKS[inputs["block_scales"].dtype], TILE_ROWS[layout]
         packing = Packing(block, tile_rows, padded_shape(0, cdiv(length, block), tile_rows)[1], start_row)
-    quantization = options.quantization and Quantization(*options.quantization)
+    quantization = Quantization(*options.quantization) if options.quantization else None
     is_packed, scales = bool(packing or quantization), inputs["block_scales"] if quantization else None
     constants = tuple(range(len(inputs) - result.constant_count, len(inputs)))
     extras = [
@@ -197,7 +197,7 @@ def describe(
         invariant,
         None if prologue is None else Prologue(operands, prologue is rms_weighted),
         epilogue is not None and not is_library_epilogue(epilogue),
-        quantization or None,
+        quantization,
         None if scales is None else scales.dtype,
         *(inputs[name] is not None for name in ("block_zeros", "block_scales_a")),
     )

@@ -61,7 +61,8 @@ class QuantizedWeight:
 
     def matrix(self, index: int) -> "QuantizedWeight":
         """One of a stack."""
-        return QuantizedWeight(self.quantization, *(None if each is None else each[index] for each in self.tensors))
+        others = (None if each is None else each[index] for each in self.tensors[1:])
+        return QuantizedWeight(self.quantization, self.data[index], *others)
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
         """[N, K], or a stack of those."""

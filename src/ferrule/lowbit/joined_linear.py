@@ -43,6 +43,8 @@ def _adjacent(tensors: list[Tensor]) -> Tensor:
 class JoinedLinear(nn.Module):
     """The layers keep working on their own: their tensors become slices of the joined ones, so none is held twice."""
 
+    layers: Any  # a ModuleList of quant.Linear
+
     def __init__(self, layers: Sequence[Any], experts: int | None) -> None:
         """With `experts`, the layers are those of each expert in turn."""
         super().__init__()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ferrule.errors import ArgumentError, FerruleError, OperandError
+from ferrule.gemm.quantized import Quantization
 from ferrule.lowbit import products
 from ferrule.lowbit.activation_formats import Parts
 from ferrule.lowbit.checkpoint_readers import read_schema
@@ -32,7 +33,7 @@ def _as_dtype(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _members(layers: Any) -> list["Linear"]:
-    members = list(layers) if isinstance(layers, Sequence | nn.ModuleList) else []
+    members: list[Any] = list(layers) if isinstance(layers, Sequence | nn.ModuleList) else []
     if not members or not all(isinstance(each, Linear) for each in members) or len({*members}) < len(members):
         raise ArgumentError(f"{OWNER}: joining takes a list of distinct quant.Linear layers, not {layers!r}.")
     return members
@@ -138,7 +139,7 @@ class Linear(nn.Module):
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         self._whole.clear()
-        return super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+        return super()._apply(*arguments, **options)
 
     def _store(self, tensors: Tensors, device: torch.device, *, in_place: bool) -> None:
         """Repacks a whole checkpoint into copies. Writing them in place lets CUDA graphs and joined layers follow."""
@@ -152,7 +153,7 @@ class Linear(nn.Module):
         self._plain_types = {role: (each.dtype, each.shape) for role, each in plain.items()}
         self._layout: Any = weight.quantization(plain) or weight
         parts = plain
-        if self._layout is not weight:
+        if isinstance(self._layout, Quantization):
             parts = {role: plain[role] for role in _KEPT if role in plain} | dict(weight.repack(plain, self._layout))
         held = self.packed().parts if in_place else {}
         for role in self._dtypes.keys() - parts.keys():

@@ -34,7 +34,7 @@ class Packed:
     @property
     def weight(self) -> QuantizedWeight:
         assert isinstance(self.layout, Quantization)
-        return QuantizedWeight(self.layout, *(self.parts.get(role) for role in WEIGHT_ROLES))
+        return QuantizedWeight(self.layout, self.parts["data"], *map(self.parts.get, WEIGHT_ROLES[1:]))
 
     def has_kernel(self, dtype: torch.dtype) -> bool:
         """Whether a GEMM takes the weight as it is, beside an input of this dtype."""

@@ -85,7 +85,7 @@ class Int4Weight(Weight):
         return Quantization("int4", N, K, 1, group) if is_even and group >= _LEAST_GROUP else None
 
     def _repeats(self, quantization: Quantization) -> int:
-        return cdiv(min(self.group_size, self.shape[1]), quantization.group)
+        return int(cdiv(min(self.group_size, self.shape[1]), quantization.group))
 
     def repack(self, plain: Parts, quantization: Quantization) -> Parts:
         data, groups, count = plain["data"], plain.get("groups"), cdiv(self.shape[1], quantization.group)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ferrule.attention.hopper.dialect import thread_barrier
+from ferrule.triton_api.gluon_names import thread_barrier
 
 STAGES = gl.constexpr(2)
 GROUP_ROWS, GROUP_THREADS = gl.constexpr(64), gl.constexpr(128)

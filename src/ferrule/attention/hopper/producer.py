@@ -6,10 +6,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ferrule.attention import work_items
 from ferrule.attention.hopper import pipeline
-from ferrule.attention.hopper.dialect import async_load
 from ferrule.attention.hopper.pipeline import BY_ROWS, GROUP_ROWS, KEYS_AT, QUERIES, STAGES, VALUES_AT
 from ferrule.attention.kernel_groups import Grid, Inputs, Shared
 from ferrule.attention.work_items import WorkItem
+from ferrule.triton_api.gluon_names import async_load
 
 
 @gluon.jit

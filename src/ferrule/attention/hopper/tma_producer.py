@@ -6,11 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ferrule.attention import work_items
 from ferrule.attention.hopper import pipeline
-from ferrule.attention.hopper.dialect import tma_load
 from ferrule.attention.hopper.pipeline import BOX_COLUMNS, GROUP_THREADS, KEYS_AT, STAGES, VALUES_AT
 from ferrule.attention.hopper.producer import copy_rows, find_rows, produce_queries
 from ferrule.attention.kernel_groups import CacheMap, Grid, Inputs, Shared
 from ferrule.attention.work_items import WorkItem
+from ferrule.triton_api.gluon_names import tma_load
 
 
 @gluon.jit
