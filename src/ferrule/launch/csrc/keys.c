@@ -141,7 +141,9 @@ static int put_inferred(Call *call, PyObject *value, bool keep_one, Reading *kep
   if (accessors) return put_tensor(call, accessors, value, kept);
   if (PyFloat_Check(value)) return put_parameter(call, TAG_FLOAT, float_bits((float)PyFloat_AS_DOUBLE(value)));
   if (PyErr_Occurred()) return FAILED;
-  int status = (PyObject *)Py_TYPE(value) == hooks.descriptor_type ? put_descriptor(call, value) : DECLINED;
+  PyObject *type = (PyObject *)Py_TYPE(value);
+  bool is_descriptor = type == hooks.descriptor_type || PyObject_HasAttr(type, name.has_implied_layout);
+  int status = is_descriptor ? put_descriptor(call, value) : DECLINED;
   return status == DECLINED ? put_object(call, value) : status;
 }
 
@@ -224,6 +226,15 @@ int put_result_of(Call *call, PyObject *result) {
   int status = put_constant(call, result, 0);
   Py_DECREF(result);
   return status;
+}
+
+/* log_bucket(log, value): as `log(value)`, with no Python frame for a size. */
+PyObject *log_bucket(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "expected a function and a value");
+  int overflow; /* an overflow returns -1 */
+  long long size = PyLong_CheckExact(args[1]) ? PyLong_AsLongLongAndOverflow(args[1], &overflow) : -1;
+  if (size < 0) return PyObject_CallOneArg(args[0], args[1]);
+  return PyLong_FromUnsignedLongLong(size < 2 ? size : 1ull << (64 - __builtin_clzll(size - 1)));
 }
 
 static int put_tuning_key(Call *call, Node *node) {
