@@ -16,7 +16,7 @@ from tests.bundles.cases import flat
 from tests.bundles.conftest import bundled, standin  # noqa: F401
 from tests.bundles.replaying import Replayer
 from tests.ops.harness import ELEMENTWISE
-from tests.ops.selection import some
+from tests.ops.selection import WHOLE, some
 
 from .forms import ALL, self_contained, tensors_in
 
@@ -39,7 +39,7 @@ def test_it_is_traced_for_any_sizes(name):
         assert tracer.wanted
 
 
-@pytest.mark.parametrize("name", some(ALL, 4, "bundle"))
+@pytest.mark.parametrize("name", ALL if WHOLE else some(TABLE, 4, "bundle"))  # some others need 100 binaries
 def test_the_bundle_gives_pythons_values(name, standin, bundled, monkeypatch):  # noqa: F811
     function, arguments = self_contained(name)
     monkeypatch.setattr("ferrule.gemm.backend_choice.HOPPER", "sm_100")  # a descriptor's bytes cannot be read back

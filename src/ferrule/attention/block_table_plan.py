@@ -24,7 +24,7 @@ from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.inference import New
 from ferrule.settings import current
-from ferrule.symbolic.symbols import is_symbol, select, typical_value
+from ferrule.symbolic.symbols import is_symbol, maximum, minimum, select, typical_value
 from ferrule.triton_api.host_math import cdiv
 
 # Up to this many requests, each program of a decoding step finds its own work item, which saves a launch. The smaller
@@ -46,14 +46,6 @@ class _Requests(NamedTuple):
     pages: Any  # of the cache
 
 
-def _least(a: Any, b: Any) -> Any:
-    return select(a < b, a, b)
-
-
-def _most(a: Any, b: Any) -> Any:
-    return select(a < b, b, a)
-
-
 def _typical_rows(problem: Problem, requests: _Requests) -> int:
     """With `q_indptr`, one request may have nearly all queries. Too small a tile costs more than too large a one."""
     if requests.q_indptr is None:
@@ -72,17 +64,17 @@ def _frame(
     """
     rows, capacity = requests.queries * problem.group, requests.width * problem.page_size
     if requests.q_indptr is None:
-        tiles, tile_rows = requests.count * cdiv(rows, machine.rows), int(_least(rows, machine.rows))
+        tiles, tile_rows = requests.count * cdiv(rows, machine.rows), int(minimum(rows, machine.rows))
     else:
         tiles, tile_rows = rows // machine.rows + requests.count + 1, machine.rows
     longest = capacity
     if problem.window >= 0 and requests.q_indptr is None:
-        longest = _least(capacity, problem.window + 1)
+        longest = minimum(capacity, problem.window + 1)
     elif problem.window >= 0 and problem.mask == "causal":
-        longest = _least(capacity, problem.window + 1 + cdiv(tile_rows - 1, problem.group))
+        longest = minimum(capacity, problem.window + 1 + cdiv(tile_rows - 1, problem.group))
     shortest = schedule.shortest_split(tile_rows) if may_split and not current().batch_invariant else NEVER
-    extras = _least(tiles * _most(cdiv(longest, shortest) - 1, 0), schedule.most_splits(problem, machine))
-    merges = _least(tiles, extras)
+    extras = minimum(tiles * maximum(cdiv(longest, shortest) - 1, 0), schedule.most_splits(problem, machine))
+    merges = minimum(tiles, extras)
     many_parts = tile_rows <= _MOST_UNSCHEDULED_ROWS or bool(extras > 8 * tiles)
     sizes = tiles + extras, merges, merges + extras, 1, 0
     # The host never learns the lengths, so a tuning could not tell for which ones its winner holds.
@@ -120,7 +112,7 @@ def _add_pass(
     if not request_block:
         overlap, mods = kernel_arguments.pdl_options(launches.style, device), variant.kernel_arguments()
         chunks = cdiv(requests.width, int(device_schedule.CHECKED_PAGES.value))
-        lanes = _most(_least(chunks, _CHECKERS // _most(requests.count, 1)), 1)
+        lanes = maximum(minimum(chunks, _CHECKERS // maximum(requests.count, 1)), 1)
         plan.launch(
             device_schedule.schedule_batch,
             (cdiv(tiles, int(device_schedule.OWN_TILES.value)) + requests.count * lanes,),

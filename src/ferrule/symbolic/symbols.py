@@ -7,7 +7,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ferrule.symbolic.expressions import INT64, Node, apply, constant, negation
 from ferrule.symbolic.trace import OWN_PACKAGES, Inexpressible, active, current, package_of
@@ -217,9 +217,9 @@ def is_symbol(value: Any) -> bool:
     return type(value) is Symbol
 
 
-def as_float(value: Any) -> Any:
+def as_float(value: Any) -> float:
     """`float(value)`, but a symbol stays one."""
-    return value * 1.0 if is_symbol(value) else float(value)
+    return cast(float, value * 1.0) if is_symbol(value) else float(value)
 
 
 def select(condition: Any, yes: Any, no: Any) -> Any:
@@ -229,12 +229,12 @@ def select(condition: Any, yes: Any, no: Any) -> Any:
     return value_of(apply("select", *map(node_of, (condition, yes, no))))
 
 
-def minimum(a: Any, b: Any) -> Any:
-    return select(a < b, a, b)
+def minimum(a: int, b: int) -> int:
+    return cast(int, select(a < b, a, b))
 
 
-def maximum(a: Any, b: Any) -> Any:
-    return select(a < b, b, a)
+def maximum(a: int, b: int) -> int:
+    return cast(int, select(a < b, b, a))
 
 
 def every(conditions: Iterable[Any]) -> Any:
