@@ -4,17 +4,22 @@ import math
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from ferrule.attention.block_tables import paged
+from ferrule.attention.index_kernels import one_request
 from ferrule.attention.plan_sizing import lay_out, workspace_bytes
 from ferrule.attention.plan_table import write_table
 from ferrule.attention.prefill import BatchPrefillWithRaggedKVCacheWrapper
-from ferrule.attention.problem import FP8_DTYPES, positive, read_dtypes, refuse_unsupported
+from ferrule.attention.problem import FP8_DTYPES, positive, read_dtypes, read_layout, refuse_unsupported
 from ferrule.attention.tensor_checks import tensor
 from ferrule.errors import OperandError
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.modes import untraced
+from ferrule.op.recording import is_exporting
 from ferrule.quant.checks import FLOATS
+from ferrule.symbolic.trace import Inexpressible
 
 _MASKS = "custom_mask", "packed_custom_mask"
 
@@ -23,7 +28,9 @@ def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run
     q, k, v = tensor("q", q, 3, dtypes=(*FLOATS, *FP8_DTYPES)), tensor("k", k, 3), tensor("v", v, 3)
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         raise OperandError(f"k is {k.dtype}, but must be {q.dtype} like q, or FP8.")
-    if not _SINGLE.needs_dispatcher((q, k, v, run["sinks"])):
+    if not is_dynamo_compiling() and is_exporting():
+        return _as_paged(q, k, v, layout, backend, steady, run | plan)
+    if not is_dynamo_compiling() and not _SINGLE.needs_dispatcher((q, k, v, run["sinks"])):
         return _plan_and_run(q, k, v, layout, backend, steady, run, plan)
     rows = q.shape[:2]
     outputs = [New((*rows, v.shape[2]), read_dtypes(q.dtype, k.dtype, plan.get("o_data_type"))[2])]
@@ -34,6 +41,16 @@ def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run
         outputs, q, k, v, *masks, layout, backend, steady, _as_constants(run), _as_constants(plan), *sinks
     )
     return tuple(results) if run["return_lse"] else results[0]
+
+
+def _as_paged(q: Any, k: Any, v: Any, layout: str, backend: str, is_decode: bool, options: dict[str, Any]) -> Any:
+    """C++ cannot plan on the host, and `paged` schedules on the device."""
+    masks = [options.pop(name, None) for name in _MASKS]
+    if any(each is not None for each in masks):
+        raise Inexpressible("a custom mask needs a plan. Export the `run` of a planned wrapper")
+    k, v = (each[:, None] if read_layout(layout) == "NHD" else each.transpose(0, 1)[:, None] for each in (k, v))
+    pages, kv_lens, q_indptr = one_request(q, k.shape[0])
+    return paged(q, k, v, pages, kv_lens, None if is_decode else q_indptr, backend=backend, **options)
 
 
 def _as_constants(options: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
@@ -50,6 +67,7 @@ def _launch(*values: Any) -> None:
 _SINGLE = Handwritten("attention.single_request", _launch)
 
 
+@untraced
 def _plan_and_run(
     q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], plan: dict[str, Any]
 ) -> Any:
@@ -66,7 +84,6 @@ def _plan_and_run(
     return wrapper.run(q, k, v, **run)
 
 
-@untraced
 def single_decode_with_kv_cache(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -101,7 +118,6 @@ def single_decode_with_kv_cache(
     return (out[0], lse[0]) if return_lse else out[0]
 
 
-@untraced
 def single_prefill_with_kv_cache(
     q: torch.Tensor,
     k: torch.Tensor,
