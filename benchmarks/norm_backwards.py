@@ -56,7 +56,7 @@ def _run(cases: list[tuple[str, int, int]], session: Session) -> None:
     for case in cases:
         with session.attempt(str(case)):
             ratios.append(_measure(session, *case))
-    session.note("Over the floor, norms' backwards", summary(ratios))
+    session.note("Over the floor, norm backwards", summary(ratios))
 
 
-PARTS = {"norms' backwards": functools.partial(_run, CASES)}
+PARTS = {"norm backwards": functools.partial(_run, CASES)}

@@ -141,7 +141,7 @@ PARTS = {
     "host": _host_times,
     "usual sizes": functools.partial(_device_times, "usual sizes", USUAL, ("eager", "compile", "flaggems")),
     "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
-    "models' sizes": functools.partial(_device_times, "models' sizes", MODELS, ("eager", "compile")),
+    "model sizes": functools.partial(_device_times, "model sizes", MODELS, ("eager", "compile")),
     "drawn sizes": functools.partial(_device_times, "drawn sizes", drawn(20, seed=1), ("eager", "compile")),
     **norm_backwards.PARTS,
     **optimizer.PARTS,

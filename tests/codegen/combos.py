@@ -1,10 +1,11 @@
-"""Unlike calls in one launch plan, for any device."""
+"""Unlike calls that share a launch, for any device."""
 
 import torch
 
+import ferrule
+from benchmarks import fusion_cases
 from ferrule import ops
-from ferrule.codegen import combo
-from ferrule.launch.plans import Launch, LaunchPlan
+from ferrule.codegen.combo import sharing_a_launch
 
 from .rows.operators import normed, running_total, total
 
@@ -21,29 +22,36 @@ def calls_on(device):
     ]
 
 
-def combined(calls):
-    """The plan, its operands, and each call's outputs among them."""
-    planned, operands, results = [], [], []
-    for operator, arguments in calls:
-        definition = operator._definition
-        call = definition.infer(definition.bind(arguments, {}))
-        results.append([new.allocate(call.device) for new in definition.layouts(call)])
-        planned.append((definition, call, len(operands)))
-        operands += [*call.inputs, *results[-1]]
-    plan = LaunchPlan(len(operands))
-    for definition, call, first in planned:
-        definition.plan(call, 1, plan, plan.operands[first : first + len(call.values)])
-    combo.combine(plan, [step for step in plan.steps if isinstance(step, Launch)])
-    return plan, operands, results
+def together(calls):
+    """Each call's outputs."""
+    results = []
+    with sharing_a_launch() as call:
+        for operator, arguments in calls:
+            definition = operator._definition
+            inferred = definition.infer(definition.bind(arguments, {}))
+            results.append([new.allocate(inferred.device) for new in definition.layouts(inferred)])
+            call(definition, *arguments, **dict(zip(inferred.names[len(inferred.inputs) :], results[-1], strict=True)))
+    return results
 
 
 def check(device):
-    plan, operands, results = combined(calls := calls_on(device))
-    assert [step.kernel.fn.__name__ for step in plan.steps if isinstance(step, Launch)] == [
-        "running_total_row",
-        "combo",
-    ]
-    plan.assemble()(*operands)
-    for (operator, arguments), found in zip(calls, results, strict=True):
+    for (operator, arguments), found in zip(calls := calls_on(device), together(calls), strict=True):
         expected = operator(*arguments)
         torch.testing.assert_close(found, list(expected) if isinstance(expected, tuple) else [expected])
+
+
+def unrelated(a, b, c):
+    """Three independent kernels, and one that needs two of them."""
+    first, second, third = a.sin() * 2, b.square().sum(0), c.cos().amax(1)
+    return first, second, third, first.T @ third[:5, None]
+
+
+def inputs_on(device):
+    torch.manual_seed(0)
+    return [torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 7), (9, 33), (6, 20))]
+
+
+def check_fused(device):
+    fused = ferrule.fuse(unrelated)
+    for _ in range(3):  # planned, recorded, and then repeated
+        fusion_cases.check(unrelated, fused, inputs_on(device))

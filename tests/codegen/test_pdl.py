@@ -2,10 +2,12 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
 from ferrule import ops
+from ferrule.codegen.lists import address_table
 from tests.families import empty
 from tests.targets import collecting
 
@@ -16,6 +18,10 @@ CALLS = {
     "chained scan": lambda: ops.cumsum(empty(1 << 20), 0),
     "indexed": lambda: ops.index_select(empty(64, 64), 0, torch.arange(8)),
     "cat": lambda: ops.cat([empty(64), empty(8)]),
+    "pad": lambda: ops.pad(empty(64, 20_001), (1, 1)),
+    "foreach": lambda: ops._foreach_neg([empty(64), empty(9)]),
+    "foreach reduction": lambda: ops._foreach_norm([empty(64), empty(9)]),
+    "foreach table": lambda: address_table._carry(np.arange(3), torch.device("cpu")),
 }
 
 
@@ -34,7 +40,7 @@ def test_the_wait_comes_before_every_access(name):
         steps = re.findall(r"griddepcontrol\.\w+|\b(?:ld|st|atom|red)\.\S*global", binary.asm["ptx"])
         assert steps[0] == "griddepcontrol.wait" and len(steps) > 1
         # Only a split's first kernel knows its successor.
-        assert ("griddepcontrol.launch_dependents" in steps) is (binary.name == "sum_split")
+        assert ("griddepcontrol.launch_dependents" in steps) is (binary.name in ("sum_split", "vector_norm_foreach"))
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -7,7 +7,7 @@ import triton
 import ferrule
 from ferrule.codegen.reduction import OverRows
 from tests.codegen import combos
-from tests.codegen.rows import persistent
+from tests.codegen.rows import persistent, unaligned
 from tests.codegen.rows.operators import (
     check_invariance,
     check_random_layout,
@@ -151,6 +151,41 @@ def test_norm_backwards(rows, length, dtype):
 
 def test_a_combo_kernel():
     combos.check("cuda")
+    combos.check_fused("cuda")
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "dtype"),
+    [(160_001, 7, torch.bfloat16), (30_001, 49, torch.bfloat16), (90_001, 13, torch.float32)],
+)
+def test_unaligned_short_rows(rows, length, dtype):
+    unaligned.check_operators("cuda", rows, length, dtype)
+    unaligned.check_rows("cuda", rows, length, dtype, gap=2, offset=length % 3)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(2001, 577), (1101, 1023), (140, 20_001), (3, 400_001)])
+def test_unaligned_scans(rows, length):
+    unaligned.check_rows("cuda", rows, length, torch.float32, gap=2)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(30_001, 49), (9001, 1500), (2001, 4097)])
+def test_unaligned_persistent_rows(rows, length):
+    unaligned.check_persistent("cuda", rows, length, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", unaligned.FUSED)
+def test_unaligned_fused_rows(name):
+    unaligned.check_fused("cuda", name, 1001, 577)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_unaligned_pads(seed):
+    unaligned.check_pad("cuda", seed, 10_001)
+
+
+@pytest.mark.parametrize("shape", [(5003, 424), (70_001, 21)])
+def test_compound_states_down_columns(shape):
+    vectors.check_folds_down_columns(*shape, "cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

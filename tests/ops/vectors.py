@@ -30,6 +30,16 @@ def check_folds(length, dtype, device):
     assert ops.softmax(x.float(), 1)[27].min() > 0  # subnormal
 
 
+def check_folds_down_columns(length, columns, device):
+    x = awkward_rows(length, torch.bfloat16, device).repeat(columns // 28 + 1, 1)[-columns:].T.contiguous()
+    for name in ("argmax", "argmin"):
+        assert torch.equal(getattr(ops, name)(x, 0).cpu(), getattr(torch, name)(x.cpu(), 0)), name
+    for name in ("logsumexp", "var"):
+        assert_close(
+            getattr(ops, name)(x, 0), getattr(torch, name)(x.double(), 0).to(x.dtype), equal_nan=True, msg=name
+        )
+
+
 def check_shared_operands(length, device):
     """Operands that a row, a vector or a tile of rows shares. An odd length ends runs inside tiles."""
     torch.manual_seed(length)

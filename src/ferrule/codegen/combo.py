@@ -4,12 +4,18 @@ The grid's second axis picks a member, which runs unchanged as a device function
 longest member's, so this is for small kernels, whose idle programs cost less than a launch.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ferrule.codegen import emit
-from ferrule.launch.plans import Launch, LaunchPlan
+from ferrule.launch.plans import Call, Launch, LaunchPlan
+from ferrule.op.definition import Definition
+from ferrule.op.inference import Inferred
+from ferrule.op.recording import is_exporting
+from ferrule.op.rehearsal import replay
+from ferrule.settings import current
 from ferrule.symbolic.symbols import select
 from ferrule.triton_api import JITFunction
 
@@ -51,13 +57,9 @@ def _combined(launches: Sequence[Launch]) -> Launch:
     return Launch(_kernel(tuple(each.kernel for each in launches)), (longest, len(launches)), tuple(arguments), options)
 
 
-def combine(plan: LaunchPlan, launches: Sequence[Launch]) -> None:
-    """Merges those of the plan's launches that can share one. It takes the place of its last member.
-
-    The caller knows that they are independent of each other, and that no step among them needs their results.
-    """
+def _groups(launches: Sequence[Launch]) -> list[list[Launch]]:
     groups: list[list[Launch]] = []
-    for launch in (each for each in launches if getattr(each.kernel, "_ferrule_combinable", False)):
+    for launch in launches:
         for group in groups:
             count = sum(len(each.kernel.params) for each in (*group, launch))
             if _options(group[0]) == _options(launch) and count <= _MOST_ARGUMENTS:
@@ -65,6 +67,40 @@ def combine(plan: LaunchPlan, launches: Sequence[Launch]) -> None:
                 break
         else:
             groups.append([launch])
-    for group in (each for each in groups if len(each) > 1):
-        plan.steps[max(map(plan.steps.index, group))] = _combined(group)
-        plan.steps = [step for step in plan.steps if step not in group]
+    return groups
+
+
+def _plan_of(definition: Definition[Any], call: Inferred) -> LaunchPlan | None:
+    """The call's plan, if that is one launch of a kernel that can be a member, after conversions of its arguments."""
+    if not call.has_work() or (call.device.type == "cpu" and current().cpu_backend != "interpreter"):
+        return None
+    plan = LaunchPlan(len(call.values))
+    definition.plan(call, definition.shrinks[0], plan, plan.operands)
+    *before, last = plan.steps
+    if not isinstance(last, Launch) or callable(last.grid) or not all(isinstance(each, Call) for each in before):
+        return None
+    return plan if isinstance(last.kernel, JITFunction) and getattr(last.kernel, "_ferrule_combinable", False) else None
+
+
+@contextlib.contextmanager
+def sharing_a_launch(is_wanted: bool = True) -> Iterator[Callable[..., None]]:
+    """Gives `call(definition, *args, **kwargs)`, whose kernels have been launched by the end of the block.
+
+    The calls must be independent, and be given new outputs on one device. They skip autograd and the dispatcher, and
+    are planned each time, so this belongs in a recorded function.
+    """
+    shared, operands, launches = LaunchPlan(0), list[Any](), list[Any]()
+
+    def call(definition: Definition[Any], *args: Any, **kwargs: Any) -> None:
+        inferred = definition.infer(definition.bind(args, kwargs)) if is_wanted and not is_exporting() else None
+        if inferred and (plan := _plan_of(definition, inferred)):
+            operands.extend(inferred.values)
+            launches.append(plan.steps.pop())
+            shared.operands += plan.operands
+            shared.steps += plan.steps
+        else:
+            definition(*args, **kwargs)
+
+    yield call
+    shared.steps += [_combined(group) if len(group) > 1 else group[0] for group in _groups(launches)]
+    replay(shared, operands)

@@ -1,4 +1,4 @@
-"""Block loads that undo fp8 and lazy negation, and the checks and stores for blocks of results."""
+"""Block loads that undo fp8 and lazy negation, a broadcast, and the checks and stores for blocks of results."""
 
 from typing import Any
 
@@ -70,3 +70,10 @@ def write(
     if FP8 is not None:
         x = float_to_fp8(x, FP8, SATURATE)
     tl.store(pointer + offsets, x, mask, cache_modifier=CACHING)
+
+
+@triton.jit
+def repeat_each(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Repeats each element along the last axis, as `repeat_interleave` does."""
+    copies = tl.expand_dims(x, -1).broadcast_to(x.shape + [TIMES])
+    return copies.reshape(x.shape[:-1] + [x.shape[-1] * TIMES])

@@ -184,6 +184,7 @@ def define(name: str, text: str, visible: dict[str, Any]) -> JITFunction:
     label = f"<ferrule {name} {digest_of(text)[:12]}>"
     linecache.cache[label] = len(text), None, text.splitlines(keepends=True), label  # Triton reads source from here
     helpers = [cast, elements.read, elements.write, elements.round_to_fp8, elements.count_of, elements.not_a_float]
+    helpers.append(elements.repeat_each)
     scope: dict[str, Any] = {helper.__name__: helper for helper in helpers}
     scope |= {"triton": triton, "tl": tl, "ferrule": SimpleNamespace(jit=jit), "__name__": _MODULE, **visible}
     exec(compile(text, label, "exec"), scope)

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ferrule.codegen.combo import sharing_a_launch
 from ferrule.codegen.definition import Elementwise
 from ferrule.codegen.planner import Planner
 from ferrule.codegen.reduction import OverRows
+from ferrule.codegen.rows.chunking import function_in_chunks
 from ferrule.codegen.rows.persistent import PersistentReduction
 from ferrule.codegen.rows.stages import make_stages, vector_map_of
 from ferrule.codegen.rows.tiling import CUT_BLOCK, chunks_of
@@ -36,8 +37,7 @@ from ferrule.triton_api.guards import MISSING
 
 # With no reduction, a shorter last axis is no row of its own.
 _SHORTEST = 32
-_LOCAL = re.compile(r"\b(mask|length|whole|(x|v|index|size|stride)\d+)\b")
-_ROW_REDUCTION = re.compile(r"row_(sum|max)\((.*), mask\)")
+_CHUNKED = r"mask|length|whole|(x|v|index|size|stride)\d+"
 
 
 # The function that combines, its identity, and what finalizes.
@@ -120,34 +120,16 @@ def _looked_up(result: Result, dim: int, table: torch.Tensor, index: torch.Tenso
     return gather(table, dim, index.expand(shape), out=_output(result, shape, table.device, ()))
 
 
-def _launch(spec: KernelSpec, values: Sequence[Any]) -> list[torch.Tensor]:
+def _launch(spec: KernelSpec, values: Sequence[Any], call: Callable[..., Any]) -> list[torch.Tensor]:
     arguments = [values[at] for at in spec.reads]
     device = arguments[spec.first_tensor].device
     if spec.kind == "lookup":
         return [_looked_up(spec.writes[0], spec.dims[0], *arguments)]
     outputs = [_output(each, _shape_of(arguments), device, values) for each in spec.writes]
     options = (spec.dims, True) if spec.kind in _REDUCTIONS else ()
-    _operator(_for_device(spec, device))(*arguments, *options, **{f"out{at}": each for at, each in enumerate(outputs)})
+    named = {f"out{at}": each for at, each in enumerate(outputs)}
+    call(_operator(_for_device(spec, device)), *arguments, *options, **named)
     return outputs
-
-
-def _in_chunks(parameters: list[str], statements: Sequence[str], chunks: int) -> tuple[list[str], list[str]]:
-    """A function on several blocks of a row. Each statement is repeated for each, but a reduction takes them all."""
-
-    def copies(text: str) -> list[str]:
-        return [_LOCAL.sub(rf"\g<0>_{chunk}", text) for chunk in range(chunks)]
-
-    found: list[str] = []
-    for statement in statements[:-1]:
-        if not (reduction := _ROW_REDUCTION.search(statement)):
-            found += copies(statement)
-            continue
-        blocks, mask = ", ".join(copies(reduction[2])), copies("mask")[-1]
-        first, *others = copies(statement.partition(" = ")[0])
-        value = statement.partition(" = ")[2].replace(reduction[0], f"chunks_{reduction[1]}(({blocks}), {mask})")
-        found += f"{first} = {value}", *(f"{each} = {first}" for each in others)
-    found.append("return " + ", ".join(copies(statements[-1].removeprefix("return "))))
-    return ", ".join(copies(", ".join(parameters))).split(", "), found
 
 
 @functools.lru_cache(maxsize=4096)
@@ -163,7 +145,9 @@ def _persistent(
         *(f"index{at}" for at in range(len(spec.features.indices))),
     ]
     parameters, body = (
-        _in_chunks(parameters, kernel.statements, chunks) if chunks > 1 else (parameters, kernel.statements)
+        function_in_chunks(parameters, kernel.statements, _CHUNKED, chunks)
+        if chunks > 1
+        else (parameters, kernel.statements)
     )
     statements = [*(f"{name}: tl.constexpr = {value}" for name, value in constants.items()), *body]
     domains: Any = [group if each == "groups" else each for each in spec.domains]
@@ -212,8 +196,9 @@ def _run(spec: RegionSpec, *inputs: Any) -> tuple[torch.Tensor, ...]:
     if spec.at_once and spec.one_pass and (found := _in_one_pass(spec.at_once, spec.one_pass, inputs)):
         return tuple(found)
     values = list(inputs)
-    for kernel in spec.in_turn:
-        values += _launch(kernel, values)
+    with sharing_a_launch(spec.is_combo) as call:
+        for kernel in spec.in_turn:
+            values += _launch(kernel, values, call)
     return tuple(values[at] for at in spec.outputs)
 
 

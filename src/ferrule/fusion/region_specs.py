@@ -63,6 +63,7 @@ class RegionSpec(NamedTuple):
     at_once: KernelSpec | None
     one_pass: PassSpec | None
     matmul: "MatmulSpec | None" = None  # then `in_turn` only lists its neighbours' kernels
+    is_combo: bool = False  # whether the kernels are independent, and so may share a launch
 
 
 class MatmulSpec(NamedTuple):
@@ -154,7 +155,7 @@ class _PassCode(Code):
     def operand(self, node: Node, user: Node) -> str:
         text = super().operand(node, user)
         return (
-            f"over_groups({text}, GROUP)"
+            f"repeat_each({text}, GROUP)"
             if node in self.by_group and (user.is_over_groups or user not in self.by_group)
             else text
         )

@@ -18,7 +18,6 @@ from ferrule.codegen.rows.within_blocks import (
     group_max,
     group_sum,
     look_up,
-    over_groups,
     row_max,
     row_sum,
 )
@@ -33,7 +32,7 @@ from ferrule.triton_api.graphs import UntranslatableError
 from ferrule.triton_api.interpreter.graph_tracer import tracing
 
 _HELPERS = (
-    *(row_sum, row_max, chunks_sum, chunks_max, group_sum, group_max, over_groups, look_up),
+    *(row_sum, row_max, chunks_sum, chunks_max, group_sum, group_max, look_up),
     *(
         random_word,
         one_exponential,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.fusion import explanations, region_kernels
+from ferrule.fusion import combos, explanations, region_kernels
 from ferrule.fusion.explanations import Step
 from ferrule.fusion.graph import Graph, Node, nodes_in
 from ferrule.fusion.regions import Region
@@ -93,10 +93,11 @@ def schedule_of(graph: Graph, steps: Sequence[Node | Region]) -> Schedule:
         instructions.append(Instruction(target, arguments[0], arguments[1], is_region))
         return Slot(len(graph.inputs) + len(instructions) - 1)
 
-    for step in steps:
-        if isinstance(step, Region):
-            results = add(region_kernels.spec_of(step), step.inputs, is_region=True)
-            slots |= {node: add(operator.getitem, (results, at)) for at, node in enumerate(step.outputs)}
+    for step in combos.grouped(steps):
+        if isinstance(step, list):
+            results = add(combos.spec_of_group(step), [x for each in step for x in each.inputs], is_region=True)
+            written = (node for each in step for node in each.outputs)
+            slots |= {node: add(operator.getitem, (results, at)) for at, node in enumerate(written)}
         elif step.kind != "input":
             slots[step] = add(step.target, step.args, step.kwargs)
     # Autograd refuses writes to a view that a custom function made, and in eager this result may be no view.

@@ -15,9 +15,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from ferrule.codegen.combo import sharing_a_launch
 from ferrule.codegen.operands import number_type
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.op.autograd import Backward
+from ferrule.op.handwritten import Handwritten
+from ferrule.op.inference import New
+from ferrule.op.sharding import is_dtensor
 from ferrule.ops import combines
 from ferrule.ops.combines import NO_MOMENTS, add_moments, average
 from ferrule.ops.elementwise import FLOATS, Rules, derivative_of, make_kernel
@@ -106,15 +110,31 @@ _coefficients = make_reduction(
 _gradient = make_kernel(_BACKWARD, _input_gradient, Rules(apart="grad mean gain slope level"))
 
 
+def _launch_sums(*values: Any) -> None:
+    """The outputs are the three coefficients, and then the gradients of the weight and the bias."""
+    coefficients, sums, (centered, plain, rstd, weight, size) = values[:3], values[3:5], values[5:]
+    first, second = ({f"out{at}": x for at, x in enumerate(each)} for each in (coefficients, sums))
+    with sharing_a_launch() as call:
+        call(_coefficients._definition, centered, plain, rstd, weight, size, 2, True, **first)
+        call(_weighted_sums._definition, centered, plain, rstd, None, 0, False, sums[0].dtype, **second)
+
+
+_both_sums = Handwritten("ops.group_norm_sums", _launch_sums)
+
+
 def _gradients(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, dtype: Any, mask: Sequence[bool]) -> Any:
     """Those of the input, the weight and the bias that `mask` asks for. The last two have this dtype."""
     centered, plain = _channel_sums(input, grad, mean, 3, True)
-    found = [None, None, None]
-    if mask[0]:
-        size = input.shape[2] * input.shape[3]
-        found[0] = _gradient(input, grad, mean, *_coefficients(centered, plain, rstd, weight, size, 2, True))
-    if mask[1] or mask[2]:
-        found[1:] = _weighted_sums(centered, plain, rstd, None, 0, False, dtype)
+    size, found = input.shape[2] * input.shape[3], [None, None, None]
+    if mask[0] and (mask[1] or mask[2]) and not is_dtensor(input):
+        outputs = [New(centered.shape, centered.dtype)] * 3 + [New(centered.shape[1:], dtype)] * 2
+        sums = _both_sums(outputs, centered, plain, rstd, weight, size)
+        found[:] = _gradient(input, grad, mean, *sums[:3]), *sums[3:]
+    else:
+        if mask[0]:
+            found[0] = _gradient(input, grad, mean, *_coefficients(centered, plain, rstd, weight, size, 2, True))
+        if mask[1] or mask[2]:
+            found[1:] = _weighted_sums(centered, plain, rstd, None, 0, False, dtype)
     return tuple(each if wanted else None for each, wanted in zip(found, mask, strict=True))
 
 

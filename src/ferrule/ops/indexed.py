@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ferrule import math as fm
 from ferrule.codegen.indexed.accesses import Access, direct, integer
+from ferrule.codegen.indexed.padded_rows import add_padded_rows
 from ferrule.codegen.indexed.planner import Transfer, add_transfer
 from ferrule.codegen.indexed.scattering import add_scatter
 from ferrule.codegen.operands import Strided
@@ -172,7 +173,8 @@ class _Load(_Indexed):
         if other := call.described[_VALUES]:
             source = source._replace(other=Access(values[_VALUES], other))
         store = direct(values[-1], self.output(call), len(shape))
-        add_transfer(plan, Transfer(shape, [source], store), any_sizes=any_sizes)
+        if any_sizes or not self.rules.takes_amounts or not add_padded_rows(plan, source, store):
+            add_transfer(plan, Transfer(shape, [source], store), any_sizes=any_sizes)
 
     def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
         (_, input, other, *_, out), indices = values, values[call.first_index : -1]

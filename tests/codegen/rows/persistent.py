@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from ferrule import ops
+from ferrule.codegen.elements import repeat_each
 from ferrule.codegen.rows.persistent import PersistentReduction
-from ferrule.codegen.rows.within_blocks import group_max, group_sum, over_groups, row_max, row_sum
+from ferrule.codegen.rows.within_blocks import group_max, group_sum, row_max, row_sum
 
 from .operators import close
 
@@ -21,7 +22,7 @@ def norm_then_quantize(mask, length, x, residual, weight, eps):
     total = x + residual
     y = total * tl.rsqrt(row_sum(total * total, mask) / length + eps) * weight
     scale = group_max(tl.abs(y), GROUP) / 448
-    return total, y / over_groups(scale, GROUP), scale, group_sum(y, GROUP)
+    return total, y / repeat_each(scale, GROUP), scale, group_sum(y, GROUP)
 
 
 @triton.jit

@@ -24,6 +24,9 @@ def generated():
     for x, dim in [(new(37, 1031), 1), (new(1031, 37), 0), (new(3, 70_001), 1)]:
         for operator in (ops.sum, ops.argmax, ops.softmax, ops.cumsum):
             operator(x, dim)
+    for x in (new(21_401, 49), new(1819, 577), new(3, 350_001)):  # large, so that the rows are shifted
+        ops.softmax(x, 1), ops.cumsum(x, 1), ops.pad(x, (3, 2))
+    ops.rms_norm(new(1819, 577).requires_grad_(), [577], new(577).requires_grad_()).backward(new(1819, 577))
     tensors = [new(size) for size in (1, 4099, 0, 70_001)]
     ops._foreach_add(tensors, tensors)
     ops._foreach_norm(tensors)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from ferrule.codegen import emit
+from ferrule.codegen import emit, pdl
 from ferrule.hardware.runtime import gpu
 from ferrule.launch import plans
 from ferrule.triton_api import JITFunction
@@ -46,8 +46,9 @@ def _carry(words: Words, device: torch.device) -> torch.Tensor:
     """Uploads under graph capture. A captured copy would reread host memory on replay; kernel arguments are kept."""
     size = cdiv(words.size, _CARRIED) * _CARRIED
     table, padded = _allocate(size, device), words.tolist() + [0] * (size - words.size)
+    options = {"num_warps": 1, "enable_fp_fusion": True, **pdl.options(device)}
     for start in range(0, size, _CARRIED):
-        carrier()[(1,)](table, start, *padded[start : start + _CARRIED], num_warps=1, enable_fp_fusion=True)
+        carrier()[(1,)](table, start, *padded[start : start + _CARRIED], **options)
     return table
 
 

@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 import torch
 
+from ferrule.codegen import pdl
 from ferrule.codegen.definition import Elementwise, Generated
 from ferrule.codegen.dtypes import short_name
 from ferrule.codegen.list_binding import Lists, bind_lists, call_item, in_turn, returned, with_python_numbers
@@ -134,7 +135,7 @@ class BaseListCalls(Generic[_Plan]):
         sides, num_warps = group.tile
         arguments = [address_table.upload(rows, group.device), *group.extents, *arguments, *sides]
         try:
-            group.launch(*arguments, num_warps=num_warps, enable_fp_fusion=True)
+            group.launch(*arguments, num_warps=num_warps, enable_fp_fusion=True, **pdl.options(group.device))
         except OutOfResources:
             return False
         except CompilationError as error:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ferrule.codegen import costs, emit, walks
 from ferrule.codegen.emit import OutputSpec, Parameter
-from ferrule.codegen.rows import chain, places, reducing, scanning, states
+from ferrule.codegen.rows import chain, places, reducing, scanning, shifting, states
 from ferrule.codegen.rows.forms import RowForm
 from ferrule.codegen.rows.stages import COUNT, INDEX, Stage, Stages
 from ferrule.triton_api import JITFunction
@@ -18,12 +18,21 @@ Phase = Literal["whole", "looped", "parts", "merge", "cooperative", "chained"]
 _HELPERS = (
     *(walks.unravel, walks.round_down, walks.offset_of),
     *(places.locate, places.run_from, places.inside, places.peel, places.edges_of),
-    *(places.vector_starts, places.repeated),
+    *(places.vector_starts, states.in_strides, reducing.reduce_in_strides),
+    *(
+        shifting.head_of,
+        shifting.padded_state,
+        shifting.lane_offsets,
+        shifting.elements,
+        shifting.covering,
+        shifting.completed,
+        shifting.apply_shifted,
+    ),
     *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
     *(states.merged, states.through_scalars, states.in_vectors, states.over_vectors, states.state_types),
     *(reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.save_part, reducing.load_parts),
     *(reducing.arrive, reducing.await_arrivals),
-    *(scanning.block_indices, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
+    *(scanning.block_number, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
 )
 
 
@@ -71,9 +80,21 @@ class OffsetWriter:
         form = self.form
         vector = form.vector if vectors and tensor in form.vectorized else 1
         lengths = f"{vector}, 1" if form.outer else f"1, {vector}"
+        if form.shifted and vector > 1:
+            return f"lane_offsets(offset_of(across, {self.strides(tensor)[0]}, 0), at, {vector})"
         if form.ragged and vector > 1:
             return f"locate(across, (at,), {', '.join(self.strides(tensor))}, {lengths}, head)"
         return f"locate(across, along, {', '.join(self.strides(tensor))}, {lengths})"
+
+    def row_start(self, rows: str) -> str:
+        """The text of these unaligned rows' offsets in the vectorized tensors."""
+        return f"offset_of(unravel({rows}, {self.divisors()['across']}), {self.strides(self.form.vectorized[0])[0]}, 0)"
+
+    def shifted_head(self, rows: str) -> str:
+        """Evenly spaced rows repeat their shifts. Where the compiler sees that, a thread's rows share their masks."""
+        form = self.form
+        rows = f"({rows}) & {form.vector - 1}" if len(form.patterns[0]) == form.along_rank + 1 else rows
+        return f"head_of({self.row_start(rows)}, {form.vector}, {form.grain})"
 
     def divisors(self) -> dict[str, str]:
         axes, rank = range(len(self.form.patterns[0])), self.form.along_rank
@@ -88,14 +109,17 @@ class _Writer(OffsetWriter):
         super().__init__(spec.form)
         self.stages, self.spec = stages, spec
         self.operands = emit.operand_names(len(spec.parameters), len(spec.results))
-        self.names = [*self.operands, *spec.numbers, *["head"] * spec.form.ragged]
+        self.names = [*self.operands, *spec.numbers, *["head"] * bool(spec.form.ragged or spec.form.shifted)]
         self.tensors = [at for at, each in enumerate(spec.parameters) if each.dtype and not each.by_value]
 
-    def row_start(self) -> str:
-        """The text of each ragged row's offset in the vectorized tensors. A loop has one row, and needs a scalar."""
-        tensor = self.form.vectorized[0]
-        rows, column = ("row", "[:, None]") if self.spec.phase == "whole" else ("tile", "")
-        return f"offset_of(unravel({rows}, {self.divisors()['across']}), {self.strides(tensor)[0]}, 0){column}"
+    def head(self) -> str:
+        """The statement that aligns the rows, if they need it. A ragged loop has one row, and needs a scalar."""
+        if self.form.shifted:
+            return f"head = {self.shifted_head('row')}[:, None]"
+        if not self.form.ragged:
+            return ""
+        start = f"{self.row_start('row')}[:, None]" if self.spec.phase == "whole" else self.row_start("tile")
+        return f"head, body = peel({start}, length, {self.form.vector})"
 
     def _read(self, tensor: int, pointer: str, options: str, vectors: bool) -> str:
         """A value that a row or a vector shares is read once. Read for each element, it would get another layout."""
@@ -109,7 +133,9 @@ class _Writer(OffsetWriter):
             starts = f"vector_starts(at, {form.vector})"
             offsets = f"locate(across, unravel({starts}, {self.divisors()['along']}), {across}, {along}, 1, 1)"
             mask = f"inside(row, {starts}, rows, length)"
-            return f"repeated(read({pointer}, {offsets}, {mask}, {mask}{options}), mask)"
+            return f"repeat_each(read({pointer}, {offsets}, {mask}, {mask}{options}), mask.shape[1] // {starts}.numel)"
+        elif form.shifted and tensor not in form.shifted:
+            offsets, mask = self.offsets(tensor, vectors), "elements(row, at, (rows, length, head))"
         else:
             return f"read({pointer}, {self.offsets(tensor, vectors)}, mask, mask{options})"
         return f"read({pointer}, {offsets}, {mask}, mask{options})"
@@ -160,7 +186,7 @@ class _Writer(OffsetWriter):
         return emit.fill(
             "rows/steps",
             is_scan=stages.is_scan,
-            ragged=self.form.ragged,
+            form=self.form,
             signature=[*signature, *self.names[len(signature) :]],
             names=self.names,
             divisors=self.divisors(),
@@ -213,13 +239,13 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
         mapped=stages.then is not None,
         steps=writer.steps(),
         names=writer.names,
-        row_start=form.ragged and writer.row_start(),
+        head=writer.head(),
         unspecialized=[*by_value, *numbers],
         parameters=[
             *map(emit.declared, writer.operands, spec.parameters),
             *(each + types.get(each, ": tl.constexpr" * each.isupper()) for each in [*spec.numbers, *extra]),
         ],
-        lanes=1 if form.outer or form.invariant else form.vector,
+        lanes=1 if form.outer or form.invariant or form.shifted else form.vector,
         eviction=None if stages.full_outputs else '"evict_first"',
     )
 

@@ -29,6 +29,11 @@ class RowForm(NamedTuple):
     # Rows may start unaligned. The elements before a row's first whole vector and after its last are peeled.
     ragged: bool = False
     chunks: int = 1  # the blocks that hold a whole row
+    filled: Ints = ()  # in a persistent reduction, the chunks that have no idle lane
+    # These tensors' unaligned rows move as `shifting.py` describes. Their starts and lengths are multiples of `grain`.
+    shifted: Ints = ()
+    grain: int = 1
+    lanes: int = 1  # how many of a row's elements a thread of an outer reduction folds at once
 
     @property
     def leading_axis(self) -> int:
@@ -36,8 +41,25 @@ class RowForm(NamedTuple):
         return self.along_rank if self.outer else 0
 
     @property
+    def slack(self) -> int:
+        """The most lanes that come before a shifted row."""
+        return self.vector - self.grain if self.shifted else 0
+
+    @property
+    def period(self) -> int:
+        """Evenly spaced rows repeat their shifts after this many."""
+        return self.vector // self.grain if self.shifted else 1
+
+    @property
+    def multiple(self) -> int:
+        """What divides the size of the leading axis."""
+        return self.grain if self.shifted else 1 if self.ragged else self.vector
+
+    @property
     def vectorized(self) -> list[int]:
         """The tensors that move in vectors. One that ragged rows share, such as a weight, is not aligned with them."""
+        if self.shifted:
+            return list(self.shifted)
         running = [tensor for tensor, pattern in enumerate(self.patterns) if pattern[self.leading_axis] == 1]
         moving = [tensor for tensor in running if set(self.patterns[tensor][1:]) != {0}]
         return (self.ragged and moving) or running
@@ -75,6 +97,22 @@ def with_vectors(rows: Rows, form: RowForm, itemsizes: Sequence[int], tile: Tili
         if all(strides == first for strides in rest):
             return ragged
     return form._replace(vector=vector)
+
+
+def with_shifts(rows: Rows, form: RowForm, itemsizes: Sequence[int], leader: int) -> RowForm:
+    """Shifts rows that `with_vectors` left in narrow vectors, in the tensors that have the leader's strides.
+
+    A vector may reach into the next row but not past it, so rows must be nearly a vector long, and as far apart.
+    A tensor whose itemsize is given as 0 is left out.
+    """
+    strides, vector = all_strides(rows), VECTOR_BYTES // itemsizes[leader]
+    if form.along_rank > 1 or form.outer or form.ragged or form.patterns[leader][0] != 1 or form.vector >= vector:
+        return form
+    apart = (stride for stride, size in zip(strides[leader][1:], rows.across.sizes, strict=True) if size > 1)
+    if any(each < vector - 1 for each in (rows.along.sizes[0], *apart)):
+        return form
+    alike = tuple(tensor for tensor, size in enumerate(itemsizes) if size and strides[tensor] == strides[leader])
+    return form._replace(vector=vector, shifted=alike, grain=form.vector)
 
 
 def numbers_of(rows: Rows, form: RowForm) -> dict[str, int]:

@@ -8,8 +8,7 @@ makes it a mixed-order reduction: each program loops over rows and keeps partial
 import functools
 import itertools
 import math
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,12 +17,13 @@ import triton.language as tl
 from ferrule.codegen import emit, pdl
 from ferrule.codegen.dtypes import fp8_as_bytes
 from ferrule.codegen.emit import OutputSpec, Parameter
-from ferrule.codegen.rows import forms, planner, tiling
-from ferrule.codegen.rows.axes import index_strides, rows_of
+from ferrule.codegen.rows import chunking, forms, planner, shifting, tiling
+from ferrule.codegen.rows.axes import Rows, index_strides, rows_of
 from ferrule.codegen.rows.emit import OffsetWriter
 from ferrule.codegen.rows.forms import RowForm
 from ferrule.codegen.rows.places import locate, run_from
 from ferrule.codegen.rows.states import tupled
+from ferrule.codegen.rows.tiling import Tiling
 from ferrule.codegen.rows.within_blocks import sum_partials, widened
 from ferrule.codegen.walks import offset_of, round_down, unravel
 from ferrule.errors import OperandError, UnsupportedError
@@ -32,14 +32,16 @@ from ferrule.kernel.decorators import jit
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.layout import Ints, View, broadcast, contiguous_strides, expanded_strides
+from ferrule.op.recording import is_exporting
 from ferrule.symbolic.symbols import node_of, pinned, select
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.host_math import cdiv
 
 # What an output has a value for. A number stands for each group of that many elements, a power of two.
 Domain = Literal["elements", "rows", "columns"] | int
-_CHUNKED = re.compile(r"\b(along|in_row|mask|(x|y|total)\d+)\b")
+_CHUNKED = r"at|along|in_row|mask|(x|y|total)\d+"
 _HELPERS = (locate, run_from, offset_of, round_down, unravel, tupled, widened)
+_SHIFTING = (shifting.head_of, shifting.lane_offsets, shifting.in_length, shifting.covering, shifting.interior)
 # Tall and narrow, so that the partial sums take one step, in many programs.
 _SUMMED_HEIGHT, _SUMMED_WIDTH = 512, 8
 
@@ -107,15 +109,16 @@ class _Writer(OffsetWriter):
         is_constant = set(self.form.patterns[tensor][: self.form.along_rank]) == {0}
         return self._row_starts(tensor) if is_constant else self.offsets(tensor, vectors=True)
 
-    def _reads(self, shared: bool) -> list[str]:
+    def _reads(self, shared: bool, shifted_mask: str = "mask") -> list[str]:
         """An input that all rows share is read before the loop, and one that is constant along a row once for it."""
         found, rank = [], self.form.along_rank
         for tensor, position in enumerate(self._tensors):
             if position in self._features.tables:
                 found += [f"x{position} = in{position} + {self._unread(tensor)}, is_row"] * (not shared)
                 continue
-            pattern, place = self.form.patterns[tensor], f"{self.offsets(tensor, vectors=True)}, mask, mask"
-            is_shared = set(pattern[rank:]) == {0} != set(pattern[:rank])
+            mask = shifted_mask if tensor in self.form.shifted else "mask"
+            pattern, place = self.form.patterns[tensor], f"{self.offsets(tensor, vectors=True)}, {mask}, mask"
+            is_shared = set(pattern[rank:]) == {0} != set(pattern[:rank]) and tensor not in self.form.shifted
             if is_shared:
                 place = f"{self.offsets(tensor, vectors=True)}, in_row, in_row"
             elif set(pattern[:rank]) == {0}:
@@ -125,17 +128,30 @@ class _Writer(OffsetWriter):
                 found.append(f"x{position} = widened(read(in{position}, {place}{options}))")
         return found
 
-    def _in_chunks(self, texts: Iterable[str]) -> list[str]:
-        """Each text for each chunk, whose number goes after the names of its blocks."""
-        return [_CHUNKED.sub(rf"\g<0>_{chunk}", text) for text in texts for chunk in range(self._features.chunks)]
+    def _in_chunks(self, *texts: str) -> list[str]:
+        return [each for text in texts for each in chunking.copies(text, _CHUNKED, self._features.chunks)]
 
-    def _write(self, index: int) -> str:
+    def _row_reads(self) -> list[str]:
+        if not self.form.shifted:
+            return self._in_chunks(*self._reads(shared=False))
+        whole = self._reads(False, f"covering(row, at, ends, {self.form.vector})")
+        again = [f"    {each}" for each in self._reads(shared=False) if each not in whole]
+        return [*self._in_chunks(*whole), "if has_last:", *self._in_chunks(*again)]
+
+    def _writes(self, index: int) -> list[str]:
+        if len(self._tensors) + index in self.form.shifted:
+            whole = f"interior(row, at, ends, {self.form.vector})"
+            ends = enumerate(self._in_chunks(self._write(index, f"mask & ~{whole}")))
+            return self._in_chunks(self._write(index, whole)) + [x for at, x in ends if at not in self.form.filled]
+        return self._in_chunks(self._write(index, "mask"))[: 1 if self._domains[index] == "rows" else None]
+
+    def _write(self, index: int, mask: str) -> str:
         domain, output, tensor = self._domains[index], self._spec.outputs[index], len(self._tensors) + index
         if domain == "columns":
             # Idle lanes are never stored, and a tile of one row lies wholly inside.
             return f"total{index} += (y{index} if ROWS == 1 else tl.where(is_row, y{index}, 0)).to(total{index}.dtype)"
         if domain == "elements":
-            place = f"{self.offsets(tensor, vectors=True)}, mask"
+            place = f"{self.offsets(tensor, vectors=True)}, {mask}"
         elif domain == "rows":
             place = f"{self._row_starts(tensor)}, is_row"
         else:
@@ -151,8 +167,7 @@ class _Writer(OffsetWriter):
         values = [f"x{at}" if at in self._tensors else f"in{at}" for at in range(len(spec.inputs))]
         values += map(self._unread, range(len(self._tensors) + len(outputs), len(spec.form.patterns)))
         chunks = range(self._features.chunks)
-        arguments = ", ".join(self._in_chunks([", ".join(["mask", "length", *values])]))
-        writes = [self._in_chunks([self._write(at)])[: 1 if self._domains[at] == "rows" else None] for at in outputs]
+        arguments = ", ".join(self._in_chunks(", ".join(["in_row.broadcast_to(ROWS, BLOCK)", "length", *values])))
         return emit.fill(
             "rows/persistent",
             name=name,
@@ -161,16 +176,18 @@ class _Writer(OffsetWriter):
                 *map(emit.declared, names, (*spec.inputs, *spec.outputs)),
                 *(f"{each}: {emit.number_type(each, spec.form.index_bits)}" for each in spec.numbers),
             ],
-            vector=spec.form.vector,
+            form=spec.form,
+            head=self.shifted_head,
             features=self._features,
             divisors=self.divisors(),
             summed=[index for index in outputs if self._domains[index] == "columns"],
-            shared_reads=self._in_chunks(self._reads(shared=True)),
+            shared_reads=self._in_chunks(*self._reads(shared=True)),
             statements=[
-                *self._in_chunks(["mask = is_row & in_row", *self._reads(shared=False)]),
+                *self._in_chunks("mask = is_row & in_row"),
+                *self._row_reads(),
                 f"returned = tupled(function({arguments}))",
                 *(f"y{at}_{chunk} = returned[{chunk * len(outputs) + at}]" for chunk in chunks for at in outputs),
-                *itertools.chain(*writes),
+                *itertools.chain(*map(self._writes, outputs)),
             ],
         )
 
@@ -216,8 +233,36 @@ class PersistentReduction:
 
     def _build(self, spec: _Spec) -> JITFunction:
         name = f"{self._function.__name__.lstrip('_')}_{'mixed' if self._is_mixed else 'persistent'}"
-        visible = {"function": self._function, **{helper.__name__: helper for helper in _HELPERS}}
+        visible = {"function": self._function, **{helper.__name__: helper for helper in _HELPERS + _SHIFTING}}
         return emit.define(name, _Writer(spec, self._domains, self._features).render(name), visible)
+
+    def _tile(self, tensors: Sequence[torch.Tensor], rank: int, length: int, by_row: bool) -> tuple[Tiling, int, int]:
+        """As `tiling.tile_persistent` gives."""
+        features, shape = self._features, tuple(tensors[0].shape)
+        streamed = sum(x.element_size() for x in tensors if x.ndim == len(shape) and tuple(x.shape) == shape)
+        if features.cut:
+            tile, stages, resident = tiling.tile_cut(length, streamed, by_row, self._is_mixed)
+        elif features.chunks > 1:
+            tile, stages, resident = tiling.tile_chunks(length, features.chunks, streamed, self._is_mixed)
+        else:
+            tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps)
+        if self._is_mixed and resident == 1:
+            buffered = sum(each.element_size() for each in tensors if each.ndim > rank and each.shape[-1] > 1) or 1
+            room = properties.device(tensors[0].device).shared_memory or 0
+            stages = max(stages, tiling.lone_stages(tile.rows * tile.block * features.chunks * buffered, room))
+        return tile, stages, resident
+
+    def _shifted(self, rows: Rows, form: RowForm, inputs: Sequence[Any], tile: Tiling) -> RowForm:
+        """The form with shifted rows, where that suits the function and the tile."""
+        features, length = self._features, rows.along.sizes[0]
+        read = [at not in features.tables for at, each in enumerate(inputs) if isinstance(each, torch.Tensor)]
+        itemsizes = [inputs[0].element_size() * each for each in (*read, *[True] * (len(form.patterns) - len(read)))]
+        new = forms.with_shifts(rows, form, itemsizes, 0)
+        # Only a short row gains from a block that is twice as long.
+        fits = features.cut or length <= tiling.LINE_LENGTH or length + new.slack <= tile.block * features.chunks
+        sizes, strides = rows.across.sizes, rows.across.strides[0]
+        in_step = not self._is_mixed or all(strides[at + 1] == strides[at] * sizes[at] for at in range(len(sizes) - 1))
+        return new if new.shifted and self._group == 1 and fits and in_step else form
 
     def _launch(self, *values: Any) -> None:
         outputs, (*inputs, rank) = values[: len(self._domains)], values[len(self._domains) :]
@@ -233,28 +278,23 @@ class PersistentReduction:
         guide = contiguous_strides(shape) if features.batch_rank else _repeated(shape, strides[: len(tensors)], rank)
         rows = rows_of(shape, strides, dims, 0, by_index=True, across=guide)
         count, length = math.prod(rows.across.sizes), math.prod(rows.along.sizes)
-        streamed = sum(x.element_size() for x in tensors if x.ndim == len(shape) and tuple(x.shape) == shape)
-        tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps)
         # With enough batches, a program sums whole columns by itself, and needs no second launch.
         batches, processors = math.prod(shape[: features.batch_rank]), planner.processors_of(device)
         is_final = features.cut and features.batch_rank > 0 and bool(batches * length >= 4 * processors * tiling.TILE)
-        if features.cut:
-            tile, stages, resident = tiling.tile_cut(length, streamed, is_final or count == 1, self._is_mixed)
-        elif features.chunks > 1:
-            tile, stages, resident = tiling.tile_chunks(length, features.chunks, streamed, self._is_mixed)
-        if self._is_mixed and resident == 1:
-            buffered = sum(each.element_size() for each in tensors if each.ndim > rank and each.shape[-1] > 1) or 1
-            tile_bytes = tile.rows * tile.block * features.chunks * buffered
-            stages = max(stages, tiling.lone_stages(tile_bytes, properties.device(device).shared_memory or 0))
-
-        form = RowForm(
-            len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, planner.index_bits(rows, tile), False
-        )
+        by_row = features.cut and (is_final or count == 1)
+        tile, stages, resident = self._tile(tensors, rank, length, by_row)
+        form = RowForm(len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, 64, False)
         # Longer vectors for a narrower tensor would give it another layout than the first input's.
         form = forms.with_vectors(rows, form, [tensors[0].element_size()] * len(strides), tile, may_peel=False)
+        if not (is_final or is_exporting()) and count * length >= tiling.LARGE:
+            form = self._shifted(rows, form, inputs, tile)
+            tile, stages, resident = self._tile(tensors, rank, length + form.slack, by_row)
+        chunks = range(bool(form.shifted), features.chunks - 1)
+        filled = tuple(chunk for chunk in chunks if (chunk + 1) * tile.block <= length)
+        form = form._replace(filled=filled, index_bits=planner.index_bits(rows, tile))
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         # Each block of the columns, in each batch, has `programs` programs.
-        blocks = cdiv(length, tile.block) if features.cut else 1
+        blocks = cdiv(length + form.slack, tile.block) if features.cut else 1
         numbers |= {"batches": batches} if features.batch_rank else {}
         programs, written, sums = cdiv(count // batches, tile.rows), list(outputs), {}
         if is_final:
@@ -262,7 +302,8 @@ class PersistentReduction:
         elif self._is_mixed:
             most = resident * processors // (blocks * batches)
             most, length = select(most > 1, most, 1), batches * length
-            programs = select(programs > most, most, programs)
+            programs, period = select(programs > most, most, programs), form.period
+            programs = select(programs > period, programs // period * period, period)
             sums = {at: each for at, each in enumerate(outputs) if self._domains[at] == "columns"}
             is_wide = any(each.dtype == torch.float64 for each in (*tensors, *outputs))
             for at, each in sums.items():

@@ -17,7 +17,7 @@ def _runs(coordinates: tl.tuple, strides: tl.tuple, VECTOR: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _along(at: tl.tensor) -> tl.tensor:
+def as_rows(at: tl.tensor) -> tl.tensor:
     """Indices along the rows, as a 2-D block. They already are one where each row has its own."""
     return at[None, :] if len(at.shape) == 1 else at
 
@@ -44,7 +44,7 @@ def locate(
         right = round_down(offset_of(along, along_strides, 0), ACROSS)
     else:
         down, right = offset_of(across, across_strides, 0)[:, None], offset_of(along, along_strides, 0)
-    return down + _along(right)
+    return down + as_rows(right)
 
 
 @triton.jit
@@ -55,7 +55,7 @@ def run_from(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def inside(row: tl.tensor, at: tl.tensor, rows: tl.tensor, length: tl.tensor) -> tl.tensor:
-    return (row < rows)[:, None] & (_along(at) < length)
+    return (row < rows)[:, None] & (as_rows(at) < length)
 
 
 @triton.jit
@@ -64,12 +64,6 @@ def vector_starts(at: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
         return at
     else:
         return vector_starts(at.reshape(at.numel // 2, 2).split()[0], VECTOR // 2)
-
-
-@triton.jit
-def repeated(x: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """Repeats each vector's value for its elements."""
-    return tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], tile.shape[1] // x.shape[1])).reshape(tile.shape)
 
 
 @triton.jit

@@ -124,14 +124,33 @@ class RowPlanner:
         any_order = not (stages.is_scan or invariant)
         chunked = any_order and tile.walk == "whole" and not problem.outer and shrink == 1 and problem.is_large
         form = forms.with_vectors(rows, form, itemsizes, tile, may_peel=chunked or (any_order and tile.walk != "whole"))
-        if chunked and form.vector > 1:
-            tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged)
-            form = form._replace(chunks=chunks)
+        if not invariant and shrink == 1 and problem.is_large:
+            form, tile = self._for_large(problem, rows, form, tile, itemsizes, leader)
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         lengths = tuple(results.shape[dim] for dim in options.dims)
         in_runs = any_order and form.vector == 1 and self._in_runs(spec, problem, rows, itemsizes)
         return RowPlan(numbers, *(in_runs or self._launches(spec, problem, tile, options.flag)), rows, lengths)
+
+    def _for_large(
+        self, problem: RowProblem, rows: Rows, form: RowForm, tile: Tiling, itemsizes: Sequence[int], leader: int
+    ) -> tuple[RowForm, Tiling]:
+        """The variants that only a large problem repays: shifted rows, chunks and strides."""
+        stages, mapped = self.stages, self.stages.then is not None
+        if problem.outer:
+            if stages.vector_map and not mapped and tile.walk != "whole":
+                tile = tiling.in_strides(problem, tile, int(form.vector))
+                form = form._replace(lanes=tiling.OUTER_LANES)
+        elif (stages.is_scan or tile.walk == "whole") and (
+            new := forms.with_shifts(rows, form, itemsizes, leader)
+        ).shifted:
+            tiled = tiling.tile_shifted(problem, new.slack, is_scan=stages.is_scan, mapped=mapped)
+            if stages.is_scan or tiled.walk == "whole":
+                form, tile = new, tiled
+        elif not stages.is_scan and tile.walk == "whole" and form.vector > 1:
+            tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged)
+            form = form._replace(chunks=chunks)
+        return form._replace(index_bits=index_bits(rows, tile)), tile
 
     def _in_runs(
         self, spec: RowSpec, problem: RowProblem, rows: Rows, itemsizes: Sequence[int]

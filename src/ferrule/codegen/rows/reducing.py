@@ -46,6 +46,25 @@ def reduce_loop(
 
 
 @triton.jit
+def reduce_in_strides(
+    fetch: tl.constexpr, begin_vectors: tl.constexpr, pad: tl.constexpr, combine: tl.constexpr, arguments: tl.tuple,
+    like: tl.tuple, row: tl.tensor, rows: tl.tensor, length: tl.tensor, first: tl.tensor, end: tl.tensor,
+    BLOCK: tl.constexpr, LANES: tl.constexpr, EVICTION: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """As `reduce_loop`, for `in_strides`. Only whole blocks can be folded so, and the rest goes element by element."""
+    WIDTH: tl.constexpr = BLOCK // LANES
+    whole, last = tl.minimum(end, length // BLOCK), tl.minimum(end * LANES, tl.cdiv(length, WIDTH))
+    state = reduce_loop(
+        fetch, begin_vectors, pad, combine, arguments, like, row, rows, length, whole * LANES, last, WIDTH, 1, EVICTION
+    )
+    for step in tl.range(first, whole, num_stages=1):
+        mask = (row < rows)[:, None].broadcast_to(row.shape[0], BLOCK)
+        values = fetch(row, run_from(step, BLOCK), mask, EVICTION, *arguments)
+        state = merged(combine, state, begin_vectors(values, mask, LANES, *arguments))
+    return state
+
+
+@triton.jit
 def map_loop(
     fetch: tl.constexpr,
     apply: tl.constexpr,

@@ -6,6 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ferrule.codegen.elements import repeat_each
 from ferrule.math.casts import is_literal
 
 
@@ -27,7 +28,7 @@ def _unsigned(dtype: tl.dtype) -> Any:
 
 
 @triton.constexpr_function
-def _halvings(size: int) -> int:
+def halvings(size: int) -> int:
     return size.bit_length() - 1
 
 
@@ -113,7 +114,7 @@ def _halved(combine: tl.constexpr, state: tl.tuple) -> tl.tuple:
 @triton.jit
 def fold_as_tree(combine: tl.constexpr, state: tl.tuple) -> tl.tuple:
     """Reduces to one column. Unlike in `tl.reduce`, the order of combining does not depend on the register layout."""
-    for _ in tl.static_range(_halvings(state[0].shape[1])):
+    for _ in tl.static_range(halvings(state[0].shape[1])):
         state = _halved(combine, state)
     return state
 
@@ -122,6 +123,12 @@ def fold_as_tree(combine: tl.constexpr, state: tl.tuple) -> tl.tuple:
 def in_vectors(blocks: tl.tuple, LANES: tl.constexpr) -> tl.tuple:
     """[rows, vectors, LANES]. One thread holds a vector, so folding it at once saves registers at no cost."""
     return [tl.reshape(x, (x.shape[0], x.shape[1] // LANES, LANES)) for x in blocks]
+
+
+@triton.jit
+def in_strides(blocks: tl.tuple, LANES: tl.constexpr) -> tl.tuple:
+    """As `in_vectors`, where vectors lie across the rows. A thread then holds evenly spaced elements of a row."""
+    return [tl.reshape(x, (x.shape[0], LANES, x.shape[1] // LANES)).permute(0, 2, 1) for x in blocks]
 
 
 @triton.jit
@@ -148,7 +155,7 @@ def _over_vectors(x: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr) -> tl.
     if is_literal(x) or x.numel == 1 or len(x.shape) != 2:
         return x
     else:
-        return tl.broadcast_to(x[:, :, None], (x.shape[0], BLOCK // LANES, LANES)).reshape(x.shape[0], BLOCK)
+        return repeat_each(x.broadcast_to(x.shape[0], BLOCK // LANES), LANES)
 
 
 @triton.jit

@@ -22,9 +22,10 @@ LOOPED_TILE, REREAD_TILE = 8192, 16384
 CACHED_BYTES = 512 << 10
 MOST_COOPERATING = 256
 OUTER_ROWS = 64
+OUTER_THREADS, OUTER_LANES = 128, 8
 # In an outer reduction, one thread reduces a whole row of up to this length.
 SHORT_OUTER = 8
-PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "mapped": 2}
+PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "strides": 8, "mapped": 2}
 # A second launch costs more than this many steps of a loop.
 FEWEST_STEPS_TO_SPLIT = 8
 MOST_PARTS, SHORTEST_RUN = 2048, 512
@@ -35,6 +36,7 @@ SCAN_TILE, CHAINED_TILE = 4096, 8192
 WINDOW = 1024
 # Up to these sizes launch overhead dominates, so one binary serves every layout.
 SMALL_LENGTH, SMALL_ROWS = 128, 1024
+LINE_LENGTH = 64  # the 16-bit elements in a cache line
 # From this many elements on, whole rows are worth more binaries: they are peeled, and held in chunks.
 LARGE = 1 << 20
 CHUNKED_THREADS = 128
@@ -55,8 +57,9 @@ class RowProblem(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        """A head of 64 or 128 is not, since a decode step waits for many norms over those."""
-        return self.length <= SMALL_LENGTH and self.rows <= SMALL_ROWS and self.length not in (64, 128)
+        """A row that fills a block of whole cache lines is not: few lengths do, and their own binaries idle no lane."""
+        fills_a_block = (self.length >= LINE_LENGTH) & (self.length & (self.length - 1) == 0)
+        return self.length <= SMALL_LENGTH and self.rows <= SMALL_ROWS and not fills_a_block
 
     @property
     def is_large(self) -> bool:
@@ -152,6 +155,13 @@ def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling
     return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped"))
 
 
+def in_strides(problem: RowProblem, tile: Tiling, vector: int) -> Tiling:
+    """For an outer reduction whose threads fold OUTER_LANES elements at once, and keep states for one vector."""
+    block = max(OUTER_THREADS * vector // tile.rows, 1) * OUTER_LANES
+    parts = _parts(problem, tile.rows, block, "strides")
+    return _tiling(problem, tile.rows, block, parts, vector * OUTER_LANES)
+
+
 def tile_runs(problem: RowProblem, run: int) -> Tiling | None:
     """For rows of several runs, each of which a program takes as one part. None if the runs do not suit that."""
     parts = problem.length // max(run, 1)
@@ -162,15 +172,20 @@ def tile_runs(problem: RowProblem, run: int) -> Tiling | None:
     return tile._replace(walk="split", parts=parts)
 
 
+def _chunks(length: int, shortest: int) -> tuple[int, int]:
+    """A block and how many hold the length: five eighths of a power of two, or else up to four quarters."""
+    block = max(int(next_power_of_2(max(length, 1))) // 8, shortest)
+    chunks = int(cdiv(length, block))
+    return (block, chunks) if chunks <= 5 else (2 * block, cdiv(chunks, 2))
+
+
 def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool) -> tuple[Tiling, int]:
     """Holds whole rows in several blocks, so that fewer lanes idle than in one whose length is a power of two.
 
     A thread has one vector of each block. For a ragged row it also has one element of the edges.
     """
     body = problem.length // vector * vector
-    block = max(_within(body, tile.block) // 8, 2 * vector * vector)
-    if (chunks := int(cdiv(body, block))) > 5:
-        block, chunks = 2 * block, cdiv(chunks, 2)
+    block, chunks = _chunks(body, 2 * vector * vector)
     if not ragged and chunks * block >= tile.block:
         return tile, 1
     rows = max(CHUNKED_THREADS * vector // block, 1)
@@ -197,10 +212,11 @@ def lone_stages(tile_bytes: int, shared_memory: int) -> int:
 
 def chunks_of(rows: int, length: int) -> int:
     """How many blocks should hold a persistent row: 3 or 5 where one would leave a quarter of its lanes idle."""
-    if (rows * length < LARGE) | (length <= CUT_BLOCK * 2) | (length > LONGEST_WHOLE):
+    span = length + select(length % 8 == 0, 0, 7)  # an unaligned row is shifted
+    if (rows * length < LARGE) | (span <= CUT_BLOCK * 2) | (span > LONGEST_WHOLE):
         return 1
-    eighth = int(next_power_of_2(length)) // 8
-    return 5 if length <= 5 * eighth else 3 if length <= 6 * eighth else 1
+    chunks = _chunks(span, 1)[1]
+    return chunks if chunks % 2 else 1
 
 
 def tile_chunks(length: int, chunks: int, streamed: int, is_mixed: bool) -> tuple[Tiling, int, int]:
@@ -239,6 +255,18 @@ def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:
         return _tiling(problem, rows, block, per_thread=32 // shrink or 1)
     block = max(CHAINED_TILE // shrink // rows, 1)
     return _tiling(problem, rows, block, cdiv(problem.length, block), 64 // shrink or 1)
+
+
+def tile_shifted(problem: RowProblem, slack: int, *, is_scan: bool, mapped: bool) -> Tiling:
+    """For rows that may start `slack` lanes into their blocks."""
+    wider = problem._replace(length=problem.length + slack)
+    if not is_scan:  # More rows for each thread share the masks.
+        tile = tile_reduction(wider, mapped, False)
+        return tile if mapped else tile._replace(rows=2 * tile.rows)
+    tile = tile_scan(problem, False)
+    if tile.walk == "whole" and wider.length > tile.block > LINE_LENGTH:  # a block twice as long would be half idle
+        return _tiling(wider, max(TILE // tile.block, 1), tile.block // 4)
+    return tile_scan(wider, False)
 
 
 def shrunk(problem: RowProblem, tile: Tiling, factor: int, *, is_scan: bool, invariant: bool) -> Tiling:

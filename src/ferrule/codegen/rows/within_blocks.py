@@ -21,19 +21,19 @@ def row_max(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def chunks_sum(chunks: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    """As `row_sum`, for a row that is held in several blocks. Only the last has idle lanes, and `mask` is its own."""
-    total = tl.where(mask, chunks[len(chunks) - 1], 0)
+def chunks_sum(chunks: tl.tuple, masks: tl.tuple) -> tl.tensor:
+    """As `row_sum`, for a row that is held in several blocks."""
+    total = tl.where(masks[len(chunks) - 1], chunks[len(chunks) - 1], 0)
     for at in tl.static_range(len(chunks) - 1):
-        total += chunks[at]
+        total += tl.where(masks[at], chunks[at], 0)
     return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
-def chunks_max(chunks: tl.tuple, mask: tl.tensor) -> tl.tensor:
-    peak = tl.where(mask, chunks[len(chunks) - 1], float("-inf"))
+def chunks_max(chunks: tl.tuple, masks: tl.tuple) -> tl.tensor:
+    peak = tl.where(masks[len(chunks) - 1], chunks[len(chunks) - 1], float("-inf"))
     for at in tl.static_range(len(chunks) - 1):
-        peak = larger(peak, chunks[at])
+        peak = larger(peak, tl.where(masks[at], chunks[at], float("-inf")))
     return tl.reduce(peak, 1, larger, keep_dims=True)
 
 
@@ -49,19 +49,13 @@ def group_max(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def over_groups(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Repeats each group's value for its elements."""
-    return tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], SIZE)).reshape(x.shape[0], x.shape[1] * SIZE)
-
-
-@triton.jit
 def look_up(
     table: tl.tuple, index: tl.tensor, size: tl.tensor, stride: tl.tensor, mask: tl.tensor, MULTIPLE: tl.constexpr
 ) -> tl.tensor:
     """A table's elements at `index` along an axis of this size, whose stride is a multiple of MULTIPLE."""
     pointers, is_row = table
     pointers += index.to(tl.int64) * round_down(stride, MULTIPLE)
-    live = is_row if pointers.shape[1] == 1 else mask
+    live = is_row if pointers.shape[1] == 1 else mask & is_row
     in_range = (index >= 0) & (index < size)
     x = tl.load(pointers, live & in_range)
     assert_in_range(in_range, live)

@@ -1,0 +1,96 @@
+"""Short rows, scans, persistent rows and pads move in vectors at any alignment. The interpreter checks the bounds."""
+
+import pytest
+import torch
+
+import ferrule
+from ferrule import ops
+from ferrule.codegen.rows import planner, tiling
+from tests.families import empty
+from tests.fusion.scenarios import as_on_a_gpu
+from tests.ops.selection import some
+from tests.targets import collecting
+
+from . import unaligned
+from .operators import running_total
+from .test_kernels import accesses
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    monkeypatch.setattr(tiling, "LARGE", 1)
+    monkeypatch.setattr(tiling, "SMALL_ROWS", 0)
+    with ferrule.settings(verify=True):  # drops the plans that other tests left, and later these
+        yield
+
+
+SHORT = [(7, BF16), (12, BF16), (31, BF16), (49, BF16), (62, BF16), (3, FP32), (13, FP32), (127, FP32), (255, BF16)]
+
+
+@pytest.mark.parametrize(("length", "dtype"), some(SHORT, 3, "short rows"))
+def test_short_rows(all_large, length, dtype):
+    unaligned.check_operators("cpu", 11, length, dtype)
+    for gap, offset in ((0, 0), (2, 0), (3, 1)):
+        unaligned.check_rows("cpu", 11, length, dtype, gap, offset)
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "walk"), [(5, 127, "looped"), (4, 257, "looped"), (1, 639, "split"), (3, 511, "split")]
+)
+def test_long_scans(tiny_tiles, all_large, rows, length, walk):
+    source = running_total.source(torch.empty(rows, length), 1)
+    assert f"def running_total_{walk}(" in source and "head = head_of(" in source
+    unaligned.check_rows("cpu", rows, length, FP32)
+    unaligned.check_scans(torch.randn(rows, length), 1, reverse=rows > 3)
+
+
+@pytest.mark.parametrize(("rows", "length", "dtype"), some([(1, 45, FP32), (75, 21, BF16), (21, 70, BF16)], 1, "mixed"))
+def test_persistent_rows(tiny_tiles, all_large, monkeypatch, rows, length, dtype):
+    monkeypatch.setattr(planner, "processors_of", lambda device: 1)
+    unaligned.check_persistent("cpu", rows, length, dtype)
+
+
+FUSED = [(name, length) for name in unaligned.FUSED for length in (37, 577, 639, 1023)]
+
+
+@pytest.mark.parametrize(("name", "length"), some(FUSED, 2, "fused rows"))
+def test_fused_rows(all_large, name, length):
+    with as_on_a_gpu():
+        unaligned.check_fused("cpu", name, 3, length)
+
+
+@pytest.mark.parametrize("seed", some(range(80), 8, "pads"))
+def test_pads(all_large, seed):
+    unaligned.check_pad("cpu", seed, 2)
+
+
+def _norm_backward(length):
+    x = empty(32768, length)
+    ops._fused_rms_norm_backward(x, x, [length], empty(32768, 1, dtype=FP32), empty(length), [True, True])
+
+
+CALLS = {
+    "short sum": lambda: ops.sum(empty(1 << 16, 49), 1),
+    "short softmax": lambda: ops.softmax(empty(1 << 18, 7), 1),
+    "whole scan": lambda: ops.cumsum(empty(4096, 577), 1),
+    "looped scan": lambda: ops.cumsum(empty(2048, 1023, dtype=FP32), 1),
+    "split scan": lambda: ops.cumsum(empty(3, 1_000_001), 1),
+    "mixed order": lambda: _norm_backward(49),
+    "fused": lambda: ferrule.fuse(lambda x: (x * 2).softmax(-1))(empty(4096, 577)),
+    "constant pad": lambda: ops.pad(empty(64, 50_257), (0, 47)),
+    "reflect pad": lambda: ops.pad(empty(32, 256, 256), (3, 3, 3, 3), "reflect"),
+}
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("name", some(CALLS, 4, "unaligned binaries"))
+def test_they_compile_to_whole_vectors(name):
+    with as_on_a_gpu(), collecting("sm_90") as launches:
+        CALLS[name]()
+    binary = launches[0].compile("sm_90")
+    ptx = binary.asm["ptx"]
+    assert accesses(ptx, "ld")[0] or "cp.async.cg" in ptx
+    assert accesses(ptx, "st")[0] or name == "short sum"
+    assert binary.metadata.shared <= 256 or name == "mixed order"  # no row changes its layout
