@@ -62,6 +62,12 @@ MODELS = [
     Case("argmax", (256, 262144), 1),
     Case("cumsum", (256, 128257), 1, torch.float32),
 ]
+SHORT_AND_OUTER = [
+    *(Case(operator, (1_000_000, 49), 1) for operator in ("sum", "softmax")),
+    Case("cumsum", (65_536, 577), 1, torch.float32),
+    Case("var", (16384, 4096), 0),
+    Case("amax", (500_000, 150), 0),
+]
 
 
 def drawn(count: int, seed: int) -> list[Case]:
@@ -142,6 +148,7 @@ PARTS = {
     "usual sizes": functools.partial(_device_times, "usual sizes", USUAL, ("eager", "compile", "flaggems")),
     "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
     "model sizes": functools.partial(_device_times, "model sizes", MODELS, ("eager", "compile")),
+    "short rows and columns": functools.partial(_device_times, "short rows and columns", SHORT_AND_OUTER, ("eager",)),
     "drawn sizes": functools.partial(_device_times, "drawn sizes", drawn(20, seed=1), ("eager", "compile")),
     **norm_backwards.PARTS,
     **optimizer.PARTS,

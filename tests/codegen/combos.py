@@ -41,9 +41,9 @@ def check(device):
 
 
 def unrelated(a, b, c):
-    """Three independent kernels, and one that needs two of them."""
+    """Three independent kernels, and a matmul that needs them."""
     first, second, third = a.sin() * 2, b.square().sum(0), c.cos().amax(1)
-    return first, second, third, first.T @ third[:5, None]
+    return first, second, third, torch.addmm(second[:1], first.T, third[:5, None])
 
 
 def inputs_on(device):

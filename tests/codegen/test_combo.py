@@ -5,7 +5,7 @@ import torch
 import triton
 
 import ferrule
-from ferrule.fusion import combos as grouping
+from ferrule.codegen import combo
 from tests.fusion.scenarios import as_on_a_gpu
 from tests.targets import collecting
 
@@ -49,7 +49,7 @@ def test_a_fused_functions_independent_kernels_share_a_launch_if_they_are_small(
     with as_on_a_gpu():
         combos.check_fused("cpu")
     assert launched() == ["combo"]
-    monkeypatch.setattr(grouping, "MOST_ELEMENTS", 100)
+    monkeypatch.setattr(combo, "MOST_PROGRAMS", 0)
     assert len(launched()) == 3
 
 

@@ -22,6 +22,11 @@ def test_the_numbers_follow_the_logical_index(dtype):
         philox.check_operators(x)
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_a_large_transposed_input_has_the_same_numbers(dtype):
+    philox.check_operators(torch.randn(3, 200, 136, device=DEVICE).to(dtype).mT)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_distributions(dtype):
     distributions.check_all(1 << 24, dtype, DEVICE)

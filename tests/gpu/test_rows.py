@@ -183,6 +183,11 @@ def test_unaligned_pads(seed):
     unaligned.check_pad("cuda", seed, 10_001)
 
 
+@pytest.mark.parametrize("mode", ["reflect", "circular"])
+def test_a_large_pads_backward(mode):
+    unaligned.check_pad_backward("cuda", mode, (4, 64, 130, 129), (3, 2, 0, 4))
+
+
 @pytest.mark.parametrize("shape", [(5003, 424), (70_001, 21)])
 def test_compound_states_down_columns(shape):
     vectors.check_folds_down_columns(*shape, "cuda")

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ferrule
 from ferrule import FerruleError, ops
-from ferrule.codegen import fallbacks
+from ferrule.codegen import fallbacks, traversal
 from ferrule.launch.plans import LaunchPlan
 from ferrule.math.philox import random_word, uniform
 from ferrule.ops import random
@@ -244,3 +244,17 @@ def test_a_vector_of_eight_takes_two_philox_calls(kernel, numbers):
     ptx = compiled(kernel, "sm_90", meta(4096), meta((), dtype=torch.int64), *numbers).result().asm["ptx"]
     assert "st.global.v4" in ptx and ("ld.global.v4" in ptx) == bool(numbers)
     assert 40 < len(re.findall(r"mul\.(?:wide\.u32|lo\.s64|hi\.u32)", ptx)) <= 2 * 2 * 20
+
+
+def test_a_transposed_input_has_the_same_numbers_in_stacked_vectors(monkeypatch):
+    monkeypatch.setattr(traversal, "FEWEST_TO_SHARE", 1)
+    with ferrule.settings(verify=True):  # drops the plans that other tests left, and later these
+        philox.check_operators(torch.randn(2, 24, 72, dtype=torch.bfloat16).mT)
+
+
+@pytest.mark.versions
+def test_a_transposed_input_still_takes_a_philox_call_for_four_elements():
+    key = meta((), dtype=torch.int64)
+    binary = compiled(random.drop, "sm_90", meta(512, 512).T, key, 2**31, 2.0).result()
+    assert binary.name == "drop_tiled" and binary.metadata.num_warps == 4  # so 32 elements for each thread
+    assert len(re.findall(r"mul\.(?:wide\.u32|lo\.s64|hi\.u32)", binary.asm["ptx"])) <= 8 * 20 + 16

@@ -35,9 +35,8 @@ def check_folds_down_columns(length, columns, device):
     for name in ("argmax", "argmin"):
         assert torch.equal(getattr(ops, name)(x, 0).cpu(), getattr(torch, name)(x.cpu(), 0)), name
     for name in ("logsumexp", "var"):
-        assert_close(
-            getattr(ops, name)(x, 0), getattr(torch, name)(x.double(), 0).to(x.dtype), equal_nan=True, msg=name
-        )
+        expected = getattr(torch, name)(x.double(), 0).to(x.dtype)
+        assert_close(getattr(ops, name)(x, 0), expected, equal_nan=True, msg=name)
 
 
 def check_shared_operands(length, device):

@@ -19,6 +19,7 @@ from ferrule.settings import current
 from ferrule.symbolic.symbols import select
 from ferrule.triton_api import JITFunction
 
+MOST_PROGRAMS = 512  # one wave, which takes little longer than its launch
 _MOST_ARGUMENTS = 400  # within the native launcher's limit, and CUDA's 4 KB
 
 
@@ -77,9 +78,10 @@ def _plan_of(definition: Definition[Any], call: Inferred) -> LaunchPlan | None:
     plan = LaunchPlan(len(call.values))
     definition.plan(call, definition.shrinks[0], plan, plan.operands)
     *before, last = plan.steps
-    if not isinstance(last, Launch) or callable(last.grid) or not all(isinstance(each, Call) for each in before):
+    if not isinstance(last, Launch) or not all(isinstance(each, Call) for each in before):
         return None
-    return plan if isinstance(last.kernel, JITFunction) and getattr(last.kernel, "_ferrule_combinable", False) else None
+    is_combinable = isinstance(last.kernel, JITFunction) and getattr(last.kernel, "_ferrule_combinable", False)
+    return plan if is_combinable and last.grid[0] <= MOST_PROGRAMS else None
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Chooses between the flat (1-D) and the tiled (2-D) walk for a layout, and computes the walk's run-time arguments."""
 
+import dataclasses
 import math
 from collections import Counter
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from ferrule.triton_api.host_math import cdiv
 Pattern = tuple[int | None, ...] | None
 # The run-time arguments that give the size of the iteration space.
 EXTENTS = ("count", "width", "height", "depth")
+_SHARING, FEWEST_TO_SHARE = 4, 1 << 16
 
 
 class PointwiseForm(NamedTuple):
@@ -30,6 +32,7 @@ class PointwiseForm(NamedTuple):
     vector: int
     index_bits: int
     loops: bool
+    stacked: int = 1  # as in `walk_tiled`
 
 
 class Traversal(NamedTuple):
@@ -130,3 +133,14 @@ def traverse(layout: Layout, widest_itemsize: int, limits: Limits, device_limit:
     narrow = max(farthest, count * (2 if loops else 1) + tiles.MAX_TILE) < 2**31
     form = PointwiseForm(tiled, len(layout.sizes), patterns, vector, 32 if narrow else 64, loops)
     return Traversal(form, _numbers(layout, form), choices, layout.sizes, most_programs, layout.strides)
+
+
+def traverse_with_index(layout: Layout, widest_itemsize: int, limits: Limits, device_limit: int) -> Traversal:
+    """The last tensor is the element's index. Four consecutive ones share a Philox counter, if one thread has them."""
+    if layout.strides[-1][0] != 1 and math.prod(layout.sizes) >= FEWEST_TO_SHARE:
+        tiled = traverse(layout, widest_itemsize, dataclasses.replace(limits, prefer_flat=False), device_limit)
+        is_across = tiled.form.tiled and tiled.strides[-1][1] == 1 and tiled.numbers["aligned"] == 2
+        # The second tile has half the warps of the first, which leaves each thread a whole stack.
+        if is_across and len(tiled.tiles) > 1 and min(tiled.form.vector, tiled.tiles[1].sides[1]) >= _SHARING:
+            return tiled._replace(form=tiled.form._replace(stacked=_SHARING), tiles=tiled.tiles[1:2])
+    return traverse(layout, widest_itemsize, limits, device_limit)

@@ -164,6 +164,21 @@ def rectangle(
 
 
 @triton.jit
+def stacks(
+    left: tl.tensor, top: tl.tensor, batch: tl.tuple, visit: tl.constexpr, operands: tl.tuple, strides: tl.tuple,
+    width: tl.tensor, height: tl.tensor,
+    WIDTH: tl.constexpr, HEIGHT: tl.constexpr, VECTOR: tl.constexpr, STACKED: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `rectangle`. The last tensor runs down the stacks, and LLVM can see that they differ only in its low bits."""
+    x = left + tl.arange(0, WIDTH)[None, None, :]
+    y, level = top + tl.arange(0, HEIGHT // STACKED)[:, None, None] * STACKED, tl.arange(0, STACKED)[None, :, None]
+    inside = (x < round_down(width, VECTOR)) & (y + level < height)
+    offsets = [tiled_offsets(x, y + level, batch, each, VECTOR) for each in strides[: len(strides) - 1]]
+    last = tiled_offsets(x, y, batch, strides[len(strides) - 1], VECTOR) & -STACKED | level
+    visit(offsets + (last,), inside, *operands)
+
+
+@triton.jit
 def tiled_tile(
     tile: tl.tensor,
     visit: tl.constexpr,
@@ -176,11 +191,14 @@ def tiled_tile(
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     VECTOR: tl.constexpr,
+    STACKED: tl.constexpr,
 ) -> None:
     across, down = tl.cdiv(width, WIDTH), tl.cdiv(height, HEIGHT)
     left, top = tile % across * WIDTH, tile // across % down * HEIGHT
     batch = unravel(tile // across // down, divisors)
-    if aligned == 2:
+    if STACKED > 1:
+        stacks(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR, STACKED)
+    elif aligned == 2:
         rectangle(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR)
     elif VECTOR > 2 and aligned == 1:
         rectangle(left, top, batch, visit, operands, strides, width, height, WIDTH, HEIGHT, VECTOR // 2, True)
@@ -204,15 +222,17 @@ def walk_tiled(
     HEIGHT: tl.constexpr,
     VECTOR: tl.constexpr,
     LOOPS: tl.constexpr,
+    STACKED: tl.constexpr = 1,
 ) -> None:
     """Each program takes a 2-D tile of the first two axes, so a tensor contiguous along either gets coalesced reads.
 
-    `aligned` is 2 if the layout allows whole vectors, and 1 if it allows half ones.
+    `aligned` is 2 if the layout allows whole vectors, and 1 if it allows half ones. With whole ones, each thread
+    may have STACKED vectors that are neighbours along the second axis.
     """
     first = tl.program_id(0).to(width.dtype)
     if LOOPS:
         tiles = tl.cdiv(width, WIDTH) * tl.cdiv(height, HEIGHT) * depth
         for tile in tl.range(first, tiles, tl.num_programs(0), num_stages=1):
-            tiled_tile(tile, visit, operands, strides, width, height, divisors, aligned, WIDTH, HEIGHT, VECTOR)
+            tiled_tile(tile, visit, operands, strides, width, height, divisors, aligned, WIDTH, HEIGHT, VECTOR, STACKED)
     else:
-        tiled_tile(first, visit, operands, strides, width, height, divisors, aligned, WIDTH, HEIGHT, VECTOR)
+        tiled_tile(first, visit, operands, strides, width, height, divisors, aligned, WIDTH, HEIGHT, VECTOR, STACKED)

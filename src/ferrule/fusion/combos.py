@@ -1,13 +1,10 @@
-"""Groups small regions that do not depend on each other, so that their kernels can share a launch."""
+"""Groups regions that do not depend on each other, so that their kernels can share a launch if they are small."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from ferrule.fusion.graph import Node, Region
 from ferrule.fusion.region_specs import RegionSpec, spec_of
 
-# Up to this size a kernel takes little longer than its launch.
-MOST_ELEMENTS = 1 << 18
 MOST_MEMBERS = 8
 
 
@@ -17,15 +14,14 @@ def _writes(step: Node | Region) -> bool:
 
 
 def _is_member(region: Region) -> bool:
-    if _writes(region) or any(type(size) is not int for size in region.shape):
-        return False
+    """Whether it is one elementwise kernel or one reduction. Each call's sizes decide if it is small enough."""
     spec = spec_of(region)
     is_one_kernel = len(spec.in_turn) == 1 and spec.in_turn[0].kind != "lookup" and not (spec.at_once or spec.matmul)
-    return is_one_kernel and math.prod(region.shape) <= MOST_ELEMENTS
+    return is_one_kernel and not _writes(region)
 
 
 def grouped(steps: Sequence[Node | Region]) -> Iterator[Node | list[Region]]:
-    """The steps, with each small region and its views held back until a step needs one of the held results."""
+    """The steps, with each member and its views held back until a step needs one of the held results."""
     members, views, held = list[Region](), list[Node](), set[Node]()
     for step in steps:
         needs_held = not held.isdisjoint(step.inputs if isinstance(step, Region) else step.inputs())

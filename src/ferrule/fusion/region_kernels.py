@@ -144,11 +144,9 @@ def _persistent(
         *(f"{name}{at}" for at in range(len(multiples)) for name in ("size", "stride")),
         *(f"index{at}" for at in range(len(spec.features.indices))),
     ]
-    parameters, body = (
-        function_in_chunks(parameters, kernel.statements, _CHUNKED, chunks)
-        if chunks > 1
-        else (parameters, kernel.statements)
-    )
+    body: Sequence[str] = kernel.statements
+    if chunks > 1:
+        parameters, body = function_in_chunks(parameters, body, _CHUNKED, chunks)
     statements = [*(f"{name}: tl.constexpr = {value}" for name, value in constants.items()), *body]
     domains: Any = [group if each == "groups" else each for each in spec.domains]
     function = scalars.define(kernel.name, parameters, statements)

@@ -17,9 +17,16 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _unsigned(index: tl.tensor) -> tl.tensor:
+    """Its quotients are shifts to LLVM, which then finds the equal ones among a thread's vectors."""
+    return index.to(tl.uint64 if index.dtype.primitive_bitwidth == 64 else tl.uint32)
+
+
+@triton.jit
 def _words(key: tl.tensor, index: tl.tensor, SHARING: tl.constexpr) -> tl.tuple:
     """The four words of a counter that SHARING elements have. `tl.philox` would take twice the multiplications."""
-    a, b = _halves(index // SHARING)  # Triton sees that neighbours' quotients are equal, but not their shifts
+    # Triton sees that neighbours' quotients are equal, but not their shifts.
+    a, b = _halves(_unsigned(index) // SHARING)
     c, d = tl.zeros_like(a), tl.zeros_like(a)
     low_key, high_key = _halves(key)
     for _ in tl.static_range(10):
@@ -64,6 +71,15 @@ def uniform(key: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _cos_of_turns(turns: tl.tensor) -> tl.tensor:
+    """In float32, within half a turn of 0. The sine's series needs none of the range reduction that `cos` does."""
+    x = (0.25 - tl.abs(turns)) * 6.283185307179586
+    square = x * x
+    series = 1 / 120 + square * (-1 / 5040 + square * (1 / 362880 - square * (1 / 39916800)))
+    return x + x * square * (square * series - 1 / 6)
+
+
+@triton.jit
 def normal(key: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Standard normal, in float64 for that DTYPE and otherwise in float32.
 
@@ -72,11 +88,11 @@ def normal(key: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE.is_fp64():
         a, b, c, d = _words(key, index, 2)
         fraction = (_joined(a, b).to(tl.float64) + 0.5) * 2.0**-64
-        angle = (_joined(c, d) - ((index & 1).to(tl.uint64) << 62)).to(tl.int64).to(tl.float64) * 2.0**-64
+        turns = (_joined(c, d) - ((index & 1).to(tl.uint64) << 62)).to(tl.int64).to(tl.float64) * 2.0**-64
+        cosine = cos(turns * 6.283185307179586)
     else:
         a, b = _pair(key, index, 4)
         fraction = (a.to(tl.float32) + 0.5) * 2.0**-32
-        angle = (
-            tl.sub(b, (index & 1).to(tl.uint32) << 30, sanitize_overflow=False).to(tl.int32).to(tl.float32) * 2.0**-32
-        )
-    return tl.sqrt(-2 * log(fraction)) * cos(angle * 6.283185307179586)
+        angle = tl.sub(b, (index & 1).to(tl.uint32) << 30, sanitize_overflow=False)
+        cosine = _cos_of_turns(angle.to(tl.int32).to(tl.float32) * 2.0**-32)
+    return tl.sqrt(-2 * log(fraction)) * cosine

@@ -5,21 +5,43 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError, suggest
 from ferrule.op.layout import channels_last_strides
+from ferrule.op.recording import is_exporting
 from ferrule.ops import addressing
 from ferrule.ops.indexed import Indexing
 from ferrule.ops.numbers import check_fits
 from ferrule.ops.scatter_gather import group
 
 _MODES = ("constant", "reflect", "replicate", "circular")
+# With fewer elements, atomics for all of them cost less than a launch for each border.
+FEWEST_TO_FOLD = 1 << 22
+
+
+def _folded(mode: str, shape: Sequence[int], grad: Tensor, amounts: list[int]) -> Any:
+    """Copies the middle of the gradient, so that only its borders take atomics."""
+    result = _PAD.load("constant", grad, None, *(-each for each in amounts))
+    for at in range(0, len(amounts), 2):
+        dim, (before, after), others = -1 - at // 2, amounts[at : at + 2], amounts[at + 2 :]
+        size = shape[dim]
+        # Each border is a pad that crops all of the input.
+        for start, length, pair in ((0, before, (before, -size)), (before + size, after, (-size, after))):
+            if length:
+                border = grad.narrow(dim, start, length)
+                _PAD.store(mode, result, border, None, True, "in place", *[0] * at, *pair, *others, out=result)
+        grad = grad.narrow(dim, before, size)
+    return result
 
 
 def _backward(mode: str, shape: Sequence[int], grad: Tensor, *amounts: Any) -> Any:
     if mode == "constant":
         return _PAD.load(mode, grad, None, *(-each for each in amounts))
+    is_plain = not (is_exporting() or torch.is_grad_enabled() or isinstance(grad.numel(), SymInt))
+    if is_plain and all(type(each) is int and each >= 0 for each in amounts) and grad.numel() >= FEWEST_TO_FOLD:
+        return _folded(mode, shape, grad, list(amounts))
     return _PAD.summed(mode, shape, grad, *amounts)
 
 

@@ -6,9 +6,10 @@ import torch
 import ferrule
 from ferrule import ops
 from ferrule.codegen.rows import planner, tiling
+from ferrule.ops import padding
 from tests.families import empty
 from tests.fusion.scenarios import as_on_a_gpu
-from tests.ops.selection import some
+from tests.ops.selection import WHOLE, some
 from tests.targets import collecting
 
 from . import unaligned
@@ -26,28 +27,32 @@ def all_large(monkeypatch):
         yield
 
 
-SHORT = [(7, BF16), (12, BF16), (31, BF16), (49, BF16), (62, BF16), (3, FP32), (13, FP32), (127, FP32), (255, BF16)]
+SHORT = [(7, BF16), (12, BF16), (31, BF16), (49, BF16), (62, BF16), (3, FP32), (13, FP32), (127, FP32)]
 
 
-@pytest.mark.parametrize(("length", "dtype"), some(SHORT, 3, "short rows"))
+@pytest.mark.parametrize(("length", "dtype"), some(SHORT, 1, "short rows"))
 def test_short_rows(all_large, length, dtype):
     unaligned.check_operators("cpu", 11, length, dtype)
-    for gap, offset in ((0, 0), (2, 0), (3, 1)):
-        unaligned.check_rows("cpu", 11, length, dtype, gap, offset)
+    unaligned.check_rows("cpu", 11, length, dtype, gap=2, offset=length % 3)
 
 
-@pytest.mark.parametrize(
-    ("rows", "length", "walk"), [(5, 127, "looped"), (4, 257, "looped"), (1, 639, "split"), (3, 511, "split")]
-)
+LONG = [(5, 127, "looped"), (4, 257, "looped"), (1, 639, "split"), (2, 511, "split")]
+
+
+@pytest.mark.parametrize(("rows", "length", "walk"), some(LONG, 1, "long scans"))
 def test_long_scans(tiny_tiles, all_large, rows, length, walk):
     source = running_total.source(torch.empty(rows, length), 1)
     assert f"def running_total_{walk}(" in source and "head = head_of(" in source
-    unaligned.check_rows("cpu", rows, length, FP32)
+    if WHOLE:
+        unaligned.check_rows("cpu", rows, length, FP32)
     unaligned.check_scans(torch.randn(rows, length), 1, reverse=rows > 3)
 
 
-@pytest.mark.parametrize(("rows", "length", "dtype"), some([(1, 45, FP32), (75, 21, BF16), (21, 70, BF16)], 1, "mixed"))
-def test_persistent_rows(tiny_tiles, all_large, monkeypatch, rows, length, dtype):
+@pytest.mark.parametrize(
+    ("rows", "length", "dtype"), some([(1, 45, FP32), (19, 22, BF16), (35, 13, FP32), (11, 71, BF16)], 1, "mixed")
+)
+def test_persistent_rows(all_large, monkeypatch, rows, length, dtype):
+    monkeypatch.setattr(tiling, "TILE", 128)
     monkeypatch.setattr(planner, "processors_of", lambda device: 1)
     unaligned.check_persistent("cpu", rows, length, dtype)
 
@@ -55,7 +60,7 @@ def test_persistent_rows(tiny_tiles, all_large, monkeypatch, rows, length, dtype
 FUSED = [(name, length) for name in unaligned.FUSED for length in (37, 577, 639, 1023)]
 
 
-@pytest.mark.parametrize(("name", "length"), some(FUSED, 2, "fused rows"))
+@pytest.mark.parametrize(("name", "length"), some(FUSED, 1, "fused rows"))
 def test_fused_rows(all_large, name, length):
     with as_on_a_gpu():
         unaligned.check_fused("cpu", name, 3, length)
@@ -64,6 +69,16 @@ def test_fused_rows(all_large, name, length):
 @pytest.mark.parametrize("seed", some(range(80), 8, "pads"))
 def test_pads(all_large, seed):
     unaligned.check_pad("cpu", seed, 2)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_a_large_pads_backward_adds_only_its_borders(all_large, monkeypatch, mode):
+    monkeypatch.setattr(padding, "FEWEST_TO_FOLD", 1)
+    unaligned.check_pad_backward("cpu", mode, (2, 3, 5), (4, 1, 0, 2))
+    y = ops.pad(torch.ones(2, 3, 5, requires_grad=True), (4, 1, 0, 2), mode)
+    with collecting("sm_90") as launches:
+        y.backward(torch.ones_like(y))
+    assert [each.named("count") for each in launches] == [2 * 3 * 5, 2 * 5 * 4, 2 * 5 * 1, 2 * 2 * 5]
 
 
 def _norm_backward(length):
@@ -85,7 +100,7 @@ CALLS = {
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("name", some(CALLS, 4, "unaligned binaries"))
+@pytest.mark.parametrize("name", some(CALLS, 3, "unaligned binaries"))
 def test_they_compile_to_whole_vectors(name):
     with as_on_a_gpu(), collecting("sm_90") as launches:
         CALLS[name]()

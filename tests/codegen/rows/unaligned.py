@@ -4,7 +4,6 @@ import random
 
 import torch
 import torch.nn.functional as F
-from torch.testing import assert_close
 
 import ferrule
 from benchmarks import fusion_cases
@@ -33,9 +32,7 @@ def check_rows(device, rows, length, dtype, gap=0, offset=0):
         fill()
         close(out.contiguous(), expected, dtype)
         assert memory.isnan().sum() == memory.numel() - out.numel()
-    assert_close(
-        running_total(x, 1, out=x), out.copy_(wide.cumsum(1)), rtol=0.02, atol=0.02 * wide.cumsum(1).abs().max()
-    )
+    close(running_total(x, 1, out=x).contiguous(), wide.cumsum(1), dtype)
 
 
 def check_operators(device, rows, length, dtype):
@@ -88,6 +85,13 @@ def check_fused(device, name, rows, length):
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes(rows, length)]
     ids = [torch.randint(5, (2 * rows,), device=device)] * (name == "look-up")
     fusion_cases.check(function, ferrule.fuse(function), ids + inputs)
+
+
+def check_pad_backward(device, mode, shape, amounts):
+    x = torch.zeros(shape, device=device, requires_grad=True)
+    grad = torch.randint_like(F.pad(x, amounts, mode), -9, 9)
+    for _ in range(3):  # planned, recorded, and then repeated
+        assert torch.equal(*(torch.autograd.grad(f(x, amounts, mode), x, grad)[0] for f in (ops.pad, F.pad)))
 
 
 def check_pad(device, seed, leading):

@@ -14,7 +14,7 @@ def copies(text: str, names: str, chunks: int) -> list[str]:
 def function_in_chunks(
     parameters: Sequence[str], statements: Sequence[str], names: str, chunks: int
 ) -> tuple[list[str], list[str]]:
-    """The parameters and statements of a function on all the chunks. Each is repeated, but a reduction takes them all."""
+    """Each parameter and statement is repeated for each chunk, but a reduction takes all the chunks at once."""
 
     def listed(text: str) -> str:
         return ", ".join(copies(text, names, chunks))

@@ -136,18 +136,15 @@ class RowPlanner:
         self, problem: RowProblem, rows: Rows, form: RowForm, tile: Tiling, itemsizes: Sequence[int], leader: int
     ) -> tuple[RowForm, Tiling]:
         """The variants that only a large problem repays: shifted rows, chunks and strides."""
-        stages, mapped = self.stages, self.stages.then is not None
-        if problem.outer:
-            if stages.vector_map and not mapped and tile.walk != "whole":
-                tile = tiling.in_strides(problem, tile, int(form.vector))
-                form = form._replace(lanes=tiling.OUTER_LANES)
-        elif (stages.is_scan or tile.walk == "whole") and (
-            new := forms.with_shifts(rows, form, itemsizes, leader)
-        ).shifted:
-            tiled = tiling.tile_shifted(problem, new.slack, is_scan=stages.is_scan, mapped=mapped)
-            if stages.is_scan or tiled.walk == "whole":
-                form, tile = new, tiled
-        elif not stages.is_scan and tile.walk == "whole" and form.vector > 1:
+        is_scan, mapped, is_whole = self.stages.is_scan, self.stages.then is not None, tile.walk == "whole"
+        shifted = forms.with_shifts(rows, form, itemsizes, leader) if is_scan or is_whole else form
+        if shifted.shifted:
+            wider = tiling.tile_shifted(problem, shifted.slack, is_scan=is_scan, mapped=mapped)
+            form, tile = (shifted, wider) if is_scan or wider.walk == "whole" else (form, tile)
+        elif problem.outer and not (is_scan or mapped or is_whole):
+            tile, lanes = tiling.in_strides(problem, tile, int(form.vector))
+            form = form._replace(lanes=lanes)
+        elif is_whole and not (is_scan or problem.outer) and form.vector > 1:
             tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged)
             form = form._replace(chunks=chunks)
         return form._replace(index_bits=index_bits(rows, tile)), tile

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ferrule.codegen.rows.places import inside, run_from
-from ferrule.codegen.rows.states import from_bits, identity_state, merged, to_bits
+from ferrule.codegen.rows.states import from_bits, identity_state, in_strides, merged, to_bits
 
 
 @triton.jit
@@ -47,20 +47,21 @@ def reduce_loop(
 
 @triton.jit
 def reduce_in_strides(
-    fetch: tl.constexpr, begin_vectors: tl.constexpr, pad: tl.constexpr, combine: tl.constexpr, arguments: tl.tuple,
-    like: tl.tuple, row: tl.tensor, rows: tl.tensor, length: tl.tensor, first: tl.tensor, end: tl.tensor,
-    BLOCK: tl.constexpr, LANES: tl.constexpr, EVICTION: tl.constexpr,
+    fetch: tl.constexpr, begin: tl.constexpr, begin_vectors: tl.constexpr, pad: tl.constexpr, combine: tl.constexpr,
+    fold: tl.constexpr, arguments: tl.tuple, like: tl.tuple, row: tl.tensor, rows: tl.tensor, length: tl.tensor,
+    first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr, EVICTION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """As `reduce_loop`, for `in_strides`. Only whole blocks can be folded so, and the rest goes element by element."""
-    WIDTH: tl.constexpr = BLOCK // LANES
-    whole, last = tl.minimum(end, length // BLOCK), tl.minimum(end * LANES, tl.cdiv(length, WIDTH))
-    state = reduce_loop(
-        fetch, begin_vectors, pad, combine, arguments, like, row, rows, length, whole * LANES, last, WIDTH, 1, EVICTION
-    )
+    """As `reduce_loop`, for `in_strides`. A row's last block may need padding, which only its elements can take."""
+    state, whole = identity_state(pad, like, row.shape[0], BLOCK // LANES), tl.minimum(end, length // BLOCK)
+    if whole < end:
+        at = run_from(whole, BLOCK)
+        mask = inside(row, at, rows, length)
+        fresh = pad(begin(fetch(row, at, mask, EVICTION, *arguments), mask, *arguments), mask)
+        state = fold(in_strides(fresh, LANES), 2, False)
     for step in tl.range(first, whole, num_stages=1):
-        mask = (row < rows)[:, None].broadcast_to(row.shape[0], BLOCK)
-        values = fetch(row, run_from(step, BLOCK), mask, EVICTION, *arguments)
-        state = merged(combine, state, begin_vectors(values, mask, LANES, *arguments))
+        is_row = (row < rows)[:, None].broadcast_to(row.shape[0], BLOCK)
+        values = fetch(row, run_from(step, BLOCK), is_row, EVICTION, *arguments)
+        state = merged(combine, state, begin_vectors(values, is_row, LANES, *arguments))
     return state
 
 

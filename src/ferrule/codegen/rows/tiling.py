@@ -22,10 +22,10 @@ LOOPED_TILE, REREAD_TILE = 8192, 16384
 CACHED_BYTES = 512 << 10
 MOST_COOPERATING = 256
 OUTER_ROWS = 64
-OUTER_THREADS, OUTER_LANES = 128, 8
+OUTER_BYTES = 128  # that a thread of a large outer reduction loads at once
 # In an outer reduction, one thread reduces a whole row of up to this length.
 SHORT_OUTER = 8
-PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "strides": 8, "mapped": 2}
+PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "strides": 4, "mapped": 2}
 # A second launch costs more than this many steps of a loop.
 FEWEST_STEPS_TO_SPLIT = 8
 MOST_PARTS, SHORTEST_RUN = 2048, 512
@@ -155,11 +155,16 @@ def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling
     return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped"))
 
 
-def in_strides(problem: RowProblem, tile: Tiling, vector: int) -> Tiling:
-    """For an outer reduction whose threads fold OUTER_LANES elements at once, and keep states for one vector."""
-    block = max(OUTER_THREADS * vector // tile.rows, 1) * OUTER_LANES
-    parts = _parts(problem, tile.rows, block, "strides")
-    return _tiling(problem, tile.rows, block, parts, vector * OUTER_LANES)
+def in_strides(problem: RowProblem, tile: Tiling, vector: int) -> tuple[Tiling, int]:
+    """An outer reduction's tile, and how many of a row's elements a thread folds at once, before it merges states.
+
+    A thread keeps states for one vector of rows. With many inputs its registers would not hold enough to gain.
+    """
+    lanes = min(OUTER_BYTES // (vector * problem.itemsize), 32) // _floor_power(problem.words)
+    block = max(CHUNKED_THREADS * vector // tile.rows, 1) * lanes
+    if lanes < 4 or problem.length < FEWEST_STEPS_TO_SPLIT * block:
+        return tile, 1
+    return _tiling(problem, tile.rows, block, _parts(problem, tile.rows, block, "strides"), vector * lanes), lanes
 
 
 def tile_runs(problem: RowProblem, run: int) -> Tiling | None:
