@@ -175,7 +175,7 @@ def stacks(
     inside = (x < round_down(width, VECTOR)) & (y + level < height)
     offsets = [tiled_offsets(x, y + level, batch, each, VECTOR) for each in strides[: len(strides) - 1]]
     last = tiled_offsets(x, y, batch, strides[len(strides) - 1], VECTOR) & -STACKED | level
-    visit(offsets + (last,), inside, *operands)
+    visit(offsets + [last], inside, *operands)
 
 
 @triton.jit

@@ -30,7 +30,8 @@ def grouped(steps: Sequence[Node | Region]) -> Iterator[Node | list[Region]]:
             held.add(step)
             continue
         if members and (needs_held or _writes(step) or len(members) == MOST_MEMBERS):
-            yield from (members, *views)
+            yield members
+            yield from views
             members, views, held = [], [], set()
         if isinstance(step, Node):
             yield step
@@ -40,7 +41,8 @@ def grouped(steps: Sequence[Node | Region]) -> Iterator[Node | list[Region]]:
         else:
             yield [step]
     if members:
-        yield from (members, *views)
+        yield members
+        yield from views
 
 
 def spec_of_group(regions: Sequence[Region]) -> RegionSpec:

@@ -125,7 +125,7 @@ _both_sums = Handwritten("ops.group_norm_sums", _launch_sums)
 def _gradients(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, dtype: Any, mask: Sequence[bool]) -> Any:
     """Those of the input, the weight and the bias that `mask` asks for. The last two have this dtype."""
     centered, plain = _channel_sums(input, grad, mean, 3, True)
-    size, found = input.shape[2] * input.shape[3], [None, None, None]
+    size, found = input.shape[2] * input.shape[3], list[Any]([None, None, None])
     if mask[0] and (mask[1] or mask[2]) and not is_dtensor(input):
         outputs = [New(centered.shape, centered.dtype)] * 3 + [New(centered.shape[1:], dtype)] * 2
         sums = _both_sums(outputs, centered, plain, rstd, weight, size)

@@ -118,6 +118,11 @@ def test_an_invariant_plan_cuts_a_row_alike_in_any_batch(length):
             assert all(cuts(operator, x) == cuts(operator, batches[0]) for x in batches)
 
 
+def test_small_problems_share_a_binary_unless_their_rows_fill_a_block():
+    blocks = {length: plan_of(total, meta(8, length), 1)[0].launches[0] for length in (5, 32, 64, 96, 128)}
+    assert [length for length, launch in blocks.items() if launch.spec.form.vector > 1] == [64, 128]
+
+
 def test_offsets_past_2_to_the_31_get_wide_indices():
     def bits(x, dim):
         return plan_of(total, x, dim)[0].launches[0].spec.form.index_bits

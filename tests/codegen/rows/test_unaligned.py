@@ -5,6 +5,7 @@ import torch
 
 import ferrule
 from ferrule import ops
+from ferrule.codegen.indexed import padded_rows
 from ferrule.codegen.rows import planner, tiling
 from ferrule.ops import padding
 from tests.families import empty
@@ -22,6 +23,7 @@ BF16, FP32 = torch.bfloat16, torch.float32
 @pytest.fixture
 def all_large(monkeypatch):
     monkeypatch.setattr(tiling, "LARGE", 1)
+    monkeypatch.setattr(padded_rows, "FEWEST_ELEMENTS", 1)
     monkeypatch.setattr(tiling, "SMALL_ROWS", 0)
     with ferrule.settings(verify=True):  # drops the plans that other tests left, and later these
         yield
@@ -48,16 +50,17 @@ def test_long_scans(tiny_tiles, all_large, rows, length, walk):
     unaligned.check_scans(torch.randn(rows, length), 1, reverse=rows > 3)
 
 
-@pytest.mark.parametrize(
-    ("rows", "length", "dtype"), some([(1, 45, FP32), (19, 22, BF16), (35, 13, FP32), (11, 71, BF16)], 1, "mixed")
-)
+MIXED = [(1, 45, FP32), (19, 22, BF16), (35, 13, FP32), (11, 71, BF16)]
+
+
+@pytest.mark.parametrize(("rows", "length", "dtype"), some(MIXED, 1, "mixed"))
 def test_persistent_rows(all_large, monkeypatch, rows, length, dtype):
     monkeypatch.setattr(tiling, "TILE", 128)
     monkeypatch.setattr(planner, "processors_of", lambda device: 1)
     unaligned.check_persistent("cpu", rows, length, dtype)
 
 
-FUSED = [(name, length) for name in unaligned.FUSED for length in (37, 577, 639, 1023)]
+FUSED = [(name, length) for name in unaligned.FUSED for length in (37, 127, 577, 639, 1023)]
 
 
 @pytest.mark.parametrize(("name", "length"), some(FUSED, 1, "fused rows"))

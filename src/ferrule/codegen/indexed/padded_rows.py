@@ -10,8 +10,6 @@ from ferrule.codegen.indexed import lookups, realigning
 from ferrule.codegen.indexed.accesses import Access, Bounds, Lookup, integer
 from ferrule.codegen.indexed.planner import argument_of, parameter_of
 from ferrule.codegen.operands import Strided
-from ferrule.codegen.rows import tiling
-from ferrule.codegen.rows.places import run_from
 from ferrule.codegen.tiles import VECTOR_BYTES
 from ferrule.codegen.traversal import divisor_numbers
 from ferrule.launch.plans import LaunchPlan
@@ -19,6 +17,7 @@ from ferrule.op.layout import Ints, contiguous_strides
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.host_math import cdiv
 
+FEWEST_ELEMENTS = 1 << 20  # that repay another binary
 # In a shorter row, most columns lie near an end.
 FEWEST_VECTORS = 8
 _THREADS = 128
@@ -51,7 +50,7 @@ def _kernel(
     types = {name: emit.number_type(name, 64 if name.startswith("stride") else bits) for name in numbers}
     declared = emit.declared("value", value)
     text = emit.fill("indexed/padded_rows", mode=mode, padded=padded, value=declared, itemsize=itemsize, numbers=types)
-    helpers = run_from, walks.unravel, lookups.bounded, lookups.both, realigning.copy_padded
+    helpers = walks.unravel, lookups.bounded, lookups.both, realigning.copy_padded
     return emit.define("pad_rows", text, {each.__name__: each for each in helpers})
 
 
@@ -60,7 +59,7 @@ def add_padded_rows(plan: LaunchPlan, source: Access, store: Access) -> bool:
     tensor, out = source.operand, store.operand
     assert isinstance(tensor, Strided) and isinstance(out, Strided)
     shape, vector = out.view.shape, VECTOR_BYTES // out.dtype.itemsize
-    if not source.lookups or tensor.negated or out.negated or math.prod(shape) < tiling.LARGE:
+    if not source.lookups or tensor.negated or out.negated or math.prod(shape) < FEWEST_ELEMENTS:
         return False
     (width, step, padding), *outer = _axes(shape, source)
     extent, before = (padding.size, padding.number) if padding else (width, 0)

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from ferrule.codegen.indexed.lookups import bounded
-from ferrule.codegen.rows.places import run_from
 
 VECTORS_PER_THREAD = tl.constexpr(4)
 
@@ -68,13 +67,14 @@ def copy_padded(
     goal, origin = goal + first.to(tl.int64) * ITEMSIZE, origin + first.to(tl.int64) * ITEMSIZE - skew
     copied = (count if has_source is None else tl.where(has_source, count, 0))[:, None, None]
 
+    thread = tl.arange(0, THREADS)
     loaded = ()  # type: tl.tuple
     for step in tl.static_range(VECTORS_PER_THREAD):
-        vector = run_from(block * VECTORS_PER_THREAD + step, THREADS)
+        vector = (block * VECTORS_PER_THREAD + step) * THREADS + thread
         words, mask = _vectors_at(origin, vector, tl.uint32, 4), vector[None, :, None] < copied
         loaded = loaded + ((tl.load(words, mask), tl.load(words + 4, mask & (skew != 0)[:, None, None])),)
     for step in tl.static_range(VECTORS_PER_THREAD):
-        vector = run_from(block * VECTORS_PER_THREAD + step, THREADS)
+        vector = (block * VECTORS_PER_THREAD + step) * THREADS + thread
         mask = vector[None, :, None] < copied
         tl.store(_vectors_at(goal, vector, tl.uint32, 4), _cut(*loaded[step], skew[:, None], ITEMSIZE), mask)
         if has_source is not None:
@@ -84,7 +84,7 @@ def copy_padded(
     # The vectors leave the padding, and fewer than three vectors' worth of the source.
     most = width - tl.minimum(before + size, width) + tl.maximum(before, 0) + (3 * VECTOR - 2)
     for part in tl.range(block, tl.cdiv(most, THREADS), blocks, num_stages=1):
-        lane = run_from(part, THREADS)[None, :]
+        lane = part * THREADS + thread[None, :]
         column = tl.where(lane < first[:, None], lane, lane + count[:, None] * VECTOR)
         position, inside = bounded(column, size, before, MODE)
         live = is_row[:, None] & (column < width)

@@ -218,7 +218,8 @@ def lone_stages(tile_bytes: int, shared_memory: int) -> int:
 def chunks_of(rows: int, length: int) -> int:
     """How many blocks should hold a persistent row: 3 or 5 where one would leave a quarter of its lanes idle."""
     span = length + select(length % 8 == 0, 0, 7)  # an unaligned row is shifted
-    if (rows * length < LARGE) | (span <= CUT_BLOCK * 2) | (span > LONGEST_WHOLE):
+    outgrows = (length > LINE_LENGTH) & (span > next_power_of_2(length))
+    if (rows * length < LARGE) | (span > LONGEST_WHOLE) or not ((span > CUT_BLOCK * 2) | outgrows):
         return 1
     chunks = _chunks(span, 1)[1]
     return chunks if chunks % 2 else 1
