@@ -64,6 +64,12 @@ MODELS = [
     Case("argmax", (256, 262144), 1),
     Case("cumsum", (256, 128257), 1, torch.float32),
 ]
+SHORT_AND_OUTER = [
+    *(Case(operator, (1_000_000, 49), 1) for operator in ("sum", "softmax")),
+    Case("cumsum", (65_536, 577), 1, torch.float32),
+    Case("var", (16384, 4096), 0),
+    Case("amax", (500_000, 150), 0),
+]
 
 
 def drawn(count: int, seed: int) -> list[Case]:
@@ -152,7 +158,8 @@ PARTS = {
     "host": _host_times,
     "usual sizes": functools.partial(_device_times, "usual sizes", USUAL, ("eager", "compile", "flaggems")),
     "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
-    "models' sizes": functools.partial(_device_times, "models' sizes", MODELS, ("eager", "compile")),
+    "model sizes": functools.partial(_device_times, "model sizes", MODELS, ("eager", "compile")),
+    "short rows and columns": functools.partial(_device_times, "short rows and columns", SHORT_AND_OUTER, ("eager",)),
     "drawn sizes": functools.partial(_device_times, "drawn sizes", drawn(20, seed=1), ("eager", "compile")),
     **norm_backwards.PARTS,
     **optimizer.PARTS,

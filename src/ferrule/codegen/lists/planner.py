@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ferrule.codegen import planner, tiles
+from ferrule.codegen import pdl, planner, tiles
 from ferrule.codegen.emit import Parameter
 from ferrule.codegen.list_binding import Lists
 from ferrule.codegen.lists import address_table, chunks, kernels
@@ -66,7 +66,7 @@ class LaunchGroup(NamedTuple):
         return [*self.extents, *shared, *self.tile.sides]
 
     def _options(self) -> dict[str, Any]:
-        return {"num_warps": self.tile.num_warps, "enable_fp_fusion": True}
+        return {"num_warps": self.tile.num_warps, "enable_fp_fusion": True, **pdl.options(self.device)}
 
     def loads(self, operands: Sequence[Any], listed: Sequence[bool], *scratch: Any) -> bool:
         """Whether the binaries compile and fit the GPU. That must be known before any group writes."""
