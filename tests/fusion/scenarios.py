@@ -1,6 +1,7 @@
 """Checks of what shares a kernel, for any device. On the CPU they need the choices that are made for a GPU."""
 
 import contextlib
+import functools
 import math
 from unittest import mock
 
@@ -66,6 +67,17 @@ def an_embedding_is_read_by_the_norm_after_it(device):
     for width in (40, 7):
         inputs = [ids, *randn(device, (11, width), (5, width), (width,))]
         assert kinds(checked(fusion_patterns.embedding_and_norm, inputs).forward) == ["generated"]
+
+
+def a_lookups_backward_is_ferrules(device):
+    def looked_up(ids, table, x):
+        picked = x.gather(1, ids).sum() * table.index_select(0, ids[0]).sum(0)
+        return F.embedding(ids, table, padding_idx=2).sin() + picked
+
+    for rows in (3, 6):
+        inputs = [torch.arange(rows * 5, device=device).view(rows, 5) % 7, *randn(device, (11, 40), (rows, 9))]
+        steps = [step for step in checked(looked_up, inputs).backward if step.kind != "generated"]
+        assert kinds(steps) == ["ferrule"] * 3, steps
 
 
 def dropout_has_the_mask_of_ferrules_operator(device):
@@ -148,8 +160,9 @@ def a_matmul_runs_either_way_and_says_which(device):
         fusion_patterns.check(function, fused, inputs)
         [reason] = [step.reason for step in fused.explain(*inputs).forward if step.reason]
         assert reason in ("one kernel, the winner of a race", "cuBLAS, the winner of a race")
-        for way in (matmul_race.FusedMatmul.together, matmul_race.FusedMatmul.separately):
-            with mock.patch.object(matmul_race, "fused_matmul", lambda step, _, __, *inputs: way(step, *inputs)):  # noqa: B023
+        for way in ("fused", "cuBLAS"):
+            choose = functools.partial(matmul_race.fused_matmul, backend=way)
+            with mock.patch.object(matmul_race._thread, "choose", choose, create=True):
                 fusion_patterns.check(function, fused, inputs)
 
 
@@ -157,6 +170,7 @@ SCENARIOS = [
     a_norm_shares_ropes_kernel_across_a_transpose,
     each_part_of_a_cat_is_written_by_its_own_work,
     an_embedding_is_read_by_the_norm_after_it,
+    a_lookups_backward_is_ferrules,
     dropout_has_the_mask_of_ferrules_operator,
     a_checkpoint_recomputes_the_mask_that_it_had,
     draws_that_nothing_reads_are_made_once,

@@ -1,5 +1,6 @@
 """Which work shares a kernel, and what those kernels read and compute."""
 
+import functools
 import re
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 import ferrule
 from benchmarks import fusion_cases, fusion_patterns
 from ferrule.codegen.rows import planner, tiling
+from ferrule.fusion import matmul_race
 from tests.launch.helpers import library_calls, python_calls
 from tests.ops.selection import some
 from tests.targets import collecting
@@ -102,3 +104,17 @@ def test_a_matmul_that_cannot_gain_is_not_raced():
     x, weight = torch.ones(17, 8, dtype=torch.bfloat16), torch.ones(8, 4, dtype=torch.bfloat16)
     before, matmul = ferrule.fuse(lambda x, weight: x.relu() @ weight).explain(x, weight).forward
     assert (before.kind, matmul.kind) == ("generated", "torch") and "repeat the prologue" in matmul.reason
+
+
+@pytest.mark.parametrize("way", ["fused", "cuBLAS"])
+def test_a_matmuls_chosen_way_runs_with_no_python(way, monkeypatch):
+    function = fusion_patterns.gated_linear
+    choose = functools.partial(matmul_race.fused_matmul, backend=way)
+    monkeypatch.setattr(matmul_race._thread, "choose", choose, raising=False)
+    fused = ferrule.fuse(function)
+    for rows in (3, 9):  # only with the first is the prologue in the matmul's kernel
+        inputs = fusion_patterns.inputs_of([(2, rows, 32), (2, rows, 32), (48, 32), (2, rows, 48)], "cpu")
+        fusion_patterns.check(function, fused, inputs)
+        with python_calls() as calls:
+            fused(*inputs)
+        assert not [each for each in calls if re.search("matmul_race|/backends/|gemm/(func|comp|def)", str(each))]

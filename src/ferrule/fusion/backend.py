@@ -23,9 +23,11 @@ from ferrule.fusion import (
 )
 from ferrule.fusion.explanations import FusionExplanation, Step
 from ferrule.fusion.graph import Graph, Node
-from ferrule.fusion.graph_cache import Absent, Compiled
+from ferrule.fusion.graph_cache import Compiled
+from ferrule.fusion.refusals import refusal
 from ferrule.fusion.regions import Region
 from ferrule.fusion.schedules import Schedule, Slot
+from ferrule.fusion.tangents import Absent
 from ferrule.locks import Lock
 from ferrule.op.plan_cache import expecting_new_sizes
 from ferrule.torch_api import aot, capture
@@ -33,7 +35,7 @@ from ferrule.torch_api.dynamo import hidden_from_dynamo
 
 _SHARED = "it writes a tensor that shares memory"
 _NEW_LAYOUT = "it changes an argument's layout"
-_ZEROS = "with tensor subclasses or effects, an unused output would get a gradient of zero"
+_ONE_NODE = "beside aliases, writes, subclasses or effects, one node of autograd would join outputs to inputs that they do not reach"
 
 
 def scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
@@ -73,7 +75,7 @@ class _Runner:
 
     @hidden_from_dynamo
     def backward(self, values: list[Any]) -> list[Any]:
-        absent = tuple([each is None for each in values[len(values) - len(self._complete) :]])
+        absent = tangents.absence_of(map(type, values[len(values) - len(self._complete) :]))
         if plan := self._backwards.get(absent):
             return plan(values)
         with self._lock:
@@ -107,13 +109,16 @@ class _Runner:
                 self._aten_backward = schedules.traced(compiled.unfused[1], compiled.convention.passed_back(results))[0]
         if len(compiled.backwards) >= graph_cache.MOST_BACKWARDS:
             compiled.backwards.popitem()
-        compiled.backwards[absent] = fused_schedule(tangents.without_absent(self._aten_backward, absent))
+        totals = [*map(compiled.convention.totals.get, compiled.convention.tangents)] if compiled.convention else []
+        compiled.backwards[absent] = fused_schedule(tangents.without_absent(self._aten_backward, absent, totals))
         if self._entry:
             self._entry.save(compiled)
 
 
 def _needs_link(forward: Schedule, convention: aot.Convention, inputs: Sequence[Any]) -> bool:
-    """Whether an input that requires grad cannot be reached from the saved tensors."""
+    """Whether an input that requires grad cannot be reached from the saved tensors, or `output_nodes` needs one."""
+    if convention.reaches:
+        return True
     saved = set(forward.outputs[convention.outputs :])
     tracked = {Slot(at) for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.requires_grad}
     return not tracked <= saved and saved.isdisjoint(forward.outputs[at] for at in convention.tangents)
@@ -125,7 +130,7 @@ def _direct(runner: _Runner, compiled: Compiled, inputs: Sequence[Any]) -> Calla
         return graph_autograd.inference_function(runner.forward)
     needs_link = _needs_link(compiled.forward, compiled.convention, inputs)
     function = graph_autograd.training_function(runner, compiled.convention, needs_link)
-    return saved_tensors.robust_to_hooks(function, compiled.fingerprint)
+    return saved_tensors.protected(function, compiled.fingerprint)
 
 
 def _shares_memory(values: Sequence[Any], positions: Sequence[int]) -> bool:
@@ -152,12 +157,12 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
         return _eager(module, _NEW_LAYOUT)
     wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
-    if trace.backward and not compiled.tangents and tracked + len(written) > 1:
-        return _eager(module, _ZEROS)
+    if (trace.tangent_count > 1 and tracked + len(written) > 1) or trace.leaves_out_an_input():
+        return _eager(module, _ONE_NODE)
     if trace.backward:
         aot.before_backward(trace, graph_autograd.refuse_create_graph)
         if not aot.has_traced_hooks(module):
-            wrapped = saved_tensors.robust_to_hooks(wrapped, compiled.fingerprint)
+            wrapped = saved_tensors.protected(wrapped, compiled.fingerprint)
 
     def unless_shared(*values: Any) -> Any:
         """A functional graph has lost the order of writes, and Dynamo does not guard on what its inputs share."""
@@ -168,6 +173,7 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     """What `torch.compile(backend="ferrule")` calls for each graph that Dynamo captures."""
+    capture.skip_frame_if(refusal)
     capture.guard_signs_of_zeros()
     capture.guard_autocast_dtypes(module)
     precompiling.prepare()
@@ -180,12 +186,18 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     run = functools.partial(runner.forward), functools.partial(runner.backward)
     try:
         trace = aot.trace(module, inputs, decompositions.table(), *run)
-    except RuntimeError as error:
-        if type(error) not in (RuntimeError, NotImplementedError):  # Dynamo acts on its own subclasses
+    except (RuntimeError, ZeroDivisionError) as error:
+        if type(error) not in (
+            RuntimeError,
+            NotImplementedError,
+            ZeroDivisionError,
+        ):  # Dynamo acts on its own subclasses
             raise
         return _eager(module, "PyTorch cannot trace it: " + str(error).partition("\n")[0])
+    if trace.backward:
+        aot.guard_divisors(trace.backward)
     convention = aot.convention_of(trace, module, inputs)
-    count = trace.tangent_count if convention or aot.keep_tangents_absent(trace) else 0
+    count = trace.tangent_count if convention or aot.keep_tangent_absent(trace) else 0
     entry = entry if convention else None
     backwards = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
     unfused = (schedules.unfused(trace.forward), schedules.unfused(trace.backward)) if trace.backward else None

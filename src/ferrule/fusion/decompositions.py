@@ -16,7 +16,7 @@ aten = torch.ops.aten
 _BY_PYTORCH = """
     _fused_rms_norm _fused_rms_norm_backward _log_softmax _softmax_backward_data
     elu elu_backward gelu_backward glu glu_backward leaky_relu_backward native_layer_norm_backward ones_like zeros_like
-    detach sigmoid_backward split tanh_backward
+    detach new_zeros sigmoid_backward split tanh_backward
 """
 LOG2_E = math.log2(math.e)
 _NONE, _MEAN = 0, 1  # ATen's reductions of a loss

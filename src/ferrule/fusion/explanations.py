@@ -10,6 +10,7 @@ from ferrule.backends.dispatcher import Explanation
 from ferrule.fusion import region_kernels
 from ferrule.fusion.graph import Node
 from ferrule.fusion.regions import Region
+from ferrule.fusion.scatters import ScatterSpec
 
 _MOST_GRAPHS = 4096
 _UNDECIDED = "its first run races cuBLAS and separate kernels against one fused kernel"
@@ -57,6 +58,8 @@ def _step(step: Node | Region) -> Step:
         )
         race = {"reason": _UNDECIDED, "race": spec.matmul.digest} if spec.matmul else {}
         return Step("generated", tuple(node.name for node in step.nodes), source, **race)
+    if isinstance(step.target, ScatterSpec):
+        return Step("ferrule", (step.name,))
     if getattr(step.target, "namespace", None) == "ferrule":
         return Step("ferrule", (step.args[0].partition("#")[0],))
     return Step("torch", (step.name,), reason=step.reason or "it makes a tensor that PyTorch or the caller needs")

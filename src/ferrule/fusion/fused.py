@@ -12,9 +12,9 @@ from ferrule.fusion import explanations, precompiling
 from ferrule.fusion.backend import compile_graph
 from ferrule.fusion.explanations import FusionExplanation, Step
 from ferrule.fusion.matmul_race import watching
+from ferrule.fusion.refusals import refusal
 from ferrule.symbolic.trace import active
 from ferrule.torch_api.capture import captured
-from ferrule.torch_api.modules import has_global_hooks
 
 # Past this many captures of one function, as for a number that changes with every call, it runs eagerly.
 MOST_GRAPHS = 64
@@ -27,7 +27,7 @@ class Fused:
         self._compiled = captured(function, compile_graph, MOST_GRAPHS, precompiling.prepare)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or has_global_hooks():
+        if torch.compiler.is_compiling() or refusal():
             return self.function(*args, **kwargs)
         if export := active():
             return export.intercept(self, None, args, kwargs)
@@ -42,7 +42,7 @@ class Fused:
         (ran := explanations.recent.graphs).clear()
         with watching() as choices:
             self(*args, **kwargs)
-        uncaptured = [Step("torch", ("Python",), reason="no graph was captured")] * (not ran)
+        uncaptured = [Step("torch", ("Python",), reason=refusal() or "no graph was captured")] * (not ran)
         forward = [each for graph in ran for step in graph.forward for each in explanations.decided(step, choices)]
         return FusionExplanation(forward + uncaptured, [step for graph in reversed(ran) for step in graph.backward])
 

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from types import NoneType, SimpleNamespace
 from typing import Any, Protocol
 
 import torch
 
 from ferrule.errors import UnsupportedError
-from ferrule.fusion.graph_cache import MOST_BACKWARDS, Absent
+from ferrule.fusion import output_nodes
+from ferrule.fusion.graph_cache import MOST_BACKWARDS
+from ferrule.fusion.tangents import Absent, absence_of
 from ferrule.launch.plans import LaunchPlan
 from ferrule.op.autograd import plain_gradient
 from ferrule.torch_api.aot import Boxed, Convention
@@ -44,8 +45,7 @@ class _FirstDerivative(torch.autograd.Function):
 def _differentiable_once(backward: Callable[..., Any]) -> Callable[..., Any]:
     @hidden_from_dynamo
     def call(context: Any, *grads: Any) -> Any:
-        """A checkpoint lets saved tensors be read only once, so the plan gets a context that has them ready."""
-        ready = SimpleNamespace(sizes=context.sizes, saved_tensors=context.saved_tensors, maybe_clear_saved_tensors=int)
+        ready = output_nodes.ready(context)
         return bare_apply(_FirstDerivative)(lambda: backward(ready, *grads), *ready.saved_tensors, *grads)
 
     return call
@@ -98,11 +98,13 @@ def _backward_plan(run: Boxed, convention: Convention, has_link: bool, kinds: Se
     plan.call(operator.methodcaller("maybe_clear_saved_tensors"), context)
 
     def tangent(at: int) -> Any:
+        if not issubclass(kinds[at], torch.Tensor):
+            return grads[at]
         is_usual = plan.call(operator.gt, plan.call(has_storage, grads[at]), plan.call(is_zero_tensor, grads[at]))
         convert: Any = plan.call(operator.getitem, (_unusual_tangent, torch.Tensor.contiguous), is_usual)
         return plan.call(convert, grads[at], memory_format=convention.tangents[at])
 
-    plan.call(list.extend, values, tuple(None if kinds[at] is NoneType else tangent(at) for at in convention.tangents))
+    plan.call(list.extend, values, tuple(map(tangent, convention.tangents)))
     plan.result = plan.call(tuple, plan.call(run, values))
     assembled: Callable[..., Any] = plan.assemble()
     return assembled
@@ -117,7 +119,7 @@ class _Backwards(dict[tuple[Any, ...], Callable[..., Any]]):
     @hidden_from_dynamo
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., Any]:
         creates_graph, has_autocast, *kinds = key
-        plan = self._runner.backward_plan(tuple(kinds[at] is NoneType for at in self._convention.tangents))
+        plan = self._runner.backward_plan(absence_of(kinds[at] for at in self._convention.tangents))
         run = plan or self._runner.backward
         found = _backward_plan(_without_autocast(run) if has_autocast else run, self._convention, self._has_link, kinds)
         found = _differentiable_once(found) if creates_graph else found
@@ -128,7 +130,7 @@ class _Backwards(dict[tuple[Any, ...], Callable[..., Any]]):
 
 def training_function(runner: Runner, convention: Convention, has_link: bool) -> Callable[..., Any]:
     """A link is an empty output that is saved, so that a second derivative finds its way to the inputs."""
-    count, sizes, _, untracked, detached = convention
+    count, sizes, _, untracked, detached, *_ = convention
     run = _without_autocast(runner.forward) if is_any_autocast_enabled() else runner.forward
     nothing = torch.empty(0, device="cpu")
 
@@ -147,11 +149,14 @@ def training_function(runner: Runner, convention: Convention, has_link: bool) ->
     key = *modes, *(backward.call(type, each) for each in backward.operands[1:])
     chosen: Any = backward.call(operator.getitem, _Backwards(runner, convention, has_link), key)
     backward.result = backward.call(chosen, *backward.operands)
-    apply = function_from("fused", forward, backward.assemble())
+    apply = function_from("fused", forward, assembled := backward.assemble())
 
     def call(*inputs: Any) -> Any:
         if detached:  # or else the backward would go on through whatever made them
             return apply(*[each.detach() if at in detached else each for at, each in enumerate(inputs)])[:count]
         return apply(*inputs)[:count]
 
-    return call
+    found: Callable[..., Any] = (
+        output_nodes.with_eagers_edges(apply, assembled, convention) if convention.reaches else call
+    )
+    return found

@@ -16,6 +16,7 @@ import torch
 
 from ferrule.fusion import plain_data
 from ferrule.fusion.schedules import Schedule
+from ferrule.fusion.tangents import Absent
 from ferrule.log import logger
 from ferrule.settings import current
 from ferrule.store.atomic import replacing
@@ -25,7 +26,6 @@ from ferrule.triton_api import VERSION
 
 MOST_FILES = 2048
 MOST_BACKWARDS = 64
-Absent = tuple[bool, ...]  # for each tangent
 
 
 class Compiled(NamedTuple):

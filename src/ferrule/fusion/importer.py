@@ -9,7 +9,7 @@ import torch
 
 from ferrule.codegen.dtypes import FP8
 from ferrule.codegen.rows.axes import wrapped_dims
-from ferrule.fusion import decompositions, indexing, scalars
+from ferrule.fusion import decompositions, indexing, scalars, scatters
 from ferrule.fusion.graph import Graph, Node, Unfusible, cast_to, meta_of
 from ferrule.fusion.sizes import Sizes
 from ferrule.ops.elementwise import FLOATS, USUAL
@@ -181,6 +181,9 @@ def _classified(node: Node, value: Any, graph: Graph, sizes: Sizes) -> Node | tu
         if reader := indexing.READERS.get(node.target):
             _check_tensors(node, USUAL)
             return reader(graph, node, *_bound(node))
+        if node.target in scatters.TARGETS:
+            _check_tensors(node, USUAL)
+            return scatters.read(graph, node, *_bound(node))
         if node.target is aten.cat.default:
             return _as_join(node, sizes)
         if node.target in _REDUCTIONS:

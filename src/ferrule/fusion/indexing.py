@@ -39,10 +39,15 @@ def _with_numbers(name: str, meta: Meta, text: str, tensors: list[Node], *number
     return pointwise(name, meta, text.format(*fields), *operands)
 
 
-def _indexed(graph: Graph, name: str, meta: Meta, expression: str, *operands: Node) -> Node:
+def with_shape_of(graph: Graph, meta: Meta, dtype: torch.dtype = torch.uint8) -> Node:
+    """One element, expanded."""
     sizes = tuple(_size(graph, each) for each in meta.shape)
-    options = {"dtype": torch.uint8, "device": meta.device}
-    shape = Node("free", "empty", meta, aten.empty_strided.default, (sizes, (0,) * len(sizes)), options)
+    options = {"dtype": dtype, "device": meta.device}
+    return Node("free", "empty", meta, aten.empty_strided.default, (sizes, (0,) * len(sizes)), options)
+
+
+def _indexed(graph: Graph, name: str, meta: Meta, expression: str, *operands: Node) -> Node:
+    shape = with_shape_of(graph, meta)
     expression = scalars.converted(expression, meta.dtype)
     return Node("indexed", name, meta, operands=list(operands), expression=expression, memory=shape)
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ferrule.torch_api.aot import Convention
 from ferrule.torch_api.operators import OpOverload
 
 _ARITHMETIC = {
@@ -40,7 +39,7 @@ def _binding(name: str) -> Any:
 
 
 def _is_record(kind: Any) -> bool:
-    if not isinstance(kind, type) or not (kind is Convention or kind.__module__.startswith("ferrule.")):
+    if not isinstance(kind, type) or not kind.__module__.startswith("ferrule."):
         return False
     return hasattr(kind, "_fields") or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
 

@@ -9,6 +9,7 @@ import torch
 
 from ferrule.compiler.compilation import Compilation
 from ferrule.compiler.pool import shared_pool
+from ferrule.fusion.scatters import ScatterSpec
 from ferrule.fusion.schedules import Instruction, Schedule, replaced
 from ferrule.hardware.runtime import gpu
 from ferrule.launch.arguments import pointers
@@ -94,7 +95,7 @@ def _rehearse(schedule: Schedule, inputs: Sequence[Any], mode: Any) -> list[Any]
     """PyTorch's operators run on fake tensors, and regions on symbolic ones."""
 
     def call(instruction: Instruction, args: Any, kwargs: Any) -> Any:
-        if not instruction.is_region:
+        if not (instruction.is_region or isinstance(instruction.target, ScatterSpec)):
             with aot.faking(mode):
                 return instruction.function(*args, **kwargs)
         function, rehearsal = instruction.function, Rehearsal()

@@ -1,13 +1,26 @@
-"""A traced backward relies on exactly the tensors that its forward saved, and hooks may give it others."""
+"""A traced backward relies on exactly the tensors that its forward saved. Hooks may give it others, and the program
+may write an argument or a result that eager would not have saved, as in `x += fused(x)`.
 
+Copies would cost what fusing gains. So a call site gets them only until a backward has found that it writes nothing.
+"""
+
+import os
+import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ferrule.torch_api.autograd import current_saved_tensors_hooks
+from ferrule.torch_api.autograd import current_saved_tensors_hooks, version_of
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_MOST_SITES = 1024
+_WRITTEN = (
+    "A tensor that a fused function saved for its backward has been modified by an inplace operation. "
+    "Write to a clone of its argument or its result."
+)
 
 
 def fingerprint_of(forward: GraphModule) -> int:
@@ -35,24 +48,90 @@ def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tenso
     return restored
 
 
-def robust_to_hooks(function: Callable[..., Any], fingerprint: int) -> Callable[..., Any]:
-    """Restores the strides, which `save_on_cpu` may change.
+def _call_site() -> Any:
+    """The line that called the fused function. The nearest frame outside the libraries is the function's own."""
+    frame: Any = sys._getframe(2)
+    is_outside = False
+    while frame:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            if is_outside:
+                return frame.f_code.co_filename, frame.f_lineno
+            is_outside = True
+        frame = frame.f_back
+    return None
+
+
+def _memory_of(tensor: Any) -> int | None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.untyped_storage().data_ptr() or None) if is_plain else None
+
+
+def _writable(values: Sequence[Any]) -> set[int | None]:
+    """A model's weights are left out: they are large, and eager saves them too."""
+    tensors = (each for each in values if type(each) is torch.Tensor and not (each.requires_grad and each.is_leaf))
+    return set(map(_memory_of, tensors)) - {None}
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides. Its version is 0."""
+    return _with_strides(tensor.clone(), tensor.stride()).data
+
+
+class _Saved:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.value: Any = tensor.detach()
+        self.version, self.memory = version_of(tensor), _memory_of(tensor)
+        self.strides = tensor.stride() if tensor.layout == torch.strided else ()
+        self.counter: torch.Tensor | None = None  # if the program may write it: an empty tensor with its version
+
+    def watch(self, copies: bool) -> None:
+        self.counter = self.value.detach()
+        self.counter.data = self.value.new_empty(0)
+        self.value = _copy(self.value) if copies else self.value
+
+
+def protected(function: Callable[..., Any], fingerprint: int) -> Callable[..., Any]:
+    """Also restores the strides, which `save_on_cpu` may change.
 
     A checkpoint may recompute by another capture, which saves other tensors of the same shapes. It compares only
     shapes, so it is given an empty tensor whose shape is the fingerprint.
     """
     marker = torch.empty(0, fingerprint, device="cpu")
+    writes: dict[Any, bool] = {}  # by call site, once a backward has run
 
     def call(*inputs: Any) -> Any:
-        if not (hooks := current_saved_tensors_hooks()):
+        hooks = current_saved_tensors_hooks()
+        site = None if hooks else _call_site()  # a checkpoint recomputes from another line
+        if not (copies := writes.get(site, True)) and not hooks:
             return function(*inputs)
-        is_checkpoint = getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
-        kept_alive = hooks[0](marker) if is_checkpoint else None
+        is_checkpoint = bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+        kept_alive, packed = hooks[0](marker) if is_checkpoint else None, list[_Saved]()
 
         def pack(tensor: torch.Tensor) -> Any:
-            return hooks[0](tensor), tensor.stride() if tensor.layout == torch.strided else (), kept_alive
+            packed.append(_Saved(tensor))
+            return packed[-1], kept_alive
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: _with_strides(hooks[1](saved[0]), saved[1])):
-            return function(*inputs)
+        def unpack(held: tuple[_Saved, Any]) -> torch.Tensor:
+            saved = held[0]
+            is_written = saved.counter is not None and version_of(saved.counter) != saved.version
+            if len(writes) > _MOST_SITES:
+                writes.clear()
+            writes[site] = is_written or writes.get(site, False)
+            tensor = hooks[1](saved.value) if hooks else saved.value
+            # Under hooks, autograd checks no version.
+            may_differ = not hooks or (is_written and (is_checkpoint or _memory_of(tensor) == saved.memory))
+            if may_differ and version_of(tensor) > saved.version:
+                raise RuntimeError(_WRITTEN)
+            return _with_strides(tensor, saved.strides)
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            results = function(*inputs)
+        writable = _writable([*inputs, *results])
+        for saved in packed:
+            if saved.memory in writable:
+                saved.watch(copies)
+            saved.value = hooks[0](saved.value) if hooks else saved.value
+        packed.clear()
+        return results
 
     return call

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.fusion import explanations, region_kernels
+from ferrule.fusion import explanations, region_kernels, scatters
 from ferrule.fusion.explanations import Step
 from ferrule.fusion.graph import Graph, Node, nodes_in
+from ferrule.fusion.matmul_race import FusedMatmul
 from ferrule.fusion.regions import Region
 from ferrule.launch.plans import LaunchPlan
 from ferrule.torch_api.capture import without_python
@@ -42,13 +43,15 @@ class Slot:
 
 
 class Instruction(NamedTuple):
-    target: Any  # a function, or a region's spec
+    target: Any  # a function, or the spec of a region or a scatter
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_region: bool = False
 
     @property
     def function(self) -> Callable[..., Any]:
+        if isinstance(self.target, scatters.ScatterSpec):
+            return scatters.function_for(self.target)
         function: Callable[..., Any] = region_kernels.function_for(self.target) if self.is_region else self.target
         return function
 
@@ -158,7 +161,10 @@ def plan_for(schedule: Schedule) -> Callable[[list[Any]], list[Any]]:
         return plan.call(list, items) if isinstance(value, list) else items
 
     for each in schedule.instructions:
-        function = _BINDINGS.get(function := each.function) or without_python(function)
+        if isinstance(function := each.function, FusedMatmul):
+            values.append(function.add_to(plan, *map(passed, each.args)))
+            continue
+        function = _BINDINGS.get(function) or without_python(function)
         keywords = {name: passed(value) for name, value in each.kwargs.items()}
         values.append(plan.call(function, *map(passed, each.args), **keywords))
     plan.result = plan.call(list, tuple(map(passed, schedule.outputs)))

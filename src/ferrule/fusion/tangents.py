@@ -4,7 +4,8 @@ Zeros in their place would not do: times an infinite derivative they give NaN, a
 whose gradient is zero, but not one whose gradient is None.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ from ferrule.torch_api.aot import node_for_size
 from ferrule.torch_api.capture import expression_of
 
 aten = torch.ops.aten
+# In place of a tangent: it is absent, and the backward returns this output's gradient and follows it no further.
+STOP = ...
+Absent = tuple[bool | None, ...]  # for each tangent, with None for `STOP`
+
+
+def absence_of(kinds: Iterable[type]) -> Absent:
+    return tuple([None if each is type(STOP) else each is NoneType for each in kinds])
 
 
 def _layout(node: Node) -> tuple[Any, ...]:
@@ -56,13 +64,19 @@ class _Pruning:
             self.copies[node] = self.graph.node_copy(node, self.copy_of)
 
 
-def without_absent(backward: GraphModule, absent: Sequence[bool]) -> GraphModule:
-    """`absent` has an item for each tangent. Those are the last inputs, and stay inputs."""
+def without_absent(backward: GraphModule, absent: Absent, totals: Sequence[int | None]) -> GraphModule:
+    """The tangents are the last inputs, and stay inputs. For each, `totals` may name the node of the whole gradient.
+
+    The gradients at which it stops are its last results.
+    """
+    nodes = list(backward.graph.nodes)
+    stops = [None if at is None else nodes[at] for at, each in zip(totals, absent, strict=False) if each is None]
+    stopped: dict[Node | None, Node] = {}
     pruning, inputs = _Pruning(), backward.graph.find_nodes(op="placeholder")
     *calls, output = (node for node in backward.graph.nodes if node.op != "placeholder")
     tangents = inputs[len(inputs) - len(absent) :]
     pruning.gradients.update(tangents)
-    pruning.absent.update(node for node, is_absent in zip(tangents, absent, strict=True) if is_absent)
+    pruning.absent.update(node for node, is_absent in zip(tangents, absent, strict=True) if is_absent is not False)
     for node in inputs:
         copy = pruning.graph.node_copy(node)
         if node in pruning.absent:
@@ -71,6 +85,10 @@ def without_absent(backward: GraphModule, absent: Sequence[bool]) -> GraphModule
             pruning.copies[node] = copy
     for node in calls:
         pruning.add(node)
-    pruning.graph.output([None if x in pruning.absent else pruning.copies.get(x, x) for x in output.args[0]])
+        if node in stops and node not in pruning.absent:
+            stopped[node] = pruning.copies.pop(node)
+            pruning.absent.add(node)
+    results = [None if x in pruning.absent else pruning.copies.get(x, x) for x in output.args[0]]
+    pruning.graph.output([*results, *map(stopped.get, stops)])
     pruning.graph.eliminate_dead_code()
     return GraphModule(backward, pruning.graph)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import Cache
 
 from ferrule.fusion.fused import fuse
+from ferrule.fusion.refusals import refusal
 from ferrule.models import kv_cache, overrides, recorders
 from ferrule.models.calls import Call, thread
 from ferrule.op.modes import is_plain_call
@@ -47,6 +48,8 @@ def _refusal(layer: nn.Module) -> str | None:
     """The layer's own hooks run outside its forward. Inner ones would see tensors that fusing does away with."""
     if has_global_hooks():
         return HOOKED
+    if reason := refusal():
+        return f"layers: {reason}"
     marked, parameters = survey(layer, {"forward", "is_transposed"})
     for module in marked:
         if module is not layer:

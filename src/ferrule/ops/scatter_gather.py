@@ -88,6 +88,13 @@ def add_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
     _EMBEDDING.store((_NO_PADDING, False, False), table, rows, None, True, "in place", index, out=table)
 
 
+def add_into_zeros(name: str, option: int, like: Tensor, values: Tensor, index: Tensor) -> Any:
+    """ATen's operator of this name, on zeros with the shape of `like`. `option` is its dim or its padding index."""
+    rules = {"index_add": _INDEX_ADD, "scatter_add": _SCATTER_ADD}.get(name, _EMBEDDING)
+    options = (option, False, True) if rules is _EMBEDDING else option
+    return rules.store(options, like, values, None, True, "zeros", index)
+
+
 def _aten_embedding(
     weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Any:

@@ -1,15 +1,17 @@
 """AOTAutograd's private interfaces. Each function imports them, since that takes seconds."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
+from ferrule.torch_api import dependencies
 from ferrule.torch_api.autograd import MATERIALIZE_GRADS
-from ferrule.torch_api.capture import fake_outputs
+from ferrule.torch_api.capture import fake_outputs, is_known
 from ferrule.torch_api.draws import drop_repeated_draws, keeping_draws
 from ferrule.torch_api.modes import are_transforms_active, disable_autocast
 
@@ -34,7 +36,9 @@ class Convention(NamedTuple):
     sizes: int
     tangents: dict[int, torch.memory_format]  # by output
     untracked: list[int]  # the outputs that are tensors and have no tangent
-    detached: list[int]  # the inputs that require grad and get none
+    detached: list[int]  # the inputs that require grad, and that no output reaches
+    reaches: dict[int, dependencies.Reach]  # by output, if several have tangents
+    totals: dict[int, int]  # as from `dependencies.totals_in`
 
     def passed_back(self, results: Sequence[Any]) -> list[Any]:
         """The backward's inputs for the forward's results, with outputs standing in for their tangents."""
@@ -52,6 +56,7 @@ class Trace:
     wrapped: Any = None  # the function that AOTAutograd returned
     function: Any = None  # its autograd function, if there is a backward
     metadata: Any = None
+    reaches: dict[int, dependencies.Reach] = field(default_factory=dict)
 
     @property
     def tangent_count(self) -> int:
@@ -63,6 +68,12 @@ class Trace:
         writes = [each.mutates_data or each.mutates_metadata for each in self.metadata.input_info]
         are_in_step = len(writes) == count  # duplicates and subclasses shift the positions
         return [at for at in range(count) if (writes[at] if are_in_step else any(writes))]
+
+    def leaves_out_an_input(self) -> bool:
+        """Whether the backward has no gradient for an input that requires one."""
+        gradients: Any = self.backward.graph.output_node().args[0] if self.backward else None
+        wanted = sum(each.requires_grad for each in self.metadata.input_info)
+        return gradients is not None and sum(each is not None for each in gradients) < wanted
 
     def changes_layouts(self) -> bool:
         return any(each.mutates_metadata for each in self.metadata.input_info)
@@ -114,6 +125,7 @@ def trace(
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        dependencies.remove_marks(joint)
         _without_duplicates(joint)
         with config.patch(cse=False):
             halves = min_cut_rematerialization_partition(joint, *args, **kwargs)
@@ -130,7 +142,8 @@ def trace(
     for function in (forward, backward):
         vars(function)["_boxed_call"] = True
     options = {"fw_compiler": compile_forward, "bw_compiler": lambda *_: backward, "partition_fn": partition}
-    with config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=False), keeping_draws():
+    settings = config.patch(donated_buffer=False, guess_tangent_strides_as_outputs=False)
+    with settings, keeping_draws(), dependencies.reading(module) as found.reaches:
         found.wrapped = aot_autograd(**options, decompositions=decompositions)(module, inputs)
     made = (each for each in torch.autograd.Function.__subclasses__() if each not in earlier)
     found.function = next((each for each in made if "metadata" in vars(each)), None)
@@ -165,26 +178,29 @@ def convention_of(found: Trace, module: GraphModule, inputs: Sequence[Any]) -> C
     if found.written(len(inputs)) or any(x.output_type.name not in ("non_alias", "unsafe_view_alias") for x in outputs):
         return None
     if found.backward is None:
-        return Convention(len(outputs), 0, {}, [], [])
+        return Convention(len(outputs), 0, {}, [], [], {}, {})
     if not torch.is_grad_enabled():  # the function itself turns it on
         return None
     tracked = [at for at, each in enumerate(outputs) if each.requires_grad]
     formats: list[Any] = [getattr(each.memory_format, "memory_format", None) for each in metadata.subclass_tangent_meta]
     if None in formats or not len(tracked) == len(formats) == found.tangent_count:
         return None
-    results: Any = found.backward.graph.output_node().args[0]
-    gradients = zip(metadata.input_info, results, strict=True)
+    if list(found.reaches) != tracked:
+        return None
+    reached = {at for each in found.reaches.values() for at in each.inputs}
     return Convention(
         len(outputs),
         metadata.num_symints_saved_for_bw,
         dict(zip(tracked, formats, strict=True)),
         [at for at, each in enumerate(outputs) if issubclass(each.raw_type, torch.Tensor) and at not in tracked],
-        [at for at, (each, gradient) in enumerate(gradients) if each.requires_grad and gradient is None],
+        [at for at, each in enumerate(metadata.input_info) if each.requires_grad and at not in reached],
+        found.reaches if len(tracked) > 1 else {},
+        dependencies.totals_in(found.backward),
     )
 
 
-def keep_tangents_absent(found: Trace) -> bool:
-    """Has AOTAutograd's own autograd function pass None for an unused output. False if its wrappers forbid that.
+def keep_tangent_absent(found: Trace) -> bool:
+    """Has AOTAutograd's own autograd function pass on a gradient of None. False if its wrappers forbid that.
 
     They do for effects, and for subclasses, whose function has other metadata than the graphs have.
     """
@@ -200,6 +216,13 @@ def keep_tangents_absent(found: Trace) -> bool:
 
     found.function.forward = staticmethod(forward)
     return True
+
+
+def guard_divisors(backward: GraphModule) -> None:
+    """Eager's formulas divide by sizes in C++, where a zero raises nothing. Such a size now needs its own capture."""
+    for node in backward.graph.find_nodes(op="call_function", target=operator.truediv):
+        if isinstance(divisor := node.args[1], torch.fx.Node):
+            is_known(divisor.meta["val"] != 0)
 
 
 def before_backward(found: Trace, check: Callable[[], None]) -> None:

@@ -4,7 +4,9 @@ launch/csrc/routes.c reads `Tensor._version` and the entry `_current_level` of `
 """
 
 import functools
-from collections.abc import Callable
+import operator
+import sys
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ FORWARD_AD = vars(forward_ad)
 DUAL_LEVEL = "_current_level"  # the key in FORWARD_AD, for a guard to watch
 # The context attributes that `save_for_backward` and `set_materialize_grads` set.
 TO_SAVE, MATERIALIZE_GRADS = "to_save", "materialize_grads"
+_ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 increment_versions = torch._C._increment_version
 set_versions = torch._C._autograd._unsafe_set_version_counter
@@ -23,6 +26,30 @@ retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 current_saved_tensors_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 # A context manager, in which views are not tracked and writes advance no version.
 below_inplace_or_view = torch._C._AutoDispatchBelowADInplaceOrView
+graph_task = torch._C._current_graph_task_id  # of the running backward pass
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+
+def may_be_requested(nodes: Collection[Any]) -> bool:
+    """Whether the running backward may have a result of one of these nodes among its `inputs`.
+
+    The engine does not tell, so this reads the arguments of each thread's call to it.
+    """
+    if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+        return False
+    requests = []
+    frame: Any
+    for frame in sys._current_frames().values():
+        while frame:
+            if frame.f_code is _ENGINE_CALL:
+                requests.append(frame.f_locals["args"][3:4])
+            frame = frame.f_back
+    if not (requests and all(requests)):
+        return True
+    edges = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for [inputs] in requests for x in inputs)
+    return any(each is not None and each in nodes for each in edges)
 
 
 def in_backward() -> bool:
@@ -39,8 +66,18 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     return apply
 
 
-def function_from(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """The `bare_apply` of a new autograd function. Autograd calls `backward` directly, as a method of the context."""
+def function_from(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any], on_hook: Callable[[Any], None] | None = None
+) -> Callable[..., Any]:
+    """The `bare_apply` of a new autograd function. Autograd calls `backward` directly, as a method of the context.
+
+    `on_hook` gets the context whenever a hook is registered on the node, or on one of its results.
+    """
+
+    def noting(register: Any, context: Any, hook: Any) -> Any:
+        assert on_hook
+        on_hook(context)
+        return register(context, hook)
 
     def traceable(*arguments: Any) -> Any:
         """Compiled autograd calls the class's `backward`, which has to be a Python function."""
@@ -49,6 +86,9 @@ def function_from(name: str, forward: Callable[..., Any], backward: Callable[...
     methods = {"forward": staticmethod(forward), "backward": staticmethod(traceable)}
     function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     function._backward_cls.apply = backward
+    for method in ("_register_hook_dict", "register_prehook", "register_hook") if on_hook else ():
+        original = getattr(function._backward_cls, method)
+        setattr(function._backward_cls, method, lambda context, hook, to=original: noting(to, context, hook))
     return bare_apply(function)
 
 

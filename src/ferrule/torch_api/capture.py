@@ -158,6 +158,20 @@ def guard_autocast_dtypes(module: torch.fx.GraphModule) -> None:
         install_guard(GlobalStateSource().make_guard(same_dtypes))
 
 
+def skip_frame_if(reason: Callable[[], str | None]) -> None:
+    """Call it from a back end. The frame runs eagerly if there is a reason now, and is guarded against a later one."""
+    from torch._dynamo.exc import SkipFrame
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def has_no_reason(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: not reason(), ["ferrule may capture"], None)
+
+    if found := reason():
+        raise SkipFrame(found)
+    install_guard(GlobalStateSource().make_guard(has_no_reason))
+
+
 def fake_inputs(module: torch.fx.GraphModule) -> list[Any]:
     return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
 

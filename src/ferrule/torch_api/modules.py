@@ -23,6 +23,11 @@ def has_global_hooks() -> bool:
     return bool(_module._has_any_global_hook())
 
 
+def global_hooks() -> list[dict[int, Any]]:
+    """The tables that `has_global_hooks` reads."""
+    return [each for name, each in vars(_module).items() if name.startswith("_global_") and isinstance(each, dict)]
+
+
 def has_other_hooks(module: nn.Module) -> bool:
     """Whether any hook but the module's forward hooks sees its calls, counting the hooks on all modules."""
     own = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
