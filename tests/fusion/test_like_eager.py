@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import ferrule
+from ferrule.fusion.backend import compile_graph
 from tests.ops.selection import some
 
 
@@ -78,7 +79,7 @@ def a_checkpoint_is_read_in_parts(function, device):
 def arguments_and_results_are_written_later(function, device):
     def block(x, y, weight):
         x, y = x + 1, y + 1
-        result, total, _, _ = function(x, y + 1, weight)
+        result = function(x, y + 1, weight)[0]
         result += function(y + 2, y, weight)[0]
         y += result
         return y.sin().sum()
@@ -156,7 +157,7 @@ def test_a_replaced_function_is_applied_once(owner, name, is_captured):
 
     torch.compiler.reset()
     calls, x, original = (
-        (ferrule.fuse(function), torch.compile(function, backend="ferrule")),
+        (ferrule.fuse(function), torch.compile(function, backend=compile_graph)),
         torch.ones(2),
         getattr(owner, name),
     )

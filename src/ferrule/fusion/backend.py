@@ -1,7 +1,7 @@
 """The back end for `torch.compile`: each ATen graph becomes one launch plan."""
 
 import functools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ from ferrule.fusion import (
     graph_cache,
     importer,
     precompiling,
+    refusals,
     regions,
     rewrites,
     saved_tensors,
@@ -24,10 +25,10 @@ from ferrule.fusion import (
 from ferrule.fusion.explanations import FusionExplanation, Step
 from ferrule.fusion.graph import Graph, Node
 from ferrule.fusion.graph_cache import Compiled
-from ferrule.fusion.refusals import refusal
 from ferrule.fusion.regions import Region
 from ferrule.fusion.schedules import Schedule, Slot
 from ferrule.fusion.tangents import Absent
+from ferrule.launch.plans import LaunchPlan
 from ferrule.locks import Lock
 from ferrule.op.plan_cache import expecting_new_sizes
 from ferrule.torch_api import aot, capture
@@ -35,7 +36,7 @@ from ferrule.torch_api.dynamo import hidden_from_dynamo
 
 _SHARED = "it writes a tensor that shares memory"
 _NEW_LAYOUT = "it changes an argument's layout"
-_ONE_NODE = "beside aliases, writes, subclasses or effects, one node of autograd would join outputs to inputs that they do not reach"
+_ONE_NODE = "with its aliases, writes, subclasses or effects, autograd would get other edges than in eager"
 
 
 def scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
@@ -55,7 +56,7 @@ class _Runner:
         self._lock = Lock()
         self._aten_backward: GraphModule | None = None
         self._backwards: dict[Absent, aot.Boxed] = {}
-        self._forward: aot.Boxed = self._first_forward
+        self.run_forward: aot.Boxed = self._first_forward
 
     def take(self, compiled: Compiled, entry: graph_cache.Entry | None, trace: aot.Trace | None = None) -> None:
         """Without a trace the schedules are from the disk cache, and their binaries are likely to be there too."""
@@ -64,11 +65,12 @@ class _Runner:
         self._complete = (False,) * compiled.tangents
         steps = [Step("torch", ("Python",), reason=self._break.partition("\n")[0])] if self._break else []
         backward = compiled.backwards.get(self._complete)
-        self._explanation = FusionExplanation(compiled.forward.steps + steps, backward.steps if backward else [])
-
-    def forward(self, values: list[Any]) -> list[Any]:
-        explanations.recent.graphs.append(self._explanation)
-        return self._forward(values)
+        explanation = FusionExplanation(compiled.forward.steps + steps, backward.steps if backward else [])
+        plan = LaunchPlan(1)
+        plan.call(deque.append, plan.call(getattr, explanations.recent, "graphs"), explanation)
+        run: Any = plan.call(getattr, self, "run_forward")
+        plan.result = plan.call(run, *plan.operands)
+        self.forward: aot.Boxed = plan.assemble()
 
     def backward_plan(self, absent: Absent) -> aot.Boxed | None:
         return self._backwards.get(absent)
@@ -96,7 +98,7 @@ class _Runner:
         precompiling.wait_until_prepared()
         if self._is_new:
             precompiling.start(compiled.forward, values, compiled.backwards.get(self._complete), compiled.convention)
-        self._forward = plan = schedules.plan_for(compiled.forward)
+        self.run_forward = plan = schedules.plan_for(compiled.forward)
         with expecting_new_sizes():
             return plan(values)
 
@@ -129,7 +131,7 @@ def _direct(runner: _Runner, compiled: Compiled, inputs: Sequence[Any]) -> Calla
     if not compiled.backwards:
         return graph_autograd.inference_function(runner.forward)
     needs_link = _needs_link(compiled.forward, compiled.convention, inputs)
-    function = graph_autograd.training_function(runner, compiled.convention, needs_link)
+    function = graph_autograd.training_function(runner, compiled.convention, len(inputs), needs_link)
     return saved_tensors.protected(function, compiled.fingerprint)
 
 
@@ -173,9 +175,11 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     """What `torch.compile(backend="ferrule")` calls for each graph that Dynamo captures."""
-    capture.skip_frame_if(refusal)
+    refusals.guard_graph()
     capture.guard_signs_of_zeros()
     capture.guard_autocast_dtypes(module)
+    if aot.are_plain(module, inputs):
+        capture.read_sizes_directly(module)
     precompiling.prepare()
     runner, entry = _Runner(module), graph_cache.entry_for(module, inputs)
     if entry and (compiled := entry.load()):
@@ -183,7 +187,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
         return _direct(runner, compiled, inputs)
 
     precompiling.start_workers(inputs)
-    run = functools.partial(runner.forward), functools.partial(runner.backward)
+    run = lambda values: runner.forward(values), functools.partial(runner.backward)
     try:
         trace = aot.trace(module, inputs, decompositions.table(), *run)
     except (RuntimeError, ZeroDivisionError) as error:

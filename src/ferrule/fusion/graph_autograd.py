@@ -13,7 +13,7 @@ from ferrule.fusion.tangents import Absent, absence_of
 from ferrule.launch.plans import LaunchPlan
 from ferrule.op.autograd import plain_gradient
 from ferrule.torch_api.aot import Boxed, Convention
-from ferrule.torch_api.autograd import bare_apply, function_from
+from ferrule.torch_api.autograd import MATERIALIZE_GRADS, NON_DIFFERENTIABLE, TO_SAVE, bare_apply, function_from
 from ferrule.torch_api.dynamo import hidden_from_dynamo
 from ferrule.torch_api.modes import disable_autocast, is_any_autocast_enabled
 from ferrule.torch_api.tensor_kinds import has_storage, is_zero_tensor
@@ -22,7 +22,7 @@ _NO_SECOND_DERIVATIVE = "A fused function has no second derivative. Call the pla
 
 
 class Runner(Protocol):
-    def forward(self, values: list[Any]) -> list[Any]: ...
+    forward: Boxed
 
     def backward(self, values: list[Any]) -> list[Any]: ...
 
@@ -128,35 +128,43 @@ class _Backwards(dict[tuple[Any, ...], Callable[..., Any]]):
         return found
 
 
-def training_function(runner: Runner, convention: Convention, has_link: bool) -> Callable[..., Any]:
+def _forward_plan(run: Boxed, convention: Convention, inputs: int, has_link: bool) -> Callable[..., Any]:
+    plan, count, sizes = LaunchPlan(1 + inputs), convention.outputs, convention.sizes
+    context, *values = plan.operands
+    results = plan.call(tuple, plan.call(run, plan.call(list, tuple(values))))
+    link = (plan.call(torch.empty(0, device="cpu").detach),) if has_link else ()
+
+    def part(start: int | None, end: int | None) -> Any:
+        found = plan.call(operator.getitem, results, slice(start, end))
+        return plan.call(operator.add, found, link) if link else found
+
+    plan.call(setattr, context, TO_SAVE, part(count, -sizes or None))
+    plan.call(setattr, context, "sizes", plan.call(operator.getitem, results, slice(-sizes, None)) if sizes else ())
+    plan.call(setattr, context, MATERIALIZE_GRADS, False)
+    if untracked := tuple(plan.call(operator.getitem, results, at) for at in convention.untracked):
+        plan.call(setattr, context, NON_DIFFERENTIABLE, untracked)
+    plan.result = part(None, count)
+    assembled: Callable[..., Any] = plan.assemble()
+    return assembled
+
+
+def training_function(runner: Runner, convention: Convention, inputs: int, has_link: bool) -> Callable[..., Any]:
     """A link is an empty output that is saved, so that a second derivative finds its way to the inputs."""
-    count, sizes, _, untracked, detached, *_ = convention
+    count = convention.outputs
     run = _without_autocast(runner.forward) if is_any_autocast_enabled() else runner.forward
-    nothing = torch.empty(0, device="cpu")
-
-    def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
-        results = run([*inputs])
-        link, end = [nothing.detach()] if has_link else [], len(results) - sizes
-        context.save_for_backward(*results[count:end], *link)
-        context.sizes = tuple(results[end:])
-        context.set_materialize_grads(False)
-        if untracked:
-            context.mark_non_differentiable(*[results[at] for at in untracked])
-        return *results[:count], *link
-
     backward = LaunchPlan(1 + count + has_link)
     modes = backward.call(torch.is_grad_enabled), backward.call(is_any_autocast_enabled)
     key = *modes, *(backward.call(type, each) for each in backward.operands[1:])
     chosen: Any = backward.call(operator.getitem, _Backwards(runner, convention, has_link), key)
     backward.result = backward.call(chosen, *backward.operands)
-    apply = function_from("fused", forward, assembled := backward.assemble())
+    apply = function_from("fused", _forward_plan(run, convention, inputs, has_link), assembled := backward.assemble())
+    if convention.reaches:
+        return output_nodes.with_eagers_edges(apply, assembled, convention, inputs)
 
-    def call(*inputs: Any) -> Any:
-        if detached:  # or else the backward would go on through whatever made them
-            return apply(*[each.detach() if at in detached else each for at, each in enumerate(inputs)])[:count]
-        return apply(*inputs)[:count]
-
-    found: Callable[..., Any] = (
-        output_nodes.with_eagers_edges(apply, assembled, convention) if convention.reaches else call
-    )
-    return found
+    call = LaunchPlan(inputs)
+    values = list(call.operands)
+    for at in convention.detached:  # or else the backward would go on through whatever made them
+        values[at] = call.call(torch.Tensor.detach, values[at])
+    call.result = call.call(operator.getitem, call.call(apply, *values), slice(count))
+    function: Callable[..., Any] = call.assemble()
+    return function

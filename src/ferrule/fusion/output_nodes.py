@@ -9,6 +9,9 @@ its inputs' gradients. But if someone watches the gradient of an output that oth
 its part of the backward at once, and passes that gradient along its edge.
 """
 
+import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -17,6 +20,7 @@ from typing import Any
 import torch
 
 from ferrule.fusion.tangents import STOP
+from ferrule.launch.plans import LaunchPlan
 from ferrule.torch_api import autograd
 from ferrule.torch_api.aot import Convention
 from ferrule.torch_api.dynamo import hidden_from_dynamo
@@ -25,8 +29,8 @@ from ferrule.torch_api.dynamo import hidden_from_dynamo
 class _Layout:
     """What all calls of a graph share."""
 
-    def __init__(self, convention: Convention, backward: Callable[..., Any]) -> None:
-        self.count, self.backward, reaches = convention.outputs, backward, convention.reaches
+    def __init__(self, convention: Convention, backward: Callable[..., Any], inputs: int) -> None:
+        self.inputs, self.count, self.backward, reaches = inputs, convention.outputs, backward, convention.reaches
         self.repeats = {at: each.first for at, each in reaches.items() if each.first != at}
         order = sorted(reaches.keys() - self.repeats.keys(), key=lambda at: len(reaches[at].outputs))
         gates: dict[tuple[int, ...], list[int]] = {}
@@ -41,67 +45,46 @@ class _Layout:
 class _Pass:
     """One backward pass through one call."""
 
-    def __init__(self, is_watched: bool) -> None:
-        self.is_watched = is_watched
+    def __init__(self, call: "_Call") -> None:
         self.tangents: dict[int, Any] = {}  # that no backward has taken yet
-        self.arrived: set[int] = set()
+        self.awaited = dict(call.nodes)
         self.gradients: dict[int, torch.Tensor] = {}  # that no gate has taken yet
         self.ready: Any = None  # if the backward runs in parts: a context with the saved tensors
+        self.is_watched = call.has_hooks
+        for at, reference in call.inner.items():
+            self.is_watched |= (tensor := reference()) is not None and tensor.retains_grad
+            self.is_watched = self.is_watched or autograd.may_be_requested(call.nodes[at]())
 
 
-class _Call:
-    """The nodes' contexts hold this, so it refers to them weakly."""
+class _Call(dict[int, _Pass]):
+    """By graph task, the running passes through one call. The nodes hold this, so it refers to them weakly."""
 
-    def __init__(self, layout: _Layout, link: torch.Tensor) -> None:
-        self.layout, self._link = layout, link  # whose node has the saved tensors, and is never run by autograd
-        self.nodes: dict[int, Any] = {}
-        self.inner: list[Any] = []
-        self.has_hooks = False
-        self._passes: dict[int, _Pass] = {}
+    layout: _Layout
+    link: torch.Tensor  # whose node has the saved tensors, and is never run by autograd
+    nodes: dict[int, Any]
+    inner: dict[int, Any]  # the outputs that others were computed from
+    has_hooks = False
 
-    def _is_watched(self) -> bool:
-        if self.has_hooks or any((tensor := each()) is not None and tensor.retains_grad for each in self.inner):
-            return True
-        return bool(self.inner) and autograd.may_be_requested([self.nodes[at]() for at in self.layout.inner])
+    def __missing__(self, task: int) -> _Pass:
+        autograd.after_backward(functools.partial(self.pop, task))
+        return self.setdefault(task, _Pass(self))
 
-    def _pass(self) -> _Pass:
-        if (found := self._passes.get(task := autograd.graph_task())) is None:
-            found = self._passes[task] = _Pass(self._is_watched())
-            autograd.after_backward(lambda: self._end(task))
-        return found
-
-    def _end(self, task: int) -> None:
-        del self._passes[task]
-
-    def _run(self, current: _Pass, tangents: dict[int, Any]) -> Sequence[Any]:
+    def run(self, current: _Pass, tangents: dict[int, Any]) -> Sequence[Any]:
         """Keeps the inputs' gradients, and returns those of the outputs at which it stops."""
-        context: Any = self._link.grad_fn
-        others = (each() for at, each in self.nodes.items() if at not in current.arrived)
-        if current.ready is None and (current.is_watched or any(x and autograd.will_run(x) for x in others)):
+        context: Any = self.link.grad_fn
+        if current.ready is None and (current.is_watched or (current.awaited and _any_will_run(current.awaited))):
             current.ready = ready(context)
             context.maybe_clear_saved_tensors()
-        found = self.layout.backward(current.ready or context, *map(tangents.get, range(self.layout.count + 1)))
-        count = len(context.needs_input_grad)
-        for at, gradient in enumerate(found[:count]):
+        layout, gradients = self.layout, current.gradients
+        found: Sequence[Any] = layout.backward(current.ready or context, *map(tangents.get, range(layout.count + 1)))
+        for at, gradient in enumerate(found[: layout.inputs]):
             if gradient is not None:
-                current.gradients[at] = current.gradients[at] + gradient if at in current.gradients else gradient
-        stops: Sequence[Any] = found[count:]
-        return stops
+                gradients[at] = gradients[at] + gradient if at in gradients else gradient
+        return found[layout.inputs :]
 
-    def through_output(self, at: int, tangent: Any) -> tuple[Any, ...]:
-        current, (gates, inner) = self._pass(), self.layout.edges[at]
-        current.arrived.add(at)
-        if tangent is not None and inner and current.is_watched:
-            return *[None] * len(gates), *self._run(current, {at: tangent} | dict.fromkeys(inner, STOP))
-        if tangent is not None:
-            current.tangents[at] = tangent
-        return (None,) * (len(gates) + len(inner))
 
-    def through_gate(self, at: int) -> list[Any]:
-        if (current := self._pass()).tangents:
-            tangents, current.tangents = current.tangents, {}
-            self._run(current, tangents)
-        return [current.gradients.pop(each, None) for each in self.layout.gates[at]]
+def _any_will_run(nodes: dict[int, Any]) -> bool:
+    return any((node := each()) is not None and autograd.will_run(node) for each in nodes.values())
 
 
 def ready(context: Any) -> Any:
@@ -109,49 +92,71 @@ def ready(context: Any) -> Any:
     return SimpleNamespace(sizes=context.sizes, saved_tensors=context.saved_tensors, maybe_clear_saved_tensors=int)
 
 
-def _attach(context: Any, place: tuple[_Call, int, torch.Tensor], *edges: torch.Tensor) -> torch.Tensor:
-    context.call, context.at, value = place
-    context.set_materialize_grads(False)
-    return value.detach()
-
-
 @hidden_from_dynamo
 def _output_backward(context: Any, tangent: Any) -> tuple[Any, ...]:
-    return None, *context.call.through_output(context.at, tangent)
+    call, at = context.place
+    current, (gates, inner) = call[autograd.graph_task()], call.layout.edges[at]
+    del current.awaited[at]
+    if tangent is not None and inner and current.is_watched:
+        return None, *[None] * len(gates), *call.run(current, {at: tangent} | dict.fromkeys(inner, STOP))
+    if tangent is not None:
+        current.tangents[at] = tangent
+    return (None,) * (1 + len(gates) + len(inner))
 
 
 @hidden_from_dynamo
 def _gate_backward(context: Any, _: Any) -> tuple[Any, ...]:
-    return None, *context.call.through_gate(context.at)
+    call, at = context.place
+    if tangents := (current := call[autograd.graph_task()]).tangents:
+        current.tangents = {}
+        call.run(current, tangents)
+    return None, *map(current.gradients.pop, call.layout.gates[at], itertools.repeat(None))
 
 
 def _note_hook(context: Any) -> None:
-    context.call.has_hooks |= context.at in context.call.layout.inner
+    call, at = context.place
+    call.has_hooks |= at in call.inner
 
 
-_output = autograd.function_from("fused_output", _attach, _output_backward, on_hook=_note_hook)
-_gate = autograd.function_from("fused_gate", _attach, _gate_backward)
+@functools.lru_cache(maxsize=256)
+def _node(is_gate: bool, edges: int) -> Callable[..., Any]:
+    """Takes ((the call, the node's number), its result), and then the tensors that it has edges to."""
+    plan = LaunchPlan(2 + edges)
+    context, given = plan.operands[:2]
+    plan.call(setattr, context, "place", plan.call(operator.getitem, given, 0))
+    plan.call(setattr, context, autograd.MATERIALIZE_GRADS, False)
+    plan.result = plan.call(torch.Tensor.detach, plan.call(operator.getitem, given, 1))
+    if is_gate:
+        return autograd.function_from("fused_gate", plan.assemble(), _gate_backward)
+    return autograd.function_from("fused_output", plan.assemble(), _output_backward, on_hook=_note_hook)
 
 
-def with_eagers_edges(apply: Callable[..., Any], backward: Callable[..., Any], convention: Convention) -> Any:
+def with_eagers_edges(
+    apply: Callable[..., Any], backward: Callable[..., Any], convention: Convention, inputs: int
+) -> Callable[..., Any]:
     """`apply` returns the outputs and a link. `backward` takes its context and a gradient for each of those."""
-    layout = _Layout(convention, backward)
-    nothing: dict[torch.device, torch.Tensor] = {}
+    layout, plan = _Layout(convention, backward, inputs), LaunchPlan(inputs)
+    call, results = plan.call(_Call), plan.call(apply, *plan.operands)
+    *outputs, link = (plan.call(operator.getitem, results, at) for at in range(layout.count + 1))
+    # A gate's result is on the outputs' device, so that autograd runs it on their thread and stream.
+    empty = plan.call(_nothing_on, plan.call(getattr, outputs[next(iter(layout.edges))], "device"))
+    gates = [
+        plan.call(_node(True, len(each)), ((call, at), empty), *map(plan.operands.__getitem__, each))
+        for at, each in enumerate(layout.gates)
+    ]
+    for at, (own, inner) in layout.edges.items():
+        edges = [*(gates[each] for each in own), *(outputs[each] for each in inner)]
+        outputs[at] = plan.call(_node(False, len(edges)), ((call, at), outputs[at]), *edges)
+    nodes = tuple((at, plan.call(weakref.ref, plan.call(getattr, outputs[at], "grad_fn"))) for at in layout.edges)
+    watched = tuple((at, plan.call(weakref.ref, outputs[at])) for at in layout.inner)
+    fields = {"layout": layout, "link": link, "nodes": plan.call(dict, nodes), "inner": plan.call(dict, watched)}
+    for name, value in fields.items():
+        plan.call(setattr, call, name, value)
+    plan.result = tuple(outputs[layout.repeats.get(at, at)] for at in range(layout.count))
+    function: Callable[..., Any] = plan.assemble()
+    return function
 
-    def call(*inputs: Any) -> list[Any]:
-        *outputs, link = apply(*inputs)
-        state, gates = _Call(layout, link), []
-        # A gate's result is on the outputs' device, so that autograd runs it on their thread and stream.
-        if (empty := nothing.get(device := outputs[next(iter(layout.edges))].device)) is None:
-            empty = nothing[device] = torch.empty(0, device=device)
-        for at, positions in enumerate(layout.gates):
-            gates.append(_gate((state, at, empty), *[inputs[each] for each in positions]))
-        for at, (own, inner) in layout.edges.items():
-            outputs[at] = _output((state, at, outputs[at]), *[gates[x] for x in own], *[outputs[x] for x in inner])
-            state.nodes[at] = weakref.ref(outputs[at].grad_fn)
-        state.inner = [weakref.ref(outputs[at]) for at in layout.inner]
-        for at, first in layout.repeats.items():
-            outputs[at] = outputs[first]
-        return outputs
 
-    return call
+@functools.cache
+def _nothing_on(device: torch.device) -> torch.Tensor:
+    return torch.empty(0, device=device)

@@ -1,11 +1,12 @@
 """The states of a process in which nothing may be captured, and on which Dynamo does not guard."""
 
+import operator
 from typing import Any
 
 from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan
 from ferrule.op.plan_cache import PlanCache
-from ferrule.torch_api import replacements
+from ferrule.torch_api import capture, replacements
 from ferrule.torch_api.autograd import DUAL_LEVEL, FORWARD_AD, in_forward_mode
 from ferrule.torch_api.modules import global_hooks, has_global_hooks
 from ferrule.triton_api.guards import watch, watch_size
@@ -35,3 +36,12 @@ class _Refusal(PlanCache):
 
 
 refusal = _Refusal((), {}, b"", (), 0)
+
+
+def guard_graph() -> None:
+    """For `torch.compile`, whose calls do not ask first as those of `fuse` do."""
+    if reason := refusal():
+        capture.skip_frame(reason)
+    plan = LaunchPlan(1)
+    plan.result = plan.call(operator.not_, plan.call(refusal))
+    capture.guard_on(plan.assemble(), "ferrule has no reason to run eagerly")

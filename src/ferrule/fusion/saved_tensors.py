@@ -1,7 +1,7 @@
 """A traced backward relies on exactly the tensors that its forward saved. Hooks may give it others, and the program
 may write an argument or a result that eager would not have saved, as in `x += fused(x)`.
 
-Copies would cost what fusing gains. So a call site gets them only until a backward has found that it writes nothing.
+Copies would cost what fusing gains. So a call site gets them only until one of its calls has written nothing.
 """
 
 import os
@@ -78,16 +78,25 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Saved:
+    counter: torch.Tensor | None = None  # if the program may write it: an empty tensor that shares its version
+    on_release: Callable[["_Saved"], Any] = id
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self.value: Any = tensor.detach()
         self.version, self.memory = version_of(tensor), _memory_of(tensor)
         self.strides = tensor.stride() if tensor.layout == torch.strided else ()
-        self.counter: torch.Tensor | None = None  # if the program may write it: an empty tensor with its version
 
     def watch(self, copies: bool) -> None:
         self.counter = self.value.detach()
         self.counter.data = self.value.new_empty(0)
         self.value = _copy(self.value) if copies else self.value
+
+    @property
+    def is_written(self) -> bool:
+        return self.counter is not None and version_of(self.counter) != self.version
+
+    def __del__(self) -> None:
+        self.on_release(self)
 
 
 def protected(function: Callable[..., Any], fingerprint: int) -> Callable[..., Any]:
@@ -97,7 +106,7 @@ def protected(function: Callable[..., Any], fingerprint: int) -> Callable[..., A
     shapes, so it is given an empty tensor whose shape is the fingerprint.
     """
     marker = torch.empty(0, fingerprint, device="cpu")
-    writes: dict[Any, bool] = {}  # by call site, once a backward has run
+    writes: dict[Any, bool] = {}  # by call site, once a call's graph has been used or dropped
 
     def call(*inputs: Any) -> Any:
         hooks = current_saved_tensors_hooks()
@@ -107,19 +116,20 @@ def protected(function: Callable[..., Any], fingerprint: int) -> Callable[..., A
         is_checkpoint = bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
         kept_alive, packed = hooks[0](marker) if is_checkpoint else None, list[_Saved]()
 
+        def note(saved: _Saved) -> None:
+            if len(writes) > _MOST_SITES:
+                writes.clear()
+            writes[site] = saved.is_written or writes.get(site, False)
+
         def pack(tensor: torch.Tensor) -> Any:
             packed.append(_Saved(tensor))
             return packed[-1], kept_alive
 
         def unpack(held: tuple[_Saved, Any]) -> torch.Tensor:
-            saved = held[0]
-            is_written = saved.counter is not None and version_of(saved.counter) != saved.version
-            if len(writes) > _MOST_SITES:
-                writes.clear()
-            writes[site] = is_written or writes.get(site, False)
+            note(saved := held[0])
             tensor = hooks[1](saved.value) if hooks else saved.value
             # Under hooks, autograd checks no version.
-            may_differ = not hooks or (is_written and (is_checkpoint or _memory_of(tensor) == saved.memory))
+            may_differ = not hooks or (saved.is_written and (is_checkpoint or _memory_of(tensor) == saved.memory))
             if may_differ and version_of(tensor) > saved.version:
                 raise RuntimeError(_WRITTEN)
             return _with_strides(tensor, saved.strides)
@@ -130,7 +140,10 @@ def protected(function: Callable[..., Any], fingerprint: int) -> Callable[..., A
         for saved in packed:
             if saved.memory in writable:
                 saved.watch(copies)
-            saved.value = hooks[0](saved.value) if hooks else saved.value
+            if hooks:
+                saved.value = hooks[0](saved.value)
+            else:  # for a line whose backward never runs
+                saved.on_release = note
         packed.clear()
         return results
 

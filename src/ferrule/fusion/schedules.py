@@ -22,16 +22,22 @@ _BINDINGS: dict[Any, Any] = {
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
     aten.detach.default: torch.Tensor.detach,
+    aten.empty_permuted.default: torch.empty_permuted,
+    aten.empty_strided.default: torch.empty_strided,
     aten.expand.default: torch.Tensor.expand,
     aten.mm.default: torch.mm,
     aten.permute.default: torch.permute,
+    aten.reshape.default: torch.reshape,
+    aten.select.int: torch.select,
     aten.squeeze.dim: torch.squeeze,
     aten.squeeze.dims: torch.squeeze,
     aten.sym_size.int: torch.Tensor.size,
     aten.t.default: torch.t,
     aten.transpose.int: torch.transpose,
+    aten.unflatten.int: torch.unflatten,
     aten.unsqueeze.default: torch.unsqueeze,
     aten.view.default: torch.Tensor.view,
+    aten.view.dtype: torch.Tensor.view,
 }
 
 
@@ -88,6 +94,12 @@ def _may_be_view(node: Node) -> bool:
     return node.kind in ("free", "reduction")
 
 
+def _is_repeatable(node: Node) -> bool:
+    """Views and arithmetic on sizes, which rewriting a graph leaves many copies of."""
+    is_view = getattr(node.target, "is_view", False) or node.target is aten.broadcast_tensors.default
+    return node.kind == "free" and (is_view or getattr(node.target, "__module__", None) == "_operator")
+
+
 def schedule_of(graph: Graph, steps: Sequence[Node | Region]) -> Schedule:
     slots, instructions = {node: Slot(at) for at, node in enumerate(graph.inputs)}, list[Instruction]()
 
@@ -96,10 +108,14 @@ def schedule_of(graph: Graph, steps: Sequence[Node | Region]) -> Schedule:
         instructions.append(Instruction(target, arguments[0], arguments[1], is_region))
         return Slot(len(graph.inputs) + len(instructions) - 1)
 
+    returned, first = set(nodes_in(graph.outputs)), dict[str, Slot]()
     for step in steps:
         if isinstance(step, Region):
             results = add(region_kernels.spec_of(step), step.inputs, is_region=True)
             slots |= {node: add(operator.getitem, (results, at)) for at, node in enumerate(step.outputs)}
+        elif _is_repeatable(step) and step not in returned:
+            key = repr((step.target, replaced(Node, slots.__getitem__, (step.args, step.kwargs))))
+            slots[step] = first[key] = first.get(key) or add(step.target, step.args, step.kwargs)
         elif step.kind != "input":
             slots[step] = add(step.target, step.args, step.kwargs)
     # Autograd refuses writes to a view that a custom function made, and in eager this result may be no view.
@@ -142,6 +158,12 @@ def traced(schedule: Schedule, inputs: Sequence[Any]) -> tuple[torch.fx.GraphMod
     return torch.fx.GraphModule({}, graph), values(outputs)
 
 
+def _sliced(plan: LaunchPlan, x: Any, dim: int = 0, *bounds: Any) -> Any:
+    """`aten.slice` as indexing, which takes half the time."""
+    cut, whole = plan.call(slice, *(*bounds, None, None)[: max(len(bounds), 2)]), (slice(None),)
+    return plan.call(operator.getitem, x, (*whole * dim, cut) if dim >= 0 else (..., cut, *whole * (-1 - dim)))
+
+
 def plan_for(schedule: Schedule) -> Callable[[list[Any]], list[Any]]:
     """It takes a list of the inputs and empties it, so that each saved tensor is freed after its last use."""
     plan = LaunchPlan(1)
@@ -161,12 +183,14 @@ def plan_for(schedule: Schedule) -> Callable[[list[Any]], list[Any]]:
         return plan.call(list, items) if isinstance(value, list) else items
 
     for each in schedule.instructions:
-        if isinstance(function := each.function, FusedMatmul):
-            values.append(function.add_to(plan, *map(passed, each.args)))
-            continue
-        function = _BINDINGS.get(function) or without_python(function)
-        keywords = {name: passed(value) for name, value in each.kwargs.items()}
-        values.append(plan.call(function, *map(passed, each.args), **keywords))
+        function, arguments = each.function, list(map(passed, each.args))
+        if isinstance(function, FusedMatmul):
+            values.append(function.add_to(plan, *arguments))
+        elif function is aten.slice.Tensor and not each.kwargs:
+            values.append(_sliced(plan, *arguments))
+        else:
+            keywords = {name: passed(value) for name, value in each.kwargs.items()}
+            values.append(plan.call(_BINDINGS.get(function) or without_python(function), *arguments, **keywords))
     plan.result = plan.call(list, tuple(map(passed, schedule.outputs)))
     assembled: Callable[[list[Any]], list[Any]] = plan.assemble()
     return assembled

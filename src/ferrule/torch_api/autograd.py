@@ -6,7 +6,7 @@ launch/csrc/routes.c reads `Tensor._version` and the entry `_current_level` of `
 import functools
 import operator
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch.autograd import forward_ad
 
 FORWARD_AD = vars(forward_ad)
 DUAL_LEVEL = "_current_level"  # the key in FORWARD_AD, for a guard to watch
-# The context attributes that `save_for_backward` and `set_materialize_grads` set.
-TO_SAVE, MATERIALIZE_GRADS = "to_save", "materialize_grads"
+# The context attributes that `save_for_backward`, `set_materialize_grads` and `mark_non_differentiable` set.
+TO_SAVE, MATERIALIZE_GRADS, NON_DIFFERENTIABLE = "to_save", "materialize_grads", "non_differentiable"
 _ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 increment_versions = torch._C._increment_version
@@ -32,24 +32,24 @@ will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
-def may_be_requested(nodes: Collection[Any]) -> bool:
-    """Whether the running backward may have a result of one of these nodes among its `inputs`.
+def may_be_requested(node: Any) -> bool:
+    """Whether the running backward may have a result of this node among its `inputs`.
 
     The engine does not tell, so this reads the arguments of each thread's call to it.
     """
-    if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+    if node is None or torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
         return False
-    requests = []
+    is_known = False
     frame: Any
     for frame in sys._current_frames().values():
         while frame:
-            if frame.f_code is _ENGINE_CALL:
-                requests.append(frame.f_locals["args"][3:4])
+            if frame.f_code is _ENGINE_CALL and len(arguments := frame.f_locals["args"]) > 3:
+                is_known = True
+                for each in arguments[3]:
+                    if (each.grad_fn if isinstance(each, torch.Tensor) else each.node) is node:
+                        return True
             frame = frame.f_back
-    if not (requests and all(requests)):
-        return True
-    edges = (x.grad_fn if isinstance(x, torch.Tensor) else x.node for [inputs] in requests for x in inputs)
-    return any(each is not None and each in nodes for each in edges)
+    return not is_known
 
 
 def in_backward() -> bool:

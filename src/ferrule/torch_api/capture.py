@@ -6,12 +6,15 @@ import gc
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ferrule.torch_api.dynamo import current_callback, skipped_by_dynamo
 from ferrule.torch_api.modes import are_transforms_active, dispatch_mode_count, is_jit_tracing
+
+# What the bytecode of `read_sizes_directly` calls.
+tensor_size, tensor_stride = torch.Tensor.size, torch.Tensor.stride
 
 
 def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
@@ -145,31 +148,49 @@ def autocast_dtypes() -> tuple[torch.dtype, ...]:
 
 def guard_autocast_dtypes(module: torch.fx.GraphModule) -> None:
     """An `autocast` without a dtype takes the current one, on which Dynamo guards only while autocast is on."""
-    from torch._dynamo.guards import install_guard
-    from torch._dynamo.source import GlobalStateSource
-
-    def same_dtypes(builder: Any, guard: Any) -> None:
-        check = lambda _: autocast_dtypes() == dtypes  # noqa: E731
-        builder.guard_manager.root.add_lambda_guard(check, [f"autocast's dtypes == {dtypes}"], None)
-
     dtypes = autocast_dtypes()
     graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
     if any(node.target is torch.amp.autocast_mode._enter_autocast for graph in graphs for node in graph.nodes):
-        install_guard(GlobalStateSource().make_guard(same_dtypes))
+        guard_on(lambda _: autocast_dtypes() == dtypes, f"autocast's dtypes == {dtypes}")
 
 
-def skip_frame_if(reason: Callable[[], str | None]) -> None:
-    """Call it from a back end. The frame runs eagerly if there is a reason now, and is guarded against a later one."""
-    from torch._dynamo.exc import SkipFrame
+def guard_on(holds: Callable[[Any], bool], description: str) -> None:
+    """Call it from a back end. `holds` gets the frame's locals."""
     from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
 
-    def has_no_reason(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(lambda _: not reason(), ["ferrule may capture"], None)
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(holds, [description], None)
 
-    if found := reason():
-        raise SkipFrame(found)
-    install_guard(GlobalStateSource().make_guard(has_no_reason))
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """Call it from a back end, to have the frame run eagerly."""
+    from torch._dynamo.exc import SkipFrame
+
+    raise SkipFrame(reason)
+
+
+def read_sizes_directly(module: torch.fx.GraphModule) -> None:
+    """For plain tensors. Dynamo's bytecode would read each dynamic size through five Python functions."""
+    from torch._dynamo.bytecode_transformation import create_call_function
+    from torch._dynamo.source import TensorPropertySource
+
+    def reconstruct(source: Any, codegen: Any) -> None:
+        codegen.add_push_null(lambda: codegen.load_import_from(__name__, f"tensor_{source.prop.method_name()}"))
+        codegen(source.base)
+        codegen.extend_output([codegen.create_load_const(source.idx), *create_call_function(2, False)])
+
+    arguments: list[Any] = [node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder")]
+    tensors = {each.source for each in arguments if each and each.is_tensor}
+    for argument in filter(None, arguments):
+        if (
+            type(source := argument.source) is TensorPropertySource
+            and source.idx is not None
+            and source.base in tensors
+        ):
+            argument.reconstruct = functools.partial(reconstruct, source)
 
 
 def fake_inputs(module: torch.fx.GraphModule) -> list[Any]:
