@@ -72,6 +72,15 @@ def an_output_has_a_gradient_for_another(function, device):
     return [torch.autograd.grad(loss, each, retain_graph=True) for each in requests]
 
 
+def outputs_that_share_nothing_have_a_pass_each(function, device):
+    result, _, other, _ = function(*(inputs := leaves(device)))
+    other.sum().backward()
+    result.sum().backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        result.sum().backward()
+    return [each.grad for each in inputs]
+
+
 def a_checkpoint_is_read_in_parts(function, device):
     return a_gradient_is_retained(lambda *inputs: checkpoint(function, *inputs, use_reentrant=False), device)
 
@@ -95,6 +104,7 @@ USES = [
     hooks_see_and_change_the_whole_gradient,
     a_gradient_is_retained,
     an_output_has_a_gradient_for_another,
+    outputs_that_share_nothing_have_a_pass_each,
     a_checkpoint_is_read_in_parts,
     arguments_and_results_are_written_later,
 ]
@@ -123,6 +133,15 @@ def test_unwatched_outputs_share_one_backward_and_hold_no_cycle(captures):
         gc.enable()
     assert len(captures) <= 2
     assert_close(x.grad, (x + y).cos() * x + y)
+
+
+def test_a_graph_with_a_write_and_several_outputs_runs_eagerly():
+    def counting(count, x, y):
+        count += 1
+        return x.sin(), y.cos()
+
+    [step] = ferrule.fuse(counting).explain(torch.zeros(()), *leaves("cpu")[:2]).forward
+    assert step.kind == "torch" and "other edges than in eager" in step.reason
 
 
 def test_only_a_line_that_writes_keeps_getting_copies():

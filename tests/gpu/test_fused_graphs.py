@@ -1,14 +1,20 @@
-"""How fused graphs run on a GPU: compiles in the pool, the disk cache, and absent tangents."""
+"""How fused graphs run on a GPU: compiles in the pool, the disk cache, autograd's edges and matmuls."""
+
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import ferrule
+from benchmarks import fusion_patterns
+from tests.fusion import test_like_eager
 from tests.fusion.test_running import in_pieces
+from tests.launch.helpers import library_calls, python_calls
 
 pytestmark = pytest.mark.gpu
 
+ENTRY = {"fused.py", "capture.py", "trace.py", "graph_autograd.py"}  # the files that a call passes before its plan
 PROGRAM = """
     import logging
     import torch
@@ -44,3 +50,19 @@ def test_an_unused_output_gives_no_gradient(used):
     inputs = [torch.rand(300, 64, device="cuda").div(10).requires_grad_() for _ in range(2)]
     found = [torch.autograd.grad(each(*inputs)[used].sum(), inputs) for each in (ferrule.fuse(in_pieces), in_pieces)]
     assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("use", test_like_eager.USES)
+def test_autograd_has_eagers_edges(use):
+    function = test_like_eager.chained
+    assert_close(use(ferrule.fuse(function), "cuda"), use(function, "cuda"), rtol=1e-4, atol=1e-4)
+
+
+def test_a_decided_matmul_runs_with_no_python():
+    fused = ferrule.fuse(fusion_patterns.gated_linear)
+    for rows in (3, 40):
+        inputs = fusion_patterns.inputs_of([(2, rows, 64), (2, rows, 64), (48, 64), (2, rows, 48)], "cuda")
+        for _ in range(3):
+            with python_calls() as calls:
+                fused(*inputs)
+        assert {Path(each.co_filename).name for each in library_calls(calls)} <= ENTRY, calls

@@ -126,10 +126,12 @@ def _needs_link(forward: Schedule, convention: aot.Convention, inputs: Sequence[
     return not tracked <= saved and saved.isdisjoint(forward.outputs[at] for at in convention.tangents)
 
 
-def _direct(runner: _Runner, compiled: Compiled, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _direct(runner: _Runner, compiled: Compiled, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     assert compiled.convention
     if not compiled.backwards:
         return graph_autograd.inference_function(runner.forward)
+    if compiled.convention.reaches and capture.compiles_autograd():
+        return _eager(module, "compiled autograd cannot trace the nodes of its several outputs")
     needs_link = _needs_link(compiled.forward, compiled.convention, inputs)
     function = graph_autograd.training_function(runner, compiled.convention, len(inputs), needs_link)
     return saved_tensors.protected(function, compiled.fingerprint)
@@ -184,7 +186,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     runner, entry = _Runner(module), graph_cache.entry_for(module, inputs)
     if entry and (compiled := entry.load()):
         runner.take(compiled, entry)
-        return _direct(runner, compiled, inputs)
+        return _direct(runner, compiled, module, inputs)
 
     precompiling.start_workers(inputs)
     run = lambda values: runner.forward(values), functools.partial(runner.backward)
@@ -212,4 +214,6 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     else:
         entry = None
     runner.take(compiled, entry, trace)
-    return _direct(runner, compiled, inputs) if convention else _wrapped(trace, module, len(inputs), compiled)
+    if convention:
+        return _direct(runner, compiled, module, inputs)
+    return _wrapped(trace, module, len(inputs), compiled)

@@ -1,5 +1,6 @@
 """A captured graph as one node of autograd, in place of AOTAutograd's wrappers."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -125,7 +126,13 @@ class _Backwards(dict[tuple[Any, ...], Callable[..., Any]]):
         found = _differentiable_once(found) if creates_graph else found
         if plan and len(self) < MOST_BACKWARDS:
             self[key] = found
-        return found
+        return found if plan else functools.partial(self._first_run, key, found)
+
+    @hidden_from_dynamo
+    def _first_run(self, key: tuple[Any, ...], run: Callable[..., Any], *arguments: Any) -> Any:
+        gradients = run(*arguments)
+        self.__missing__(key)  # now, so that the second call plans nothing
+        return gradients
 
 
 def _forward_plan(run: Boxed, convention: Convention, inputs: int, has_link: bool) -> Callable[..., Any]:

@@ -39,6 +39,7 @@ class _Layout:
         self.gates = list(gates.values())
         # By output, the gates and the outputs that its node has edges to.
         self.edges = {at: ([x for x, users in enumerate(gates) if at in users], reaches[at].outputs) for at in order}
+        self.apart = {at: set(reaches[at].apart) for at in order}
         self.inner = {at for each in reaches.values() for at in each.outputs}
 
 
@@ -63,28 +64,36 @@ class _Call(dict[int, _Pass]):
     link: torch.Tensor  # whose node has the saved tensors, and is never run by autograd
     nodes: dict[int, Any]
     inner: dict[int, Any]  # the outputs that others were computed from
+    used = frozenset[int]()  # the outputs whose part of the graph eager would have freed
     has_hooks = False
 
     def __missing__(self, task: int) -> _Pass:
         autograd.after_backward(functools.partial(self.pop, task))
         return self.setdefault(task, _Pass(self))
 
+    def _keep_saved_tensors(self, current: _Pass, context: Any) -> None:
+        """For the rest of this pass if it needs them again, and beyond it for an output that has had no part in any."""
+        nodes = {at: node for at, each in current.awaited.items() if (node := each()) is not None}
+        if not autograd.retains_graph():
+            self.used = self.used | (self.nodes.keys() - current.awaited.keys())
+        will_run = {at for at, node in nodes.items() if autograd.will_run(node)}
+        is_needed_later = any(self.used | will_run <= self.layout.apart[at] for at in nodes)
+        if current.is_watched or will_run or is_needed_later:
+            current.ready = ready(context)
+            if not is_needed_later:
+                context.maybe_clear_saved_tensors()
+
     def run(self, current: _Pass, tangents: dict[int, Any]) -> Sequence[Any]:
         """Keeps the inputs' gradients, and returns those of the outputs at which it stops."""
         context: Any = self.link.grad_fn
-        if current.ready is None and (current.is_watched or (current.awaited and _any_will_run(current.awaited))):
-            current.ready = ready(context)
-            context.maybe_clear_saved_tensors()
+        if current.ready is None and (current.is_watched or current.awaited):
+            self._keep_saved_tensors(current, context)
         layout, gradients = self.layout, current.gradients
         found: Sequence[Any] = layout.backward(current.ready or context, *map(tangents.get, range(layout.count + 1)))
         for at, gradient in enumerate(found[: layout.inputs]):
             if gradient is not None:
                 gradients[at] = gradients[at] + gradient if at in gradients else gradient
         return found[layout.inputs :]
-
-
-def _any_will_run(nodes: dict[int, Any]) -> bool:
-    return any((node := each()) is not None and autograd.will_run(node) for each in nodes.values())
 
 
 def ready(context: Any) -> Any:

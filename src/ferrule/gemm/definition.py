@@ -1,6 +1,7 @@
 """`ferrule.matmul`, as a definition for the operator layer."""
 
 import functools
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,8 +61,23 @@ def _problem(call: MatmulCall, spread: Any = None) -> GemmProblem:
     )
 
 
+def _fingerprint_plan() -> Any:
+    """Plans ignore an epilogue's constants and code. Each call passes them on, and the kernel's key covers them.
+
+    So a string has no key, and a jit function has its identity. As a plan, this runs with no Python.
+    """
+    plan = LaunchPlan(1)
+    [value] = plan.operands
+    other = plan.call({str: ((),)}.get, plan.call(type, value))
+    plan.result = plan.call(
+        operator.getitem, (other, ((plan.call(id, value),),)), plan.call(isinstance, value, JITFunction)
+    )
+    return plan.assemble()
+
+
 class Matmul(Definition[MatmulCall]):
     name = "matmul"
+    fingerprint = staticmethod(_fingerprint_plan())
 
     def __init__(self) -> None:
         self.handle = registry.register(self.name, self)
@@ -69,13 +85,6 @@ class Matmul(Definition[MatmulCall]):
         super().__init__(NAMES, {}, kinds, (None,) * len(NAMES), len(NAMES) - 1)
         self.key_alignment()  # TMA descriptors need aligned addresses
         self.backward = gradients.backward_by(self._product)
-
-    @staticmethod
-    def fingerprint(value: Any) -> tuple[Any, ...] | None:
-        """Plans ignore an epilogue's constants and code. Each call passes them on, and the kernel's key covers them."""
-        if type(value) is str:
-            return ((),)
-        return ((id(value),),) if isinstance(value, JITFunction) else None
 
     def held(self, call: MatmulCall) -> tuple[Any, ...]:
         return call.values[:2]

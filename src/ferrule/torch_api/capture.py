@@ -193,6 +193,12 @@ def read_sizes_directly(module: torch.fx.GraphModule) -> None:
             argument.reconstruct = functools.partial(reconstruct, source)
 
 
+def compiles_autograd() -> bool:
+    from torch._dynamo import compiled_autograd, config
+
+    return bool(config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
+
+
 def fake_inputs(module: torch.fx.GraphModule) -> list[Any]:
     return [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ class Reach(NamedTuple):
 
     inputs: list[int]
     outputs: list[int]  # those that it was computed from
+    apart: list[int]  # those with which it shares no node, so that each may have a backward pass of its own
     first: int  # the first output that is the same tensor
 
 
@@ -23,14 +24,14 @@ def _edge(tensor: torch.Tensor) -> Any:
     return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else id(tensor)
 
 
-def _edges_from(tensor: torch.Tensor) -> set[Any]:
+def _edges_from(tensor: torch.Tensor, ends: Collection[Any]) -> set[Any]:
     found, pending = set[Any](), list[Any]([tensor.grad_fn] if tensor.grad_fn else [])
     while pending:
         for node, number in pending.pop().next_functions:
             edge = id(node.variable) if isinstance(node, torch._C._functions.AccumulateGrad) else (node, number)  # type: ignore[attr-defined]
             if node is not None and edge not in found:
                 found.add(edge)
-                pending.append(node)
+                pending += [node] * (edge not in ends)
     return found
 
 
@@ -54,10 +55,19 @@ def reading(module: GraphModule) -> Iterator[dict[int, Reach]]:
             for values in (inputs, outputs)
         )
         firsts = {edge: at for at, edge in reversed(edges.items())}
+        ends = set(sources.values())
+        reached = {at: _edges_from(outputs[at], ends) for at in edges}
+        nodes = {
+            at: {each[0] for each in (edge, *reached[at]) if type(each) is tuple and each not in ends}
+            for at, edge in edges.items()
+        }
         for at, edge in edges.items():
-            reached = _edges_from(outputs[at])
-            inner = sorted(first for each, first in firsts.items() if each in reached)
-            found[at] = Reach([x for x, each in sources.items() if each in reached], inner, firsts[edge])
+            found[at] = Reach(
+                [position for position, each in sources.items() if each in reached[at]],
+                sorted(first for each, first in firsts.items() if each in reached[at]),
+                [other for other in edges if nodes[at].isdisjoint(nodes[other])],
+                firsts[edge],
+            )
         for at in {at for each in found.values() for at in each.outputs if outputs[at].grad_fn}:
             outputs[at].register_hook(functools.partial(_mark, at))
 
