@@ -1,6 +1,7 @@
 """Where a captured graph could differ from eager: autograd's edges, writes after a call, and replaced functions."""
 
 import gc
+import os
 import warnings
 import weakref
 from unittest import mock
@@ -188,6 +189,39 @@ def test_a_replaced_function_is_applied_once(owner, name, is_captured):
     assert calls[0].explain(x).forward[0].kind == "generated"
     with mock.patch.object(owner, name, lambda x: original(x) * 2):
         assert_close(calls[1](x), function(x))
+
+
+def scaled(x, factor=2):
+    return x * factor * float(os.environ.get("FUSED_FACTOR", "1"))
+
+
+class Shift:
+    def of(self, x):
+        return x + 1
+
+
+class Scaled(torch.nn.Tanh):
+    def forward(self, x):
+        return Shift().of(scaled(self.inner(x))) + super().forward(x)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_changed_method_hook_default_or_variable_takes_effect(is_compiled, monkeypatch):
+    torch.compiler.reset()
+    module, x = Scaled(), torch.ones(2)
+    module.inner = type("Inherits", (torch.nn.Sigmoid,), {})()
+    call = torch.compile(module, backend=compile_graph) if is_compiled else ferrule.fuse(module)
+    for change in [
+        lambda: None,
+        lambda: monkeypatch.setattr(torch.nn.Tanh, "forward", lambda self, x: x * 3),
+        lambda: monkeypatch.setattr(type(module.inner), "forward", lambda self, x: x * 5),
+        lambda: monkeypatch.setattr(Shift, "of", lambda self, x: x - 1),
+        lambda: monkeypatch.setenv("FUSED_FACTOR", "7"),
+        lambda: module.inner.register_forward_hook(lambda module, inputs, output: -output),
+        lambda: is_compiled or monkeypatch.setattr(scaled, "__defaults__", (4,)),
+    ]:
+        change()
+        assert_close([call(x), call(x)], [module(x)] * 2)
 
 
 def test_forward_mode_runs_eagerly():

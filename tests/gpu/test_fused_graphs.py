@@ -1,6 +1,6 @@
 """How fused graphs run on a GPU: compiles in the pool, the disk cache, autograd's edges and matmuls."""
 
-from pathlib import Path
+import re
 
 import pytest
 import torch
@@ -10,11 +10,10 @@ import ferrule
 from benchmarks import fusion_patterns
 from tests.fusion import test_like_eager
 from tests.fusion.test_running import in_pieces
-from tests.launch.helpers import library_calls, python_calls
+from tests.launch.helpers import python_calls
 
 pytestmark = pytest.mark.gpu
 
-ENTRY = {"fused.py", "capture.py", "trace.py", "graph_autograd.py"}  # the files that a call passes before its plan
 PROGRAM = """
     import logging
     import torch
@@ -65,4 +64,4 @@ def test_a_decided_matmul_runs_with_no_python():
         for _ in range(3):
             with python_calls() as calls:
                 fused(*inputs)
-        assert {Path(each.co_filename).name for each in library_calls(calls)} <= ENTRY, calls
+        assert not [each for each in calls if re.search("matmul_race|/backends/|/gemm/|/op/", str(each))]

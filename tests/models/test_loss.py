@@ -123,7 +123,6 @@ def test_the_logits_leave_as_a_plain_tensor(read):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda model: torch.optim.AdamW(model.parameters(), fused=True).step(),
         lambda model: model.get_output_embeddings().weight.data[3, 5].add_(1e-6),
         lambda model: model.get_output_embeddings().bias.data.neg_(),
         lambda model: model.double(),
@@ -138,6 +137,17 @@ def test_logits_that_can_no_longer_be_computed_are_an_error(change):
     assert torch.equal(read.logits, eager(**BATCH).logits)
     with pytest.raises(ferrule.FerruleError, match="have changed since"):
         unread.logits.sum()
+
+
+def test_logits_are_right_after_an_optimizers_step(monkeypatch):
+    model, eager = pair("bert")
+    optimizer, held = torch.optim.AdamW(model.parameters(), fused=True), model(**BATCH)
+    held.loss.backward()
+    optimizer.step()
+    assert torch.equal(held.logits, eager(**BATCH).logits)
+    monkeypatch.setattr("ferrule.models.logits.Projection.copy_weights", lambda *_: pytest.fail("nobody holds them"))
+    model(**BATCH).loss.backward()
+    optimizer.step()
 
 
 def test_a_gradient_that_would_be_missed_is_an_error():

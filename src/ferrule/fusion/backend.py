@@ -11,11 +11,11 @@ from torch.fx import GraphModule
 from ferrule.fusion import (
     decompositions,
     explanations,
+    extra_guards,
     graph_autograd,
     graph_cache,
     importer,
     precompiling,
-    refusals,
     regions,
     rewrites,
     saved_tensors,
@@ -177,7 +177,7 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     """What `torch.compile(backend="ferrule")` calls for each graph that Dynamo captures."""
-    refusals.guard_graph()
+    extra_guards.install()
     capture.guard_signs_of_zeros()
     capture.guard_autocast_dtypes(module)
     if aot.are_plain(module, inputs):

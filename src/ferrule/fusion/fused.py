@@ -11,8 +11,8 @@ from ferrule.errors import ArgumentError
 from ferrule.fusion import explanations, precompiling
 from ferrule.fusion.backend import compile_graph
 from ferrule.fusion.explanations import FusionExplanation, Step
+from ferrule.fusion.extra_guards import refusal
 from ferrule.fusion.matmul_race import watching
-from ferrule.fusion.refusals import refusal
 from ferrule.symbolic.trace import active
 from ferrule.torch_api.capture import captured
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from transformers import Cache
 
+from ferrule.fusion.extra_guards import refusal
 from ferrule.fusion.fused import fuse
-from ferrule.fusion.refusals import refusal
 from ferrule.models import kv_cache, overrides, recorders
 from ferrule.models.calls import Call, thread
 from ferrule.op.modes import is_plain_call

@@ -5,6 +5,7 @@ cap are noted, and `cross_entropy` becomes `linear_cross_entropy`. Any other use
 have, so a loss that is not recognized is only slower.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ferrule.errors import OperandError, UnsupportedError
 from ferrule.ops.linear_losses import linear_cross_entropy
@@ -42,11 +44,25 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
+@functools.cache
+def _unread() -> "weakref.WeakSet[Projection]":
+    """The projections whose logits someone still holds. Before an optimizer's step they get copies of the weights."""
+
+    def copy_weights(*_: Any) -> None:
+        copies: dict[Tensor, Tensor] = {}
+        for projection in () if torch.compiler.is_compiling() else list(found):
+            projection.copy_weights(copies)
+
+    found = weakref.WeakSet[Projection]()
+    register_optimizer_step_pre_hook(copy_weights)
+    return found
+
+
 class Projection:
     """One call of the head, with all that is needed to make it later."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, on_read: Callable[[], None]) -> None:
-        self.operands = (hidden, weight) if bias is None else (hidden, weight, bias)
+        self.operands: tuple[Tensor, ...] = (hidden, weight) if bias is None else (hidden, weight, bias)
         self.device, self.autocast, self.has_grad = (
             hidden.device,
             _autocast_dtype(hidden.device),
@@ -56,6 +72,15 @@ class Projection:
         self.has_loss = self.is_read = False
         self.nodes: list[weakref.ref[_Node]] = []
         self._checksums, self._on_read = [_checksum(each) for each in self.operands], on_read
+        _unread().add(self)
+
+    def copy_weights(self, copies: dict[Tensor, Tensor]) -> None:
+        """Frozen weights need no copy. `copies` is shared with other projections."""
+        _unread().discard(self)
+        hidden, *weights = self.operands
+        with torch.inference_mode(False), torch.enable_grad():
+            copies |= {each: each.clone() for each in weights if each.requires_grad and each not in copies}
+        self.operands = (hidden, *(copies.get(each, each) for each in weights))
 
     def logits(self) -> Tensor:
         hidden, weight = self.operands[:2]
@@ -69,7 +94,7 @@ class Projection:
             if operand.device != self.device or not torch.equal(before, _checksum(operand)):
                 raise OperandError(
                     "ferrule.accelerate: these logits were not computed in the forward, and the head's weights or its "
-                    "input have changed since. Read them before the optimizer's step, as with `output.logits.detach()`."
+                    "input have changed since. Read them before that change, as with `output.logits.detach()`."
                 )
 
     def linear(self, *operands: Tensor) -> Tensor:
@@ -84,6 +109,7 @@ class Projection:
                 if node := reference():
                     node.compute()
         self.is_read = True
+        _unread().discard(self)
         self._on_read()
 
 

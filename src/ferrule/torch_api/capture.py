@@ -85,8 +85,8 @@ def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any
 def captured(
     function: Callable[..., Any], backend: Callable[..., Any], most_graphs: int, on_capture: Callable[[], None]
 ) -> Any:
-    """As `torch.compile` with dynamic sizes. But Dynamo notices a changed hook, keeps floats as constants, and does not
-    take equal sizes for the same."""
+    """As `torch.compile` with dynamic sizes. But Dynamo notices a function's changed defaults, keeps floats as
+    constants, and does not take equal sizes for the same."""
     from torch._dynamo import config, exc, optimize
     from torch._dynamo.types import ConvertFrameReturn
     from torch.fx.experimental import _config as shapes
@@ -100,7 +100,8 @@ def captured(
         """Dynamo calls this only to capture. Around every call, the settings would double its host time."""
         on_capture()
         with (
-            config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=most_graphs),
+            config.patch(specialize_float=True, recompile_limit=most_graphs),
+            config.patch(skip_guards_on_constant_func_defaults=False, assume_dunder_attributes_remain_unchanged=False),
             config.patch(assume_static_by_default=False, record_runtime_overhead=False),
             config.patch(fake_tensor_cache_enabled=False),  # with symbolic sizes it costs more than it saves
             _without_collections(),
@@ -126,9 +127,18 @@ def _has_float_zero(value: Any) -> bool:
     return isinstance(value, float | complex) and not (value.real and (isinstance(value, float) or value.imag))
 
 
+def _beside_guards(kinds: Sequence[str], add: Callable[[Any, Any], None]) -> None:
+    """When Dynamo builds a guard of one of these kinds, `add` gets the builder and a guard on the same source."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    makers = [getattr(GuardBuilder, each) for each in kinds]
+    for guard in list(torch._guards.TracingContext.get().guards_context.dynamo_guards):
+        if guard.inner_create_fn() in makers:
+            install_guard(guard.originating_source.make_guard(add))
+
+
 def guard_signs_of_zeros() -> None:
     """Call it from a back end. Dynamo compares constants with `==`, which takes -0.0 for 0.0."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
 
     def same_signs(builder: Any, guard: Any) -> None:
         if _has_float_zero(value := builder.get(guard)):
@@ -136,10 +146,22 @@ def guard_signs_of_zeros() -> None:
             check = lambda found: repr(found) == text  # noqa: E731
             builder.get_guard_manager(guard).add_lambda_guard(check, [f"repr({guard.name}) == {text!r}"], None)
 
-    by_equality = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
-    for guard in list(torch._guards.TracingContext.get().guards_context.dynamo_guards):
-        if guard.inner_create_fn() in by_equality:
-            install_guard(guard.originating_source.make_guard(same_signs))
+    _beside_guards(["CONSTANT_MATCH", "EQUALS_MATCH"], same_signs)
+
+
+def guard_module_hooks() -> None:
+    """By default Dynamo does not notice a module's first hook."""
+    _beside_guards(["EMPTY_NN_MODULE_HOOKS_DICT"], lambda builder, guard: builder.SEQUENCE_LENGTH(guard))
+
+
+def for_guarded_objects(visit: Callable[[Any], None]) -> None:
+    """Has Dynamo pass each object or class that the frame has read, once it builds the guards."""
+    _beside_guards(["TYPE_MATCH", "ID_MATCH", "CLASS_MATCH"], lambda builder, guard: visit(builder.get(guard)))
+
+
+def traced_code() -> list[types.CodeType]:
+    """Of the frame that is being captured, and of the functions that it has inlined."""
+    return list(torch._guards.TracingContext.get().traced_code)
 
 
 def autocast_dtypes() -> tuple[torch.dtype, ...]:
