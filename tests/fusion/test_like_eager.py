@@ -218,10 +218,25 @@ def test_a_changed_method_hook_default_or_variable_takes_effect(is_compiled, mon
         lambda: monkeypatch.setattr(Shift, "of", lambda self, x: x - 1),
         lambda: monkeypatch.setenv("FUSED_FACTOR", "7"),
         lambda: module.inner.register_forward_hook(lambda module, inputs, output: -output),
-        lambda: is_compiled or monkeypatch.setattr(scaled, "__defaults__", (4,)),
+        lambda: monkeypatch.setattr(scaled, "__defaults__", (4,)),
     ]:
         change()
         assert_close([call(x), call(x)], [module(x)] * 2)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_parameters_new_dtype_takes_effect(is_compiled):
+    torch.compiler.reset()
+    module, x = torch.nn.Linear(2, 2), torch.ones(2)
+
+    def function(x):
+        return module(x.to(module.weight.dtype))
+
+    call = torch.compile(function, backend=compile_graph) if is_compiled else ferrule.fuse(function)
+    for dtype in (torch.float32, torch.float64):
+        module.to(dtype)
+        assert_close([call(x), call(x)], [function(x)] * 2)
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
 
 
 def test_forward_mode_runs_eagerly():

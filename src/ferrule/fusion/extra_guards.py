@@ -64,9 +64,13 @@ class _Unchanged(PlanCache):
         self._names = {"forward", "__call__", *(name for code in codes for name in (code.co_name, *code.co_names))}
         self._guards = [guard for code in codes for guard in _environment_guards(code)]
         self._classes: set[type] = set()
+        self.functions: list[FunctionType] = []  # that the graph has inlined, and that have defaults
+        self.defaults: list[Any] = []
+        self._codes = set(codes)
 
     def add(self, value: Any) -> None:
         """A class that lacks a method counts too, since it may come to override it."""
+        self._add_function(value)
         classes = (value if isinstance(value, type) else type(value)).__mro__
         if classes[0] not in self._classes:
             self._classes.add(classes[0])
@@ -74,6 +78,13 @@ class _Unchanged(PlanCache):
             methods = {name for each in tables for name in self._names & each.keys() if _is_method(each[name])}
             self._guards += [watch(each, name) for each in tables for name in methods]
             self.forget()
+            for member in (each.get(name) for each in tables for name in methods):
+                self._add_function(getattr(member, "__func__", member))
+
+    def _add_function(self, value: Any) -> None:
+        if type(value) is FunctionType and value.__defaults__ and value.__code__ in self._codes:
+            self.functions.append(value)
+            self.defaults.append(value.__defaults__)
 
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return all_hold(self._guards) and _keep(self, key, True, self._guards)
@@ -90,7 +101,9 @@ def install() -> None:
     if reason := refusal():
         capture.skip_frame(reason)
     capture.for_guarded_objects((unchanged := _Unchanged(capture.traced_code())).add)
-    capture.guard_module_hooks()
+    capture.build_all_guards()
     plan = LaunchPlan(1)
-    plan.result = plan.call(operator.and_, plan.call(operator.not_, plan.call(refusal)), plan.call(unchanged))
-    capture.guard_on(plan.assemble(), "no method, function of PyTorch, global hook or environment variable has changed")
+    defaults = plan.call(map, operator.attrgetter("__defaults__"), unchanged.functions)
+    same_defaults = plan.call(all, plan.call(map, operator.is_, defaults, unchanged.defaults))
+    plan.result = plan.call(all, (plan.call(operator.not_, plan.call(refusal)), plan.call(unchanged), same_defaults))
+    capture.guard_on(plan.assemble(), "methods, defaults, global hooks and environment variables are as they were")

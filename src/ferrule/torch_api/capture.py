@@ -15,6 +15,7 @@ from ferrule.torch_api.modes import are_transforms_active, dispatch_mode_count, 
 
 # What the bytecode of `read_sizes_directly` calls.
 tensor_size, tensor_stride = torch.Tensor.size, torch.Tensor.stride
+_until_captured = contextlib.ExitStack()  # Dynamo makes one capture at a time
 
 
 def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
@@ -85,8 +86,8 @@ def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any
 def captured(
     function: Callable[..., Any], backend: Callable[..., Any], most_graphs: int, on_capture: Callable[[], None]
 ) -> Any:
-    """As `torch.compile` with dynamic sizes. But Dynamo notices a function's changed defaults, keeps floats as
-    constants, and does not take equal sizes for the same."""
+    """As `torch.compile` with dynamic sizes. But Dynamo keeps floats as constants, and does not take equal sizes for
+    the same."""
     from torch._dynamo import config, exc, optimize
     from torch._dynamo.types import ConvertFrameReturn
     from torch.fx.experimental import _config as shapes
@@ -101,7 +102,6 @@ def captured(
         on_capture()
         with (
             config.patch(specialize_float=True, recompile_limit=most_graphs),
-            config.patch(skip_guards_on_constant_func_defaults=False, assume_dunder_attributes_remain_unchanged=False),
             config.patch(assume_static_by_default=False, record_runtime_overhead=False),
             config.patch(fake_tensor_cache_enabled=False),  # with symbolic sizes it costs more than it saves
             _without_collections(),
@@ -149,14 +149,29 @@ def guard_signs_of_zeros() -> None:
     _beside_guards(["CONSTANT_MATCH", "EQUALS_MATCH"], same_signs)
 
 
-def guard_module_hooks() -> None:
-    """By default Dynamo does not notice a module's first hook."""
-    _beside_guards(["EMPTY_NN_MODULE_HOOKS_DICT"], lambda builder, guard: builder.SEQUENCE_LENGTH(guard))
+def build_all_guards() -> None:
+    """Call it from a back end. Dynamo's shortcuts miss a module's first hook, and a parameter's new dtype or shape."""
+    from torch._dynamo import callback_handler, config
+
+    if _end_of_capture not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(_end_of_capture)
+    shortcuts = (
+        "skip_nnmodule_hook_guards",
+        "skip_tensor_guards_with_matching_dict_tags",
+        "use_recursive_dict_tags_for_guards",
+    )
+    _until_captured.enter_context(config.patch(dict.fromkeys(shortcuts, False)))
+
+
+def _end_of_capture(_: Any) -> None:
+    _until_captured.close()
 
 
 def for_guarded_objects(visit: Callable[[Any], None]) -> None:
-    """Has Dynamo pass each object or class that the frame has read, once it builds the guards."""
-    _beside_guards(["TYPE_MATCH", "ID_MATCH", "CLASS_MATCH"], lambda builder, guard: visit(builder.get(guard)))
+    """Has Dynamo pass each object, class or function that the frame has read, once it builds the guards."""
+    _beside_guards(
+        ["TYPE_MATCH", "ID_MATCH", "CLASS_MATCH", "CLOSURE_MATCH"], lambda builder, guard: visit(builder.get(guard))
+    )
 
 
 def traced_code() -> list[types.CodeType]:
