@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ferrule.kernel.decorators import autotune, heuristics, jit
     from ferrule.kernel.patching import patch
     from ferrule.models.accelerating import accelerate
+    from ferrule.models.loading import from_pretrained
     from ferrule.op.buffers import StridedBuffer
     from ferrule.routing.switch import enable
     from ferrule.triton_api import Config
@@ -52,6 +53,7 @@ __all__ = [
     "dispatch",
     "enable",
     "export",
+    "from_pretrained",
     "fuse",
     "heuristics",
     "jit",
@@ -85,6 +87,7 @@ _HOMES = {
     "dispatch": "backends.dispatcher",
     "enable": "routing.switch",
     "export": "bundles.exporting",
+    "from_pretrained": "models.loading",
     "fuse": "fusion.fused",
     "heuristics": "kernel.decorators",
     "jit": "kernel.decorators",

@@ -1,1 +1,1 @@
-"""transformers models on fused kernels. Only `accelerating` can be imported without transformers."""
+"""transformers models on ferrule. Only `accelerating` and `loading` can be imported without transformers."""

@@ -9,15 +9,21 @@ from ferrule.errors import ArgumentError
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
+def require_transformers(owner: str) -> None:
+    try:
+        import transformers  # noqa: F401
+    except ImportError as error:
+        raise ImportError(f"{owner} needs transformers: pip install 'ferrule[models]'") from error
+
+
 def accelerate(model: _Model) -> _Model:
-    """Speeds up the forward and backward of a transformers model, or of a wrapper around one such as PEFT's.
+    """Speeds up the training and generation of a transformers model, or of a wrapper around one such as PEFT's.
 
     The model is changed in place and returned. `model.ferrule` has `undo()` and `summary()`.
     """
-    try:
-        from transformers import PreTrainedModel
-    except ImportError as error:
-        raise ImportError("ferrule.accelerate needs transformers: pip install 'ferrule[models]'") from error
+    require_transformers("ferrule.accelerate")
+    from transformers import PreTrainedModel
+
     from ferrule.models.acceleration import Acceleration
     from ferrule.models.overrides import outermost
 
