@@ -1,0 +1,17 @@
+"""The decoder's logits, against transformers'."""
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+from ferrule.decoder.passes import Decoder
+from tests.decoder import tiny
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_gives_transformers_logits(family):
+    model = tiny.build(family)
+    sequences = tiny.prompts(model, [66, 4, 23])
+    found = tiny.decoded_logits(Decoder(model), sequences, 3)
+    torch.testing.assert_close(found, tiny.expected_logits(model, sequences, 3), atol=3e-5, rtol=1e-4)
