@@ -89,12 +89,11 @@ def test_torch_compile_traces_the_plain_model(used):
     assert_close(torch.compile(model, backend="eager", fullgraph=True)(**BATCH).loss, eager(**BATCH).loss)
 
 
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_generate_runs_as_it_was(use_cache):
+def test_generate_on_transformers_path_fuses_nothing():
     (model, eager), before = zoo.pair("llama"), scenarios.captures()
-    tokens = [each.generate(BATCH["input_ids"], max_new_tokens=4, use_cache=use_cache) for each in (model, eager)]
+    tokens = [each.generate(BATCH["input_ids"], max_new_tokens=4, use_cache=False) for each in (model, eager)]
     assert torch.equal(*tokens) and scenarios.captures() == before
-    assert model.ferrule.summary() == {"forward": Counts(), "generate": Counts(0, {acceleration.NO_GENERATION: 1})}
+    assert model.ferrule.summary() == {"forward": Counts(), "generate": Counts(0, {"use_cache is off": 1})}
 
 
 @pytest.mark.parametrize("thing", ["gpt2", torch.nn.Linear(1, 1), transformers.LlamaForCausalLM])

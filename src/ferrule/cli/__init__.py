@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import ferrule
-from ferrule.cli import db, export, report, warm_and_tune
+from ferrule.cli import db, export, generate, report, warm_and_tune
 from ferrule.cli.console import refusing
 from ferrule.cli.output import quiet_endings
 from ferrule.errors import SettingError
@@ -101,6 +101,7 @@ def doctor() -> None:
 app.command(short_help="Compile a recorded workload's binaries.")(warm_and_tune.warm)
 app.command(short_help="Tune a recorded workload, on every GPU.")(warm_and_tune.tune)
 app.command(short_help="Write kernels as a C++ library.")(export.export)
+app.command(short_help="Stream a language model's answer, and time it.")(generate.generate)
 app.add_typer(db.app, name="db")
 app.command(short_help="Write the results as one HTML page.")(report.report)
 

@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from ferrule.locks import Lock
 from ferrule.models import overrides
 from ferrule.models.calls import Call, thread
+from ferrule.models.generate import Generator
 from ferrule.models.layers import WRAPPED, FusedLayer
 from ferrule.models.logits import Projection
 from ferrule.op.modes import is_plain_call
@@ -25,7 +26,6 @@ FOREIGN_HEAD = "loss: the head is wrapped, quantized or sharded, or a mode or tr
 HOOKED_HEAD = "loss: the head has a hook"
 NO_GAIN = "loss: on the CPU, with logits that are small, read or without gradients"
 UNKNOWN_LOSS = "loss: the model's code needs the logits"
-NO_GENERATION = "generation is not accelerated"
 
 # On the CPU, chunks pay only where the logits are far larger than the caches.
 _FEWEST_CPU_TOKENS, _FEWEST_CPU_LOGITS = 1024, 1 << 24
@@ -58,6 +58,7 @@ class Acceleration:
         self._layers = [FusedLayer(each) for each in free if not overrides.has_foreign_forward(each)]
         self._reasons = {WRAPPED} if len(self._layers) < len(free) else set() if layers else {NO_LAYERS}
         overrides.set_method(model, "forward", self._forward)
+        self._generator = Generator(model)
         if hasattr(type(model), "generate"):
             overrides.set_method(model, "generate", self._generate)
         self.show_on(model)
@@ -66,6 +67,7 @@ class Acceleration:
         """Puts the model back as it was. `model.ferrule` goes too."""
         if self.is_active:
             self.is_active = False
+            self._generator.workspaces.clear()
             for layer in self._layers:
                 layer.undo()
             for module in self._changed:
@@ -88,12 +90,14 @@ class Acceleration:
     def _generate(self, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if thread.is_generating or not self.is_active:
             return eager(*args, **kwargs)
-        self._count("generate", Counts(0, {NO_GENERATION: 1}))
         thread.is_generating = True
         try:
-            return eager(*args, **kwargs)
+            return self._generator.generate(eager, self._note_generation, args, kwargs)
         finally:
             thread.is_generating = False
+
+    def _note_generation(self, reason: str | None) -> None:
+        self._count("generate", Counts(1) if reason is None else Counts(0, {reason: 1}))
 
     def _forward(self, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if thread.is_generating or not self.is_active:

@@ -74,6 +74,13 @@ def has_ours(module: nn.Module, name: str) -> bool:
     return name in state.get(_KEY, ()) and state.get(name) == state[_KEY][name][0]
 
 
+def is_unwrapped(module: nn.Module, name: str) -> bool:
+    """Whether the instance's method is the class's, apart from an override of ours."""
+    state = vars(module)
+    method = state[_KEY][name][1] if has_ours(module, name) else state.get(name)
+    return method is None or bool(method == getattr(type(module), name).__get__(module))
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether another library has replaced this instance's `forward`."""
     forward = vars(module).get("forward")

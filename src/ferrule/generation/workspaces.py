@@ -1,0 +1,62 @@
+"""Keeps a model's graphs between calls, for as long as they would launch what its decoder would."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ferrule.decoder.passes import Decoder
+from ferrule.generation.loops import Workspace
+from ferrule.locks import Lock
+from ferrule.settings import current
+
+_MOST_IDLE = 8
+
+
+def _add_facts(part: Any, facts: list[Any]) -> list[Any]:
+    """All that a graph fixes: constants, and the addresses and layouts of tensors."""
+    for each in part:
+        if isinstance(each, Tensor):
+            facts += each.data_ptr(), each.dtype, each.shape, each.stride()
+        elif isinstance(each, tuple):
+            _add_facts(each, facts)
+        elif isinstance(each, nn.Module):  # a low-bit layer
+            facts += each.quantization_config, each.extra_repr()
+            _add_facts((*each.buffers(), each.bias), facts)
+        else:
+            facts.append(each)
+    return facts
+
+
+class Workspaces:
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._facts: list[Any] = []
+        self._idle: list[tuple[Any, Workspace]] = []
+
+    def clear(self) -> None:
+        with self._lock:
+            self._facts, self._idle = [], []
+
+    @contextlib.contextmanager
+    def lend(self, decoder: Decoder, rows: int) -> Iterator[Workspace]:
+        """Each thread gets a workspace of its own. One that met an error is not lent again."""
+        facts = _add_facts(decoder.architecture, [decoder.device, current(), torch.get_float32_matmul_precision()])
+        key = rows, torch.cuda.current_stream(decoder.device).cuda_stream if decoder.device.type == "cuda" else None
+        with self._lock:
+            if facts != self._facts:
+                self._facts, self._idle = facts, []
+            facts = self._facts
+            found = next((at for at, each in enumerate(self._idle) if each[0] == key), None)
+            workspace = None if found is None else self._idle.pop(found)[1]
+        workspace = workspace or Workspace(decoder, rows)
+        try:
+            yield workspace
+        finally:
+            workspace.cache.clear()
+            workspace.readback.drop()
+        with self._lock:
+            if facts is self._facts:
+                self._idle = [(key, workspace), *self._idle[: _MOST_IDLE - 1]]

@@ -1,0 +1,233 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import ferrule
+from ferrule.decoder.passes import Decoder
+from ferrule.generation import loops, token_kernels
+from ferrule.models.prompts import CACHE
+from ferrule.summary import Counts
+from tests.decoder import tiny
+from tests.generation import scenarios
+from tests.generation.scenarios import batch, counts_of, pair, same
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_gives_transformers_tokens(family):
+    same(*pair(family))
+
+
+def test_smollm2_gives_transformers_tokens():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = ferrule.from_pretrained(name, dtype=torch.float32, device_map="cpu")
+    except OSError as error:
+        pytest.skip(f"{name} cannot be fetched: {error}")
+    chats = [[{"role": "user", "content": each}] for each in ("What is the capital of France?", "Count to five.")]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    found = model.generate(**inputs, max_new_tokens=12)
+    assert counts_of(model) == Counts(1) and "Paris" in tokenizer.decode(found[0])
+    model.ferrule.undo()
+    assert torch.equal(found, model.generate(**inputs, max_new_tokens=12))
+
+
+def test_ends_and_penalties(either_loop):
+    scenarios.check_ends_and_penalties(*pair())
+
+
+def test_the_kernels_around_the_sampler_match_pytorch():
+    torch.manual_seed(0)
+    logits, drawn = torch.randn(3, 2200).bfloat16()[:, :2100], torch.tensor([5, 2099, 7])
+    state = torch.randint(2, (3, 2100), dtype=torch.uint8), torch.zeros(2100, dtype=torch.uint8), torch.tensor([9])
+    state += torch.tensor([1, 0, -4]), torch.tensor([2**40, 0, 3])
+    state[1][[7, 2099]], progress, results = 1, torch.tensor([[1, 2, 3], [1, 1, 0]]), []
+    for backend in ("auto", "interpreter"):
+        mine, (seen, is_end, *_) = copies = copy.deepcopy((progress, state))
+        with ferrule.settings(cpu_backend=backend):
+            scores = token_kernels.penalize(logits, seen, is_end, torch.tensor([1.3]), state[3])
+            token_kernels.advance(mine, drawn, *copies[1])
+        results.append((scores, copies))
+    assert_close(*results, rtol=0, atol=0)
+    assert mine.tolist() == [[5, 2099, 9], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_time": 1e6}])
+def test_a_streamer_gets_the_same_calls(either_loop, options):
+    scenarios.check_streamer(*pair(), **options)
+
+
+@pytest.mark.parametrize("with_ends", [False, True])
+def test_users_processors_and_criteria_see_the_same(either_loop, with_ends):
+    scenarios.check_users_code(*pair(), with_ends)
+
+
+def test_stop_strings_and_pipeline():
+    (model, eager), tokenizer = pair(), scenarios.tokenizer()
+    stops = [f"w{each}." for each in scenarios.ends_of(eager, batch(eager))]
+    tokenizer.add_tokens(["abcdef"])  # StopStringCriteria measures tokens behind this prefix
+    assert same(model, eager, stop_strings=stops, tokenizer=tokenizer)[0].shape[1] < 11 + 12
+    pipelines = [transformers.pipeline("text-generation", each, tokenizer=tokenizer) for each in (model, eager)]
+    texts = [each(["w3. w4.", "w9."], batch_size=2, do_sample=False, max_new_tokens=5) for each in pipelines]
+    assert texts[0] == texts[1] and counts_of(model) == Counts(2)
+
+
+@pytest.mark.parametrize(("family", "lengths"), [("qwen3", (5, 11, 1)), ("gemma3_text", (12, 3)), ("mistral", (2,))])
+def test_continuing_from_a_returned_cache(captures, family, lengths):
+    scenarios.check_continuing(*pair(family), lengths)
+
+
+def test_a_users_cache_with_only_the_new_tokens_and_padding_between():
+    results = []
+    for each in (models := pair()):
+        cache, first, second = transformers.DynamicCache(), batch(each, (4, 2)), batch(each, (1, 3))
+        each(**first, position_ids=(first["attention_mask"].cumsum(1) - 1).clamp(min=0), **{CACHE: cache})
+        mask = torch.cat([first["attention_mask"], second["attention_mask"]], 1)
+        results.append(each.generate(second["input_ids"], attention_mask=mask, **{CACHE: cache}))
+        results.append(each.generate(**first, **{CACHE: (empty := transformers.DynamicCache())}))
+        results.append(empty.layers[1].values[0])
+    assert_close(results[:3], results[3:], rtol=1e-4, atol=1e-4)
+    assert counts_of(models[0]) == Counts(2)
+
+
+@pytest.mark.parametrize("options", [{}, {"min_p": 0.3, "repetition_penalty": 1.5}, {"typical_p": 0.6}])
+def test_samples_follow_transformers_distribution(options):
+    scenarios.check_distribution(*pair(num_hidden_layers=1), **options)
+
+
+def test_a_seed_fixes_the_samples(either_loop):
+    model, eager = pair()
+    scenarios.check_seeds(model)
+    state = torch.get_rng_state()
+    same(model, eager)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_returned_scores_allow_the_sampled_tokens():
+    model, _ = pair()
+    output = model.generate(**batch(model), do_sample=True, top_k=3, return_dict_in_generate=True, output_scores=True)
+    assert model.compute_transition_scores(output.sequences, output.scores).isfinite().all()
+    assert (torch.stack(output.scores).isfinite().sum(2) == 3).all()
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_batch_invariance(do_sample):
+    scenarios.check_batch_invariance(model := pair()[0], do_sample=do_sample)
+    with ferrule.settings(batch_invariant=True):
+        assert len(model.generate(**batch(model, [4]), do_sample=True, num_return_sequences=3).unique(dim=0)) == 3
+
+
+def test_threads(captures):
+    scenarios.check_threads(*pair())
+
+
+def test_one_capture_serves_all_lengths_and_options(captures, monkeypatch):
+    monkeypatch.setattr(loops, "_GROWTH", 5)
+    model, eager = pair()
+    with torch.inference_mode():
+        same(model, eager, batch(eager, (3, 4)))
+    model.generate(**batch(eager, (9, 2)), do_sample=True, temperature=0.5, top_p=0.8, eos_token_id=[3, 4])
+    model.load_state_dict(eager.state_dict())
+    same(model, eager, batch(eager, (60, 4)), max_new_tokens=20)
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("change", scenarios.CHANGES, ids=lambda each: each.__name__)
+def test_a_change_takes_effect_on_the_next_call(captures, change):
+    scenarios.check_change(*pair(), change)
+
+
+def test_to_makes_new_graphs_and_frees_the_old_weights(captures):
+    model, eager = pair()
+    model.half().generate(**batch(model))
+    same(model.float(), eager.half().float())
+    assert len(captures) == 2
+    captures.clear()
+
+
+def test_nothing_keeps_replaced_weights_alive():
+    model, eager = pair()
+    same(model, eager)
+    old = weakref.ref(model.lm_head.weight)
+    model.lm_head.weight = torch.nn.Parameter(eager.lm_head.weight.clone())
+    gc.collect()
+    assert old() is None
+
+
+def test_a_lora_adapter_runs_on_transformers_until_it_is_merged():
+    peft = pytest.importorskip("peft")
+    models = pair()
+    same(*models)
+    wrapped = []
+    for each in models:
+        torch.manual_seed(0)
+        wrapped.append(peft.get_peft_model(each, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)))
+    same(*wrapped, reason="replaced")
+    same(*(each.merge_and_unload() for each in wrapped))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted"),
+        ({"cache_implementation": "static"}, "cache"),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
+        ({"position_ids": torch.tensor([[3, 5, 9, 20]])}, "position_ids"),
+        ({"attention_mask": torch.tensor([[1, 1, 1, 0]])}, "right"),
+        ({"inputs_embeds": torch.ones(1, 4, 48)}, "inputs_embeds"),
+        ({"eos_token_id": 5, "pad_token_id": -1}, "pad token"),
+        ({"custom_generate": transformers.GenerationMixin._sample}, "custom_generate"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_the_fast_path_lacks_runs_on_transformers(options, reason):
+    model, eager = pair()
+    same(model, eager, batch(eager, [4]) | options, reason, max_new_tokens=4)
+
+
+def test_more_fallbacks():
+    model, eager = pair("mistral")
+    same(model, eager, batch(eager, [4]) | {"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "between")
+    with torch.autocast("cpu"):
+        same(model, eager, reason="autocast")
+    model.generate(**batch(model), streamer=(streamer := scenarios.Recorder()), use_cache=False)
+    assert len(streamer.calls) == 1 + 12 + 1
+    eager = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24, vocab_size=101)).eval()
+    same(ferrule.accelerate(copy.deepcopy(eager)), eager, reason="GPT2LMHeadModel", max_new_tokens=2)
+
+
+def test_bad_arguments_get_transformers_errors():
+    model, _ = pair()
+    with pytest.raises(ValueError, match="max_tokens"):
+        model.generate(**batch(model), max_tokens=3)
+    with pytest.raises(IndexError):
+        model.generate(torch.tensor([[101]]))
+
+
+def test_running_out_of_memory_leaves_the_model_and_the_cache_usable(monkeypatch):
+    model, eager = pair()
+    first = same(model, eager, batch(eager, [4]), return_dict_in_generate=True)[0]
+
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(Decoder, "step", fail)
+        model.generate(first.sequences, **{CACHE: first[CACHE]})
+    assert torch.equal(model.generate(first.sequences, **{CACHE: first[CACHE]}), eager.generate(first.sequences))
+
+
+def test_copies_and_undo_give_the_plain_model():
+    model, eager = pair()
+    wanted = same(model, eager)[1]
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    model.ferrule.undo()
+    for each in (*copies, model):
+        assert vars(each).keys() == vars(eager).keys() and torch.equal(each.generate(**batch(each)), wanted)

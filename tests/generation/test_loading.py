@@ -1,0 +1,187 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import ferrule
+from ferrule import quant
+from ferrule.errors import ArgumentError, OperandError, UnsupportedError
+from ferrule.summary import Counts
+from tests.decoder import tiny
+from tests.generation.scenarios import batch, counts_of
+from tests.lowbit.checkpoints import MAKERS, assert_same_bits, fp4
+from tests.ops.selection import some
+
+FORMATS = [name for name in MAKERS if name != "mxfp4"]
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+IGNORED = "model.layers.1.self_attn.o_proj"
+
+
+def load(folder, **options):
+    """Also checks that transformers finds no tensor missing or left over."""
+    model, report = ferrule.from_pretrained(folder, device_map="cpu", output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model
+
+
+def write(folder, tensors, **config):
+    save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+
+
+def reference_of(folder, tensors):
+    """transformers' model with these plain tensors."""
+    write(plain := shutil.copytree(folder, folder.with_name("plain")), tensors, quantization_config=None)
+    return transformers.AutoModelForCausalLM.from_pretrained(plain, experts_implementation="eager")
+
+
+def lowbit_checkpoint(folder, format, family="qwen2"):
+    """Returns the checkpoint's tensors, and the plain ones that they stand for."""
+    tiny.build(family, **SIZES).save_pretrained(folder)
+    plain = load_file(folder / "model.safetensors")
+    tensors = dict(plain)
+    for key in [key for key in plain if key.endswith("_proj.weight") and not key.startswith(IGNORED)]:
+        N, K = tensors.pop(key).shape
+        parts, config, weight = MAKERS[format](N=N, K=K)
+        tensors |= {key.removesuffix("weight") + name: each for name, each in parts.items()}
+        plain[key] = weight.float()
+    write(folder, tensors, quantization_config=config)
+    return tensors, plain
+
+
+def check_generation(model):
+    inputs = batch(model, (3, 6))
+    found = model.generate(**inputs, max_new_tokens=4, eos_token_id=None)
+    counts = counts_of(model)
+    model.ferrule.undo()
+    assert torch.equal(found, model.generate(**inputs, max_new_tokens=4, eos_token_id=None))
+    return counts
+
+
+def check_saving(model, folder):
+    model.save_pretrained(folder)
+    again = load(folder)
+    assert_same_bits(again.state_dict(), model.state_dict())
+    again.load_state_dict(model.state_dict())
+    assert torch.equal(again(**batch(model)).logits, model(**batch(model)).logits)
+    return load_file(folder / "model.safetensors")
+
+
+def check_logits(model, reference, tolerance=1e-3):
+    found, wanted = (each(**batch(reference, [7])).logits for each in (model, reference))
+    assert (found - wanted).norm() < tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_loads_and_saves(tmp_path, format):
+    tensors, plain = lowbit_checkpoint(tmp_path / "first", format)
+    model = load(tmp_path / "first")
+    assert type(model.get_submodule(IGNORED)) is torch.nn.Linear and not model.training
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    for name, layer in model.named_modules():
+        if name.endswith("_proj") and name != IGNORED:
+            assert_close(layer.dequantize(), plain[f"{name}.weight"])
+    assert check_generation(model) == Counts(1)
+    assert_same_bits(check_saving(model, tmp_path / "second"), tensors)
+
+
+@pytest.mark.parametrize("format", some(["awq", "gptq_desc_act", "int4", "modelopt", "fp8_weight_only"], 2, "experts"))
+def test_experts_with_tensors_of_their_own(tmp_path, format):
+    tensors, plain = lowbit_checkpoint(tmp_path / "first", format, "qwen3_moe")
+    model = load(tmp_path / "first")
+    check_logits(model, reference_of(tmp_path / "first", plain))
+    check_generation(model)
+    assert_same_bits(check_saving(model, tmp_path / "second"), tensors)
+
+
+def mxfp4_checkpoint(folder):
+    tiny.build("gpt_oss", **SIZES).save_pretrained(folder)
+    plain = load_file(folder / "model.safetensors")
+    tensors = dict(plain)
+    for key in [key for key in plain if key.endswith("_proj")]:
+        E, K, N = tensors.pop(key).shape
+        (data, values), scales = fp4(E, N, K // 32, 32), torch.randint(120, 124, (E, N, K // 32), dtype=torch.uint8)
+        tensors |= {f"{key}_blocks": data, f"{key}_scales": scales}
+        plain[key] = (values * 2.0 ** (scales.double()[..., None] - 127)).flatten(-2).mT.float()
+    write(folder, tensors, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    return tensors, plain
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    tensors, plain = mxfp4_checkpoint(tmp_path / "first")
+    model = load(tmp_path / "first")
+    check_logits(model, reference_of(tmp_path / "first", plain))
+    check_generation(model)
+    assert_same_bits(check_saving(model, tmp_path / "second"), tensors)
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "tolerance"), [("llama", "fp8", 0.15), ("qwen3_moe", "int4", 0.4), ("gpt_oss", "nvfp4", 0.4)]
+)
+def test_quantize_rounds_as_it_loads(tmp_path, family, format, tolerance):
+    (plain := tiny.build(family, **SIZES)).save_pretrained(tmp_path / "first", max_shard_size="100KB")
+    model = load(tmp_path / "first", quantize=format)
+    layers = [each.model.layers[1].self_attn.k_proj for each in (model, plain)]
+    assert_same_bits(layers[0].state_dict(), quant.Linear.from_linear(layers[1], format).state_dict())
+    assert {name for name, each in model.named_parameters() if each.ndim > 1 and "bias" not in name} <= {
+        "model.embed_tokens.weight",
+        "lm_head.weight",
+        *(f"model.layers.{at}.mlp.{router}.weight" for at in (0, 1) for router in ("gate", "router")),
+    }
+    check_logits(model, plain, tolerance)
+    check_generation(model)
+    check_saving(model, tmp_path / "second")
+
+
+def test_options_are_transformers(tmp_path, monkeypatch):
+    lowbit_checkpoint(tmp_path / "inner", "awq")
+    monkeypatch.setattr(transformers.utils, "is_accelerate_available", lambda: False)
+    model = load(tmp_path, subfolder="inner", dtype=torch.bfloat16, attn_implementation="eager", rms_norm_eps=0.25)
+    assert (model.dtype, model.config._attn_implementation) == (torch.bfloat16, "eager")
+    assert model.model.norm.variance_epsilon == 0.25 and model(**batch(model)).logits.dtype == torch.bfloat16
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "inner")
+    assert type(load(tmp_path / "inner", config=config).model.layers[0].mlp.up_proj) is quant.Linear
+    assert config.quantization_config["quant_method"] == "awq"
+
+
+def test_configs_that_name_layers_or_lie_in_another_file(tmp_path):
+    tensors, _ = lowbit_checkpoint(tmp_path, "modelopt")
+    write(tmp_path, tensors, quantization_config=None)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert type(load(tmp_path).model.layers[0].mlp.up_proj) is quant.Linear
+
+    tensors, _ = lowbit_checkpoint(tmp_path, "fp8_channel")
+    config, weight_only = MAKERS["fp8_channel"]()[1], MAKERS["fp8_weight_only"]()[1]["config_groups"]["group_0"]
+    config["config_groups"]["group_1"] = weight_only | {"targets": ["re:.*down_proj"]}
+    write(tmp_path, tensors, quantization_config=config)
+    mlp = load(tmp_path).model.layers[0].mlp
+    assert [list(each.quantization_config["config_groups"]) for each in (mlp.up_proj, mlp.down_proj)] == [
+        ["group_0"],
+        ["group_1"],
+    ]
+
+    tensors, _ = lowbit_checkpoint(tmp_path, "gptq")
+    overrides = {"group_size": 8, "dynamic": {r"+:.*\.layers\.": {"group_size": 32}}}
+    write(tmp_path, tensors, quantization_config=MAKERS["gptq"]()[1] | overrides)
+    assert load(tmp_path).model.layers[0].mlp.up_proj.quantization_config["group_size"] == 32
+
+
+def test_bad_checkpoints_and_options_are_refused(tmp_path):
+    tensors, _ = lowbit_checkpoint(tmp_path, "awq")
+    with pytest.raises(ArgumentError, match="quantized already"):
+        load(tmp_path, quantize="int4")
+    with pytest.raises(ArgumentError, match="int4"):
+        load(tmp_path, quantize="int3")
+    with pytest.raises(OperandError, match=r"gate_proj is \[96, 64\] in the checkpoint, but \[80, 64\]"):
+        load(tmp_path, intermediate_size=80)
+    for lost, error in (("mlp.up_proj.scales", ArgumentError), ("self_attn.q_proj.bias", OperandError)):
+        write(tmp_path, {name: each for name, each in tensors.items() if not name.endswith(lost)})
+        with pytest.raises(error, match=f"layers.0.{lost.rpartition('.')[0]}"):
+            load(tmp_path)
+    write(tmp_path, tensors | {"model.embed_tokens.weight_scale": torch.ones(1)})
+    with pytest.raises(UnsupportedError, match="embed_tokens"):
+        load(tmp_path)
