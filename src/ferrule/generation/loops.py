@@ -33,6 +33,9 @@ class Workspace:
             self.chooser = TokenChooser(rows, decoder.vocab_size, decoder.device)
             self.readback = graphs.Readback(self.chooser.progress, _STEPS_AHEAD + 1)
         self.graphs = graphs.Graphs(decoder.device)
+        if graphs.has_graphs(decoder.device):  # the sampler compiles while the decoder's kernels do
+            decoder.precompile(self.cache)
+            self.chooser.choose(torch.zeros((rows, decoder.vocab_size), dtype=decoder.dtype, device=decoder.device))
 
 
 class Loop:
