@@ -17,6 +17,8 @@ from ferrule.triton_api.host_math import cdiv
 PAGE = 64
 # The most tokens that one pass of a prefill takes. A sliding layer keeps this many beside its window.
 CHUNK = 2048
+# More tiles than a product of 32 rows has if it is split, which is about the number of processors.
+_SPLIT_TILES = 1024
 
 
 @dataclass
@@ -49,8 +51,14 @@ class KVCache:
             # For each layer: the addresses of its keys, its values and its block table, and the table's width.
             self.directory = torch.zeros((len(self.windows), 4), dtype=torch.int64, device=self.device)
             # Kernels count their finished programs here, and leave zeros.
-            self.counters = torch.zeros(max(batch * architecture.kv_heads, 4096), dtype=torch.int32, device=self.device)
+            self.counters = self.lengths.new_zeros(batch * architecture.kv_heads + cdiv(batch, 32) * _SPLIT_TILES)
         self.clear()
+
+    def suits(self, architecture: Architecture) -> bool:
+        """Whether the cache has the layout that this model needs."""
+        layout = architecture.device, architecture.dtype, (PAGE, architecture.kv_heads, architecture.head_dim)
+        windows = [layer.attention.window for layer in architecture.layers]
+        return (*layout, windows) == (self.device, self.dtype, self.page_shape, self.windows)
 
     @torch.inference_mode(False)
     def clear(self) -> None:

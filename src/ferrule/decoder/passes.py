@@ -1,21 +1,25 @@
 """`Decoder`: the prefill and the decode step of a transformers model."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ferrule.attention.block_tables import paged
 from ferrule.attention.rope_append import rope_and_append
-from ferrule.decoder import families
+from ferrule.decoder import families, step_attention
 from ferrule.decoder.paged_cache import CHUNK, KVCache
-from ferrule.decoder.parts import Dense, Experts, Linear, Norm, outputs_of
+from ferrule.decoder.parts import Attention, Norm, outputs_of
+from ferrule.decoder.residual_stream import ResidualStream
+from ferrule.decoder.token_kernels import embed, widened
 from ferrule.errors import DimensionError, OperandError
-from ferrule.experts.gates import TORCH_GATES
-from ferrule.experts.layer import moe
-from ferrule.experts.router import moe_route
+from ferrule.quant.reference import serves
+
+# `attention.paged` chooses its kernel by the number of queries. With this many spare rows it always chooses one.
+_SPARE_ROWS = 128
 
 
 class _Piece(NamedTuple):
@@ -40,14 +44,47 @@ def _chunks(counts: Sequence[int]) -> Iterator[list[_Piece]]:
     yield pieces
 
 
-def _norm(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    return F.rms_norm(x.float(), x.shape[-1:], norm.weight.float() + norm.shift, norm.eps).to(x.dtype)
+class _Paging(NamedTuple):
+    """Where a chunk's tokens go in the layers of one window, and the pages of its requests."""
+
+    slots: Tensor
+    table: Tensor
 
 
-def _linear(x: Tensor, linear: Linear) -> Tensor:
-    return F.linear(x, *linear) if isinstance(linear, Dense) else linear(x)
+class _Chunk(NamedTuple):
+    """What attention needs to know of a chunk. `queries` is a buffer for all layers."""
+
+    order: Tensor  # 0, 1, 2, ...
+    indptr: Tensor
+    lengths: Tensor
+    pagings: dict[int | None, _Paging]
+    queries: Tensor
+
+
+def _factors(norm: Norm | None) -> Tensor | None:
+    return norm and (norm.weight.float() + norm.shift if norm.shift else norm.weight)
+
+
+def _attend_chunk(
+    chunk: _Chunk, cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor
+) -> Tensor:
+    (keys, values, _), (slots, table), count = cache.layer(layer), chunk.pagings[part.window], len(cos_sin)
+    q, k, v = (each.unflatten(1, (each.shape[1] // keys.shape[3], keys.shape[3])) for each in qkv)
+    rope_and_append(
+        *(q, k, v, chunk.order, cos_sin, keys, values, slots),
+        q_weight=_factors(part.q_norm),
+        k_weight=_factors(part.k_norm),
+        eps=part.q_norm.eps if part.q_norm else 1.0,
+        out=chunk.queries[:count],
+    )
+    out: Tensor = paged(
+        *(chunk.queries, keys, values, table, chunk.lengths, chunk.indptr),
+        sm_scale=part.scale,
+        window_left=-1 if part.window is None else part.window - 1,
+        sinks=part.sinks,
+        disable_split_kv=True,
+    )
+    return out[:count].flatten(1)
 
 
 class Decoder:
@@ -82,22 +119,22 @@ class Decoder:
                 f"prefill needs at least one token for each of {cache.batch} requests, in one vector. "
                 f"It got the counts {list(counts)} and the shape {list(tokens.shape)}."
             )
-        tokens = tokens.to(self.device, torch.int64).contiguous()
+        self._check_cache(cache)
+        tokens, size = tokens.to(self.device, torch.int64), len(self.architecture.embedding)
         *held, least, most = torch.cat([cache.lengths, torch.stack(tokens.aminmax())]).tolist()
-        if least < 0 or most >= (size := len(self.architecture.embedding)):
-            size = len(self.architecture.embedding)
+        if least < 0 or most >= size:
             raise DimensionError(f"The token ids go from {least} to {most}, but the vocabulary has {size}.")
         lengths = [old + new for old, new in zip(held, counts, strict=True)]
         cache.reserve(lengths)
         last, done = [], 0
         for pieces in _chunks(counts):
-            spans = [(b, held[b] + start, held[b] + end) for b, start, end in pieces]
+            spans = [_Piece(b, held[b] + start, held[b] + end) for b, start, end in pieces]
             size = sum(end - start for _, start, end in pieces)
-            hidden = self._run(tokens[done : done + size], spans, cache)
-            last.append(hidden[[at for at, piece in enumerate(pieces) if piece.end == counts[piece.request]]])
+            # A copy is aligned, as the binary expects.
+            rows = self._extend(tokens[done : done + size].clone(), spans, cache)
+            last += [row for row, (b, _, end) in zip(rows, pieces, strict=True) if end == counts[b]]
             done += size
-        cache.lengths.copy_(torch.tensor(lengths))
-        return self._logits(torch.cat(last))
+        return self._logits(ResidualStream(torch.stack(last), cache.counters))
 
     @torch.no_grad()
     def step(self, tokens: Tensor, cache: KVCache) -> Tensor:
@@ -107,46 +144,56 @@ class Decoder:
         graph holds for this cache at any length, also after `reserve`, `clear` and `load`. The caller reserves the
         room: a request without any gets NaN logits on a GPU, and an error on the CPU.
         """
-        spans = [(b, length, length + 1) for b, length in enumerate(cache.lengths.tolist())]
+        self._check_cache(cache)
+        if (tokens.shape, tokens.dtype, tokens.device) != ((cache.batch,), torch.int64, self.device):
+            raise OperandError(
+                f"step needs int64 [{cache.batch}] on {self.device}, not {tokens.dtype} {list(tokens.shape)} on "
+                f"{tokens.device}."
+            )
+        if not serves(tokens):
+            return self._logits(self._step(tokens.contiguous(), cache))
+        spans = [_Piece(b, length, length + 1) for b, length in enumerate(cache.lengths.tolist())]
         if any(end > cache.capacities[b] for b, _, end in spans):
             raise OperandError("The KV cache is full. Call its `reserve` first.")
-        cache.lengths.add_(1)
-        return self._logits(self._run(tokens, spans, cache))
+        return self._logits(ResidualStream(self._extend(tokens, spans, cache), cache.counters))
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        model = self.architecture
-        logits = _linear(_norm(hidden, model.norm), model.head)
-        return logits if model.soft_cap is None else torch.tanh(logits / model.soft_cap) * model.soft_cap
+    def _check_cache(self, cache: KVCache) -> None:
+        if not cache.suits(self.architecture):
+            raise OperandError("The KV cache was made for other layers, or for another dtype or device.")
 
-    def _run(self, tokens: Tensor, spans: list[tuple[int, int, int]], cache: KVCache) -> Tensor:
+    def _step(self, tokens: Tensor, cache: KVCache) -> ResidualStream:
+        hidden, cos_sin = embed(self.architecture, tokens, cache.lengths, advance=True)
+        stream = ResidualStream(hidden, cache.counters)
+        stream.run(self.architecture.layers, cos_sin, functools.partial(step_attention.attend, cache))
+        return stream
+
+    def _extend(self, tokens: Tensor, spans: list[_Piece], cache: KVCache) -> Tensor:
+        """Runs one chunk, whose pieces count from their requests' starts. Gives each piece's last hidden state."""
         model, device = self.architecture, self.device
-        rows, starts, ends = torch.tensor(spans, device=device).T.contiguous()
-        positions = torch.cat([torch.arange(start, end, device=device) for _, start, end in spans])
-        requests, indptr = rows.repeat_interleave(ends - starts), F.pad((ends - starts).cumsum(0), (1, 0))
-        hidden = model.embedding[tokens]
-        if model.embedding_scale is not None:
-            hidden = hidden * model.embedding_scale.to(self.dtype)
-        angles = [(positions[:, None] * rope.frequencies.float(), rope.magnitude) for rope in model.ropes]
-        cos_sin = [torch.cat([each.cos(), each.sin()], 1) * magnitude for each, magnitude in angles]
-        order = torch.arange(len(tokens), device=device)
-        for index, layer in enumerate(model.layers):
-            part, x = layer.attention, _norm(hidden, layer.attention_norm)
-            q, k, v = (_linear(x, each).view(len(x), -1, model.head_dim) for each in part.qkv)
-            keys, values, table = cache.layer(index)
-            slots = cache.slots(index, requests, positions)
-            q = rope_and_append(
-                _norm(q, part.q_norm), _norm(k, part.k_norm), v, order, cos_sin[part.rope], keys, values, slots
-            )
-            window = -1 if part.window is None else part.window - 1
-            x = paged(
-                q, keys, values, table[rows], ends, indptr, sm_scale=part.scale, window_left=window, sinks=part.sinks
-            )
-            hidden = hidden + _norm(_linear(x.flatten(1), part.out), layer.attention_out_norm)
-            mlp, x = layer.mlp, _norm(hidden, layer.mlp_norm)
-            if isinstance(mlp, Experts):
-                chosen = moe_route(_linear(x, mlp.router), mlp.top_k, renormalize=mlp.renormalize)
-                x = moe(x, mlp.gate_up, mlp.down, *chosen, **dict(list(mlp._asdict().items())[5:]))
-            else:
-                x = _linear(TORCH_GATES[mlp.activation](*(_linear(x, each) for each in mlp.gate_up)), mlp.down)
-            hidden = hidden + _norm(x, layer.mlp_out_norm)
-        return hidden[indptr[1:] - 1]
+        owners, starts, ends = torch.tensor(spans, dtype=torch.int32, device="cpu").unbind(1)
+        indptr = torch.tensor([0, *itertools.accumulate((ends - starts).tolist())], dtype=torch.int32, device="cpu")
+        order = torch.arange(len(tokens), dtype=torch.int32, device="cpu")
+        requests, offsets = (each.repeat_interleave(ends - starts) for each in (owners, starts - indptr[:-1]))
+        owners, ends, indptr, order, requests, positions = (
+            each.contiguous().to(device, non_blocking=True)
+            for each in (owners, ends, indptr, order, requests, order + offsets)
+        )
+        firsts = {window: cache.windows.index(window) for window in set(cache.windows)}
+        pagings = {
+            window: _Paging(cache.slots(layer, requests, positions), cache.layer(layer)[2][owners])
+            for window, layer in firsts.items()
+        }
+        rows = len(tokens) + (0 if serves(tokens) else len(spans) + _SPARE_ROWS)
+        queries = torch.zeros((rows, model.q_heads, model.head_dim), dtype=self.dtype, device=device)
+        hidden, cos_sin = embed(model, tokens, positions, advance=False)
+        stream, chunk = ResidualStream(hidden, None), _Chunk(order, indptr, ends, pagings, queries)
+        stream.run(model.layers, cos_sin, functools.partial(_attend_chunk, chunk, cache))
+        cache.lengths[owners] = ends
+        return stream.rows(indptr[1:] - 1, model.norm)
+
+    def _logits(self, stream: ResidualStream) -> Tensor:
+        model = self.architecture
+        [logits] = stream.project(model.norm, [model.head])
+        if model.soft_cap is None:
+            return logits
+        return (torch.tanh(widened(logits) / model.soft_cap) * model.soft_cap).to(self.dtype)

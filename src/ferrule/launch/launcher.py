@@ -20,6 +20,7 @@ from ferrule.launch.tensors import stream_function
 from ferrule.settings import Reaction, current
 from ferrule.triton_api import CompiledKernel, GPUTarget, JITFunction, assembler, binary_loader, driver
 from ferrule.triton_api.binaries import Request, option_names, refusal_of
+from ferrule.triton_api.code import code_of
 from ferrule.triton_api.guards import watch_size
 
 # On the CPU a launch may carry the options of any GPU, and they have no effect.
@@ -164,6 +165,7 @@ class Launcher(Node):
         sizes, profiler = evaluate_grid(self.name, grid, arguments, CPU.grid_limits), activity.profiler_of(fn)
         _record(fn, args, kwargs, grid, CPU)
         with profiler.timing(fn, arguments, sizes, CPU, None) if profiler else contextlib.nullcontext():
+            code_of(fn)  # which puts jit functions in the place of the library's operators
             interpret(fn, arguments, sizes, kwargs)
 
     def obtain(self, request: Request, warmup: bool = False) -> CompiledKernel | None:

@@ -1,0 +1,162 @@
+"""Products of a few rows with plain weights, which are bound by reading the weights.
+
+`weights` is a tuple of [N, K] matrices, and SIZES has each one's N. Their results lie side by side. With an ACTIVATION
+they are the gate and the up projection, and there is one result. Sums are in fp32, and are rounded once.
+"""
+
+import triton
+import triton.language as tl
+
+from ferrule.decoder.overlapping import is_last_to_arrive, prefetch, release_next, wait_for_previous
+from ferrule.experts.gates import apply_gate
+from ferrule.kernel.decorators import jit
+
+
+@triton.jit
+def _find_tile(
+    tile: tl.tensor, weights: tl.tuple, biases: tl.tuple, SIZES: tl.constexpr, GATED: tl.constexpr, BN: tl.constexpr
+) -> tl.tuple:
+    """The tile's weight, its bias or 0, its rows of the weight, which of them exist, and its columns of the result."""
+    weight, size, start = weights[0], tl.full([], SIZES[0], tl.int32), 0
+    bias = weight if biases is None else biases[0]
+    if not GATED:
+        for at in tl.static_range(1, len(weights)):
+            if tile * BN >= size:
+                tile, start = tile - tl.cdiv(size, BN), start + size
+                weight, size = weights[at], tl.full([], SIZES[at], tl.int32)
+                bias = weight if biases is None else biases[at]
+    rows = tile * BN + tl.arange(0, BN)
+    added = 0.0 if biases is None else tl.load(bias + rows, rows < size, 0).to(tl.float32)
+    return weight, added, tl.minimum(rows, size - 1), rows < size, start + rows
+
+
+@triton.jit
+def _load_chunk(
+    starts: tl.tensor, CHUNK: tl.constexpr, K: tl.constexpr, LANES: tl.constexpr, POLICY: tl.constexpr
+) -> tl.tensor:
+    """One 16-byte vector for each lane, from each row: [rows, LANES, vector]."""
+    VECTOR: tl.constexpr = 8
+    at = (CHUNK * LANES + tl.arange(0, LANES)[None, :, None]) * VECTOR + tl.arange(0, VECTOR)[None, None, :]
+    if (CHUNK + 1) * LANES * VECTOR <= K:
+        return tl.load(starts + at, eviction_policy=POLICY)
+    else:
+        return tl.load(starts + at, at < K, 0.0, eviction_policy=POLICY)
+
+
+@triton.jit
+def _load_rows(
+    starts: tl.tensor, K: tl.constexpr, LANES: tl.constexpr, CHUNKS: tl.constexpr, POLICY: tl.constexpr
+) -> tl.tuple:
+    chunks = ()
+    for chunk in tl.static_range(CHUNKS):
+        chunks += (_load_chunk(starts, chunk, K, LANES, POLICY),)
+    return chunks
+
+
+@jit
+def project_row(
+    out: tl.tensor, x: tl.tensor, weights: tl.tuple, biases: tl.tuple, residual: tl.tensor, norm_weight: tl.tensor,
+    eps: tl.tensor, SHIFT: tl.constexpr, SIZES: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
+    BN: tl.constexpr, LANES: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """For one row. A program holds BN whole rows of a weight in registers before it waits.
+
+    The norm's weight multiplies x, and its inverse root multiplies the sums.
+    """
+    GATED: tl.constexpr = ACTIVATION is not None
+    release_next(PDL)
+    weight, bias, rows, exists, columns = _find_tile(tl.program_id(0), weights, biases, SIZES, GATED, BN)
+    starts = (rows.to(tl.int64) * K)[:, None, None]
+    held = _load_rows(weight + starts, K, LANES, CHUNKS, "evict_first")
+    if GATED:
+        held_up = _load_rows(weights[1] + starts, K, LANES, CHUNKS, "evict_first")
+        up_bias = 0.0 if biases is None else tl.load(biases[1] + rows).to(tl.float32)
+    if norm_weight is not None:
+        factors = _load_rows(norm_weight, K, LANES, CHUNKS, "")
+    wait_for_previous(PDL)
+
+    inputs = _load_rows(x, K, LANES, CHUNKS, "")
+    if residual is not None:
+        bias += tl.load(residual + columns, exists, 0).to(tl.float32)
+    sums, up_sums, squares = 0.0, 0.0, 0.0
+    for chunk in tl.static_range(CHUNKS):
+        values = inputs[chunk].to(tl.float32)
+        if norm_weight is not None:
+            squares += tl.sum(values * values, 2)
+            values *= factors[chunk].to(tl.float32) + SHIFT if SHIFT else factors[chunk].to(tl.float32)
+        sums += tl.sum(held[chunk].to(tl.float32) * values, 2)
+        if GATED:
+            up_sums += tl.sum(held_up[chunk].to(tl.float32) * values, 2)
+    scale = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(squares, 1) / K + eps)
+    result = tl.sum(sums, 1) * scale + bias
+    if GATED:
+        result = apply_gate(result, tl.sum(up_sums, 1) * scale + up_bias, ACTIVATION)
+    tl.store(out + columns, result, exists)
+
+
+@triton.jit
+def _sum_of_splits(parts: tl.tensor, SPLITS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    total = tl.load(parts, cache_modifier=".cg")
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(parts + split * STRIDE, cache_modifier=".cg")
+    return total
+
+
+@jit(do_not_specialize=["M"])
+def project_rows(
+    out: tl.tensor, x: tl.tensor, weights: tl.tuple, biases: tl.tuple, residual: tl.tensor, partials: tl.tensor,
+    counters: tl.tensor, M: tl.int32, N: tl.constexpr, SIZES: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """On tensor cores, as the transposed product. The grid is tiles of M, tiles of N, and splits of K.
+
+    Before it waits, a program brings its first AHEAD elements of each weight row into L2. The last of a tile's splits
+    to finish adds them up, in a fixed order.
+    """
+    GATED: tl.constexpr = ACTIVATION is not None
+    SPAN: tl.constexpr = (K + SPLITS * BK - 1) // (SPLITS * BK) * BK
+    release_next(PDL)
+    weight, bias, rows, exists, columns = _find_tile(tl.program_id(1), weights, biases, SIZES, GATED, BN)
+    first, along = tl.program_id(2) * SPAN, tl.arange(0, BK)
+    starts = rows.to(tl.int64)[:, None] * K + first
+    if AHEAD:
+        halves = starts + tl.arange(0, 2)[None, :] * (AHEAD // 2)
+        prefetch(weight + halves, AHEAD * x.dtype.element_ty.primitive_bitwidth // 16)
+        if GATED:
+            prefetch(weights[1] + halves, AHEAD * x.dtype.element_ty.primitive_bitwidth // 16)
+    wait_for_previous(PDL)
+
+    tokens = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
+    inputs, starts = x + tl.minimum(tokens, M - 1)[:, None] * K + first + along[None, :], starts + along[None, :]
+    sums, up_sums = tl.zeros([BN, BM], tl.float32), tl.zeros([BN, BM], tl.float32)
+    for step in range(0, SPAN, BK):
+        inside = tl.full([1, BK], True, tl.int1) if SPAN * SPLITS == K else (first + step + along < K)[None, :]
+        values = tl.load(inputs + step, inside, 0.0).T
+        tile = tl.load(weight + starts + step, inside, 0.0, eviction_policy="evict_first")
+        sums = tl.dot(tile, values, sums, input_precision="ieee")
+        if GATED:
+            tile = tl.load(weights[1] + starts + step, inside, 0.0, eviction_policy="evict_first")
+            up_sums = tl.dot(tile, values, up_sums, input_precision="ieee")
+
+    if SPLITS > 1:
+        STRIDE: tl.constexpr = BN * BM * (1 + GATED)
+        number = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        parts = partials + number.to(tl.int64) * SPLITS * STRIDE + tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)
+        tl.store(parts + tl.program_id(2) * STRIDE, sums)
+        if GATED:
+            tl.store(parts + tl.program_id(2) * STRIDE + BN * BM, up_sums)
+        if not is_last_to_arrive(counters + number, SPLITS):
+            return
+        sums = _sum_of_splits(parts, SPLITS, STRIDE)
+        if GATED:
+            up_sums = _sum_of_splits(parts + BN * BM, SPLITS, STRIDE)
+    if biases is not None:
+        sums += bias[:, None]
+        if GATED:
+            up_sums += tl.load(biases[1] + rows).to(tl.float32)[:, None]
+    if GATED:
+        sums = apply_gate(sums, up_sums, ACTIVATION)
+    at, wanted = tokens[None, :] * N + columns[:, None], (tokens < M)[None, :] & exists[:, None]
+    if residual is not None:
+        sums += tl.load(residual + at, wanted, 0).to(tl.float32)
+    tl.store(out + at, sums, wanted)
