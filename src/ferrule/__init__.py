@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ferrule.kernel.decorators import autotune, heuristics, jit
     from ferrule.kernel.patching import patch
     from ferrule.models.accelerating import accelerate
-    from ferrule.models.loading import from_pretrained
+    from ferrule.models.pretrained import from_pretrained
     from ferrule.op.buffers import StridedBuffer
     from ferrule.routing.switch import enable
     from ferrule.triton_api import Config
@@ -87,7 +87,7 @@ _HOMES = {
     "dispatch": "backends.dispatcher",
     "enable": "routing.switch",
     "export": "bundles.exporting",
-    "from_pretrained": "models.loading",
+    "from_pretrained": "models.pretrained",
     "fuse": "fusion.fused",
     "heuristics": "kernel.decorators",
     "jit": "kernel.decorators",

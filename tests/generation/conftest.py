@@ -19,7 +19,7 @@ def captures(monkeypatch):
     """The loops run as on a GPU. A stand-in graph repeats the step that it captured, and overwrites one result."""
     import torch
 
-    from ferrule.generation import graphs
+    from ferrule.generation import step_graphs
 
     made = []
 
@@ -37,8 +37,8 @@ def captures(monkeypatch):
             made.append(Graph(step))
         return made[-1], made[-1].result
 
-    monkeypatch.setattr(graphs, "has_graphs", lambda device: True)
-    monkeypatch.setattr(graphs, "_capture", capture)
+    monkeypatch.setattr(step_graphs, "has_graphs", lambda device: True)
+    monkeypatch.setattr(step_graphs, "_capture", capture)
     return made
 
 

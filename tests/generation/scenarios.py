@@ -50,7 +50,9 @@ def same(model, eager, inputs=None, reason=None, **options):
     if reason is None:
         assert after == before + Counts(1)
     else:
-        assert [reason in why for why, count in after.fallbacks.items() if count > before.fallbacks.get(why, 0)] == [True]
+        assert [reason in why for why, count in after.fallbacks.items() if count > before.fallbacks.get(why, 0)] == [
+            True
+        ]
     return found, wanted
 
 
@@ -139,9 +141,13 @@ def check_distribution(model, eager, **options):
     """Of the second token, which a decode step draws, after the likeliest first one."""
     inputs, options = batch(eager, [6]), {"do_sample": True, "temperature": 0.7, "top_k": 6, "top_p": 0.9, **options}
     torch.manual_seed(0)
-    drawn = torch.cat([model.generate(**inputs, **options, max_new_tokens=2, num_return_sequences=64) for _ in range(20)])
+    drawn = torch.cat(
+        [model.generate(**inputs, **options, max_new_tokens=2, num_return_sequences=64) for _ in range(20)]
+    )
     prefix = torch.cat([inputs["input_ids"][0], drawn[:, -2].cpu().mode().values[None].to(drawn.device)])
-    reference = eager.generate(prefix[None], **options, max_new_tokens=1, return_dict_in_generate=True, output_scores=True)
+    reference = eager.generate(
+        prefix[None], **options, max_new_tokens=1, return_dict_in_generate=True, output_scores=True
+    )
     wanted, tokens = reference.scores[0][0].softmax(0), drawn[drawn[:, -2] == prefix[-1], -1]
     found = tokens.bincount(minlength=len(wanted)) / len(tokens)
     assert ((found - wanted).abs() <= 4 * (wanted / len(tokens)).sqrt()).all() and not counts_of(model).fell_back
@@ -198,6 +204,10 @@ def _replace_layer(model):
     new.weight.data = old.weight.flip(0) * 3
 
 
+def _set_data(model):
+    model.lm_head.weight.data = model.lm_head.weight.flip(0)
+
+
 def _change_scaling(model):
     model.model.layers[0].self_attn.scaling = 3.0
 
@@ -225,6 +235,7 @@ CHANGES = {
     _assign_others: None,
     _step: None,
     _replace_layer: None,
+    _set_data: None,
     _change_scaling: None,
     _drop_layer: "layers",
     _hook: "hook",

@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from ferrule.cli import app
-from ferrule.models import sizes
+from ferrule.models import footprint
 from tests.generation import scenarios
 from tests.ops.selection import WHOLE
 
@@ -39,7 +39,9 @@ def test_it_streams_the_answer_to_the_chat_and_then_its_speed(saved):
     result = run(folder, "w3. w4.", "--max-new-tokens", 6, "--temperature", 0)
     wanted = model.generate(torch.tensor([[7, 3, 4, 8]]), max_new_tokens=6)[0, 4:]
     assert result.stdout == scenarios.tokenizer().decode(wanted, skip_special_tokens=True) + "\n"
-    assert re.search(r"6 tokens, the first after \d+ ms, then [\d.]+ tokens/s. The limit .* tokens/s.\n$", result.stderr)
+    assert re.search(
+        r"6 tokens, the first after \d+ ms, then [\d.]+ tokens/s. The limit .* tokens/s.\n$", result.stderr
+    )
     assert run(folder, "w3.", "--max-new-tokens", 1, "--temperature", 0.7, "--quantize", "int4").exit_code == 0
 
 
@@ -59,11 +61,11 @@ def test_each_failure_is_one_line(saved, monkeypatch):
 
 
 def test_the_limit_counts_the_weights_that_a_token_reads(monkeypatch):
-    monkeypatch.setattr(sizes, "_host_bandwidth", lambda tensors: 1e9)
+    monkeypatch.setattr(footprint, "_host_bandwidth", lambda tensors: 1e9)
     model, _ = scenarios.pair("qwen3_moe")
     unread = 101 * 48 + 2 * 3 * 32 * 48  # the embedding, and two experts of four
     floats = model.num_parameters() + sum(each.numel() for each in model.buffers()) - unread
-    assert sizes.token_rate_limit(model) == pytest.approx(1e9 / (4 * floats))
+    assert footprint.token_rate_limit(model) == pytest.approx(1e9 / (4 * floats))
 
 
 @pytest.mark.skipif(not WHOLE, reason="runs with OPS_TESTS=all")

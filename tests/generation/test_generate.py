@@ -1,6 +1,6 @@
 import copy
-import gc
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import ferrule
 from ferrule.decoder.passes import Decoder
-from ferrule.generation import loops, token_kernels
+from ferrule.generation import choice_kernels, loops
 from ferrule.models.prompts import CACHE
 from ferrule.summary import Counts
 from tests.decoder import tiny
@@ -51,8 +51,8 @@ def test_the_kernels_around_the_sampler_match_pytorch():
     for backend in ("auto", "interpreter"):
         mine, (seen, is_end, *_) = copies = copy.deepcopy((progress, state))
         with ferrule.settings(cpu_backend=backend):
-            scores = token_kernels.penalize(logits, seen, is_end, torch.tensor([1.3]), state[3])
-            token_kernels.advance(mine, drawn, *copies[1])
+            scores = choice_kernels.penalize(logits, seen, is_end, torch.tensor([1.3]), state[3])
+            choice_kernels.advance(mine, drawn, *copies[1])
         results.append((scores, copies))
     assert_close(*results, rtol=0, atol=0)
     assert mine.tolist() == [[5, 2099, 9], [1, 0, 0]]
@@ -143,21 +143,37 @@ def test_a_change_takes_effect_on_the_next_call(captures, change):
     scenarios.check_change(*pair(), change)
 
 
-def test_to_makes_new_graphs_and_frees_the_old_weights(captures):
+def test_to_makes_new_graphs(captures):
     model, eager = pair()
     model.half().generate(**batch(model))
     same(model.float(), eager.half().float())
+    same(model.to("cpu"), eager)
     assert len(captures) == 2
-    captures.clear()
 
 
-def test_nothing_keeps_replaced_weights_alive():
+def test_to_frees_the_old_tensors():
     model, eager = pair()
     same(model, eager)
-    old = weakref.ref(model.lm_head.weight)
-    model.lm_head.weight = torch.nn.Parameter(eager.lm_head.weight.clone())
-    gc.collect()
+    old = weakref.ref(model.model.rotary_emb.inv_freq)
+    model.half()
     assert old() is None
+
+
+def test_changes_outside_the_modules_take_effect(monkeypatch):
+    model, eager = pair("gemma3_text")
+    same(model, eager)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *args: None):
+        same(model, eager, reason="hook")
+    norm = type(model.model.norm)
+    for owner, name in ((norm, "forward"), (sys.modules[norm.__module__], "rotate_half")):
+        same(model, eager)
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, lambda *args: args[-1])
+            same(model, eager, reason=name)
+    before = same(model, eager)[0]
+    for each in (model, eager):
+        each.config.layer_types.reverse()
+    assert not torch.equal(model.generate(**batch(model)), before)
 
 
 def test_a_lora_adapter_runs_on_transformers_until_it_is_merged():

@@ -148,6 +148,26 @@ def test_options_are_transformers(tmp_path, monkeypatch):
     assert config.quantization_config["quant_method"] == "awq"
 
 
+def test_a_low_bit_head_unties_the_embedding(tmp_path):
+    tensors, _ = lowbit_checkpoint(tmp_path / "first", "gptq")
+    head, _, weight = MAKERS["gptq"](N=101, K=64)
+    write(tmp_path / "first", tensors | {f"lm_head.{name}": each for name, each in head.items()})
+    model = load(tmp_path / "first")
+    assert_close(model.lm_head.dequantize(), weight.float())
+    assert check_generation(model) == Counts(1)
+    check_saving(model, tmp_path / "second")
+
+
+def test_a_device_map_counts_the_low_bit_layers(tmp_path):
+    pytest.importorskip("accelerate")
+    lowbit_checkpoint(tmp_path, "awq")
+    options = {"device_map": "auto", "max_memory": {"cpu": 70_000}, "offload_folder": tmp_path / "offload"}
+    spread = ferrule.from_pretrained(tmp_path, **options)
+    assert set(spread.hf_device_map.values()) == {"cpu", "disk"}
+    check_logits(spread, load(tmp_path))
+    assert check_generation(spread).fell_back == 1
+
+
 def test_configs_that_name_layers_or_lie_in_another_file(tmp_path):
     tensors, _ = lowbit_checkpoint(tmp_path, "modelopt")
     write(tmp_path, tensors, quantization_config=None)

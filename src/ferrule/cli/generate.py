@@ -25,8 +25,8 @@ def _load(name: str, quantize: str | None, device: Any) -> tuple[Any, Any]:
     from safetensors import SafetensorError
     from transformers import AutoConfig, AutoTokenizer
 
-    from ferrule.models import sizes
-    from ferrule.models.loading import from_pretrained
+    from ferrule.models import footprint
+    from ferrule.models.pretrained import from_pretrained
 
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -38,7 +38,7 @@ def _load(name: str, quantize: str | None, device: Any) -> tuple[Any, Any]:
             "gated model `hf auth login`."
         ) from None
     try:
-        if (needed := sizes.least_bytes(config, quantize)) > (free := sizes.free_bytes(device)):
+        if (needed := footprint.least_bytes(config, quantize)) > (free := footprint.free_bytes(device)):
             raise _too_large(name, f"it needs {needed / _GIB:.1f} GiB, and {device} has {free / _GIB:.1f} GiB free")
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         return tokenizer, from_pretrained(name, quantize=quantize, device_map=device, trust_remote_code=False)
@@ -65,7 +65,7 @@ def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:
 
 
 def _answer(model: Any, tokenizer: Any, prompt: str, options: dict[str, Any]) -> None:
-    from ferrule.models import sizes
+    from ferrule.models import footprint
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
@@ -85,7 +85,7 @@ def _answer(model: Any, tokenizer: Any, prompt: str, options: dict[str, Any]) ->
     figures = f"{len(times)} token{'s' * (len(times) > 1)}, the first after {(times[0] - start) * 1e3:.0f} ms"
     if len(times) > 1:
         figures += f", then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
-    if limit := sizes.token_rate_limit(model):
+    if limit := footprint.token_rate_limit(model):
         figures += f". The limit from reading the weights is {limit:.1f} tokens/s"
     note(f"{figures}.")
     for reason in model.ferrule.summary()["generate"].fallbacks:

@@ -58,7 +58,9 @@ def row_tile(depth: int, itemsize: int, matrices: int) -> RowTile:
 def tile_for(rows: int, outputs: int, depth: int, itemsize: int, matrices: int, device: properties.Properties) -> Tile:
     """K is split until each processor has about two programs, which also share its shared memory."""
     is_prefill, width = rows > _MOST_ROWS, 64
-    step = min((128 if is_prefill or matrices > 1 or itemsize > 2 else 256) // itemsize, next_power_of_2(max(depth, 16)))
+    step = min(
+        (128 if is_prefill or matrices > 1 or itemsize > 2 else 256) // itemsize, next_power_of_2(max(depth, 16))
+    )
     wanted = 1 if is_prefill else 2 * (device.multiprocessors or _INTERPRETED_PROCESSORS) // cdiv(outputs, width)
     steps = cdiv(depth, step)
     splits = cdiv(steps, cdiv(steps, max(min(wanted, steps // 4, 8), 1)))  # so that none is empty

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ferrule.decoder.passes import Decoder
-from ferrule.generation import graphs
+from ferrule.generation import step_graphs
 from ferrule.generation.token_choice import TokenChooser
 
 # Steps that are queued behind the one that the host waits for. They are wasted once every row has ended.
@@ -31,9 +31,9 @@ class Workspace:
         with torch.inference_mode(False):
             self.cache = decoder.new_cache(rows)
             self.chooser = TokenChooser(rows, decoder.vocab_size, decoder.device)
-            self.readback = graphs.Readback(self.chooser.progress, _STEPS_AHEAD + 1)
-        self.graphs = graphs.Graphs(decoder.device)
-        if graphs.has_graphs(decoder.device):  # the sampler compiles while the decoder's kernels do
+            self.readback = step_graphs.Readback(self.chooser.progress, _STEPS_AHEAD + 1)
+        self.graphs = step_graphs.Graphs(decoder.device)
+        if step_graphs.has_graphs(decoder.device):  # the sampler compiles while the decoder's kernels do
             decoder.precompile(self.cache)
             self.chooser.choose(torch.zeros((rows, decoder.vocab_size), dtype=decoder.dtype, device=decoder.device))
 
@@ -76,7 +76,7 @@ class Loop:
     def on_device(self, logits: Tensor) -> Iterator[list[int]]:
         """A step is one graph, which also chooses the token and tests for the end."""
         chooser, readback = self._workspace.chooser, self._workspace.readback
-        ahead = _STEPS_AHEAD if graphs.has_graphs(self._decoder.device) else 0
+        ahead = _STEPS_AHEAD if step_graphs.has_graphs(self._decoder.device) else 0
         chooser.choose(logits)
         readback.post()
         for step in range(self._steps):
@@ -92,7 +92,7 @@ class Loop:
     def with_hooks(self, logits: Tensor, hooks: Hooks) -> Iterator[list[int]]:
         """A graph gives the logits. It starts before the host knows whether they are needed, but no hook does."""
         chooser, readback = self._workspace.chooser, self._workspace.readback
-        is_ahead = graphs.has_graphs(self._decoder.device)
+        is_ahead = step_graphs.has_graphs(self._decoder.device)
         for step in range(self._steps):
             if self._appended < step:
                 logits = self._step("logits", self._logits)

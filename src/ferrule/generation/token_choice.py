@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ferrule.generation import token_kernels
-from ferrule.generation.graphs import capture_lock
+from ferrule.generation import choice_kernels
+from ferrule.generation.step_graphs import capture_lock
 from ferrule.quant.reference import serves
 from ferrule.sampling.samplers import sample
 from ferrule.settings import current
@@ -104,6 +104,6 @@ class TokenChooser:
     def choose(self, logits: Tensor) -> None:
         """Writes `progress`. It never waits for the device."""
         if self._penalizes:
-            logits = token_kernels.penalize(logits, self._seen, self._is_end, self._penalty, self._banned_steps)
+            logits = choice_kernels.penalize(logits, self._seen, self._is_end, self._penalty, self._banned_steps)
         state = self._seen, self._is_end, self._pad, self._banned_steps, self._seeds
-        token_kernels.advance(self.progress, self._draw(logits), *state)
+        choice_kernels.advance(self.progress, self._draw(logits), *state)

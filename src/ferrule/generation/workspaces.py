@@ -1,6 +1,7 @@
 """Keeps a model's graphs between calls, for as long as they would launch what its decoder would."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,20 +35,25 @@ class Workspaces:
     def __init__(self) -> None:
         self._lock = Lock()
         self._facts: list[Any] = []
+        self._served = weakref.WeakSet[Decoder]()  # those with these facts
         self._idle: list[tuple[Any, Workspace]] = []
 
     def clear(self) -> None:
         with self._lock:
             self._facts, self._idle = [], []
+            self._served.clear()
 
     @contextlib.contextmanager
     def lend(self, decoder: Decoder, rows: int) -> Iterator[Workspace]:
         """Each thread gets a workspace of its own. One that met an error is not lent again."""
-        facts = _add_facts(decoder.architecture, [decoder.device, current(), torch.get_float32_matmul_precision()])
-        key = rows, torch.cuda.current_stream(decoder.device).cuda_stream if decoder.device.type == "cuda" else None
+        stream = torch.cuda.current_stream(decoder.device).cuda_stream if decoder.device.type == "cuda" else None
+        key = rows, stream, current(), torch.backends.cuda.matmul.fp32_precision
         with self._lock:
-            if facts != self._facts:
-                self._facts, self._idle = facts, []
+            if decoder not in self._served:
+                if (facts := _add_facts(decoder.architecture, [decoder.device])) != self._facts:
+                    self.clear()
+                    self._facts = facts
+                self._served.add(decoder)
             facts = self._facts
             found = next((at for at, each in enumerate(self._idle) if each[0] == key), None)
             workspace = None if found is None else self._idle.pop(found)[1]

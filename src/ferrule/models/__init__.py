@@ -1,1 +1,1 @@
-"""transformers models on ferrule. Only `accelerating` and `loading` can be imported without transformers."""
+"""transformers models on ferrule. Only `accelerating` and `pretrained` can be imported without transformers."""

@@ -67,7 +67,7 @@ class Acceleration:
         """Puts the model back as it was. `model.ferrule` goes too."""
         if self.is_active:
             self.is_active = False
-            self._generator.workspaces.clear()
+            self._generator.clear()
             for layer in self._layers:
                 layer.undo()
             for module in self._changed:

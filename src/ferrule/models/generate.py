@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
@@ -19,11 +19,12 @@ from ferrule.decoder.passes import Decoder
 from ferrule.generation.loops import Hooks, Loop
 from ferrule.generation.token_choice import Rules
 from ferrule.generation.workspaces import Workspaces
-from ferrule.models import overrides, recorders
-from ferrule.models.processors import TokenPlan, most_steps, plan_tokens
+from ferrule.models import overrides
+from ferrule.models.decoder_cache import DecoderCache
+from ferrule.models.processors import Sequences, TokenPlan, most_steps, plan_tokens
 from ferrule.models.prompts import CACHE, Prompt, read_prompt
 from ferrule.op.modes import is_plain_call
-from ferrule.torch_api.modules import forward_hooks, has_other_hooks
+from ferrule.torch_api.modules import APPLY
 
 # The methods that transformers' own loop would call.
 _LOOP_METHODS = "_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
@@ -41,53 +42,27 @@ class _OtherMode(Exception):
     """Leaves transformers' `generate` before it has had any effect."""
 
 
-def _is_plain(module: nn.Module) -> bool:
-    if has_other_hooks(module) or (forward_hooks(module) and not recorders.are_idle(module)):
-        return False
-    return overrides.is_unwrapped(module, "forward")
-
-
-class _Sequences:
-    """Calls the processors and the criteria with what transformers' loop would give them."""
-
-    def __init__(self, ids: Tensor, plan: TokenPlan, criteria: Any, config: Any, pad: int) -> None:
-        self._ids, self._processors, self._criteria = ids, plan.processors, criteria
-        self._pad = pad if any(hasattr(each, "eos_token_id") for each in criteria) else None
-        self._running = torch.ones(len(ids), dtype=torch.int64, device=ids.device)
-        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-
-    def process(self, logits: Tensor) -> Tensor:
-        raw = logits.to(self._ids.device, torch.float32, copy=True)
-        scores: Tensor = self._processors(self._ids, raw)
-        if self.scores is not None:
-            self.scores += (scores,)
-        if self.logits is not None:
-            self.logits += (raw,)
-        if scores.shape != logits.shape:
-            raise ValueError(f"A logits processor turned {list(logits.shape)} scores into {list(scores.shape)}.")
-        return scores.to(logits.device, torch.float32)
-
-    def extend(self, progress: Tensor) -> None:
-        tokens = progress[0].to(self._ids.device)
-        if self._pad is not None:
-            tokens = torch.where(self._running != 0, tokens, self._pad)
-        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
-        self._running = self._running & ~self._criteria(self._ids, self.scores)
-        progress.copy_(torch.stack([tokens, self._running]))
-
-
 class Generator:
     def __init__(self, model: Any) -> None:
-        self._model, self.workspaces = model, Workspaces()
+        self._model, self._decoders, self._workspaces = model, DecoderCache(model), Workspaces()
         if isinstance(model, GenerationMixin):
             overrides.set_method(model, "_validate_generation_mode", self._validate_mode)
+            overrides.set_method(model, APPLY, self._convert)
+
+    def clear(self) -> None:
+        self._decoders.clear()
+        self._workspaces.clear()
+
+    def _convert(self, eager: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The decoder would keep the old tensors in memory. `.to()` may also change nothing, so the graphs stay."""
+        self._decoders.clear()
+        return eager(*args, **kwargs)
 
     def generate(self, eager: Any, note: Callable[[str | None], None], args: Any, kwargs: dict[str, Any]) -> Any:
         """`note` is told why the call runs on transformers' own path, or None."""
         try:
             self._check_call(eager, args, kwargs)
-            decoder = Decoder(self._model, _is_plain)
+            decoder = self._decoders.get()
         except Refusal as refusal:
             reason = str(refusal)
         else:
@@ -151,7 +126,7 @@ class Generator:
             return model._sample(input_ids, logits_processor, stopping_criteria, config, streamer=streamer, **inputs)
         ferrule_request.note(None)
         plan = plan_tokens(logits_processor, stopping_criteria, config, prompt.ids, pad, decoder.vocab_size)
-        watched = None if plan.rules else _Sequences(input_ids, plan, stopping_criteria, config, pad)
+        watched = None if plan.rules else Sequences(input_ids, plan, stopping_criteria, config, pad)
         with torch.cuda.device(decoder.device) if decoder.device.type == "cuda" else contextlib.nullcontext():
             tokens = self._run(decoder, prompt, plan, watched, mode_kwargs.get("streamer"))
         sequences = torch.cat([prompt.ids, torch.tensor(tokens, device="cpu").T], 1).to(input_ids.device)
@@ -163,15 +138,17 @@ class Generator:
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{CACHE: prompt.cache})
 
     def _run(
-        self, decoder: Decoder, prompt: Prompt, plan: TokenPlan, watched: _Sequences | None, streamer: Any
+        self, decoder: Decoder, prompt: Prompt, plan: TokenPlan, watched: Sequences | None, streamer: Any
     ) -> list[list[int]]:
         new, tokens = prompt.unpadded(prompt.mask.shape[1] - prompt.past), []
-        with self.workspaces.lend(decoder, len(new)) as workspace:
+        with self._workspaces.lend(decoder, len(new)) as workspace:
             loop = Loop(decoder, workspace, prompt.mask.sum(1).tolist(), prompt.steps)
             workspace.chooser.start(plan.sampling, plan.rules or Rules(), prompt.unpadded(prompt.ids.shape[1]))
             prompt.load_cache(workspace.cache)
             logits = loop.prefill(torch.cat(new), list(map(len, new)))
-            steps = loop.with_hooks(logits, Hooks(watched.process, watched.extend)) if watched else loop.on_device(logits)
+            steps = (
+                loop.with_hooks(logits, Hooks(watched.process, watched.extend)) if watched else loop.on_device(logits)
+            )
             for row in steps:
                 tokens.append(row)
                 if streamer is not None:

@@ -1,4 +1,4 @@
-"""Reads transformers' logits processors and stopping criteria, to find those that can run on the device."""
+"""transformers' logits processors and stopping criteria: which can run on the device, and calling the others."""
 
 import sys
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 from transformers import EosTokenCriteria, LogitsProcessorList, MaxLengthCriteria
 
+from ferrule.errors import OperandError
 from ferrule.generation.token_choice import Rules, Sampling
 
 # In the order in which `sample` applies them.
@@ -87,3 +88,33 @@ def plan_tokens(processors: Any, criteria: Any, config: Any, ids: Tensor, pad: i
     is_watched = keeps_scores or (config.return_dict_in_generate and config.output_logits)
     rules = None if is_watched else _rules(processors, criteria, ids, pad, vocabulary)
     return TokenPlan(sampling, rules, LogitsProcessorList(processors))
+
+
+class Sequences:
+    """Calls the processors and the criteria with what transformers' loop would give them."""
+
+    def __init__(self, ids: Tensor, plan: TokenPlan, criteria: Any, config: Any, pad: int) -> None:
+        self._ids, self._processors, self._criteria = ids, plan.processors, criteria
+        self._pad = pad if any(hasattr(each, "eos_token_id") for each in criteria) else None
+        self._running = torch.ones(len(ids), dtype=torch.int64, device=ids.device)
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+
+    def process(self, logits: Tensor) -> Tensor:
+        raw = logits.to(self._ids.device, torch.float32, copy=True)
+        scores: Tensor = self._processors(self._ids, raw)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (raw,)
+        if scores.shape != logits.shape:
+            raise OperandError(f"A logits processor turned {list(logits.shape)} scores into {list(scores.shape)}.")
+        return scores.to(logits.device, torch.float32)
+
+    def extend(self, progress: Tensor) -> None:
+        tokens = progress[0].to(self._ids.device)
+        if self._pad is not None:
+            tokens = torch.where(self._running != 0, tokens, self._pad)
+        self._ids = torch.cat([self._ids, tokens[:, None]], 1)
+        self._running = self._running & ~self._criteria(self._ids, self.scores)
+        progress.copy_(torch.stack([tokens, self._running]))

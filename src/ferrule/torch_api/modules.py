@@ -6,6 +6,19 @@ from torch import nn
 from torch.nn.modules import module as _module
 
 REPLICATE = "_replicate_for_data_parallel"  # the method with which DataParallel copies a module
+APPLY = "_apply"  # the method through which `.to()`, `.cpu()` and the like change a module's tensors
+
+
+def member_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """The live tables of a module's children, parameters, buffers and hooks on calls."""
+    members = module._modules, module._parameters, module._buffers
+    return [
+        *members,
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    ]
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:

@@ -37,7 +37,7 @@ def _stored_config(name: str, config: Any, hub: dict[str, Any]) -> dict[str, Any
 
 
 def _lowbit_options(name: str, quantize: str | None, device: torch.device | None, options: dict[str, Any]) -> Any:
-    """The options under which transformers leaves the low-bit modules to ferrule, or the same ones if there are none."""
+    """The options under which transformers leaves the low-bit modules to ferrule, if there are any."""
     from transformers import AutoConfig, PreTrainedConfig
     from transformers.utils import find_adapter_config_file
 
@@ -55,7 +55,7 @@ def _lowbit_options(name: str, quantize: str | None, device: torch.device | None
     else:  # options that name a field of the config change it, as in transformers
         kept = {key: others.pop(key) for key in ("dtype", "torch_dtype", "quantization_config") if key in others}
         config, unused = AutoConfig.from_pretrained(config or name, return_unused_kwargs=True, **others)
-        kept |= {key: others[key] for key in (*_HUB_OPTIONS, "trust_remote_code") if key in others}
+        kept |= {key: others[key] for key in (*_HUB_OPTIONS, "code_revision", "trust_remote_code") if key in others}
         others = {key: each for key, each in others.items() if key in unused} | kept
     stored = _stored_config(name, config, hub)
     if stored and quantize:
@@ -85,6 +85,8 @@ def from_pretrained(name_or_path: str | os.PathLike[str], *, quantize: str | Non
         chosen(_OWNER, "quantize", quantize, QUANTIZERS)
     if not {"device_map", "distributed_config", "tp_plan"} & options.keys() and torch.cuda.is_available():
         options["device_map"] = torch.cuda.current_device()
+    if "kernel_config" not in options:  # where the package kernels is installed, transformers would replace forwards
+        options.setdefault("use_kernels", False)
     # transformers takes a device map only with the package accelerate, which a single device does not need.
     device = None if is_accelerate_available() else _only_device(options.get("device_map"))
     if device is not None:
