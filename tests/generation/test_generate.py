@@ -58,6 +58,16 @@ def test_the_kernels_around_the_sampler_match_pytorch():
     assert mine.tolist() == [[5, 2099, 9], [1, 0, 0]]
 
 
+def test_the_kernels_around_the_sampler_compile():
+    words, flags, floats = torch.int64, torch.uint8, torch.float32
+    launches = {
+        choice_kernels._penalize: (floats, torch.bfloat16, 151936, flags, flags, floats, words, 151936, 2048),
+        choice_kernels._advance: (words, words, flags, flags, words, words, words, 151936),
+    }
+    for kernel, arguments in launches.items():
+        assert ferrule.compile_async(kernel, *arguments, target="sm_90")[0].result().asm["cubin"]
+
+
 @pytest.mark.parametrize("options", [{}, {"max_time": 1e6}])
 def test_a_streamer_gets_the_same_calls(either_loop, options):
     scenarios.check_streamer(*pair(), **options)
@@ -215,6 +225,9 @@ def test_more_fallbacks():
         same(model, eager, reason="autocast")
     model.generate(**batch(model), streamer=(streamer := scenarios.Recorder()), use_cache=False)
     assert len(streamer.calls) == 1 + 12 + 1
+    model.train().gradient_checkpointing_enable()
+    model.generate(**batch(model, [3]), max_new_tokens=1)
+    assert "gradient checkpointing is on" in counts_of(model).fallbacks
     eager = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24, vocab_size=101)).eval()
     same(ferrule.accelerate(copy.deepcopy(eager)), eager, reason="GPT2LMHeadModel", max_new_tokens=2)
 

@@ -12,7 +12,7 @@ from ferrule.summary import Counts
 
 pytest.importorskip("transformers")
 
-from ferrule.generation import step_graphs, loops
+from ferrule.generation import loops, step_graphs
 from tests.decoder import tiny
 from tests.generation import scenarios
 from tests.generation.scenarios import batch, counts_of, same

@@ -51,7 +51,7 @@ def _load(name: str, quantize: str | None, device: Any) -> tuple[Any, Any]:
 def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:
     from transformers import TextStreamer
 
-    class Streamer(TextStreamer):  # type: ignore[misc]
+    class Streamer(TextStreamer):
         def put(self, tokens: Any) -> None:
             if not self.next_tokens_are_prompt:
                 times.append(time.perf_counter())

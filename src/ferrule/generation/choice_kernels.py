@@ -11,8 +11,11 @@ from ferrule.triton_api.host_math import cdiv
 _BLOCK = 2048
 
 
-@jit(do_not_specialize=["row_stride", "vocabulary"])
-def _penalize(scores, logits, row_stride, seen, is_end, penalty, banned_steps, vocabulary, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+@jit
+def _penalize(
+    scores: tl.tensor, logits: tl.tensor, row_stride: tl.tensor, seen: tl.tensor, is_end: tl.tensor,
+    penalty: tl.tensor, banned_steps: tl.tensor, vocabulary: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, factor = tokens < vocabulary, tl.load(penalty)
     x = tl.load(logits + row * row_stride + tokens, inside).to(tl.float32)
@@ -36,8 +39,11 @@ def penalize(logits: Tensor, seen: Tensor, is_end: Tensor, penalty: Tensor, bann
     return scores
 
 
-@jit(do_not_specialize=["vocabulary"])
-def _advance(progress, drawn, seen, is_end, pad, banned_steps, seeds, vocabulary):  # type: ignore[no-untyped-def]
+@jit
+def _advance(
+    progress: tl.tensor, drawn: tl.tensor, seen: tl.tensor, is_end: tl.tensor, pad: tl.tensor,
+    banned_steps: tl.tensor, seeds: tl.tensor, vocabulary: tl.tensor,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     flag = progress + tl.num_programs(0) + row
     was_running = tl.load(flag) != 0

@@ -21,7 +21,7 @@ def has_graphs(device: torch.device) -> bool:
 @functools.lru_cache(maxsize=32)
 def _capture_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
     """Graphs of one capture stream share its cuBLAS workspace, so they have to replay on one stream too."""
-    return torch.cuda.Stream(replaying.device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(replaying.device)
 
 
 def _capture(step: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
@@ -67,7 +67,7 @@ class Readback:
         self._ring = deque(
             (
                 torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda),
-                torch.cuda.Event() if source.is_cuda else None,  # type: ignore[no-untyped-call]
+                torch.cuda.Event() if source.is_cuda else None,
             )
             for _ in range(depth)
         )

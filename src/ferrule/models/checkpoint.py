@@ -19,7 +19,7 @@ _CACHE_SCALES = {"k_scale", "v_scale"}
 
 def _readers(file: str) -> dict[str, Callable[[], Tensor]]:
     if file.endswith(".safetensors"):
-        opened: Any = safe_open(file, framework="pt")  # type: ignore[no-untyped-call]
+        opened: Any = safe_open(file, framework="pt")
         return {key: functools.partial(opened.get_tensor, key) for key in opened.keys()}  # noqa: SIM118
     if file.endswith(".bin"):
         return {key: each.detach for key, each in torch.load(file, "cpu", mmap=True, weights_only=True).items()}
@@ -41,15 +41,12 @@ class Checkpoint:
                 if name not in _CACHE_SCALES:
                     self._modules.setdefault(module, {})[name] = reader
 
-    def names(self, module: str) -> list[str]:
-        return list(self._modules.get(module, ()))
+    def has(self, module: str) -> bool:
+        return module in self._modules
 
-    def read(self, module: str, device: torch.device) -> dict[str, Tensor]:
-        return {name: reader().to(device) for name, reader in self._modules.get(module, {}).items()}
-
-    def size(self, module: str) -> int:
-        """In bytes. The files are mapped, so this reads no data."""
-        return sum(reader().nbytes for reader in self._modules.get(module, {}).values())
+    def read(self, module: str) -> dict[str, Tensor]:
+        """Tensors on the host that map the files, so that only the parts in use are in memory."""
+        return {name: reader() for name, reader in self._modules.get(module, {}).items()}
 
     def lowbit_modules(self) -> set[str]:
         return {

@@ -25,7 +25,7 @@ class _Snapshot:
 
     def __init__(self, model: Any) -> None:
         self._modules, self._config = list(model.modules()), model.config
-        self._classes = list(set(map(type, self._modules)))
+        self._classes: list[Any] = list(set(map(type, self._modules)))
         self._tables = [vars(sys.modules[type(model).__module__]), vars(model.config)]
         self._tables += [table for module in self._modules for table in (vars(module), *member_tables(module))]
         self._tensors = [*model.parameters(), *model.buffers()]

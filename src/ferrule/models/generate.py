@@ -92,7 +92,7 @@ class Generator:
                 raise Refusal(f"the model has a {name} of its own")
         if not is_plain_call(()):
             raise Refusal("a mode or transform is active")
-        if model.training and model.is_gradient_checkpointing:
+        if model.training and any(getattr(each, "gradient_checkpointing", False) for each in model.modules()):
             raise Refusal("gradient checkpointing is on")
 
     def _validate_mode(self, eager: Any, /, mode: Any, config: Any, mode_kwargs: dict[str, Any]) -> Any:

@@ -40,8 +40,8 @@ class Gate:
 class ExpertList(nn.ModuleList):
     """Experts with three layers each, which run one after another."""
 
-    def __init__(self, experts: list[dict[str, Linear]], gate: Gate) -> None:
-        super().__init__(nn.ModuleDict(each) for each in experts)
+    def __init__(self, experts: list[list[Linear]], gate: Gate) -> None:
+        super().__init__(nn.ModuleDict(dict(zip(PROJECTIONS, each, strict=True))) for each in experts)
         self.gate = gate
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
@@ -75,8 +75,8 @@ class StackedExperts(nn.Module):
     def __init__(self, gate_up_proj: Linear, down_proj: Linear, gate: Gate, count: int) -> None:
         super().__init__()
         self.gate_up_proj, self.down_proj, self.gate, self.num_experts = gate_up_proj, down_proj, gate, count
-        self.register_state_dict_post_hook(_to_checkpoint_names)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_to_module_names)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(_to_checkpoint_names)
+        self.register_load_state_dict_pre_hook(_to_module_names)
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         ids, order = expert_ids.flatten().sort(stable=True)

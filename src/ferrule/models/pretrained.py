@@ -16,6 +16,7 @@ from ferrule.quant.checks import chosen
 _OWNER = "ferrule.from_pretrained"
 _METHODS = "awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4"
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+_MODEL_OPTIONS: tuple[str, ...] = "dtype", "torch_dtype", "quantization_config"
 _SPREADS = "auto", "balanced", "balanced_low_0", "sequential"
 
 
@@ -53,7 +54,7 @@ def _lowbit_options(name: str, quantize: str | None, device: torch.device | None
     if isinstance(config := options.get("config"), PreTrainedConfig):
         config = copy.deepcopy(config)
     else:  # options that name a field of the config change it, as in transformers
-        kept = {key: others.pop(key) for key in ("dtype", "torch_dtype", "quantization_config") if key in others}
+        kept = {key: others.pop(key) for key in _MODEL_OPTIONS if key in others}
         config, unused = AutoConfig.from_pretrained(config or name, return_unused_kwargs=True, **others)
         kept |= {key: others[key] for key in (*_HUB_OPTIONS, "code_revision", "trust_remote_code") if key in others}
         others = {key: each for key, each in others.items() if key in unused} | kept

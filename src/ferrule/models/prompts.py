@@ -87,7 +87,7 @@ def read_prompt(ids: Tensor, steps: int, config: Any, inputs: dict[str, Any], de
     """Raises `Refusal` for whatever only transformers can run, or explain."""
     if unknown := [name for name, each in inputs.items() if name not in _KNOWN_INPUTS and _is_given(each)]:
         raise Refusal(f"{unknown[0]} was passed")
-    cache = inputs.get(CACHE)
+    cache: Any = inputs.get(CACHE)
     if not inputs["use_cache"]:
         raise Refusal("use_cache is off")
     if type(cache) is not DynamicCache or cache.offloading:

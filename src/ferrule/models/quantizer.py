@@ -11,15 +11,15 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.lowbit_sources import Rounded, Stored
+from ferrule.models.lowbit_sources import Source
 
 _METHOD = "ferrule"
 
 
-class LowBitRequest(QuantizationConfigMixin):  # type: ignore[misc]
+class LowBitRequest(QuantizationConfigMixin):
     """`device` is for a load without a device map."""
 
-    def __init__(self, source: Stored | Rounded, device: torch.device | None) -> None:
+    def __init__(self, source: Source, device: torch.device | None) -> None:
         self.quant_method, self.source, self.device = _METHOD, source, device
 
     def to_dict(self) -> dict[str, Any]:
@@ -38,31 +38,33 @@ class _Placeholder(nn.Module):
 
 
 @register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):  # type: ignore[misc]
+class _Quantizer(HfQuantizer):
     is_trainable = True
 
     def is_serializable(self) -> bool:
         return True
 
     def preprocess_model(self, model: Any, dtype: torch.dtype, checkpoint_files: list[str], **others: Any) -> None:
-        source = self.quantization_config.source
-        self._replacements = source.replacements(model, Checkpoint(checkpoint_files, model), dtype)
-        for name, replacement in self._replacements.items():
-            model.set_submodule(name, _Placeholder(replacement.size))
+        self._checkpoint, self._dtype = Checkpoint(checkpoint_files, model), dtype
+        sizes = self.quantization_config.source.select(model, self._checkpoint)
+        self._replaced = {name: model.get_submodule(name) for name in sizes}
+        for name, size in sizes.items():
+            model.set_submodule(name, _Placeholder(size))
             if model.all_tied_weights_keys.pop(f"{name}.weight", None):  # a head with low-bit weights of its own
                 model.config.tie_word_embeddings = False
         prefix = re.escape(f"{model.base_model_prefix}.")
-        ours = "|".join(re.escape(name).removeprefix(prefix) for name in self._replacements)
+        ours = "|".join(re.escape(name).removeprefix(prefix) for name in sizes)
         self._ignored = model._keys_to_ignore_on_load_unexpected
         model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), rf"^({prefix})?({ours})\.(?![kv]_scale$)"}
 
     def postprocess_model(self, model: Any, **others: Any) -> None:
         """Leaves no quantizer behind, so that the model saves, copies and converts as a plain one does."""
         request = self.quantization_config
-        for name, replacement in logging.tqdm(self._replacements.items(), desc="Loading low-bit weights"):
+        for name, module in logging.tqdm(self._replaced.items(), desc="Loading low-bit weights"):
             device = request.device or model.get_submodule(name).room.device
             del model.get_submodule(name).room
-            model.set_submodule(name, replacement.build(device).eval())
+            like = torch.empty(0, dtype=self._dtype, device=device)
+            model.set_submodule(name, request.source.build(self._checkpoint, name, module, like).eval())
         model._keys_to_ignore_on_load_unexpected = self._ignored
         del model.hf_quantizer
         model.config.quantization_config = request.source.saved_config(model)
