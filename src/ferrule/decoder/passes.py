@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from ferrule.attention.block_tables import paged
 from ferrule.attention.rope_append import rope_and_append
-from ferrule.decoder import families, step_attention
-from ferrule.decoder.paged_cache import CHUNK, KVCache
-from ferrule.decoder.parts import Attention, Norm, outputs_of
+from ferrule.decoder import families, rehearsing, step_attention
+from ferrule.decoder.paged_cache import CHUNK, PAGE, KVCache
+from ferrule.decoder.parts import Architecture, Attention, Norm, outputs_of
 from ferrule.decoder.residual_stream import ResidualStream
-from ferrule.decoder.token_kernels import embed, widened
+from ferrule.decoder.stream_kernels import embed, widened
 from ferrule.errors import DimensionError, OperandError
 from ferrule.quant.reference import serves
+from ferrule.settings import current
+from ferrule.symbolic.proxies import allocate
 
 # `attention.paged` chooses its kernel by the number of queries. With this many spare rows it always chooses one.
 _SPARE_ROWS = 128
@@ -44,31 +46,25 @@ def _chunks(counts: Sequence[int]) -> Iterator[list[_Piece]]:
     yield pieces
 
 
-class _Paging(NamedTuple):
-    """Where a chunk's tokens go in the layers of one window, and the pages of its requests."""
-
-    slots: Tensor
-    table: Tensor
-
-
 class _Chunk(NamedTuple):
     """What attention needs to know of a chunk. `queries` is a buffer for all layers."""
 
     order: Tensor  # 0, 1, 2, ...
     indptr: Tensor
     lengths: Tensor
-    pagings: dict[int | None, _Paging]
     queries: Tensor
+    # For each layer: its keys and values, the block table of the chunk's requests, and the tokens' slots.
+    layers: list[tuple[Tensor, ...]]
 
 
 def _factors(norm: Norm | None) -> Tensor | None:
-    return norm and (norm.weight.float() + norm.shift if norm.shift else norm.weight)
+    if norm is None or not norm.shift:
+        return norm and norm.weight
+    return norm.weight.float() + norm.shift
 
 
-def _attend_chunk(
-    chunk: _Chunk, cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor
-) -> Tensor:
-    (keys, values, _), (slots, table), count = cache.layer(layer), chunk.pagings[part.window], len(cos_sin)
+def _attend_chunk(chunk: _Chunk, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor) -> Tensor:
+    (keys, values, table, slots), count = chunk.layers[layer], len(cos_sin)
     q, k, v = (each.unflatten(1, (each.shape[1] // keys.shape[3], keys.shape[3])) for each in qkv)
     rope_and_append(
         *(q, k, v, chunk.order, cos_sin, keys, values, slots),
@@ -85,6 +81,35 @@ def _attend_chunk(
         disable_split_kv=True,
     )
     return out[:count].flatten(1)
+
+
+def _run_chunk(model: Architecture, tokens: Tensor, positions: Tensor, chunk: _Chunk) -> ResidualStream:
+    hidden, cos_sin = embed(model, tokens, positions, advance=False)
+    stream = ResidualStream(hidden, None)
+    stream.run(model.layers, cos_sin, functools.partial(_attend_chunk, chunk))
+    return stream
+
+
+def _run_step(model: Architecture, tokens: Tensor, cache: KVCache) -> ResidualStream:
+    hidden, cos_sin = embed(model, tokens, cache.lengths, advance=True)
+    stream = ResidualStream(hidden, cache.counters)
+    stream.run(model.layers, cos_sin, functools.partial(step_attention.attend, cache))
+    return stream
+
+
+def _rehearse(model: Architecture, cache: KVCache) -> None:
+    """A prefill of one page of tokens, and a step."""
+    model, device = model._replace(layers=rehearsing.typical_layers(model.layers)), model.device
+    integers = functools.partial(allocate, dtype=torch.int32, device=device)
+    floats = functools.partial(allocate, dtype=model.dtype, device=device)
+    tokens, slots = (allocate((PAGE,), torch.int64, device=device) for _ in range(2))
+    layer = floats((2, *cache.page_shape)), floats((2, *cache.page_shape)), integers((1, 2)), slots
+    queries = floats((PAGE + 1 + _SPARE_ROWS, model.q_heads, model.head_dim))
+    chunk = _Chunk(integers((PAGE,)), integers((2,)), integers((1,)), queries, [layer] * len(model.layers))
+    last = ResidualStream(floats((cache.batch, model.embedding.shape[1])), cache.counters)
+    for stream in (_run_step(model, allocate((cache.batch,), torch.int64, device=device), cache), last):
+        stream.project(model.norm, [model.head])
+    _run_chunk(model, tokens, integers((PAGE,)), chunk)
 
 
 class Decoder:
@@ -106,6 +131,9 @@ class Decoder:
 
     def precompile(self, cache: KVCache) -> None:
         """Starts the compiles that `prefill` and `step` will need for this batch, in parallel, and does not wait."""
+        # Frozen mode has to see each compile that a launch needs.
+        if self.device.type == "cuda" and current().mode != "frozen":
+            rehearsing.compile_launches_of(lambda: _rehearse(self.architecture, cache))
 
     @torch.no_grad()
     def prefill(self, tokens: Tensor, counts: Sequence[int], cache: KVCache) -> Tensor:
@@ -151,7 +179,7 @@ class Decoder:
                 f"{tokens.device}."
             )
         if not serves(tokens):
-            return self._logits(self._step(tokens.contiguous(), cache))
+            return self._logits(_run_step(self.architecture, tokens.contiguous(), cache))
         spans = [_Piece(b, length, length + 1) for b, length in enumerate(cache.lengths.tolist())]
         if any(end > cache.capacities[b] for b, _, end in spans):
             raise OperandError("The KV cache is full. Call its `reserve` first.")
@@ -161,12 +189,6 @@ class Decoder:
         if not cache.suits(self.architecture):
             raise OperandError("The KV cache was made for other layers, or for another dtype or device.")
 
-    def _step(self, tokens: Tensor, cache: KVCache) -> ResidualStream:
-        hidden, cos_sin = embed(self.architecture, tokens, cache.lengths, advance=True)
-        stream = ResidualStream(hidden, cache.counters)
-        stream.run(self.architecture.layers, cos_sin, functools.partial(step_attention.attend, cache))
-        return stream
-
     def _extend(self, tokens: Tensor, spans: list[_Piece], cache: KVCache) -> Tensor:
         """Runs one chunk, whose pieces count from their requests' starts. Gives each piece's last hidden state."""
         model, device = self.architecture, self.device
@@ -175,19 +197,18 @@ class Decoder:
         order = torch.arange(len(tokens), dtype=torch.int32, device="cpu")
         requests, offsets = (each.repeat_interleave(ends - starts) for each in (owners, starts - indptr[:-1]))
         owners, ends, indptr, order, requests, positions = (
-            each.contiguous().to(device, non_blocking=True)
+            each.contiguous().to(device, non_blocking=True, copy=True)
             for each in (owners, ends, indptr, order, requests, order + offsets)
         )
         firsts = {window: cache.windows.index(window) for window in set(cache.windows)}
         pagings = {
-            window: _Paging(cache.slots(layer, requests, positions), cache.layer(layer)[2][owners])
+            window: (cache.layer(layer)[2][owners], cache.slots(layer, requests, positions))
             for window, layer in firsts.items()
         }
+        layers = [(*cache.layer(layer)[:2], *pagings[window]) for layer, window in enumerate(cache.windows)]
         rows = len(tokens) + (0 if serves(tokens) else len(spans) + _SPARE_ROWS)
         queries = torch.zeros((rows, model.q_heads, model.head_dim), dtype=self.dtype, device=device)
-        hidden, cos_sin = embed(model, tokens, positions, advance=False)
-        stream, chunk = ResidualStream(hidden, None), _Chunk(order, indptr, ends, pagings, queries)
-        stream.run(model.layers, cos_sin, functools.partial(_attend_chunk, chunk, cache))
+        stream = _run_chunk(model, tokens, positions, _Chunk(order, indptr, ends, queries, layers))
         cache.lengths[owners] = ends
         return stream.rows(indptr[1:] - 1, model.norm)
 

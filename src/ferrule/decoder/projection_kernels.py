@@ -11,6 +11,8 @@ from ferrule.decoder.overlapping import is_last_to_arrive, prefetch, release_nex
 from ferrule.experts.gates import apply_gate
 from ferrule.kernel.decorators import jit
 
+VECTOR = tl.constexpr(8)  # the elements that a thread of `project_row` loads at once
+
 
 @triton.jit
 def _find_tile(
@@ -31,26 +33,34 @@ def _find_tile(
 
 
 @triton.jit
-def _load_chunk(
-    starts: tl.tensor, CHUNK: tl.constexpr, K: tl.constexpr, LANES: tl.constexpr, POLICY: tl.constexpr
-) -> tl.tensor:
-    """One 16-byte vector for each lane, from each row: [rows, LANES, vector]."""
-    VECTOR: tl.constexpr = 8
-    at = (CHUNK * LANES + tl.arange(0, LANES)[None, :, None]) * VECTOR + tl.arange(0, VECTOR)[None, None, :]
-    if (CHUNK + 1) * LANES * VECTOR <= K:
-        return tl.load(starts + at, eviction_policy=POLICY)
-    else:
-        return tl.load(starts + at, at < K, 0.0, eviction_policy=POLICY)
-
-
-@triton.jit
 def _load_rows(
     starts: tl.tensor, K: tl.constexpr, LANES: tl.constexpr, CHUNKS: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tuple:
+    """Whole rows, as chunks of [rows, LANES * VECTOR]. In a chunk each thread has the same columns of every row."""
     chunks = ()
     for chunk in tl.static_range(CHUNKS):
-        chunks += (_load_chunk(starts, chunk, K, LANES, POLICY),)
+        at = chunk * LANES * VECTOR + tl.arange(0, LANES * VECTOR)[None, :]
+        if (chunk + 1) * LANES * VECTOR <= K:
+            chunks += (tl.load(starts + at, eviction_policy=POLICY),)
+        else:
+            chunks += (tl.load(starts + at, at < K, 0.0, eviction_policy=POLICY),)
     return chunks
+
+
+@triton.jit
+def _widened(x: tl.tensor) -> tl.tensor:
+    """As a shift, a pair of bfloat16 takes two instructions rather than three."""
+    if x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def _lane_sums(chunk: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Each thread's part of the dot products, so that it keeps one sum for each row."""
+    products = _widened(chunk) * values
+    return tl.sum(products.reshape(chunk.shape[0], chunk.shape[1] // VECTOR, VECTOR), 2)
 
 
 @jit
@@ -66,7 +76,7 @@ def project_row(
     GATED: tl.constexpr = ACTIVATION is not None
     release_next(PDL)
     weight, bias, rows, exists, columns = _find_tile(tl.program_id(0), weights, biases, SIZES, GATED, BN)
-    starts = (rows.to(tl.int64) * K)[:, None, None]
+    starts = rows.to(tl.int64)[:, None] * K
     held = _load_rows(weight + starts, K, LANES, CHUNKS, "evict_first")
     if GATED:
         held_up = _load_rows(weights[1] + starts, K, LANES, CHUNKS, "evict_first")
@@ -80,13 +90,13 @@ def project_row(
         bias += tl.load(residual + columns, exists, 0).to(tl.float32)
     sums, up_sums, squares = 0.0, 0.0, 0.0
     for chunk in tl.static_range(CHUNKS):
-        values = inputs[chunk].to(tl.float32)
+        values = _widened(inputs[chunk])
         if norm_weight is not None:
-            squares += tl.sum(values * values, 2)
-            values *= factors[chunk].to(tl.float32) + SHIFT if SHIFT else factors[chunk].to(tl.float32)
-        sums += tl.sum(held[chunk].to(tl.float32) * values, 2)
+            squares += _lane_sums(values, values)
+            values *= _widened(factors[chunk]) + SHIFT if SHIFT != 0 else _widened(factors[chunk])
+        sums += _lane_sums(held[chunk], values)
         if GATED:
-            up_sums += tl.sum(held_up[chunk].to(tl.float32) * values, 2)
+            up_sums += _lane_sums(held_up[chunk], values)
     scale = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(squares, 1) / K + eps)
     result = tl.sum(sums, 1) * scale + bias
     if GATED:
@@ -129,8 +139,8 @@ def project_rows(
     tokens = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     inputs, starts = x + tl.minimum(tokens, M - 1)[:, None] * K + first + along[None, :], starts + along[None, :]
     sums, up_sums = tl.zeros([BN, BM], tl.float32), tl.zeros([BN, BM], tl.float32)
-    for step in range(0, SPAN, BK):
-        inside = tl.full([1, BK], True, tl.int1) if SPAN * SPLITS == K else (first + step + along < K)[None, :]
+    for step in range(0, tl.minimum(SPAN, K - first), BK):
+        inside = tl.full([1, BK], True, tl.int1) if K % BK == 0 else (first + step + along < K)[None, :]
         values = tl.load(inputs + step, inside, 0.0).T
         tile = tl.load(weight + starts + step, inside, 0.0, eviction_policy="evict_first")
         sums = tl.dot(tile, values, sums, input_precision="ieee")

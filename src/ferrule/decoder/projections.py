@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from ferrule.codegen import pdl
 from ferrule.decoder.overlapping import launch_options
 from ferrule.decoder.parts import Dense, Linear, Norm, outputs_of
-from ferrule.decoder.projection_kernels import project_row, project_rows
-from ferrule.decoder.token_kernels import gated, widened
+from ferrule.decoder.projection_kernels import VECTOR, project_row, project_rows
+from ferrule.decoder.stream_kernels import gated, widened
 from ferrule.hardware import properties
 from ferrule.quant.reference import serves
 from ferrule.settings import current
@@ -26,7 +26,7 @@ _MOST_ROWS = 64
 # The longest row of a weight that registers hold.
 _MOST_ROW_BYTES = 1 << 16
 _INVARIANT_STEP_ROWS, _INVARIANT_PREFILL_ROWS = 32, 128
-_VECTOR, _WARP = 8, 32
+_WARP = 32
 _INTERPRETED_PROCESSORS, _LEAST_SHARED_MEMORY = 4, 48 << 10
 
 
@@ -51,7 +51,7 @@ class Tile(NamedTuple):
 def row_tile(depth: int, itemsize: int, matrices: int) -> RowTile:
     """A program holds about 16 KB of weights, and a thread at most 256 bytes of one row."""
     outputs = next_power_of_2(max((16 << 10) // (depth * itemsize * matrices), 1) + 1) // 2
-    warps = max(min(next_power_of_2(cdiv(depth, _VECTOR * _WARP)), 4), cdiv(depth * itemsize * matrices, 256 * _WARP))
+    warps = max(min(next_power_of_2(cdiv(depth, VECTOR.value * _WARP)), 4), cdiv(depth * itemsize * matrices, 256 * _WARP))
     return RowTile(min(outputs, 16), next_power_of_2(warps))
 
 
@@ -138,7 +138,7 @@ class Projector:
         lanes = tile.warps * _WARP
         project_row[(sum(cdiv(size, tile.outputs) for size in sizes),)](
             *(out, x, weights, biases, residual, *(norm or (None, None, 0.0)), all_sizes, depth, activation),
-            *(tile.outputs, lanes, cdiv(depth, lanes * _VECTOR)),
+            *(tile.outputs, lanes, cdiv(depth, lanes * VECTOR.value)),
             num_warps=tile.warps,
             **launch_options(x.device),
         )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ferrule.decoder.parts import Attention, Experts, Layer, Linear, Norm
 from ferrule.decoder.projections import Projector
-from ferrule.decoder.token_kernels import add_and_norm
+from ferrule.decoder.stream_kernels import add_and_norm
 from ferrule.experts.layer import moe
 from ferrule.experts.router import moe_route
 from ferrule.symbolic.proxies import SymbolicTensor

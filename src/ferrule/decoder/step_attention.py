@@ -64,26 +64,23 @@ def _merge(
     out: tl.tensor, parts: tl.tensor, logs: tl.tensor, count: tl.tensor,
     GROUP: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`parts` are the splits' outputs, [count, GROUP, D], and `logs` their base-2 log-sum-exps."""
-    heads, dims = tl.arange(0, HEADS)[:, None], tl.arange(0, padded(D))[None, :]
-    inside = (heads < GROUP) & (dims < D)
-    most = tl.full([HEADS, padded(D)], float("-inf"), tl.float32)
-    total, acc = tl.zeros_like(most), tl.zeros_like(most)
+    """`parts` are the splits' outputs, [count, GROUP, padded(D)], and `logs` their base-2 log-sum-exps."""
+    DIMS: tl.constexpr = padded(D)
+    heads, flat = tl.arange(0, HEADS)[None, :], tl.arange(0, HEADS * DIMS)[None, :]
+    most = tl.full([HEADS], float("-inf"), tl.float32)
+    total, acc = tl.zeros([HEADS], tl.float32), tl.zeros([HEADS, DIMS], tl.float32)
     for first in range(0, count, BLOCK):
-        # All of a block's loads are in flight together, and no thread needs another's.
-        loaded, new_most = (), most
-        for at in tl.static_range(BLOCK):
-            row, live = (first + at) * GROUP + heads, inside & (first + at < count)
-            log = tl.load(logs + row + 0 * dims, live, float("-inf"), cache_modifier=".cg")
-            loaded += ((log, tl.load(parts + row * D + dims, live, 0.0, cache_modifier=".cg")),)
-        for at in tl.static_range(BLOCK):
-            new_most = tl.maximum(new_most, loaded[at][0])
+        splits = first + tl.arange(0, BLOCK)[:, None]
+        live = splits < count
+        log = tl.load(logs + splits * GROUP + heads, live & (heads < GROUP), float("-inf"), cache_modifier=".cg")
+        part = tl.load(parts + splits * GROUP * DIMS + flat, live & (flat < GROUP * DIMS), 0.0, cache_modifier=".cg")
+        new_most = tl.maximum(most, tl.max(log, 0))
         shift = finite_shift(new_most)
-        total, acc, most = total * tl.exp2(most - shift), acc * tl.exp2(most - shift), new_most
-        for at in tl.static_range(BLOCK):
-            weight = tl.exp2(loaded[at][0] - shift)
-            total, acc = total + weight, acc + weight * loaded[at][1]
-    tl.store(out + heads * D + dims, acc / total, inside)
+        weights, rescale = tl.exp2(log - shift[None, :]), tl.exp2(most - shift)
+        most, total = new_most, total * rescale + tl.sum(weights, 0)
+        acc = acc * rescale[:, None] + tl.sum(part.reshape(BLOCK, HEADS, DIMS) * weights[:, :, None], 0)
+    rows, dims = tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :]
+    tl.store(out + rows * D + dims, acc / total[:, None], (rows < GROUP) & (dims < D))
 
 
 @jit(do_not_specialize=["layer", "window"])
@@ -178,10 +175,10 @@ def attend_step(
         tl.store(out + rows[:, None] * D + dims, acc, inside)
     else:
         first = pair.to(tl.int64) * splits * GROUP
-        tl.store(partials + (first + split * GROUP + rows[:, None]) * D + dims, acc, inside)
+        tl.store(partials + (first + split * GROUP + rows[:, None]) * padded(D) + dims, acc, (rows < GROUP)[:, None])
         tl.store(logs + first + split * GROUP + rows, most + tl.log2(total), rows < GROUP)
         if is_last_to_arrive(counters + pair, count):
-            _merge(out, partials + first * D, logs + first, count, GROUP, D, HEADS, MERGED)
+            _merge(out, partials + first * padded(D), logs + first, count, GROUP, D, HEADS, MERGED)
 
 
 def splits_for(pairs: int, device: properties.Properties) -> int:
@@ -197,7 +194,7 @@ def attend(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_s
     pairs, group = len(q) * kv_heads, q.shape[1] // (kv_heads * dim)
     splits, heads, dims = splits_for(pairs, properties.device(q.device)), next_power_of_2(group), padded(dim)
     out = q.new_empty(q.shape)
-    partials, logs = (q.new_empty(pairs * splits * group * size, dtype=torch.float32) for size in (dim, 1))
+    partials, logs = (q.new_empty(pairs * splits * group * size, dtype=torch.float32) for size in (dims, 1))
     norms = (part.q_norm.weight, *part.k_norm) if part.q_norm and part.k_norm else (None, None, None, 0.0)
     attend_step[pairs, splits](
         *(out, q, k, v, q.stride(0), k.stride(0), cos_sin, *norms, part.sinks),
