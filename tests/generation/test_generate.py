@@ -218,6 +218,7 @@ def test_what_the_fast_path_lacks_runs_on_transformers(options, reason):
     same(model, eager, batch(eager, [4]) | options, reason, max_new_tokens=4)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_more_fallbacks():
     model, eager = pair("mistral")
     same(model, eager, batch(eager, [4]) | {"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "between")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ferrule.locks import Lock
 
-# PyTorch allows one capture at a time in a process.
+# PyTorch allows one capture at a time. Meanwhile its generator refuses other threads, and a replay may use it too.
 capture_lock = Lock()
 
 
@@ -51,7 +51,8 @@ class Graphs:
         """A key's first run is a plain call, which compiles and tunes. A replay overwrites the last one's result."""
         if key in self._captured:
             graph, result = self._captured[key]
-            graph.replay()
+            with capture_lock:
+                graph.replay()
             return result
         result = step()
         if has_graphs(self._device):

@@ -85,7 +85,7 @@ class TokenChooser:
             self._seen.zero_()[rows, rules.penalized[rows, columns]] = 1
         self._draws_by_row = sampling.temperature > 0 and current().batch_invariant
         if sampling.temperature > 0:
-            with capture_lock:  # PyTorch's generator refuses other threads during a capture
+            with capture_lock:
                 self._seeds[:1].random_(2**62)
         if self._draws_by_row:
             self._seeds.copy_(torch.tensor(_request_seeds(int(self._seeds[0]), prompts), device="cpu"))
