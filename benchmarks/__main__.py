@@ -22,6 +22,7 @@ SUITES = (
     "training",
     "attention",
     "serving",
+    "generation",
     "matmul",
     "export",
     "cpu",

@@ -31,7 +31,11 @@ def test_a_step_has_few_kernels_and_all_but_the_first_start_early(batch, each_la
 
 @pytest.mark.parametrize(
     ("family", "batch", "invariant"),
-    some([(family, batch, invariant) for family in DENSE for batch in (1, 3) for invariant in (False, True)], 2, "rehearsal"),
+    some(
+        [(family, batch, invariant) for family in DENSE for batch in (1, 3) for invariant in (False, True)],
+        2,
+        "rehearsal",
+    ),
 )
 def test_the_rehearsal_finds_the_binaries_of_every_length(family, batch, invariant):
     decoder = passes.Decoder(tiny.build(family, torch.bfloat16, **SIZES))

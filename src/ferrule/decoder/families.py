@@ -42,7 +42,7 @@ _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh
 # The other types change their frequencies with the length.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ATTENTIONS = (None, "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
-_EXPERTS = (None, "eager", "grouped_mm", "batched_mm")
+_EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _MAX_HEAD_DIM = 256
 
 

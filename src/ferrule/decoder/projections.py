@@ -51,7 +51,9 @@ class Tile(NamedTuple):
 def row_tile(depth: int, itemsize: int, matrices: int) -> RowTile:
     """A program holds about 16 KB of weights, and a thread at most 256 bytes of one row."""
     outputs = next_power_of_2(max((16 << 10) // (depth * itemsize * matrices), 1) + 1) // 2
-    warps = max(min(next_power_of_2(cdiv(depth, VECTOR.value * _WARP)), 4), cdiv(depth * itemsize * matrices, 256 * _WARP))
+    warps = max(
+        min(next_power_of_2(cdiv(depth, VECTOR.value * _WARP)), 4), cdiv(depth * itemsize * matrices, 256 * _WARP)
+    )
     return RowTile(min(outputs, 16), next_power_of_2(warps))
 
 
