@@ -24,6 +24,7 @@ SUITES = (
     "serving",
     "generation",
     "matmul",
+    "lowbit",
     "export",
     "cpu",
     "dispatch",
