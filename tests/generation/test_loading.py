@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -12,7 +13,7 @@ from ferrule import quant
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.summary import Counts
 from tests.decoder import tiny
-from tests.generation.scenarios import batch, counts_of
+from tests.generation.scenarios import batch, counts_of, same
 from tests.lowbit.checkpoints import MAKERS, assert_same_bits, fp4
 from tests.ops.selection import some
 
@@ -39,11 +40,12 @@ def reference_of(folder, tensors):
     return transformers.AutoModelForCausalLM.from_pretrained(plain, experts_implementation="eager")
 
 
-def lowbit_checkpoint(folder, format, family="qwen2"):
+def lowbit_checkpoint(folder, format, family="qwen2", seed=0):
     """Returns the checkpoint's tensors, and the plain ones that they stand for."""
     tiny.build(family, **SIZES).save_pretrained(folder)
     plain = load_file(folder / "model.safetensors")
     tensors = dict(plain)
+    torch.manual_seed(seed)
     for key in [key for key in plain if key.endswith("_proj.weight") and not key.startswith(IGNORED)]:
         N, K = tensors.pop(key).shape
         parts, config, weight = MAKERS[format](N=N, K=K)
@@ -72,7 +74,8 @@ def check_saving(model, folder):
 
 
 def check_logits(model, reference, tolerance=1e-3):
-    found, wanted = (each(**batch(reference, [7])).logits for each in (model, reference))
+    with torch.no_grad():
+        found, wanted = (each(**batch(reference, [7])).logits for each in (model, reference))
     assert (found - wanted).norm() < tolerance * wanted.norm()
 
 
@@ -94,8 +97,28 @@ def test_experts_with_tensors_of_their_own(tmp_path, format):
     tensors, plain = lowbit_checkpoint(tmp_path / "first", format, "qwen3_moe")
     model = load(tmp_path / "first")
     check_logits(model, reference_of(tmp_path / "first", plain))
-    check_generation(model)
+    assert check_generation(model).routed == ("desc_act" not in format)  # each layer then has an order of its own
     assert_same_bits(check_saving(model, tmp_path / "second"), tensors)
+
+
+def test_low_bit_experts_follow_loads_and_hooks_and_have_gradients(tmp_path, captures):
+    _, plain = lowbit_checkpoint(tmp_path / "first", "awq", "qwen3_moe")
+    model, eager = load(tmp_path / "first"), reference_of(tmp_path / "first", plain)
+    same(model, eager, max_new_tokens=5)
+    for each in (model, eager):
+        each(**batch(each, [7])).logits.square().sum().backward()
+    assert_close(*(each.model.embed_tokens.weight.grad for each in (model, eager)), rtol=1e-3, atol=1e-3)
+
+    tensors, plain = lowbit_checkpoint(tmp_path / "other" / "first", "awq", "qwen3_moe", seed=1)
+    model.load_state_dict(tensors)
+    same(model, eager := reference_of(tmp_path / "other" / "first", plain), max_new_tokens=5)
+    same(ferrule.accelerate(copy.deepcopy(model)), eager, max_new_tokens=5)
+    assert len(captures) == 2
+    calls = []
+    for expert in model.model.layers[0].mlp.experts:
+        expert.up_proj.register_forward_hook(lambda *args: calls.append(None))
+    same(model, eager, reason="hook", max_new_tokens=5)
+    assert calls
 
 
 def mxfp4_checkpoint(folder):
@@ -115,7 +138,7 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     tensors, plain = mxfp4_checkpoint(tmp_path / "first")
     model = load(tmp_path / "first")
     check_logits(model, reference_of(tmp_path / "first", plain))
-    check_generation(model)
+    assert check_generation(model) == Counts(1)
     assert_same_bits(check_saving(model, tmp_path / "second"), tensors)
 
 
@@ -133,7 +156,7 @@ def test_quantize_rounds_as_it_loads(tmp_path, family, format, tolerance):
         *(f"model.layers.{at}.mlp.{router}.weight" for at in (0, 1) for router in ("gate", "router")),
     }
     check_logits(model, plain, tolerance)
-    check_generation(model)
+    assert check_generation(model) == Counts(1)
     check_saving(model, tmp_path / "second")
 
 

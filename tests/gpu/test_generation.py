@@ -115,7 +115,7 @@ def test_memory_is_given_back_also_when_it_runs_out(monkeypatch):
     same(model, eager)
 
 
-@pytest.mark.parametrize(("family", "format"), [("qwen3", "int4"), ("gpt_oss", "nvfp4")])
+@pytest.mark.parametrize(("family", "format"), [("qwen3", "int4"), ("qwen3_moe", "fp8"), ("gpt_oss", "nvfp4")])
 def test_from_pretrained_rounds_onto_the_gpu(tmp_path, family, format):
     tiny.build(family, torch.bfloat16, hidden_size=128, intermediate_size=256).save_pretrained(tmp_path)
     model = ferrule.from_pretrained(tmp_path, quantize=format)
@@ -124,4 +124,4 @@ def test_from_pretrained_rounds_onto_the_gpu(tmp_path, family, format):
     found = model.generate(**inputs, max_new_tokens=8, eos_token_id=None)
     logits = copy.deepcopy(model)(found).logits[:, 8:-1].float()
     assert (logits.amax(2) - logits.gather(2, found[:, 9:, None])[..., 0]).max() < 0.2
-    assert counts_of(model) == Counts(1) or family == "gpt_oss"
+    assert counts_of(model) == Counts(1)

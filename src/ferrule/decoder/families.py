@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ferrule.decoder.lowbit_experts import ExpertList, StackedExperts
 from ferrule.decoder.parts import MLP, Architecture, Attention, Dense, Experts, Layer, Linear, Norm, Rope, outputs_of
 from ferrule.errors import UnsupportedError
 from ferrule.lowbit.linear_module import Linear as LowBitLinear
@@ -38,12 +39,13 @@ FAMILIES = {
     "gemma3": Family("Gemma3", "layer_types", head_norms=True, gemma=True),
     "gpt_oss": Family("GptOss", "layer_types", sinks=True, router="router"),
 }
-_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "GELUActivation": "gelu"}
+ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "GELUActivation": "gelu"}
 # The other types change their frequencies with the length.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ATTENTIONS = (None, "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 _EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")
 _MAX_HEAD_DIM = 256
+_LOWBIT = LowBitLinear, ExpertList, StackedExperts
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -73,7 +75,7 @@ class _Reader:
         kind = type(module)
         if not is_expected:
             raise Refusal(f"a module was replaced by a {kind.__module__}.{kind.__name__}")
-        if kind not in self._original_classes and kind is not LowBitLinear and not _is_original(kind.forward):
+        if kind not in self._original_classes and kind not in _LOWBIT and not _is_original(kind.forward):
             raise Refusal(f"{kind.__name__}.forward was replaced")
         self._original_classes.add(kind)
         if not self._is_plain(module):
@@ -121,10 +123,10 @@ class _Reader:
 
     def _activation(self, module: Any) -> str:
         kind = type(module)
-        if kind.__name__ not in _ACTIVATIONS:
+        if kind.__name__ not in ACTIVATIONS:
             raise Refusal(f"the activation {kind.__name__} is not supported")
         self._check(module, kind is nn.SiLU or kind.__module__ == "transformers.activations")
-        return _ACTIVATIONS[kind.__name__]
+        return ACTIVATIONS[kind.__name__]
 
     def _rope(self, layer_type: str | None) -> int:
         key = layer_type if self._family.gemma else None
@@ -157,12 +159,26 @@ class _Reader:
         out = self._linear(module.o_proj)
         return Attention(qkv, out, q_norm, k_norm, sinks, float(module.scaling), window, self._rope(layer_type))
 
+    def _lowbit_experts(self, experts: Any, routing: Dense, top_k: int, renormalize: bool) -> Experts:
+        stacks: Any
+        if is_stacked := type(self._check(experts, True)) is StackedExperts:
+            stacks = self._linear(experts.gate_up_proj), self._linear(experts.down_proj)
+        elif (stacks := experts.stacks()) is None:
+            raise Refusal("low-bit experts have a hook or an adapter, or differ in their layouts")
+        if any(each.packed().parts["data"].device != routing.weight.device for each in stacks):
+            raise Refusal("the model is on several devices")
+        return Experts(routing, top_k, renormalize, stacks[0], stacks[1], None, None, experts.activation, is_stacked)
+
     def _experts(self, block: Any, router: Any) -> Experts:
         self._own(router, "TopKRouter")
+        routing = Dense(self._tensor(router.weight), self._tensor(getattr(router, "bias", None)))
+        if type(block.experts) in (ExpertList, StackedExperts):
+            return self._lowbit_experts(
+                block.experts, routing, router.top_k, self._family.sinks or router.norm_topk_prob
+            )
         experts = self._own(block.experts, "Experts")
         if (kind := self._config._experts_implementation) not in _EXPERTS:
             raise Refusal(f"the experts' implementation {kind!r} is not supported")
-        routing = Dense(self._tensor(router.weight), self._tensor(getattr(router, "bias", None)))
         gate_up, down = self._tensor(experts.gate_up_proj), self._tensor(experts.down_proj)
         if not self._family.sinks:
             activation = self._activation(experts.act_fn)

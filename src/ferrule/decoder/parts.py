@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ferrule.lowbit.linear_module import Linear as LowBitLinear
 
@@ -54,8 +54,8 @@ class Experts(NamedTuple):
     router: Dense
     top_k: int
     renormalize: bool
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Tensor | nn.Module
+    down: Tensor | nn.Module
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     activation: str

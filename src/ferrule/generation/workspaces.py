@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ferrule.decoder.passes import Decoder
 from ferrule.generation.loops import Workspace
 from ferrule.locks import Lock
+from ferrule.lowbit.joined_linear import JoinedLinear
+from ferrule.lowbit.linear_module import Linear
 from ferrule.settings import current
 
 _MOST_IDLE = 8
@@ -23,9 +25,10 @@ def _add_facts(part: Any, facts: list[Any]) -> list[Any]:
             facts += each.data_ptr(), each.dtype, each.shape, each.stride()
         elif isinstance(each, tuple):
             _add_facts(each, facts)
-        elif isinstance(each, nn.Module):  # a low-bit layer
-            facts += each.quantization_config, each.extra_repr()
-            _add_facts((*each.buffers(), each.bias), facts)
+        elif isinstance(each, Linear | JoinedLinear):
+            packed: Any = each.packed()
+            _add_facts((packed.shape, packed.layout, packed.activations, *packed.parts.values()), facts)
+            _add_facts(each.parameters(), facts)
         else:
             facts.append(each)
     return facts

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ferrule.decoder.passes import Decoder
+from ferrule.lowbit.linear_module import Linear
 from ferrule.models import overrides, recorders
 from ferrule.torch_api.modules import forward_hooks, has_global_hooks, has_other_hooks, member_tables
 
@@ -28,7 +29,9 @@ class _Snapshot:
         self._classes: list[Any] = list(set(map(type, self._modules)))
         self._tables = [vars(sys.modules[type(model).__module__]), vars(model.config)]
         self._tables += [table for module in self._modules for table in (vars(module), *member_tables(module))]
-        self._tensors = [*model.parameters(), *model.buffers()]
+        # A low-bit layer moves its buffers only by replacing them, and a model of experts has tens of thousands.
+        owners = [each for each in self._modules if not isinstance(each, Linear)]
+        self._tensors = [*model.parameters(), *(each for owner in owners for each in owner.buffers(recurse=False))]
         self._objects, self._values = self._read_objects(), self._read_values()
 
     def _read_objects(self) -> list[Any]:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ferrule.decoder.families import ACTIVATIONS
+from ferrule.decoder.lowbit_experts import PROJECTIONS, STACKS, ExpertList, StackedExperts
 from ferrule.errors import FerruleError, OperandError, UnsupportedError
 from ferrule.lowbit.linear_module import Linear
 from ferrule.models.checkpoint import Checkpoint
-from ferrule.models.lowbit_experts import PROJECTIONS, STACKS, ExpertList, Gate, StackedExperts
 
 OWNER = "ferrule.from_pretrained"
 _ROUTERS = ".gate", ".router", ".shared_expert_gate"
@@ -29,6 +30,14 @@ class _Layer(NamedTuple):
             raise OperandError(f"{OWNER}: {self.name} is {sizes}.")
         if self.has_bias and not has_bias:
             raise OperandError(f"{OWNER}: the checkpoint has no bias for {self.name}.")
+
+
+def _gate_of(module: Any) -> str | None:
+    """`ferrule.moe`'s name for the activation. None unless this is a module of experts, with a gate that it has."""
+    if type(module).__name__ == "GptOssExperts":
+        return "clamped_swiglu" if (module.alpha, module.limit) == (1.702, 7.0) else None
+    is_usual = getattr(getattr(module, "_apply_gate", None), "__name__", "") == "_default_apply_gate"
+    return ACTIVATIONS.get(type(module.act_fn).__name__) if is_usual and module.has_gate else None
 
 
 def _expert_layers(name: str, experts: Any) -> list[list[_Layer]]:
@@ -55,7 +64,7 @@ class Source(ABC):
 
     def build(self, checkpoint: Checkpoint, name: str, module: Any, like: Tensor) -> nn.Module:
         """`module` is transformers', without data. `like` has the model's dtype and the module's device."""
-        if (gate := Gate.of(module)) is None:
+        if (gate := _gate_of(module)) is None:
             layer = _Layer(name, (module.out_features, module.in_features), module.bias is not None)
             return self._linear(layer, checkpoint.read(name), like)
         experts = [
@@ -90,9 +99,9 @@ class Stored(Source):
     def select(self, model: Any, checkpoint: Checkpoint) -> dict[str, int]:
         found, unclaimed = {}, checkpoint.lowbit_modules()
         for name, module in model.named_modules():
-            if name in unclaimed and (type(module) is nn.Linear or Gate.of(module)):
+            if name in unclaimed and (type(module) is nn.Linear or _gate_of(module)):
                 names = [name]
-            elif f"{name}.0.down_proj" in unclaimed and Gate.of(module):
+            elif f"{name}.0.down_proj" in unclaimed and _gate_of(module):
                 names = [each.name for layers in _expert_layers(name, module) for each in layers]
             else:
                 continue
@@ -118,7 +127,7 @@ class Stored(Source):
         return linear
 
     def build(self, checkpoint: Checkpoint, name: str, module: Any, like: Tensor) -> nn.Module:
-        if (gate := Gate.of(module)) is None or not (tensors := checkpoint.read(name)):
+        if (gate := _gate_of(module)) is None or not (tensors := checkpoint.read(name)):
             return super().build(checkpoint, name, module, like)
         stacks = []
         for stack in STACKS:
@@ -143,7 +152,7 @@ class Rounded(Source):
             if type(module) is nn.Linear:
                 is_rounded = module is not head and not name.endswith(_ROUTERS) and checkpoint.has(name)
             else:
-                is_rounded = bool(Gate.of(module)) and (checkpoint.has(name) or checkpoint.has(f"{name}.0.down_proj"))
+                is_rounded = bool(_gate_of(module)) and (checkpoint.has(name) or checkpoint.has(f"{name}.0.down_proj"))
             if is_rounded:
                 found[name] = int(sum(each.numel() for each in module.parameters()) * bits / 8)
         if not found:
