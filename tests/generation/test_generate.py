@@ -16,6 +16,7 @@ from ferrule.summary import Counts
 from tests.decoder import tiny
 from tests.generation import scenarios
 from tests.generation.scenarios import batch, counts_of, pair, same
+from tests.ops.selection import WHOLE
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -261,3 +262,11 @@ def test_copies_and_undo_give_the_plain_model():
     model.ferrule.undo()
     for each in (*copies, model):
         assert vars(each).keys() == vars(eager).keys() and torch.equal(each.generate(**batch(each)), wanted)
+
+
+@pytest.mark.skipif(not WHOLE, reason="runs with OPS_TESTS=all")
+def test_the_whole_loop_in_the_interpreter(captures):
+    model, eager = pair(num_hidden_layers=1)
+    with ferrule.settings(cpu_backend="interpreter", batch_invariant=True):
+        options = {"max_new_tokens": 4, "min_new_tokens": 2, "eos_token_id": 9, "repetition_penalty": 1.3}
+        same(model, eager, batch(eager, (3, 2)), do_sample=True, top_k=1, **options)
