@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -178,12 +179,9 @@ class Decoder:
                 f"step needs int64 [{cache.batch}] on {self.device}, not {tokens.dtype} {list(tokens.shape)} on "
                 f"{tokens.device}."
             )
-        if not serves(tokens):
-            return self._logits(_run_step(self.architecture, tokens.contiguous(), cache))
-        spans = [_Piece(b, length, length + 1) for b, length in enumerate(cache.lengths.tolist())]
-        if any(end > cache.capacities[b] for b, _, end in spans):
+        if serves(tokens) and any(map(operator.ge, cache.lengths.tolist(), cache.capacities)):
             raise OperandError("The KV cache is full. Call its `reserve` first.")
-        return self._logits(ResidualStream(self._extend(tokens, spans, cache), cache.counters))
+        return self._logits(_run_step(self.architecture, tokens.contiguous(), cache))
 
     def _check_cache(self, cache: KVCache) -> None:
         if not cache.suits(self.architecture):

@@ -10,14 +10,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.attention.online_softmax import finite_shift, padded
+from ferrule.attention.positions import rotate_heads
 from ferrule.attention.variants import LOG2_E
 from ferrule.decoder.overlapping import is_last_to_arrive, launch_options, release_next, wait_for_previous
 from ferrule.decoder.paged_cache import PAGE, KVCache
-from ferrule.decoder.parts import Attention
+from ferrule.decoder.parts import Attention, Norm
+from ferrule.decoder.stream_kernels import norm_in_torch, widened
 from ferrule.hardware import properties
 from ferrule.kernel.decorators import jit
+from ferrule.quant.reference import serves
 from ferrule.settings import current
-from ferrule.triton_api.host_math import next_power_of_2
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _MOST_SPLITS, _INVARIANT_SPLITS, _INTERPRETED_PROCESSORS = 64, 16, 6
 # What a program holds in registers: of keys or of values, and of the splits that it merges.
@@ -188,8 +191,33 @@ def splits_for(pairs: int, device: properties.Properties) -> int:
     return min(max(2 * (device.multiprocessors or _INTERPRETED_PROCESSORS) // pairs, 1), _MOST_SPLITS)
 
 
+def _rotated(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    return rotate_heads(x if norm is None else norm_in_torch(widened(x), norm), cos, sin, False).to(x.dtype)
+
+
+def _in_torch(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor) -> Tensor:
+    """Each request by itself, so that its batch changes nothing."""
+    (keys, values, table), (_, kv_heads, dim) = cache.layer(layer), cache.page_shape
+    q, k, v = (each.unflatten(1, (-1, dim)) for each in qkv)
+    q, k = _rotated(q, part.q_norm, cos_sin), _rotated(k, part.k_norm, cos_sin)
+    for request, length in enumerate(cache.lengths.tolist()):
+        low = max(length - (part.window or length), 0)
+        pages = table[request, low // PAGE : cdiv(length, PAGE)]
+        newest, seen = (int(pages[-1]), (length - 1) % PAGE), slice(low % PAGE, low % PAGE + length - low)
+        keys[newest], values[newest] = k[request], v[request]
+        held = [each.index_select(0, pages).flatten(0, 1)[seen].transpose(0, 1).float() for each in (keys, values)]
+        scores = (q[request].view(kv_heads, -1, dim).float() * part.scale) @ held[0].mT
+        if part.sinks is not None:
+            scores = torch.cat([scores, part.sinks.view(kv_heads, -1, 1)], 2)
+        q[request] = (scores.softmax(2)[..., : length - low] @ held[1]).flatten(0, 1)
+    return q.flatten(1)
+
+
 def attend(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor) -> Tensor:
     """Takes the projections' results, [requests, heads * D], and gives the same shape as the queries."""
+    if serves(cos_sin):
+        return _in_torch(cache, part, layer, qkv, cos_sin)
     (q, k, v), (_, kv_heads, dim) = qkv, cache.page_shape
     pairs, group = len(q) * kv_heads, q.shape[1] // (kv_heads * dim)
     splits, heads, dims = splits_for(pairs, properties.device(q.device)), next_power_of_2(group), padded(dim)

@@ -101,17 +101,17 @@ def add_and_norm_rows(
     tl.store(out + at, normed, inside)
 
 
-def _norm_in_torch(x: Tensor, norm: Norm) -> Tensor:
+def norm_in_torch(x: Tensor, norm: Norm) -> Tensor:
     wide = widened(x)
-    return F.rms_norm(wide, x.shape[1:], norm.weight.to(wide.dtype) + norm.shift, norm.eps).to(x.dtype)
+    return F.rms_norm(wide, x.shape[-1:], norm.weight.to(wide.dtype) + norm.shift, norm.eps).to(x.dtype)
 
 
 def add_and_norm(hidden: Tensor, norm: Norm, update: Tensor | None, update_norm: Norm | None) -> Tensor:
     """Adds any `update` to `hidden` in place, after the update's own norm if it has one. Returns the sum's norm."""
     if serves(hidden):
         if update is not None:
-            hidden += update if update_norm is None else _norm_in_torch(update, update_norm)
-        return _norm_in_torch(hidden, norm)
+            hidden += update if update_norm is None else norm_in_torch(update, update_norm)
+        return norm_in_torch(hidden, norm)
     out, of_update = hidden.new_empty(hidden.shape), update_norm[:2] if update_norm else (None, None)
     add_and_norm_rows[(len(hidden),)](
         *(out, hidden, norm.weight, norm.eps, update, *of_update, norm.shift),

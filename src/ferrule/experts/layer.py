@@ -14,6 +14,7 @@ from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.quant.checks import FLOATS, INDICES, check_tensor, chosen
 from ferrule.quant.reference import uses_torch
+from ferrule.settings import current
 from ferrule.torch_api.constants import constant_when_traced
 from ferrule.torch_api.modes import fp32_precision
 
@@ -22,7 +23,8 @@ _MOST_PAIRS = 2**30
 
 
 def _linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
-    dtype = exact_dtype()
+    # BLAS chooses its order of summation by the number of rows. Rounding from float64 hides that.
+    dtype = torch.float64 if current().batch_invariant else exact_dtype()
     return F.linear(x.to(dtype), weights[expert].to(dtype), None if biases is None else biases[expert].to(dtype))
 
 
