@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ferrule.locks import Lock
 
-# PyTorch allows one capture at a time in a process.
+# PyTorch allows one capture at a time. Meanwhile its generator refuses other threads, and a replay may use it too.
 capture_lock = Lock()
 
 
@@ -21,7 +21,7 @@ def has_graphs(device: torch.device) -> bool:
 @functools.lru_cache(maxsize=32)
 def _capture_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
     """Graphs of one capture stream share its cuBLAS workspace, so they have to replay on one stream too."""
-    return torch.cuda.Stream(replaying.device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(replaying.device)
 
 
 def _capture(step: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
@@ -51,7 +51,8 @@ class Graphs:
         """A key's first run is a plain call, which compiles and tunes. A replay overwrites the last one's result."""
         if key in self._captured:
             graph, result = self._captured[key]
-            graph.replay()
+            with capture_lock:
+                graph.replay()
             return result
         result = step()
         if has_graphs(self._device):
@@ -67,7 +68,7 @@ class Readback:
         self._ring = deque(
             (
                 torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda),
-                torch.cuda.Event() if source.is_cuda else None,  # type: ignore[no-untyped-call]
+                torch.cuda.Event() if source.is_cuda else None,
             )
             for _ in range(depth)
         )
