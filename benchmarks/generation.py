@@ -1,7 +1,7 @@
 """Suite `generation`: transformers' `generate` under `ferrule.accelerate`, on real shapes with random weights.
 
-A token's time is that of an answer of 129 tokens less that of its first, with top-k and top-p, after 512 tokens. The peers
-have no 4-bit layers, so they keep bf16 in those rows. The peer `compile` takes a minute or more to compile, so all its
+A token's time is that of an answer of 129 tokens less that of its first, with top-k and top-p, after 512 tokens.
+The peers have no 4-bit layers, so they keep bf16 in those rows. The peer `compile` is slow to compile, so all its
 processes start together, and nothing is timed until they are ready.
 """
 

@@ -1,5 +1,6 @@
 """The peers of the suite `generation`: transformers' own loop, and a captured step of FlashInfer and cuBLAS."""
 
+import itertools
 import os
 import statistics
 import time
@@ -29,7 +30,7 @@ def loop_us(model: nn.Module, batch: int, tokens: int, **options: str) -> float:
 
     inputs = cases.prompt(model, batch)
     model.generate(**inputs, **cases.SAMPLING, max_new_tokens=tokens, logits_processor=[note_time], **options)
-    return 1e6 * statistics.median(after - before for before, after in zip(times[1:], times[2:], strict=False))
+    return 1e6 * statistics.median(after - before for before, after in itertools.pairwise(times[1:]))
 
 
 def use_empty_inductor_cache() -> None:

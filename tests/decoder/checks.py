@@ -11,7 +11,7 @@ from tests.decoder import tiny
 
 
 def check_product(device, dtype, rows, depth, sizes, gate):
-    """With a bias, and all that the kernel takes of a norm and a residual, against float64."""
+    """With a bias, a norm for one row and a residual for one layer, against float64."""
     torch.manual_seed(0)
 
     def noise(*shape, scale=1.0):
@@ -19,9 +19,9 @@ def check_product(device, dtype, rows, depth, sizes, gate):
 
     x, counters = noise(rows, depth, scale=3), torch.zeros(1024, dtype=torch.int32, device=device)
     linears, multiply = [Dense(noise(n, depth, scale=depth**-0.5), noise(n)) for n in sizes], Projector(x, counters)
-    norm = Norm(noise(depth), 1e-6, 1.0) if multiply.takes_norm(x, linears) else None
+    norm = Norm(noise(depth), 1e-6, 1.0) if rows == 1 else None
     residual = noise(rows, sizes[0]) if len(sizes) == 1 else None
-    found = torch.cat(multiply(x, linears, norm=norm, activation=gate, residual=residual), 1)
+    found = torch.cat(multiply(x, linears, prologue=norm, activation=gate, residual=residual), 1)
     wide = F.rms_norm(x.double(), (depth,), norm.weight.double() + 1, norm.eps) if norm else x.double()
     parts = [F.linear(wide, weight.double(), bias.double()) for weight, bias in linears]
     expected = F.silu(parts[0]) * parts[1] if gate else torch.cat(parts, 1) + (0 if residual is None else residual)

@@ -93,6 +93,23 @@ def test_low_bit_layers_beside_plain_ones():
     assert_same(tiny.decoded_logits(Decoder(model), sequences, 2), tiny.expected_logits(model, sequences, 2))
 
 
+@pytest.mark.parametrize(
+    ("family", "format"), some([("qwen2", "int4"), ("gemma3_text", "nvfp4"), ("llama", "fp8")], 1, "low bits")
+)
+def test_joined_low_bit_layers_take_the_norm_the_gate_and_the_residual(family, format):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = tiny.quantize(tiny.build(family, torch.bfloat16, **sizes, head_dim=128, vocab_size=20), format)
+    before, [sequence] = copy.deepcopy(model.state_dict()), tiny.prompts(model, [5])
+    decoder = Decoder(model)
+    assert [len(each.attention.qkv + each.mlp.gate_up) for each in decoder.architecture.layers] == [2, 2]
+    assert all(torch.equal(each, before[name]) for name, each in model.state_dict().items())
+    decoder.prefill(sequence[:-1], [4], cache := decoder.new_cache(1))
+    with ferrule.settings(cpu_backend="interpreter"):
+        found = decoder.step(sequence[-1:], cache)
+    expected = tiny.expected_logits(model, [sequence], 0)[0]
+    assert (found - expected).norm() < (0.15 if format == "fp8" else 0.04) * expected.norm()
+
+
 def test_an_update_in_place_takes_effect():
     model = tiny.build("gemma3_text")
     sequences, decoder = tiny.prompts(model, [9]), Decoder(model)

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+import ferrule
+
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
@@ -37,6 +39,14 @@ def build(family, dtype=torch.float32, device="cpu", **changes):
         parameter.normal_(0, 0.3 if parameter.ndim == 1 else config.hidden_size**-0.5)
         parameter += "norm" in name and family != "gemma3_text"
     return model.eval()
+
+
+def quantize(model, format):
+    """All linear layers but the head."""
+    for name, module in list(model.model.layers.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            model.model.layers.set_submodule(name, ferrule.quant.Linear.from_linear(module, format))
+    return model
 
 
 def prompts(model, lengths):

@@ -5,8 +5,6 @@ import copy
 import pytest
 import torch
 
-import ferrule
-
 pytest.importorskip("transformers")
 
 from ferrule.decoder.passes import Decoder
@@ -104,10 +102,7 @@ def test_batch_invariance():
 
 @pytest.mark.parametrize(("format", "lengths"), [("int4", [40]), ("fp8", [40, 9])])
 def test_low_bit_layers(format, lengths):
-    model = tiny.build("qwen3", BF16, DEVICE, **SIZES | {"intermediate_size": 1536})
-    for name, module in list(model.model.layers.named_modules()):
-        if isinstance(module, torch.nn.Linear):
-            model.model.layers.set_submodule(name, ferrule.quant.Linear.from_linear(module, format))
+    model = tiny.quantize(tiny.build("qwen3", BF16, DEVICE, **SIZES | {"intermediate_size": 1536}), format)
     sequences = tiny.prompts(model, lengths)
     found, expected = tiny.decoded_logits(Decoder(model), sequences, 4), tiny.expected_logits(model, sequences, 4)
     assert (found - expected).norm() < (0.15 if format == "fp8" else 0.04) * expected.norm()

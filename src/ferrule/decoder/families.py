@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ferrule.decoder.lowbit_experts import ExpertList, StackedExperts
-from ferrule.decoder.parts import MLP, Architecture, Attention, Dense, Experts, Layer, Linear, Norm, Rope, outputs_of
+from ferrule.decoder.lowbit_products import joined
+from ferrule.decoder.parts import MLP, Architecture, Attention, Dense, Experts, Layer, Linear, Norm, Rope, widths_of
 from ferrule.errors import UnsupportedError
 from ferrule.lowbit.linear_module import Linear as LowBitLinear
 from ferrule.quant.checks import FLOATS
@@ -154,7 +155,7 @@ class _Reader:
         q_norm, k_norm = (self._norm(module.q_norm), self._norm(module.k_norm)) if family.head_norms else (None, None)
         if q_norm and k_norm and q_norm.eps != k_norm.eps:
             raise Refusal("the norms of queries and keys differ in eps")
-        qkv = tuple(map(self._linear, (module.q_proj, module.k_proj, module.v_proj)))
+        qkv = joined([self._linear(each) for each in (module.q_proj, module.k_proj, module.v_proj)])
         sinks = self._tensor(module.sinks, any_float=True) if family.sinks else None
         out = self._linear(module.o_proj)
         return Attention(qkv, out, q_norm, k_norm, sinks, float(module.scaling), window, self._rope(layer_type))
@@ -192,7 +193,7 @@ class _Reader:
         self._own(module, "MLP", "SparseMoeBlock")
         if self._family.router and hasattr(module, "experts"):
             return self._experts(module, getattr(module, self._family.router))
-        gate_up = self._linear(module.gate_proj), self._linear(module.up_proj)
+        gate_up = joined([self._linear(module.gate_proj), self._linear(module.up_proj)])
         return MLP(gate_up, self._linear(module.down_proj), self._activation(module.act_fn))
 
     def _layer(self, module: Any, index: int) -> Layer:
@@ -206,7 +207,7 @@ class _Reader:
 
     def _heads(self, layers: tuple[Layer, ...]) -> tuple[int, int, int]:
         dim = self._model.model.layers[0].self_attn.head_dim
-        sizes = {tuple(map(outputs_of, layer.attention.qkv)) for layer in layers}
+        sizes = {tuple(widths_of(*layer.attention.qkv)) for layer in layers}
         q, k, v = next(iter(sizes))
         if len(sizes) > 1 or k != v or k % dim or q % k:
             raise Refusal("the layers differ in their heads")

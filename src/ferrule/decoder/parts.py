@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ferrule.lowbit.joined_linear import JoinedLinear
 from ferrule.lowbit.linear_module import Linear as LowBitLinear
 
 
@@ -13,7 +14,8 @@ class Dense(NamedTuple):
     bias: Tensor | None
 
 
-Linear = Dense | LowBitLinear
+LowBit = LowBitLinear | JoinedLinear
+Linear = Dense | LowBit
 
 
 class Norm(NamedTuple):
@@ -22,6 +24,13 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
     shift: float
+
+
+class Gate(NamedTuple):
+    """As a product's prologue, it gates `up` by the product's input."""
+
+    up: Tensor
+    activation: str
 
 
 class Rope(NamedTuple):
@@ -94,5 +103,7 @@ class Architecture(NamedTuple):
         return self.embedding.device
 
 
-def outputs_of(linear: Linear) -> int:
-    return linear.weight.shape[0] if isinstance(linear, Dense) else linear.out_features
+def widths_of(*linears: Linear) -> list[int]:
+    """The number of outputs of each layer, also of those that were joined."""
+    layers = [each for linear in linears for each in (linear.layers if isinstance(linear, JoinedLinear) else [linear])]
+    return [each.weight.shape[0] if isinstance(each, Dense) else each.out_features for each in layers]

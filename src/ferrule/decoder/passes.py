@@ -13,7 +13,7 @@ from ferrule.attention.block_tables import paged
 from ferrule.attention.rope_append import rope_and_append
 from ferrule.decoder import families, rehearsing, step_attention
 from ferrule.decoder.paged_cache import CHUNK, PAGE, KVCache
-from ferrule.decoder.parts import Architecture, Attention, Norm, outputs_of
+from ferrule.decoder.parts import Architecture, Attention, Norm, widths_of
 from ferrule.decoder.residual_stream import ResidualStream
 from ferrule.decoder.stream_kernels import embed, widened
 from ferrule.errors import DimensionError, OperandError
@@ -124,7 +124,7 @@ class Decoder:
     def __init__(self, model: nn.Module, is_plain: Callable[[nn.Module], bool] = families.is_untouched) -> None:
         self.architecture = families.describe(model, is_plain)
         self.device, self.dtype = self.architecture.device, self.architecture.dtype
-        self.vocab_size = outputs_of(self.architecture.head)
+        [self.vocab_size] = widths_of(self.architecture.head)
 
     def new_cache(self, batch: int) -> KVCache:
         """An empty cache for so many requests."""

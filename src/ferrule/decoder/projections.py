@@ -3,6 +3,7 @@
 Tiles follow from the sizes by rule, so nothing is tuned. Under `batch_invariant` they ignore the number of rows.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ferrule.codegen import pdl
+from ferrule.decoder import lowbit_products
 from ferrule.decoder.overlapping import launch_options
-from ferrule.decoder.parts import Dense, Linear, Norm, outputs_of
+from ferrule.decoder.parts import Dense, Gate, Linear, Norm, widths_of
 from ferrule.decoder.projection_kernels import VECTOR, project_row, project_rows
 from ferrule.decoder.stream_kernels import gated, widened
+from ferrule.gemm.composition import MOST_FUSED_ROWS
 from ferrule.hardware import properties
 from ferrule.quant.reference import serves
 from ferrule.settings import current
@@ -76,24 +79,24 @@ def _operands(linears: Sequence[Any]) -> tuple[tuple[Tensor, ...], tuple[Tensor,
     return weights, None if biases[0] is None else biases, tuple(weight.shape[0] for weight in weights)
 
 
-def _multiply(x: Tensor, linear: Linear) -> Tensor:
-    if isinstance(x, SymbolicTensor):  # a rehearsal
-        result: Tensor = x.new_empty(len(x), outputs_of(linear))
-        return result
-    if not isinstance(linear, Dense):
-        return linear.forward(x)
+def _in_torch(x: Tensor, linear: Dense) -> Tensor:
     if x.is_cpu and current().batch_invariant:
         bias = None if linear.bias is None else widened(linear.bias)
         return F.linear(widened(x), widened(linear.weight), bias).to(x.dtype)
     return F.linear(x, *linear)
 
 
+def _split(out: Tensor, widths: list[int]) -> list[Tensor]:
+    ends = itertools.accumulate(widths)
+    return [out[:, end - width : end] for width, end in zip(widths, ends, strict=True)] if widths[1:] else [out]
+
+
 class Projector:
-    """Multiplies contiguous rows. In a step, `counters` is the cache's. A prefill has none."""
+    """Multiplies the rows of one pass. In a step, `counters` is the cache's. A prefill has none."""
 
     def __init__(self, like: Tensor, counters: Tensor | None) -> None:
         self._counters, rows, invariant = counters, len(like), current().batch_invariant
-        # The rows of a tile, or 0 if PyTorch multiplies.
+        # The rows of a tile, or 0 if PyTorch multiplies by plain weights.
         if serves(like) or (not invariant and (counters is None or rows > _MOST_ROWS)):
             self._rows = 0
         elif invariant:
@@ -101,37 +104,57 @@ class Projector:
         else:
             self._rows = 1 if rows == 1 else max(next_power_of_2(rows), 16)
 
-    def takes_residual(self, linears: Sequence[Linear]) -> bool:
-        """Whether one kernel of this module multiplies by all of these."""
+    def _has_kernel(self, linears: Sequence[Linear]) -> bool:
+        """Whether one of the kernels for plain weights multiplies by all of these."""
         kinds = {each.bias is None if isinstance(each, Dense) else None for each in linears}
         return self._rows > 0 and kinds in ({True}, {False})
 
-    def takes_norm(self, x: Tensor, linears: Sequence[Linear]) -> bool:
-        return self._is_one_row(x) and self.takes_residual(linears)
-
     def _is_one_row(self, x: Tensor) -> bool:
         return self._rows == 1 and x.shape[1] * x.itemsize <= _MOST_ROW_BYTES
+
+    def takes_gate(self, linear: Linear) -> bool:
+        return not isinstance(linear, Dense) and 0 < self._rows <= MOST_FUSED_ROWS
+
+    def takes_norm(self, x: Tensor, norm: Norm, linears: Sequence[Linear]) -> bool:
+        if len(linears) == 1 and self.takes_gate(linears[0]):  # matmul's norm has no shift, and would overflow fp16
+            return not norm.shift and x.dtype != torch.float16
+        return self._is_one_row(x) and self._has_kernel(linears)
+
+    def takes_residual(self) -> bool:
+        return self._rows > 0
 
     def __call__(
         self,
         x: Tensor,
         linears: Sequence[Linear],
         *,
-        norm: Norm | None = None,
+        prologue: Norm | Gate | None = None,
         activation: str | None = None,
         residual: Tensor | None = None,
     ) -> list[Tensor]:
-        """Each layer's result, or with an activation the gated one. Ask first whether it takes a norm or a residual."""
-        if not self.takes_residual(linears):
-            parts = [self(x, [each])[0] if self.takes_residual([each]) else _multiply(x, each) for each in linears]
+        """Each layer's result, or with an activation the gated one. Pass only what the `takes` methods allow."""
+        if not self._has_kernel(linears):
+            parts = [part for each in linears for part in self._multiply_one(x, each, prologue, residual)]
             return parts if activation is None else [gated(parts[0], parts[1], activation)]
-        sizes = [outputs_of(each) for each in linears[: 1 if activation else None]]
+        sizes = widths_of(*linears[: 1 if activation else None])
         out = x.new_empty(len(x), sum(sizes))
         if self._is_one_row(x):
-            self._launch_one_row(out, x, linears, sizes, norm, activation, residual)
+            assert not isinstance(prologue, Gate)
+            self._launch_one_row(out, x, linears, sizes, prologue, activation, residual)
         else:
             self._launch_rows(out, x, linears, sizes, activation, residual)
-        return [out[:, sum(sizes[:at]) : sum(sizes[: at + 1])] for at in range(len(sizes))] if sizes[1:] else [out]
+        return _split(out, sizes)
+
+    def _multiply_one(
+        self, x: Tensor, linear: Linear, prologue: Norm | Gate | None, residual: Tensor | None
+    ) -> list[Tensor]:
+        if self._has_kernel([linear]):
+            return self(x, [linear])
+        if isinstance(x, SymbolicTensor):  # A rehearsal can neither call PyTorch nor tune.
+            return _split(x.new_empty(len(x), sum(widths_of(linear))), widths_of(linear))
+        if isinstance(linear, Dense):
+            return [_in_torch(x, linear)]
+        return _split(lowbit_products.multiply(x, linear, prologue, residual), widths_of(linear))
 
     def _launch_one_row(
         self, out: Tensor, x: Tensor, linears: Sequence[Linear], sizes: list[int], norm: Norm | None,

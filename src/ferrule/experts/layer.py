@@ -14,6 +14,7 @@ from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.quant.checks import FLOATS, INDICES, check_tensor, chosen
 from ferrule.quant.reference import uses_torch
+from ferrule.settings import current
 from ferrule.torch_api.constants import constant_when_traced
 from ferrule.torch_api.modes import fp32_precision
 
@@ -24,7 +25,8 @@ _MOST_PAIRS = 2**30
 def _in_torch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any) -> None:
     """Rounds where the kernels do: after the gate, after the second product, and after the sum."""
     (gate_up, down), (activation, interleaved, _) = ExpertWeights.pair_from(*layer[:3]), layer[3:]
-    experts, dtype = len(down.data), exact_dtype()
+    # BLAS chooses its order of summation by the number of rows. Rounding from float64 hides that.
+    experts, dtype = len(down.data), torch.float64 if current().batch_invariant else exact_dtype()
     used, terms = ids.unique().tolist(), x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.float32)
     if used[0] < -1 or used[-1] > experts:
         raise DimensionError(f"moe: the expert ids go from {used[0]} to {used[-1]}, but there are {experts} experts.")
