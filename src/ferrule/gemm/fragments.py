@@ -36,31 +36,52 @@ def _scale_assembly(format: str, in_float16: bool) -> str:
 
 
 @triton.constexpr_function
-def _assembly(format: str, in_float16: bool) -> str:
-    """From a word, a pair of scales and a pair of negated zeros to four pairs of weights."""
-    kind, one = ("f16x2", 0x3C003C00) if in_float16 else ("bf16x2", 0x3F803F80)
-    lines = [".reg .b32 zero, one, power, word, scale, offset; .reg .b16 s<2>, z<2>;"]
-    lines += [f"mov.b32 zero, 0x80008000; mov.b32 one, {one}; mov.b32 power, 0x7E807E80;"]
-    lines += ["mov.b32 {s0, s1}, $5; mov.b32 {z0, z1}, $6;"]
+def code_offset(dtype: tl.dtype) -> float:
+    """An int4 code becomes a float by taking the place of this number's units."""
+    return 64.0 if dtype == tl.float16 else 128.0
+
+
+@triton.constexpr_function
+def code_factor(format: str, dtype: tl.dtype) -> float:
+    """The factor by which a bare FP4 code is too small, since its bits are at the bottom of the exponent."""
+    return 1.0 if format == "int4" else 2.0**14 if dtype == tl.float16 else 2.0**126
+
+
+@triton.constexpr_function
+def _code_assembly(format: str, in_float16: bool) -> str:
+    """From the word $4 to four pairs of bare codes."""
+    lines = [".reg .b32 word;"]
     for nibble in range(4):
-        pair, row = f"${nibble}", nibble // 2
-        lines += [f"mov.b32 scale, {{s{row}, s{row}}}; mov.b32 offset, {{z{row}, z{row}}};"]
-        if format == "int4":  # a code in the low bits of 1024 or of 128 adds itself to that number
-            lines += [f"shr.u32 word, $4, {4 * nibble};"]
-            lines += [f"lop3.b32 {pair}, word, 0x000F000F, {0x64006400 if in_float16 else 0x43004300}, 0xEA;"]
-            lines += [f"fma.rn.{kind} {pair}, {pair}, one, offset;"]
+        if format == "int4":
+            shift = 4 * nibble - 4 * in_float16
+            masks = "0x00F000F0, 0x54005400" if in_float16 else "0x000F000F, 0x43004300"
+            lines += [f"{'shl.b32' if shift < 0 else 'shr.u32'} word, $4, {abs(shift)};"]
+            lines += [f"lop3.b32 ${nibble}, word, {masks}, 0xEA;"]
         else:  # one multiplication copies a code's sign to the top, and its magnitude to the bottom of the exponent
             at = 4 * (nibble % 2)
             shift, mask = (8, 0x8E008E00) if in_float16 else (5, 0x81C081C0)
-            lines += [f"shr.u32 word, $4, {8 * row}; and.b32 word, word, {0x000F000F << at};"]
-            lines += [f"mul.lo.u32 word, word, {(1 << 15 | 1 << shift) >> at}; and.b32 {pair}, word, {mask};"]
-            lines += [f"fma.rn.{kind} {pair}, {pair}, power, zero;"] * (format == "mxfp4")
-        lines += [f"fma.rn.{kind} {pair}, {pair}, scale, zero;"]
+            lines += [f"shr.u32 word, $4, {8 * (nibble // 2)}; and.b32 word, word, {0x000F000F << at};"]
+            lines += [f"mul.lo.u32 word, word, {(1 << 15 | 1 << shift) >> at}; and.b32 ${nibble}, word, {mask};"]
+    return f"{{ {' '.join(lines)} }}"
+
+
+@triton.constexpr_function
+def _assembly(format: str, in_float16: bool) -> str:
+    """From a word, a pair of scales and a pair of negated zeros to four pairs of weights."""
+    kind, one = ("f16x2", 0x3C003C00) if in_float16 else ("bf16x2", 0x3F803F80)
+    lines = [_code_assembly(format, in_float16), ".reg .b32 zero, one, power, scale, offset; .reg .b16 s<2>, z<2>;"]
+    lines += [f"mov.b32 zero, 0x80008000; mov.b32 one, {one}; mov.b32 power, 0x7E807E80;"]
+    lines += ["mov.b32 {s0, s1}, $5; mov.b32 {z0, z1}, $6;"]
+    terms = {"int4": ["one, offset"], "mxfp4": ["power, zero"], "nvfp4": []}[format] + ["scale, zero"]
+    for nibble in range(4):
+        row = nibble // 2
+        lines += [f"mov.b32 scale, {{s{row}, s{row}}}; mov.b32 offset, {{z{row}, z{row}}};"]
+        lines += [f"fma.rn.{kind} ${nibble}, ${nibble}, {each};" for each in terms]
     return f"{{ {' '.join(lines)} }}"
 
 
 @triton.jit
-def _halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+def halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
     """The low and the high half of each integer, as `dtype`."""
     BITS: tl.constexpr = dtype.primitive_bitwidth
     unsigned: tl.constexpr = tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32
@@ -70,6 +91,14 @@ def _halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _paired(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return low.to(tl.uint16, bitcast=True).to(tl.uint32) | high.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+
+
+@triton.jit
+def _unpaired(pairs: tl.tuple, dtype: tl.constexpr) -> tl.tuple:
+    weights = ()  # type: tl.tuple
+    for nibble in tl.static_range(4):
+        weights += (tl.join(*halves(pairs[nibble], dtype)),)
+    return weights
 
 
 @triton.jit
@@ -83,17 +112,23 @@ def _in_ptx(
             _scale_assembly(FORMAT, IN_FLOAT16), "=&r,=&r,r", [scales], tl.int32, True, 2
         )
     elif dtype != SCALE:
-        low, high = _halves(scales, SCALE)
+        low, high = halves(scales, SCALE)
         scales = _paired(low.to(tl.float32).to(dtype), high.to(tl.float32).to(dtype))
-    NEGATED_BASE: tl.constexpr = -0x1BFF1C00 if IN_FLOAT16 else -0x3CFF3D00  # 0xE400E400 and 0xC300C300
-    offsets = NEGATED_BASE | (tl.cast(0x00080008, tl.int32) if zeros is None else zeros)
+    offsets = tl.cast(0x00080008, tl.int32) if zeros is None else zeros
+    # The zeros become floats as the codes do, but negative: 0xD400D400 and 0xC300C300.
+    offsets = offsets << 4 | -0x2BFF2C00 if IN_FLOAT16 else offsets | -0x3CFF3D00
     pairs = tl.inline_asm_elementwise(
         _assembly(FORMAT, IN_FLOAT16), "=&r,=&r,=&r,=&r,r,r,r", [words, scales, offsets], (tl.uint32,) * 4, IS_PURE, 1
     )
-    weights = ()  # type: tl.tuple
-    for nibble in tl.static_range(4):
-        weights += (tl.join(*_halves(pairs[nibble], dtype)),)
-    return weights
+    return _unpaired(pairs, dtype)
+
+
+@triton.jit
+def scale_values(scales: tl.tensor, FORMAT: tl.constexpr, IN_HARDWARE: tl.constexpr) -> tl.tensor:
+    if FORMAT == "int4":
+        return scales.to(tl.float32)
+    else:
+        return decode_scale(scales, NVFP4_BLOCK if FORMAT == "nvfp4" else MXFP4_BLOCK, IN_HARDWARE)
 
 
 @triton.jit
@@ -101,18 +136,17 @@ def _in_float32(
     words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    BLOCK: tl.constexpr = NVFP4_BLOCK if FORMAT == "nvfp4" else MXFP4_BLOCK
-    weights, of_rows = (), _halves(scales, SCALE)  # type: tl.tuple, tl.tuple
+    weights, of_rows = (), halves(scales, SCALE)  # type: tl.tuple, tl.tuple
     for nibble in tl.static_range(4):
-        pair, scale = (), of_rows[nibble // 2]  # type: tl.tuple, tl.tensor
+        pair, scale = (), scale_values(of_rows[nibble // 2], FORMAT, False)  # type: tl.tuple, tl.tensor
         for column in tl.static_range(2):
             code = words >> 4 * nibble + 16 * column & 15
             if FORMAT == "int4":
                 zero = 8 if zeros is None else zeros >> nibble // 2 * 16 & 15
-                value = (code - zero).to(tl.float32) * scale.to(tl.float32)
+                value = (code - zero).to(tl.float32)
             else:
-                value = decode(code >> 1 | code << 3) * decode_scale(scale, BLOCK, False)
-            pair += (value.to(dtype),)
+                value = decode(code >> 1 | code << 3)
+            pair += ((value * scale).to(dtype),)
         weights += (tl.join(*pair),)
     return weights
 
@@ -133,17 +167,37 @@ def dequantize(
         pairs = _in_ptx(words, scales, zeros, dtype, FORMAT, SCALE, IS_PURE)
     else:
         pairs = _in_float32(words, scales, zeros, dtype, FORMAT, SCALE)
-    fragments = tl.join(tl.join(pairs[0], pairs[1]), tl.join(pairs[2], pairs[3]))
+    return _as_matrices(pairs, 4).reshape(16 * words.shape[0], 64)
+
+
+@triton.jit
+def _as_matrices(pairs: tl.tuple, MMAS: tl.constexpr) -> tl.tensor:
+    """From what each nibble of [tiles, 8, 4, MMAS] words gave, to [tiles, 16, 16 * MMAS]."""
+    TILES: tl.constexpr = pairs[0].shape[0]
+    fragments = tl.join(tl.join(pairs[0], pairs[1]), tl.join(pairs[2], pairs[3])).reshape(TILES, 8, 4, MMAS, 2, 2, 2)
     # The new axes are the column in a pair, the half of the columns and the half of the rows.
-    return fragments.permute(0, 7, 1, 3, 4, 6, 2, 5).reshape(16 * words.shape[0], 64)
+    return fragments.permute(0, 6, 1, 3, 5, 2, 4).reshape(TILES, 16, 16 * MMAS)
+
+
+@triton.jit
+def bare_codes(words: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """[tiles, 8, 4, MMAs] words as floats, without scales and zeros. See `code_offset` and `code_factor`."""
+    ASSEMBLY: tl.constexpr = _code_assembly(FORMAT, dtype == tl.float16)
+    pairs = tl.inline_asm_elementwise(ASSEMBLY, "=&r,=&r,=&r,=&r,r", [words], (tl.uint32,) * 4, True, 1)
+    return _as_matrices(_unpaired(pairs, dtype), words.shape[3])
+
+
+@triton.jit
+def as_pairs(values: tl.tensor) -> tl.tensor:
+    """A pointer to scales or zeros as one to integers, which each hold the values for the rows r and r + 8."""
+    BITS: tl.constexpr = 2 * values.dtype.element_ty.primitive_bitwidth
+    return values.to(tl.pointer_type(tl.int16 if BITS == 16 else tl.int32 if BITS == 32 else tl.int64))
 
 
 @triton.jit
 def _load_groups(values: tl.tensor, blocks: tl.tensor, mask: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
     """The scales or zeros of one block of each row tile. Every thread reads its own, so none passes shared memory."""
-    BITS: tl.constexpr = 2 * values.dtype.element_ty.primitive_bitwidth
-    pairs = values.to(tl.pointer_type(tl.int16 if BITS == 16 else tl.int32 if BITS == 32 else tl.int64))
-    within = tl.arange(0, 32 * GROUPS)[None, :]
+    pairs, within = as_pairs(values), tl.arange(0, 32 * GROUPS)[None, :]
     offsets = blocks * (8 * GROUPS) + within // (4 * GROUPS) * GROUPS + within % GROUPS
     if GROUPS == 1:  # with no contiguous axis, Triton might spread a warp over the tiles
         mask = None if mask is None else mask.broadcast_to(offsets.shape).ravel()
