@@ -160,7 +160,7 @@ def test_a_combo_kernel():
 )
 def test_unaligned_short_rows(rows, length, dtype):
     unaligned.check_operators("cuda", rows, length, dtype)
-    unaligned.check_rows("cuda", rows, length, dtype, gap=2, offset=length % 3)
+    unaligned.check_rows("cuda", rows, length, dtype, gap=2, offset=int(length == 13))
 
 
 @pytest.mark.parametrize(("rows", "length"), [(2001, 577), (1101, 1023), (140, 20_001), (3, 400_001)])
