@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import ferrule
 from ferrule import quant
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
+from ferrule.models.layers import NOT_PLAIN
 from ferrule.summary import Counts
 from tests.decoder import tiny
 from tests.generation.scenarios import batch, counts_of, same
@@ -114,6 +115,11 @@ def test_low_bit_experts_follow_loads_and_hooks_and_have_gradients(tmp_path, cap
     same(model, eager := reference_of(tmp_path / "other" / "first", plain), max_new_tokens=5)
     same(ferrule.accelerate(copy.deepcopy(model)), eager, max_new_tokens=5)
     assert len(captures) == 2
+    tensors, plain = lowbit_checkpoint(tmp_path / "third" / "first", "awq", "qwen3_moe", seed=2)
+    for each, state in ((model, tensors), (eager, reference_of(tmp_path / "third" / "first", plain).state_dict())):
+        each.load_state_dict({key: x for key, x in state.items() if ".experts." in key}, strict=False, assign=True)
+    same(model, eager, max_new_tokens=5)
+    assert len(captures) == 3
     calls = []
     for expert in model.model.layers[0].mlp.experts:
         expert.up_proj.register_forward_hook(lambda *args: calls.append(None))
@@ -158,6 +164,13 @@ def test_quantize_rounds_as_it_loads(tmp_path, family, format, tolerance):
     check_logits(model, plain, tolerance)
     assert check_generation(model) == Counts(1)
     check_saving(model, tmp_path / "second")
+
+
+def test_the_forward_leaves_low_bit_layers_unfused(tmp_path, monkeypatch):
+    monkeypatch.setattr("ferrule.models.layers.serves", lambda tensor: False)
+    _, plain = lowbit_checkpoint(tmp_path / "first", "awq")
+    check_logits(model := load(tmp_path / "first"), reference_of(tmp_path / "first", plain))
+    assert model.ferrule.summary()["forward"] == Counts(0, {NOT_PLAIN: 1})
 
 
 def test_options_are_transformers(tmp_path, monkeypatch):

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ferrule.decoder.lowbit_experts import ExpertList
 from ferrule.decoder.passes import Decoder
-from ferrule.lowbit.linear_module import Linear
 from ferrule.models import overrides, recorders
-from ferrule.torch_api.modules import forward_hooks, has_global_hooks, has_other_hooks, member_tables
+from ferrule.torch_api.modules import buffer_table, forward_hooks, has_global_hooks, has_other_hooks, member_tables
 
 _TENSOR_FACTS = Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("dtype")
 
@@ -27,20 +27,26 @@ class _Snapshot:
     def __init__(self, model: Any) -> None:
         self._modules, self._config = list(model.modules()), model.config
         self._classes: list[Any] = list(set(map(type, self._modules)))
-        self._tables = [vars(sys.modules[type(model).__module__]), vars(model.config)]
-        self._tables += [table for module in self._modules for table in (vars(module), *member_tables(module))]
-        # A low-bit layer moves its buffers only by replacing them, and a model of experts has tens of thousands.
-        owners = [each for each in self._modules if not isinstance(each, Linear)]
-        self._tensors = [*model.parameters(), *(each for owner in owners for each in owner.buffers(recurse=False))]
+        # Low-bit experts may be tens of thousands of layers. Their stacks tell when a layer has loaded or moved.
+        lists = [each for each in self._modules if isinstance(each, ExpertList)]
+        inner = dict.fromkeys(module for each in lists for expert in each for module in expert.modules())
+        outer = [each for each in self._modules if each not in inner]
+        self._stacks = [stack for each in lists for stack in each.stacks() or ()]
+        self._inner_attributes = list(map(vars, inner))
+        self._tables = [vars(sys.modules[type(model).__module__]), vars(model.config), *map(vars, outer)]
+        self._tables += [*map(buffer_table, outer), *chain.from_iterable(map(member_tables, self._modules))]
+        self._tensors = [*model.parameters(), *(each for module in outer for each in module.buffers(recurse=False))]
         self._objects, self._values = self._read_objects(), self._read_values()
 
     def _read_objects(self) -> list[Any]:
         members = chain.from_iterable(map(dict.values, filter(None, self._tables)))
-        return [*map(type, self._modules), *(kind.forward for kind in self._classes), *members]
+        code = [*map(type, self._modules), *(kind.forward for kind in self._classes)]
+        return [*code, *(each.packed() for each in self._stacks), *members]
 
     def _read_values(self) -> list[Any]:
         nested = repr([each for each in vars(self._config).values() if isinstance(each, list | dict)])
-        return [has_global_hooks(), nested, *(list(map(fact, self._tensors)) for fact in _TENSOR_FACTS)]
+        facts = [list(map(fact, self._tensors)) for fact in _TENSOR_FACTS]
+        return [has_global_hooks(), nested, list(map(len, self._inner_attributes)), *facts]
 
     def holds(self) -> bool:
         objects = self._read_objects()

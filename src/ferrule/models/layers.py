@@ -10,6 +10,7 @@ from torch import nn
 from transformers import Cache
 
 from ferrule.fusion.fused import fuse
+from ferrule.lowbit.linear_module import Linear
 from ferrule.models import kv_cache, overrides, recorders
 from ferrule.models.calls import Call, thread
 from ferrule.op.modes import is_plain_call
@@ -47,8 +48,10 @@ def _refusal(layer: nn.Module) -> str | None:
     """The layer's own hooks run outside its forward. Inner ones would see tensors that fusing does away with."""
     if has_global_hooks():
         return HOOKED
-    marked, parameters = survey(layer, {"forward", "is_transposed"})
+    marked, parameters = survey(layer, {"forward", "is_transposed", "quantization_config"})
     for module in marked:
+        if isinstance(module, Linear):
+            return NOT_PLAIN
         if module is not layer:
             if has_other_hooks(module) or (forward_hooks(module) and not recorders.are_idle(module)):
                 return HOOKED

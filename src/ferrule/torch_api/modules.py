@@ -10,15 +10,13 @@ APPLY = "_apply"  # the method through which `.to()`, `.cpu()` and the like chan
 
 
 def member_tables(module: nn.Module) -> list[dict[Any, Any]]:
-    """The live tables of a module's children, parameters, buffers and hooks on calls."""
-    members = module._modules, module._parameters, module._buffers
-    return [
-        *members,
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    ]
+    """The live tables of a module's children, parameters and hooks on calls."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [module._modules, module._parameters, *hooks]
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
