@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ferrule.attention.block_tables import paged
 from ferrule.attention.rope_append import rope_and_append
 from ferrule.decoder import families, rehearsing, step_attention
 from ferrule.decoder.paged_cache import CHUNK, PAGE, KVCache
-from ferrule.decoder.parts import Architecture, Attention, Norm, outputs_of
+from ferrule.decoder.parts import Architecture, Attention, Norm, widths_of
 from ferrule.decoder.residual_stream import ResidualStream
 from ferrule.decoder.stream_kernels import embed, widened
 from ferrule.errors import DimensionError, OperandError
@@ -123,7 +124,7 @@ class Decoder:
     def __init__(self, model: nn.Module, is_plain: Callable[[nn.Module], bool] = families.is_untouched) -> None:
         self.architecture = families.describe(model, is_plain)
         self.device, self.dtype = self.architecture.device, self.architecture.dtype
-        self.vocab_size = outputs_of(self.architecture.head)
+        [self.vocab_size] = widths_of(self.architecture.head)
 
     def new_cache(self, batch: int) -> KVCache:
         """An empty cache for so many requests."""
@@ -178,12 +179,9 @@ class Decoder:
                 f"step needs int64 [{cache.batch}] on {self.device}, not {tokens.dtype} {list(tokens.shape)} on "
                 f"{tokens.device}."
             )
-        if not serves(tokens):
-            return self._logits(_run_step(self.architecture, tokens.contiguous(), cache))
-        spans = [_Piece(b, length, length + 1) for b, length in enumerate(cache.lengths.tolist())]
-        if any(end > cache.capacities[b] for b, _, end in spans):
+        if serves(tokens) and any(map(operator.ge, cache.lengths.tolist(), cache.capacities)):
             raise OperandError("The KV cache is full. Call its `reserve` first.")
-        return self._logits(ResidualStream(self._extend(tokens, spans, cache), cache.counters))
+        return self._logits(_run_step(self.architecture, tokens.contiguous(), cache))
 
     def _check_cache(self, cache: KVCache) -> None:
         if not cache.suits(self.architecture):
