@@ -1,5 +1,7 @@
 """Generated reductions and scans on a real GPU, with the tiles that it really gets."""
 
+import time
+
 import pytest
 import torch
 import triton
@@ -7,8 +9,9 @@ import triton
 import ferrule
 from ferrule.codegen.reduction import OverRows
 from tests.codegen import combos
-from tests.codegen.rows import persistent
+from tests.codegen.rows import persistent, unaligned
 from tests.codegen.rows.operators import (
+    add,
     check_invariance,
     check_random_layout,
     check_reductions,
@@ -19,6 +22,7 @@ from tests.codegen.rows.operators import (
     running_total,
     total,
 )
+from tests.launch.helpers import library_calls, python_calls
 from tests.ops import vectors
 
 pytestmark = pytest.mark.gpu
@@ -133,6 +137,33 @@ def test_a_tuned_reduction(shape):
         check_reductions(normal(*shape, dtype=torch.bfloat16), (1,))
 
 
+def test_a_recurring_reduction_is_tuned_between_its_calls_and_captures(caplog, warnings_logged):
+    def check(found):
+        torch.testing.assert_close(found.double(), expected[: len(found)], rtol=1e-2, atol=1e-2)
+
+    caplog.set_level("INFO", "ferrule")
+    x, operator = normal(20_000, 1024, dtype=torch.bfloat16), ferrule.reduction(add, identity=0)
+    expected, waits, give_up = x.double().sum(1), [], time.monotonic() + 120
+    check(operator(x, 1))
+    while not any("(tuned (background)" in each for each in caplog.messages):
+        started = time.monotonic()
+        assert started < give_up
+        found = operator(x, 1)
+        waits.append(time.monotonic() - started)
+        check(found)
+        if len(waits) % 1000 == 220:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                found = [operator(x, 1) for _ in range(30)][-1]
+            graph.replay()
+            check(found)
+    print(f"Of {len(waits)} calls, the longest took {[round(each, 3) for each in sorted(waits)[-5:]]} s.")
+    for rows in range(19_001, 19_060, 2):
+        with python_calls() as calls:
+            found = operator(x[:rows], 1)
+        check(found)
+    assert not library_calls(calls) and not warnings_logged()
+
+
 @pytest.mark.parametrize(("rows", "length"), [(5, 96), (3001, 7168)])
 def test_dependent_reductions_and_groups(rows, length):
     persistent.check_groups("cuda", rows, length)
@@ -151,6 +182,46 @@ def test_norm_backwards(rows, length, dtype):
 
 def test_a_combo_kernel():
     combos.check("cuda")
+    combos.check_fused("cuda")
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "dtype"),
+    [(160_001, 7, torch.bfloat16), (30_001, 49, torch.bfloat16), (90_001, 13, torch.float32)],
+)
+def test_unaligned_short_rows(rows, length, dtype):
+    unaligned.check_operators("cuda", rows, length, dtype)
+    unaligned.check_rows("cuda", rows, length, dtype, gap=2, offset=length % 3)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(2001, 577), (1101, 1023), (140, 20_001), (3, 400_001)])
+def test_unaligned_scans(rows, length):
+    unaligned.check_rows("cuda", rows, length, torch.float32, gap=2)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(30_001, 49), (9001, 1500), (2001, 4097)])
+def test_unaligned_persistent_rows(rows, length):
+    unaligned.check_persistent("cuda", rows, length, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", unaligned.FUSED)
+def test_unaligned_fused_rows(name):
+    unaligned.check_fused("cuda", name, 1001, 577)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_unaligned_pads(seed):
+    unaligned.check_pad("cuda", seed, 10_001)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "circular"])
+def test_a_large_pads_backward(mode):
+    unaligned.check_pad_backward("cuda", mode, (4, 64, 130, 129), (3, 2, 0, 4))
+
+
+@pytest.mark.parametrize("shape", [(5003, 424), (70_001, 21)])
+def test_compound_states_down_columns(shape):
+    vectors.check_folds_down_columns(*shape, "cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

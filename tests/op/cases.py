@@ -26,6 +26,12 @@ class Case(NamedTuple):
         return results(self.function, inputs or self.inputs)
 
 
+def seeded(function, *args):
+    """So that an operator that draws random numbers can be compared with itself."""
+    torch.manual_seed(0)
+    return function(*args)
+
+
 def results(function, inputs):
     """The inputs are cloned, since some operators write them."""
     clones = [each.clone() for each in inputs]
@@ -168,8 +174,8 @@ _OTHERS = {
     ),
 }
 OTHERS = list(_OTHERS)
-# By design the first breaks Dynamo's graph. The second runs only in a backward, which Dynamo does not trace.
-UNTRACED = {"single decode", "the weight gradient of groups"}
+# It runs only in a backward, which Dynamo does not trace.
+UNTRACED = {"the weight gradient of groups"}
 
 
 def _from_the_table(entry):
@@ -192,7 +198,8 @@ def _from_the_table(entry):
                     case()
                 except ferrule.FerruleError:
                     continue
-                return case
+                if entry.name != "dropout" or (call.kwargs.get("p") != 0 and call.kwargs.get("training", True)):
+                    return case
     raise AssertionError(f"{entry.name} has no sample")
 
 

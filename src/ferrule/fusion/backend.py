@@ -1,7 +1,7 @@
 """The back end for `torch.compile`: each ATen graph becomes one launch plan."""
 
 import functools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from ferrule.fusion import (
     decompositions,
     explanations,
+    extra_guards,
     graph_autograd,
     graph_cache,
     importer,
@@ -23,9 +24,11 @@ from ferrule.fusion import (
 )
 from ferrule.fusion.explanations import FusionExplanation, Step
 from ferrule.fusion.graph import Graph, Node
-from ferrule.fusion.graph_cache import Absent, Compiled
+from ferrule.fusion.graph_cache import Compiled
 from ferrule.fusion.regions import Region
 from ferrule.fusion.schedules import Schedule, Slot
+from ferrule.fusion.tangents import Absent
+from ferrule.launch.plans import LaunchPlan
 from ferrule.locks import Lock
 from ferrule.op.plan_cache import expecting_new_sizes
 from ferrule.torch_api import aot, capture
@@ -33,7 +36,7 @@ from ferrule.torch_api.dynamo import hidden_from_dynamo
 
 _SHARED = "it writes a tensor that shares memory"
 _NEW_LAYOUT = "it changes an argument's layout"
-_ZEROS = "with tensor subclasses or effects, an unused output would get a gradient of zero"
+_ONE_NODE = "with its aliases, writes, subclasses or effects, autograd would get other edges than in eager"
 
 
 def scheduled(module: torch.fx.GraphModule) -> tuple[Graph, list[Node | Region]]:
@@ -53,7 +56,7 @@ class _Runner:
         self._lock = Lock()
         self._aten_backward: GraphModule | None = None
         self._backwards: dict[Absent, aot.Boxed] = {}
-        self._forward: aot.Boxed = self._first_forward
+        self.run_forward: aot.Boxed = self._first_forward
 
     def take(self, compiled: Compiled, entry: graph_cache.Entry | None, trace: aot.Trace | None = None) -> None:
         """Without a trace the schedules are from the disk cache, and their binaries are likely to be there too."""
@@ -62,18 +65,19 @@ class _Runner:
         self._complete = (False,) * compiled.tangents
         steps = [Step("torch", ("Python",), reason=self._break.partition("\n")[0])] if self._break else []
         backward = compiled.backwards.get(self._complete)
-        self._explanation = FusionExplanation(compiled.forward.steps + steps, backward.steps if backward else [])
-
-    def forward(self, values: list[Any]) -> list[Any]:
-        explanations.recent.graphs.append(self._explanation)
-        return self._forward(values)
+        explanation = FusionExplanation(compiled.forward.steps + steps, backward.steps if backward else [])
+        plan = LaunchPlan(1)
+        plan.call(deque.append, plan.call(getattr, explanations.recent, "graphs"), explanation)
+        run: Any = plan.call(getattr, self, "run_forward")
+        plan.result = plan.call(run, *plan.operands)
+        self.forward: aot.Boxed = plan.assemble()
 
     def backward_plan(self, absent: Absent) -> aot.Boxed | None:
         return self._backwards.get(absent)
 
     @hidden_from_dynamo
     def backward(self, values: list[Any]) -> list[Any]:
-        absent = tuple([each is None for each in values[len(values) - len(self._complete) :]])
+        absent = tangents.absence_of(map(type, values[len(values) - len(self._complete) :]))
         if plan := self._backwards.get(absent):
             return plan(values)
         with self._lock:
@@ -94,7 +98,7 @@ class _Runner:
         precompiling.wait_until_prepared()
         if self._is_new:
             precompiling.start(compiled.forward, values, compiled.backwards.get(self._complete), compiled.convention)
-        self._forward = plan = schedules.plan_for(compiled.forward)
+        self.run_forward = plan = schedules.plan_for(compiled.forward)
         with expecting_new_sizes():
             return plan(values)
 
@@ -107,25 +111,30 @@ class _Runner:
                 self._aten_backward = schedules.traced(compiled.unfused[1], compiled.convention.passed_back(results))[0]
         if len(compiled.backwards) >= graph_cache.MOST_BACKWARDS:
             compiled.backwards.popitem()
-        compiled.backwards[absent] = fused_schedule(tangents.without_absent(self._aten_backward, absent))
+        totals = [*map(compiled.convention.totals.get, compiled.convention.tangents)] if compiled.convention else []
+        compiled.backwards[absent] = fused_schedule(tangents.without_absent(self._aten_backward, absent, totals))
         if self._entry:
             self._entry.save(compiled)
 
 
 def _needs_link(forward: Schedule, convention: aot.Convention, inputs: Sequence[Any]) -> bool:
-    """Whether an input that requires grad cannot be reached from the saved tensors."""
+    """Whether an input that requires grad cannot be reached from the saved tensors, or `output_nodes` needs one."""
+    if convention.reaches:
+        return True
     saved = set(forward.outputs[convention.outputs :])
     tracked = {Slot(at) for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.requires_grad}
     return not tracked <= saved and saved.isdisjoint(forward.outputs[at] for at in convention.tangents)
 
 
-def _direct(runner: _Runner, compiled: Compiled, inputs: Sequence[Any]) -> Callable[..., Any]:
+def _direct(runner: _Runner, compiled: Compiled, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     assert compiled.convention
     if not compiled.backwards:
         return graph_autograd.inference_function(runner.forward)
+    if compiled.convention.reaches and capture.compiles_autograd():
+        return _eager(module, "compiled autograd cannot trace the nodes of its several outputs")
     needs_link = _needs_link(compiled.forward, compiled.convention, inputs)
-    function = graph_autograd.training_function(runner, compiled.convention, needs_link)
-    return saved_tensors.robust_to_hooks(function, compiled.fingerprint)
+    function = graph_autograd.training_function(runner, compiled.convention, len(inputs), needs_link)
+    return saved_tensors.protected(function, compiled.fingerprint)
 
 
 def _shares_memory(values: Sequence[Any], positions: Sequence[int]) -> bool:
@@ -152,12 +161,12 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
         return _eager(module, _NEW_LAYOUT)
     wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
-    if trace.backward and not compiled.tangents and tracked + len(written) > 1:
-        return _eager(module, _ZEROS)
+    if (trace.tangent_count > 1 and tracked + len(written) > 1) or trace.leaves_out_an_input():
+        return _eager(module, _ONE_NODE)
     if trace.backward:
         aot.before_backward(trace, graph_autograd.refuse_create_graph)
         if not aot.has_traced_hooks(module):
-            wrapped = saved_tensors.robust_to_hooks(wrapped, compiled.fingerprint)
+            wrapped = saved_tensors.protected(wrapped, compiled.fingerprint)
 
     def unless_shared(*values: Any) -> Any:
         """A functional graph has lost the order of writes, and Dynamo does not guard on what its inputs share."""
@@ -168,24 +177,33 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     """What `torch.compile(backend="ferrule")` calls for each graph that Dynamo captures."""
+    extra_guards.install()
     capture.guard_signs_of_zeros()
     capture.guard_autocast_dtypes(module)
+    if aot.are_plain(module, inputs):
+        capture.read_sizes_directly(module)
     precompiling.prepare()
     runner, entry = _Runner(module), graph_cache.entry_for(module, inputs)
     if entry and (compiled := entry.load()):
         runner.take(compiled, entry)
-        return _direct(runner, compiled, inputs)
+        return _direct(runner, compiled, module, inputs)
 
     precompiling.start_workers(inputs)
-    run = functools.partial(runner.forward), functools.partial(runner.backward)
+    run = lambda values: runner.forward(values), functools.partial(runner.backward)
     try:
         trace = aot.trace(module, inputs, decompositions.table(), *run)
-    except RuntimeError as error:
-        if type(error) not in (RuntimeError, NotImplementedError):  # Dynamo acts on its own subclasses
+    except (RuntimeError, ZeroDivisionError) as error:
+        if type(error) not in (
+            RuntimeError,
+            NotImplementedError,
+            ZeroDivisionError,
+        ):  # Dynamo acts on its own subclasses
             raise
         return _eager(module, "PyTorch cannot trace it: " + str(error).partition("\n")[0])
+    if trace.backward:
+        aot.guard_divisors(trace.backward)
     convention = aot.convention_of(trace, module, inputs)
-    count = trace.tangent_count if convention or aot.keep_tangents_absent(trace) else 0
+    count = trace.tangent_count if convention or aot.keep_tangent_absent(trace) else 0
     entry = entry if convention else None
     backwards = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
     unfused = (schedules.unfused(trace.forward), schedules.unfused(trace.backward)) if trace.backward else None
@@ -196,4 +214,6 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     else:
         entry = None
     runner.take(compiled, entry, trace)
-    return _direct(runner, compiled, inputs) if convention else _wrapped(trace, module, len(inputs), compiled)
+    if convention:
+        return _direct(runner, compiled, module, inputs)
+    return _wrapped(trace, module, len(inputs), compiled)

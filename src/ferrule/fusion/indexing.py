@@ -39,10 +39,15 @@ def _with_numbers(name: str, meta: Meta, text: str, tensors: list[Node], *number
     return pointwise(name, meta, text.format(*fields), *operands)
 
 
-def _indexed(graph: Graph, name: str, meta: Meta, expression: str, *operands: Node) -> Node:
+def with_shape_of(graph: Graph, meta: Meta, dtype: torch.dtype = torch.uint8) -> Node:
+    """One element, expanded."""
     sizes = tuple(_size(graph, each) for each in meta.shape)
-    options = {"dtype": torch.uint8, "device": meta.device}
-    shape = Node("free", "empty", meta, aten.empty_strided.default, (sizes, (0,) * len(sizes)), options)
+    options = {"dtype": dtype, "device": meta.device}
+    return Node("free", "empty", meta, aten.empty_strided.default, (sizes, (0,) * len(sizes)), options)
+
+
+def _indexed(graph: Graph, name: str, meta: Meta, expression: str, *operands: Node) -> Node:
+    shape = with_shape_of(graph, meta)
     expression = scalars.converted(expression, meta.dtype)
     return Node("indexed", name, meta, operands=list(operands), expression=expression, memory=shape)
 
@@ -64,7 +69,7 @@ def dropout(graph: Graph, meta: Meta, x: Node, p: Any, train: bool | None) -> tu
         raise Unfusible("it drops all or nothing, or its probability is known only at run time")
     key_meta = Meta((), torch.int64, meta.device, ())
     key = Node("torch", "randint", key_meta, aten.randint.default, (2**63 - 1, ()), {"device": meta.device})
-    key.reason = "it draws dropout's key from PyTorch's generator"
+    key.reason = "it draws dropout's key, for another mask than eager's with the same seed"
     keeps = f"random_word({{0}}, {{index}}) >= tl.full((), {int(p * 2**32)}, tl.uint32)"
     mask = _indexed(graph, "dropout_mask", meta._replace(dtype=torch.bool), keeps, key)
     graph.effects.append(key)

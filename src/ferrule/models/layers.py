@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import Cache
 
+from ferrule.fusion.extra_guards import refusal
 from ferrule.fusion.fused import fuse
 from ferrule.lowbit.linear_module import Linear
 from ferrule.models import kv_cache, overrides, recorders
@@ -48,6 +49,8 @@ def _refusal(layer: nn.Module) -> str | None:
     """The layer's own hooks run outside its forward. Inner ones would see tensors that fusing does away with."""
     if has_global_hooks():
         return HOOKED
+    if reason := refusal():
+        return f"layers: {reason}"
     marked, parameters = survey(layer, {"forward", "is_transposed", "quantization_config"})
     for module in marked:
         if isinstance(module, Linear):

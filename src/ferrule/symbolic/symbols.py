@@ -7,7 +7,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ferrule.symbolic.expressions import INT64, Node, apply, constant, negation
 from ferrule.symbolic.trace import OWN_PACKAGES, Inexpressible, active, current, package_of
@@ -217,11 +217,24 @@ def is_symbol(value: Any) -> bool:
     return type(value) is Symbol
 
 
+def as_float(value: Any) -> float:
+    """`float(value)`, but a symbol stays one."""
+    return cast(float, value * 1.0) if is_symbol(value) else float(value)
+
+
 def select(condition: Any, yes: Any, no: Any) -> Any:
-    """`yes if condition else no`. Like the next three functions, it takes no branch on symbols."""
+    """`yes if condition else no`. Like the next five functions, it takes no branch on symbols."""
     if not is_symbol(condition):
         return yes if condition else no
     return value_of(apply("select", *map(node_of, (condition, yes, no))))
+
+
+def minimum(a: int, b: int) -> int:
+    return cast(int, select(a < b, a, b))
+
+
+def maximum(a: int, b: int) -> int:
+    return cast(int, select(a < b, b, a))
 
 
 def every(conditions: Iterable[Any]) -> Any:
@@ -238,6 +251,11 @@ def never(condition: Any) -> Any:
 
 def require(condition: Any, why: str = "", shown: Any = None) -> None:
     current().require(node_of(condition), why, shown.node if is_symbol(shown) else None)
+
+
+def typical_value(symbol: Any) -> Any:
+    """An example's value, with no condition on it. For choices that affect only speed."""
+    return current().typical(symbol.node)
 
 
 class Unsigned(NamedTuple):
