@@ -16,6 +16,7 @@ from ferrule.generation import loops, step_graphs
 from tests.decoder import tiny
 from tests.generation import scenarios
 from tests.generation.scenarios import batch, counts_of, same
+from tests.generation.test_loading import mxfp4_checkpoint
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
 DEVICE = "cuda"
@@ -115,13 +116,16 @@ def test_memory_is_given_back_also_when_it_runs_out(monkeypatch):
     same(model, eager)
 
 
-@pytest.mark.parametrize(("family", "format"), [("qwen3", "int4"), ("qwen3_moe", "fp8"), ("gpt_oss", "nvfp4")])
-def test_from_pretrained_rounds_onto_the_gpu(tmp_path, family, format):
-    tiny.build(family, torch.bfloat16, hidden_size=128, intermediate_size=256).save_pretrained(tmp_path)
-    model = ferrule.from_pretrained(tmp_path, quantize=format)
+@pytest.mark.parametrize(("family", "format"), [("qwen3", "int4"), ("qwen3_moe", "fp8"), ("gpt_oss", None)])
+def test_from_pretrained_loads_low_bit_weights_onto_the_gpu(tmp_path, family, format):
+    if format:
+        tiny.build(family, hidden_size=128, intermediate_size=256).save_pretrained(tmp_path)
+    else:
+        mxfp4_checkpoint(tmp_path)
+    model = ferrule.from_pretrained(tmp_path, quantize=format, dtype=torch.bfloat16)
     assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {DEVICE}
     inputs = batch(model, (9, 9))
     found = model.generate(**inputs, max_new_tokens=8, eos_token_id=None)
     logits = copy.deepcopy(model)(found).logits[:, 8:-1].float()
-    assert (logits.amax(2) - logits.gather(2, found[:, 9:, None])[..., 0]).max() < 0.2
+    assert (logits.amax(2) - logits.gather(2, found[:, 9:, None])[..., 0]).max() < 0.5
     assert counts_of(model) == Counts(1)

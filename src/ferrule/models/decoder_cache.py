@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ferrule.decoder.lowbit_experts import ExpertList
 from ferrule.decoder.passes import Decoder
+from ferrule.locks import Lock
 from ferrule.models import overrides, recorders
 from ferrule.torch_api.modules import buffer_table, forward_hooks, has_global_hooks, has_other_hooks, member_tables
 
@@ -33,7 +34,7 @@ class _Snapshot:
         outer = [each for each in self._modules if each not in inner]
         self._stacks = [stack for each in lists for stack in each.stacks() or ()]
         self._inner_attributes = list(map(vars, inner))
-        self._tables = [vars(sys.modules[type(model).__module__]), vars(model.config), *map(vars, outer)]
+        self._tables: list[Any] = [vars(sys.modules[type(model).__module__]), vars(model.config), *map(vars, outer)]
         self._tables += [*map(buffer_table, outer), *chain.from_iterable(map(member_tables, self._modules))]
         self._tensors = [*model.parameters(), *(each for module in outer for each in module.buffers(recurse=False))]
         self._objects, self._values = self._read_objects(), self._read_values()
@@ -56,7 +57,7 @@ class _Snapshot:
 
 class DecoderCache:
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self._model, self._lock = model, Lock()
         self._entry: tuple[_Snapshot, Decoder] | None = None
 
     def clear(self) -> None:
@@ -64,8 +65,9 @@ class DecoderCache:
 
     def get(self) -> Decoder:
         """Raises `Refusal` if the model, as it is now, has no decoder."""
-        if (entry := self._entry) is None or not entry[0].holds():
-            entry = self._entry = None
-            decoder = Decoder(self._model, _is_plain)
-            entry = self._entry = _Snapshot(self._model), decoder
-        return entry[1]
+        with self._lock:  # reading a model joins its low-bit layers, which two threads must not do at once
+            if (entry := self._entry) is None or not entry[0].holds():
+                entry = self._entry = None
+                decoder = Decoder(self._model, _is_plain)
+                entry = self._entry = _Snapshot(self._model), decoder
+            return entry[1]

@@ -166,7 +166,7 @@ class Rounded(Source):
 
     def _linear(self, layer: _Layer, tensors: dict[str, Tensor], like: Tensor) -> Linear:
         layer.check(tuple(tensors["weight"].shape) if "weight" in tensors else (), "bias" in tensors)
-        plain = nn.Linear(*reversed(layer.shape), layer.has_bias, device="meta")
+        plain = nn.Linear(layer.shape[1], layer.shape[0], layer.has_bias, device="meta")
         for key, _ in list(plain.named_parameters()):
             setattr(plain, key, nn.Parameter(tensors[key].to(like).contiguous(), requires_grad=False))
         return Linear.from_linear(plain, self._format)
