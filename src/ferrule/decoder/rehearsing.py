@@ -37,7 +37,7 @@ def launches_of(run: Callable[[], object]) -> list[Launch]:
     try:
         with rehearsal.activated():
             run()
-    except Inexpressible as reason:
+    except (Inexpressible, Exception) as reason:  # a real fault recurs in the real pass
         logger.debug("Some of the decoder's kernels will compile one at a time: %r", reason)
     return [Launch(kernel, *replaced(SymbolicTensor, _stand_in, call)) for kernel, *call in rehearsal.launches]
 
