@@ -71,7 +71,13 @@ def _embedding_backward(options: Any, shape: Sequence[int], grad: Tensor, index:
 
 
 _EMBEDDING = Indexing(
-    "embedding", addressing.embedded, "weight", _check_gradient, always_ordered=True, load_backward=_embedding_backward
+    "embedding",
+    addressing.embedded,
+    "weight",
+    _check_gradient,
+    always_ordered=True,
+    load_backward=_embedding_backward,
+    counts_indices=lambda options: options[1],
 )
 _INDEX_SELECT = Indexing("index_select", addressing.selected)
 _INDEX_ADD = Indexing("index_add", addressing.selected, check_values=_check_equals)
@@ -86,6 +92,13 @@ _INDEX_PUT = Indexing(
 def add_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
     """`table[index] += rows` in a fixed order, with one rounding for each of the table's rows. `rows` may be wider."""
     _EMBEDDING.store((_NO_PADDING, False, False), table, rows, None, True, "in place", index, out=table)
+
+
+def add_into_zeros(name: str, option: int, like: Tensor, values: Tensor, index: Tensor) -> Any:
+    """ATen's operator of this name, on zeros with the shape of `like`. `option` is its dim or its padding index."""
+    rules = {"index_add": _INDEX_ADD, "scatter_add": _SCATTER_ADD}.get(name, _EMBEDDING)
+    options = (option, False, True) if rules is _EMBEDDING else option
+    return rules.store(options, like, values, None, True, "zeros", index)
 
 
 def _aten_embedding(

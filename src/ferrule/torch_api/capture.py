@@ -6,12 +6,16 @@ import gc
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ferrule.torch_api.dynamo import current_callback, skipped_by_dynamo
 from ferrule.torch_api.modes import are_transforms_active, dispatch_mode_count, is_jit_tracing
+
+# What the bytecode of `read_sizes_directly` calls.
+tensor_size, tensor_stride = torch.Tensor.size, torch.Tensor.stride
+_until_captured = contextlib.ExitStack()  # Dynamo makes one capture at a time
 
 
 def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
@@ -82,8 +86,8 @@ def _with_short_entry(function: Callable[..., Any], callback: Any, compiled: Any
 def captured(
     function: Callable[..., Any], backend: Callable[..., Any], most_graphs: int, on_capture: Callable[[], None]
 ) -> Any:
-    """As `torch.compile` with dynamic sizes. But Dynamo notices a changed hook, keeps floats as constants, and does not
-    take equal sizes for the same."""
+    """As `torch.compile` with dynamic sizes. But Dynamo keeps floats as constants, and does not take equal sizes for
+    the same."""
     from torch._dynamo import config, exc, optimize
     from torch._dynamo.types import ConvertFrameReturn
     from torch.fx.experimental import _config as shapes
@@ -97,7 +101,7 @@ def captured(
         """Dynamo calls this only to capture. Around every call, the settings would double its host time."""
         on_capture()
         with (
-            config.patch(skip_nnmodule_hook_guards=False, specialize_float=True, recompile_limit=most_graphs),
+            config.patch(specialize_float=True, recompile_limit=most_graphs),
             config.patch(assume_static_by_default=False, record_runtime_overhead=False),
             config.patch(fake_tensor_cache_enabled=False),  # with symbolic sizes it costs more than it saves
             _without_collections(),
@@ -123,9 +127,18 @@ def _has_float_zero(value: Any) -> bool:
     return isinstance(value, float | complex) and not (value.real and (isinstance(value, float) or value.imag))
 
 
+def _beside_guards(kinds: Sequence[str], add: Callable[[Any, Any], None]) -> None:
+    """When Dynamo builds a guard of one of these kinds, `add` gets the builder and a guard on the same source."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    makers = [getattr(GuardBuilder, each) for each in kinds]
+    for guard in list(torch._guards.TracingContext.get().guards_context.dynamo_guards):
+        if guard.inner_create_fn() in makers:
+            install_guard(guard.originating_source.make_guard(add))
+
+
 def guard_signs_of_zeros() -> None:
     """Call it from a back end. Dynamo compares constants with `==`, which takes -0.0 for 0.0."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
 
     def same_signs(builder: Any, guard: Any) -> None:
         if _has_float_zero(value := builder.get(guard)):
@@ -133,10 +146,37 @@ def guard_signs_of_zeros() -> None:
             check = lambda found: repr(found) == text  # noqa: E731
             builder.get_guard_manager(guard).add_lambda_guard(check, [f"repr({guard.name}) == {text!r}"], None)
 
-    by_equality = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
-    for guard in list(torch._guards.TracingContext.get().guards_context.dynamo_guards):
-        if guard.inner_create_fn() in by_equality:
-            install_guard(guard.originating_source.make_guard(same_signs))
+    _beside_guards(["CONSTANT_MATCH", "EQUALS_MATCH"], same_signs)
+
+
+def build_all_guards() -> None:
+    """Call it from a back end. Dynamo's shortcuts miss a module's first hook, and a parameter's new dtype or shape."""
+    from torch._dynamo import callback_handler, config
+
+    if _end_of_capture not in callback_handler.end_callbacks:
+        callback_handler.register_end_callback(_end_of_capture)
+    shortcuts = (
+        "skip_nnmodule_hook_guards",
+        "skip_tensor_guards_with_matching_dict_tags",
+        "use_recursive_dict_tags_for_guards",
+    )
+    _until_captured.enter_context(config.patch(dict.fromkeys(shortcuts, False)))
+
+
+def _end_of_capture(_: Any) -> None:
+    _until_captured.close()
+
+
+def for_guarded_objects(visit: Callable[[Any], None]) -> None:
+    """Has Dynamo pass each object, class or function that the frame has read, once it builds the guards."""
+    _beside_guards(
+        ["TYPE_MATCH", "ID_MATCH", "CLASS_MATCH", "CLOSURE_MATCH"], lambda builder, guard: visit(builder.get(guard))
+    )
+
+
+def traced_code() -> list[types.CodeType]:
+    """Of the frame that is being captured, and of the functions that it has inlined."""
+    return list(torch._guards.TracingContext.get().traced_code)
 
 
 def autocast_dtypes() -> tuple[torch.dtype, ...]:
@@ -145,17 +185,55 @@ def autocast_dtypes() -> tuple[torch.dtype, ...]:
 
 def guard_autocast_dtypes(module: torch.fx.GraphModule) -> None:
     """An `autocast` without a dtype takes the current one, on which Dynamo guards only while autocast is on."""
-    from torch._dynamo.guards import install_guard
-    from torch._dynamo.source import GlobalStateSource
-
-    def same_dtypes(builder: Any, guard: Any) -> None:
-        check = lambda _: autocast_dtypes() == dtypes  # noqa: E731
-        builder.guard_manager.root.add_lambda_guard(check, [f"autocast's dtypes == {dtypes}"], None)
-
     dtypes = autocast_dtypes()
     graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
     if any(node.target is torch.amp.autocast_mode._enter_autocast for graph in graphs for node in graph.nodes):
-        install_guard(GlobalStateSource().make_guard(same_dtypes))
+        guard_on(lambda _: autocast_dtypes() == dtypes, f"autocast's dtypes == {dtypes}")
+
+
+def guard_on(holds: Callable[[Any], bool], description: str) -> None:
+    """Call it from a back end. `holds` gets the frame's locals."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(holds, [description], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """Call it from a back end, to have the frame run eagerly."""
+    from torch._dynamo.exc import SkipFrame
+
+    raise SkipFrame(reason)
+
+
+def read_sizes_directly(module: torch.fx.GraphModule) -> None:
+    """For plain tensors. Dynamo's bytecode would read each dynamic size through five Python functions."""
+    from torch._dynamo.bytecode_transformation import create_call_function
+    from torch._dynamo.source import TensorPropertySource
+
+    def reconstruct(source: Any, codegen: Any) -> None:
+        codegen.add_push_null(lambda: codegen.load_import_from(__name__, f"tensor_{source.prop.method_name()}"))
+        codegen(source.base)
+        codegen.extend_output([codegen.create_load_const(source.idx), *create_call_function(2, False)])
+
+    arguments: list[Any] = [node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder")]
+    tensors = {each.source for each in arguments if each and each.is_tensor}
+    for argument in filter(None, arguments):
+        if (
+            type(source := argument.source) is TensorPropertySource
+            and source.idx is not None
+            and source.base in tensors
+        ):
+            argument.reconstruct = functools.partial(reconstruct, source)
+
+
+def compiles_autograd() -> bool:
+    from torch._dynamo import compiled_autograd, config
+
+    return bool(config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
 
 
 def fake_inputs(module: torch.fx.GraphModule) -> list[Any]:
