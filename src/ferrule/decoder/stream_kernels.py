@@ -30,7 +30,7 @@ def _row_tile(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
-@jit
+@jit(do_not_specialize=["advance"])
 def embed_tokens(
     hidden: tl.tensor, cos_sin: tl.tuple, tokens: tl.tensor, positions: tl.tensor, table: tl.tensor, scale: tl.tensor,
     frequencies: tl.tuple, MAGNITUDES: tl.constexpr, advance: tl.int32, VOCABULARY: tl.constexpr, PAIRS: tl.constexpr,
