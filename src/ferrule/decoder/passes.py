@@ -55,7 +55,7 @@ class _Chunk(NamedTuple):
     lengths: Tensor
     queries: Tensor
     # For each layer: its keys and values, the block table of the chunk's requests, and the tokens' slots.
-    layers: list[tuple[Tensor, ...]]
+    layers: Sequence[tuple[Tensor, ...]]
 
 
 def _factors(norm: Norm | None) -> Tensor | None:

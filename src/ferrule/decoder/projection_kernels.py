@@ -37,7 +37,7 @@ def _load_rows(
     starts: tl.tensor, K: tl.constexpr, LANES: tl.constexpr, CHUNKS: tl.constexpr, POLICY: tl.constexpr
 ) -> tl.tuple:
     """Whole rows, as chunks of [rows, LANES * VECTOR]. In a chunk each thread has the same columns of every row."""
-    chunks = ()
+    chunks: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
         at = chunk * LANES * VECTOR + tl.arange(0, LANES * VECTOR)[None, :]
         if (chunk + 1) * LANES * VECTOR <= K:
