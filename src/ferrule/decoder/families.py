@@ -54,29 +54,32 @@ def is_untouched(module: nn.Module) -> bool:
     return not (forward_hooks(module) or has_other_hooks(module) or "forward" in vars(module))
 
 
-def _is_original(function: Any) -> bool:
+def is_original(function: Any) -> bool:
     """Whether a function and all that it wraps come from the libraries. `functools.wraps` copies `__module__`."""
     home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
     inner = getattr(function, "__wrapped__", None)
-    return home.partition(".")[0] in ("transformers", "torch", "kernels") and (inner is None or _is_original(inner))
+    return home.partition(".")[0] in ("transformers", "torch", "kernels") and (inner is None or is_original(inner))
 
 
 class _Reader:
     def __init__(self, model: Any, is_plain: Callable[[nn.Module], bool]) -> None:
         self._home, self._model, self._is_plain = type(model).__module__, model, is_plain
         homes = {f"transformers.models.{name}.modeling_{name}": family for name, family in FAMILIES.items()}
-        if self._home not in homes or type(model).__name__ != f"{homes[self._home].prefix}ForCausalLM":
-            raise Refusal(f"the architecture {type(model).__name__} is not supported")
-        self._family, self._config = homes[self._home], model.config
+        name, self._has_vision = type(model).__name__, type(model).__name__ == "Gemma3ForConditionalGeneration"
+        if self._home not in homes or not (self._has_vision or name == f"{homes[self._home].prefix}ForCausalLM"):
+            raise Refusal(f"the architecture {name} is not supported")
+        self._family, self._config = homes[self._home], model.config.get_text_config()
         self._ropes: dict[str | None, Rope] = {}
         self._original_classes: set[type] = set()
         self._like: Tensor | None = None
+        body = self._own(model.model, "Model").language_model if self._has_vision else model.model
+        self._body = self._own(body, "Model", "TextModel")
 
     def _check(self, module: Any, is_expected: bool) -> Any:
         kind = type(module)
         if not is_expected:
             raise Refusal(f"a module was replaced by a {kind.__module__}.{kind.__name__}")
-        if kind not in self._original_classes and kind not in _LOWBIT and not _is_original(kind.forward):
+        if kind not in self._original_classes and kind not in _LOWBIT and not is_original(kind.forward):
             raise Refusal(f"{kind.__name__}.forward was replaced")
         self._original_classes.add(kind)
         if not self._is_plain(module):
@@ -132,7 +135,7 @@ class _Reader:
     def _rope(self, layer_type: str | None) -> int:
         key = layer_type if self._family.gemma else None
         if key not in self._ropes:
-            module, start = self._own(self._model.model.rotary_emb, "RotaryEmbedding"), f"{key}_" if key else ""
+            module, start = self._own(self._body.rotary_emb, "RotaryEmbedding"), f"{key}_" if key else ""
             if (kind := module.rope_type[key] if key else module.rope_type) not in _ROPE_TYPES:
                 raise Refusal(f"the RoPE type {kind!r} is not supported")
             frequencies = self._tensor(getattr(module, f"{start}inv_freq"), any_float=True)
@@ -206,7 +209,7 @@ class _Reader:
         return Layer(first, attention, second, third, mlp, fourth)
 
     def _heads(self, layers: tuple[Layer, ...]) -> tuple[int, int, int]:
-        dim = self._model.model.layers[0].self_attn.head_dim
+        dim = self._body.layers[0].self_attn.head_dim
         sizes = {tuple(widths_of(*layer.attention.qkv)) for layer in layers}
         q, k, v = next(iter(sizes))
         if len(sizes) > 1 or k != v or k % dim or q % k:
@@ -216,12 +219,11 @@ class _Reader:
         return q // dim, k // dim, dim
 
     def read(self) -> Architecture:
-        model, config, gemma = self._check(self._model, True), self._config, self._family.gemma
-        body = self._own(model.model, "Model", "TextModel")
+        model, body, config, gemma = self._check(self._model, True), self._body, self._config, self._family.gemma
         if config._attn_implementation not in _ATTENTIONS:
             raise Refusal(f"the attention implementation {config._attn_implementation!r} is not supported")
         for name in ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"):
-            if (function := getattr(sys.modules[self._home], name, None)) and not _is_original(function):
+            if (function := getattr(sys.modules[self._home], name, None)) and not is_original(function):
                 raise Refusal(f"{name} was replaced")
         table = body.embed_tokens
         self._check(table, self._is_own(table, "TextScaledWordEmbedding") if gemma else type(table) is nn.Embedding)
@@ -234,7 +236,8 @@ class _Reader:
             raise Refusal("the number of layers is not the config's")
         layers = tuple(self._layer(layer, index) for index, layer in enumerate(body.layers))
         scale = self._tensor(table.embed_scale, any_float=True) if gemma else None
-        end = self._norm(body.norm), self._linear(model.lm_head), config.final_logit_softcapping if gemma else None
+        soft_cap = config.final_logit_softcapping if gemma and not self._has_vision else None
+        end = self._norm(body.norm), self._linear(model.lm_head), soft_cap
         return Architecture(embedding, scale, tuple(self._ropes.values()), layers, *end, *self._heads(layers))
 
 

@@ -26,7 +26,7 @@ class _Snapshot:
     """Every attribute, member and hook of the modules, their classes' code, the config, and each tensor's place."""
 
     def __init__(self, model: Any) -> None:
-        self._modules, self._config = list(model.modules()), model.config
+        self._modules, self._config = list(model.modules()), model.config.get_text_config()
         self._classes: list[Any] = list(set(map(type, self._modules)))
         # Low-bit experts may be tens of thousands of layers. Their stacks tell when a layer has loaded or moved.
         lists = [each for each in self._modules if isinstance(each, ExpertList)]
@@ -34,7 +34,7 @@ class _Snapshot:
         outer = [each for each in self._modules if each not in inner]
         self._stacks = [stack for each in lists for stack in each.stacks() or ()]
         self._inner_attributes = list(map(vars, inner))
-        self._tables: list[Any] = [vars(sys.modules[type(model).__module__]), vars(model.config), *map(vars, outer)]
+        self._tables: list[Any] = [vars(sys.modules[type(model).__module__]), vars(self._config), *map(vars, outer)]
         self._tables += [*map(buffer_table, outer), *chain.from_iterable(map(member_tables, self._modules))]
         self._tensors = [*model.parameters(), *(each for module in outer for each in module.buffers(recurse=False))]
         self._objects, self._values = self._read_objects(), self._read_values()

@@ -36,7 +36,7 @@ def _host_bandwidth(tensors: list[Tensor]) -> float:
 def token_rate_limit(model: Any) -> float | None:
     """Tokens a second for one request, if each only had to read its weights once."""
     tensors = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if each.numel()}
-    config, table = model.config, model.get_input_embeddings().weight
+    config, table = model.config.get_text_config(), model.get_input_embeddings().weight
     experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
     share = getattr(config, "num_experts_per_tok", experts) / experts if experts else 1
     read = sum(each.nbytes * (share if ".experts." in name else 1) for name, each in tensors.items())

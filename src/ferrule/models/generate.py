@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
-from ferrule.decoder.families import Refusal
+from ferrule.decoder.families import Refusal, is_original
 from ferrule.decoder.passes import Decoder
 from ferrule.generation.loops import Hooks, Loop
 from ferrule.generation.token_choice import Rules
@@ -29,6 +29,12 @@ from ferrule.torch_api.modules import APPLY
 # The methods that transformers' own loop would call.
 _LOOP_METHODS = "_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 _MOST_POSITIONAL = 10  # the next one is `custom_generate`
+
+
+def _is_gemmas(function: Any) -> bool:
+    """Gemma 3's own preparation of the inputs only leaves out those that concern images."""
+    name = getattr(function, "__qualname__", None)
+    return name == "Gemma3ForConditionalGeneration.prepare_inputs_for_generation" and is_original(function)
 
 
 @dataclass
@@ -88,7 +94,8 @@ class Generator:
         if kwargs.get("cache_implementation") == "paged":
             raise Refusal("continuous batching was asked for")
         for name, method in (("generate", eager), *((name, getattr(model, name)) for name in _LOOP_METHODS)):
-            if getattr(method, "__func__", None) is not getattr(GenerationMixin, name):
+            function = getattr(method, "__func__", None)
+            if function is not getattr(GenerationMixin, name) and not _is_gemmas(function):
                 raise Refusal(f"the model has a {name} of its own")
         if not is_plain_call(()):
             raise Refusal("a mode or transform is active")
@@ -130,7 +137,7 @@ class Generator:
         with torch.cuda.device(decoder.device) if decoder.device.type == "cuda" else contextlib.nullcontext():
             tokens = self._run(decoder, prompt, plan, watched, mode_kwargs.get("streamer"))
         sequences = torch.cat([prompt.ids, torch.tensor(tokens, device="cpu").T], 1).to(input_ids.device)
-        if watched is None and sequences.shape[1] > model.config.max_position_embeddings + 1:
+        if watched is None and sequences.shape[1] > model.config.get_text_config().max_position_embeddings + 1:
             stopping_criteria(sequences[:, :-1], None)  # for transformers' warning
         if not config.return_dict_in_generate:
             return sequences

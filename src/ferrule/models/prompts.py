@@ -85,7 +85,7 @@ def _read_mask(ids: Tensor, config: Any, inputs: dict[str, Any], past: int) -> T
 
 def read_prompt(ids: Tensor, steps: int, config: Any, inputs: dict[str, Any], decoder: Decoder) -> Prompt:
     """Raises `Refusal` for whatever only transformers can run, or explain."""
-    if unknown := [name for name, each in inputs.items() if name not in _KNOWN_INPUTS and _is_given(each)]:
+    if unknown := [name for name, each in inputs.items() if name not in _KNOWN_INPUTS and _is_given(name, each)]:
         raise Refusal(f"{unknown[0]} was passed")
     cache: Any = inputs.get(CACHE)
     if not inputs["use_cache"]:
@@ -109,5 +109,7 @@ def read_prompt(ids: Tensor, steps: int, config: Any, inputs: dict[str, Any], de
     return Prompt(ids, mask, past, steps, cache if is_seen else None)
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None and value is not False
+def _is_given(name: str, value: Any) -> bool:
+    if name == "token_type_ids" and isinstance(value, Tensor):  # Gemma 3's processor marks text with zeros
+        return bool(value.any())
+    return bool(value) if isinstance(value, dict) else value is not None and value is not False
