@@ -102,7 +102,7 @@ def noisy(x, p):
 
 def keys(seed, offset, count):
     words = philox.stream(seed, 2 * (offset + count))[2 * offset :]
-    return [int(low) | int(high) << 32 for low, high in words.reshape(-1, 2)]
+    return [(int(low) | int(high) << 32) >> 1 for low, high in words.reshape(-1, 2)]
 
 
 def noise(x, p, seed, offset):

@@ -55,6 +55,13 @@ def test_each_draw_takes_the_next_key_of_the_random_state(run, bundled):
         run(noisy, x, p, state[:1], *outputs)
 
 
+@pytest.mark.parametrize("dropout", some([torch.nn.functional.dropout, ops.dropout], 1, "fused"))
+def test_a_fused_function_draws_from_the_state(dropout, run, bundled):
+    bundle = bundled({"call": ferrule.Example(ferrule.fuse(lambda x: dropout(x, 0.5) + 1), torch.ones(8))})
+    run(bundle.call, x := on_cpu(21), torch.tensor([4, 9]), out := torch.empty(21))
+    torch.testing.assert_close(out, philox.dropped(*library_cases.keys(4, 9, 1), x, 0.5) + 1)
+
+
 def traced(*given):
     tracer = Tracer(parse_target("sm_90"), "sm_90", is_ahead=True)
     function = Function("call", examples.by_name({"call": given})["call"], tracer)

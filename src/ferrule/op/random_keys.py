@@ -17,6 +17,8 @@ from ferrule.errors import ArgumentError, OperandError
 from ferrule.kernel.decorators import jit
 from ferrule.math import philox
 
+KEY_BOUND = 2**63 - 1
+
 
 class _Thread(threading.local):
     state: Callable[[], torch.Tensor] | None = None
@@ -26,7 +28,7 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def drawing_from(state: Callable[[], torch.Tensor]) -> Iterator[None]:
+def drawing_from(state: Callable[[], torch.Tensor] | None) -> Iterator[None]:
     """Replaces PyTorch's generators on this thread. `state()` holds the seed and the offset, as two int64."""
     before, _thread.state = _thread.state, state
     try:
@@ -37,10 +39,10 @@ def drawing_from(state: Callable[[], torch.Tensor]) -> Iterator[None]:
 
 @jit(do_not_specialize_on_alignment=["key", "state"])
 def next_key(key: tl.tensor, state: tl.tensor) -> None:
-    """The key is the seed's Philox stream at the offset, which then advances. So a graph's replays differ."""
+    """The key is 63 bits of the seed's Philox stream at the offset, which then advances. So a graph's replays differ."""
     seed, offset = tl.load(state), tl.load(state + 1)
     tl.debug_barrier()  # every thread has read the offset
-    tl.store(key, philox.random_pair(seed, offset.to(tl.uint64)).to(tl.int64))
+    tl.store(key, (philox.random_pair(seed, offset.to(tl.uint64)) >> 1).to(tl.int64))
     tl.store(state + 1, offset + 1)
 
 
@@ -53,9 +55,9 @@ def draw_key(name: str, device: torch.device, generator: torch.Generator | None)
         next_key[(1,)](key := state.new_empty(()), state, num_warps=1)
         return key
     if generator is None:  # `generator=None` would choose an overload that Inductor does not know
-        return torch.randint(2**63 - 1, (), device=device)
+        return torch.randint(KEY_BOUND, (), device=device)
     if not isinstance(generator, torch.Generator):
         raise ArgumentError(f"{name}: generator must be a torch.Generator, not {type(generator).__name__}.")
     if device.type not in (generator.device.type, "meta"):
         raise OperandError(f"{name}: the generator is on {generator.device}, but the result is on {device}.")
-    return torch.randint(2**63 - 1, (), device=device, generator=generator)
+    return torch.randint(KEY_BOUND, (), device=device, generator=generator)

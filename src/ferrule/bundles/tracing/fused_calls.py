@@ -16,8 +16,9 @@ from ferrule.fusion.graph import Node
 from ferrule.fusion.regions import Region
 from ferrule.fusion.schedules import replaced
 from ferrule.op import bridge
+from ferrule.op.random_keys import KEY_BOUND, draw_key, drawing_from
 from ferrule.symbolic.expressions import Values, evaluate
-from ferrule.symbolic.proxies import SymbolicTensor, allocate, lies_as
+from ferrule.symbolic.proxies import DEVICE, SymbolicTensor, allocate, lies_as
 from ferrule.symbolic.symbols import Symbol, every, node_of, pinned, require
 from ferrule.symbolic.trace import Inexpressible
 from ferrule.torch_api.inference_graphs import InferenceGraph, Layout, data_dependence_errors
@@ -37,6 +38,11 @@ def _is_operator(step: Node) -> bool:
     return step.target is torch.ops.ferrule.call.default
 
 
+def _is_key(step: Node) -> bool:
+    is_draw = step.target is torch.ops.aten.randint.default and step.args[0] == KEY_BOUND
+    return is_draw and not step.tensor.shape
+
+
 class _Capture:
     """The steps for tensors like an example's, and a fake value for each node."""
 
@@ -54,6 +60,8 @@ class _Capture:
         for step in self.steps:
             if isinstance(step, Region):
                 self.fakes |= {node: traced.empty(node.tensor) for node in step.outputs}
+            elif _is_key(step):
+                self.fakes[step] = traced.empty(step.tensor)
             elif step.kind == "free" or _is_operator(step):
                 self.fakes[step] = traced.call(step.target, *self.faked((step.args, step.kwargs)))
             elif step.kind != "input":
@@ -121,6 +129,8 @@ class _Run:
             if isinstance(step, Region):
                 operands = self._symbolic((step.inputs, step.outputs))
                 current().aside(functools.partial(_launch, region_kernels.spec_of(step), *operands))
+            elif _is_key(step):
+                self._bases[self._capture.fakes[step].untyped_storage()] = draw_key("dropout", DEVICE, None)
             elif _is_operator(step):
                 bridge.fill(*self._symbolic((*step.args[:4], step)))
         return self._capture.traced.restructured(self._symbolic(self._capture.graph.outputs))
@@ -148,7 +158,7 @@ def call_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     candidates = list(dict.fromkeys(_layouts(tensors, each) for each in _examples()))
     for layouts in candidates:
         if (key := (function, constants, layouts)) not in known:
-            with path.suspended():
+            with path.suspended(), drawing_from(None):
                 known[key] = _Capture(flat, layouts)
         conditions = known[key].traced.conditions(tensors)
         if layouts is candidates[-1]:
