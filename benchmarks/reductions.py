@@ -2,6 +2,8 @@
 
 import functools
 import random
+import threading
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -62,6 +64,12 @@ MODELS = [
     Case("argmax", (256, 262144), 1),
     Case("cumsum", (256, 128257), 1, torch.float32),
 ]
+SHORT_AND_OUTER = [
+    *(Case(operator, (1_000_000, 49), 1) for operator in ("sum", "softmax")),
+    Case("cumsum", (65_536, 577), 1, torch.float32),
+    Case("var", (16384, 4096), 0),
+    Case("amax", (500_000, 150), 0),
+]
 
 
 def drawn(count: int, seed: int) -> list[Case]:
@@ -92,12 +100,21 @@ def _check(result: torch.Tensor, expected: torch.Tensor, slack: float) -> None:
     torch.testing.assert_close(result.double(), expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
 
 
+def _until_tuned(call: Callable[[], object]) -> None:
+    """A problem that recurs is tuned in the background, and that must not happen while it is timed."""
+    quiet, give_up = 0, time.monotonic() + 60
+    while quiet < 2 * tuning.PATIENCE and time.monotonic() < give_up:
+        call()
+        torch.cuda.synchronize()
+        is_busy = any(each.name in ("ferrule-prepare", "ferrule-sweep") for each in threading.enumerate())
+        quiet = 0 if is_busy else quiet + 1
+
+
 def _contenders(session: Session, case: Case, x: torch.Tensor, others: tuple[str, ...]) -> dict[str, Callable]:
     """Those whose result is right."""
     eager, ours = case.bound_to(torch), case.bound_to(ferrule.ops)
     expected = eager(x.double())
-    for _ in range(tuning.PATIENCE):  # A problem that recurs is tuned, and that must not happen while it is timed.
-        ours(x)
+    _until_tuned(lambda: ours(x))
     for _ in range(2):
         _check(result := ours(x), expected, slack=1)
         result.fill_(-1)
@@ -141,7 +158,8 @@ PARTS = {
     "host": _host_times,
     "usual sizes": functools.partial(_device_times, "usual sizes", USUAL, ("eager", "compile", "flaggems")),
     "other sizes": functools.partial(_device_times, "other sizes", OTHER, ("eager",)),
-    "models' sizes": functools.partial(_device_times, "models' sizes", MODELS, ("eager", "compile")),
+    "model sizes": functools.partial(_device_times, "model sizes", MODELS, ("eager", "compile")),
+    "short rows and columns": functools.partial(_device_times, "short rows and columns", SHORT_AND_OUTER, ("eager",)),
     "drawn sizes": functools.partial(_device_times, "drawn sizes", drawn(20, seed=1), ("eager", "compile")),
     **norm_backwards.PARTS,
     **optimizer.PARTS,
