@@ -39,7 +39,7 @@ def drawing_from(state: Callable[[], torch.Tensor] | None) -> Iterator[None]:
 
 @jit(do_not_specialize_on_alignment=["key", "state"])
 def next_key(key: tl.tensor, state: tl.tensor) -> None:
-    """The key is 63 bits of the seed's Philox stream at the offset, which then advances. So a graph's replays differ."""
+    """The key is 63 bits of the seed's Philox stream at the offset, which advances. So a graph's replays differ."""
     seed, offset = tl.load(state), tl.load(state + 1)
     tl.debug_barrier()  # every thread has read the offset
     tl.store(key, (philox.random_pair(seed, offset.to(tl.uint64)) >> 1).to(tl.int64))
