@@ -205,7 +205,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     convention = aot.convention_of(trace, module, inputs)
     count = trace.tangent_count if convention or aot.keep_tangent_absent(trace) else 0
     entry = entry if convention else None
-    backwards = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
+    backwards: dict[Absent, Schedule] = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
     unfused = (schedules.unfused(trace.forward), schedules.unfused(trace.backward)) if trace.backward else None
     fingerprint = saved_tensors.fingerprint_of(trace.forward)
     compiled = Compiled(convention, count, fused_schedule(trace.forward), backwards, unfused, fingerprint)

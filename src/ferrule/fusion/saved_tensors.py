@@ -56,7 +56,7 @@ def _call_site() -> Any:
         if not frame.f_code.co_filename.startswith(_LIBRARIES):
             if is_outside:
                 return frame.f_code.co_filename, frame.f_lineno
-            is_outside = True
+            is_outside = not frame.f_code.co_name.startswith("torch_dynamo_resume")  # as after a graph break
         frame = frame.f_back
     return None
 

@@ -27,8 +27,8 @@ current_saved_tensors_hooks = functools.partial(torch._C._autograd._top_saved_te
 # A context manager, in which views are not tracked and writes advance no version.
 below_inplace_or_view = torch._C._AutoDispatchBelowADInplaceOrView
 graph_task = torch._C._current_graph_task_id  # of the running backward pass
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
-will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+after_backward: Callable[[Callable[[], Any]], None] = torch.autograd.Variable._execution_engine.queue_callback
+will_run = torch._C._will_engine_execute_node
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
@@ -37,7 +37,7 @@ def may_be_requested(node: Any) -> bool:
 
     The engine does not tell, so this reads the arguments of each thread's call to it.
     """
-    if node is None or torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+    if node is None or torch.autograd._is_checkpoint_valid():
         return False
     is_known = False
     frame: Any

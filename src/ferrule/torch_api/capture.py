@@ -151,7 +151,8 @@ def guard_signs_of_zeros() -> None:
 
 def build_all_guards() -> None:
     """Call it from a back end. Dynamo's shortcuts miss a module's first hook, and a parameter's new dtype or shape."""
-    from torch._dynamo import callback_handler, config
+    from torch._dynamo import config
+    from torch._dynamo.callback import callback_handler
 
     if _end_of_capture not in callback_handler.end_callbacks:
         callback_handler.register_end_callback(_end_of_capture)
