@@ -89,7 +89,10 @@ def source_for(seed, all_sizes, length=9):
             for scope, value in zip(scopes, values, strict=True):
                 scope[f"v{len(names)}"] = value
     returned = dict.fromkeys([f"v{length + 2}", *chance.sample(list(scopes[0])[3:], 2)])
-    return "\n    ".join(["def program(v0, v1, v2):", *lines, f"return ({', '.join(returned)},)"])
+    # With aliases among its outputs and arguments, a graph would run eagerly.
+    memory = [scopes[0][name].untyped_storage().data_ptr() for name in (*returned, "v0", "v1", "v2")]
+    results = [name + ".clone()" * (memory.count(memory[at]) > 1) for at, name in enumerate(returned)]
+    return "\n    ".join(["def program(v0, v1, v2):", *lines, f"return ({', '.join(results)},)"])
 
 
 def function_of(source, dropout=F.dropout):
