@@ -136,12 +136,16 @@ def test_unwatched_outputs_share_one_backward_and_hold_no_cycle(captures):
     assert_close(x.grad, (x + y).cos() * x + y)
 
 
-def test_a_graph_with_a_write_and_several_outputs_runs_eagerly():
-    def counting(count, x, y):
-        count += 1
-        return x.sin(), y.cos()
-
-    [step] = ferrule.fuse(counting).explain(torch.zeros(()), *leaves("cpu")[:2]).forward
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda count, x, y: (count.add_(1), x.sin(), y.cos()),
+        lambda count, x, y: count.add_(1) * x * y.detach(),
+        lambda count, x, y: (view := x.t(), view.sin()),
+    ],
+)
+def test_a_graph_whose_node_would_have_other_edges_runs_eagerly(function):
+    [step] = ferrule.fuse(function).explain(torch.zeros(()), *leaves("cpu")[:2]).forward
     assert step.kind == "torch" and "other edges than in eager" in step.reason
 
 
@@ -170,7 +174,9 @@ def test_a_weight_that_was_written_is_refused_as_in_eager():
 
 
 @pytest.mark.parametrize("is_captured", [False, True])
-@pytest.mark.parametrize(("owner", "name"), [(torch.Tensor, "exp"), (torch, "relu"), (F, "relu")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(torch.Tensor, "exp"), *some([(torch, "relu"), (F, "relu")], 1, "replaced")]
+)
 def test_a_replaced_function_is_applied_once(owner, name, is_captured):
     def function(x):
         return F.relu(x.exp())

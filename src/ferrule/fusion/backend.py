@@ -161,7 +161,7 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
         return _eager(module, _NEW_LAYOUT)
     wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
-    if (trace.tangent_count > 1 and tracked + len(written) > 1) or trace.leaves_out_an_input():
+    if (trace.tangent_count > 1 and tracked + len(written) > 1) or trace.changes_edges():
         return _eager(module, _ONE_NODE)
     if trace.backward:
         aot.before_backward(trace, graph_autograd.refuse_create_graph)

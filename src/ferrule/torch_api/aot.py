@@ -17,6 +17,7 @@ from ferrule.torch_api.modes import are_transforms_active, disable_autocast
 
 Boxed = Callable[[list[Any]], list[Any]]
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
+_OWN_MEMORY = ("non_alias", "unsafe_view_alias")  # the types of outputs that no wrapper makes again as views
 # What makes AOTAutograd's wrappers do more than pass values on, by the names in its metadata.
 _NEEDING_WRAPPERS = (
     *("num_mutated_inp_runtime_indices", "num_intermediate_bases", "num_graphsafe_rng_states", "tokens"),
@@ -69,11 +70,15 @@ class Trace:
         are_in_step = len(writes) == count  # duplicates and subclasses shift the positions
         return [at for at in range(count) if (writes[at] if are_in_step else any(writes))]
 
-    def leaves_out_an_input(self) -> bool:
-        """Whether the backward has no gradient for an input that requires one."""
-        gradients: Any = self.backward.graph.output_node().args[0] if self.backward else None
+    def changes_edges(self) -> bool:
+        """Whether its node would lead to an input that gets no gradient, or past a returned view that an output uses."""
+        if self.backward is None:
+            return False
+        gradients: Any = self.backward.graph.output_node().args[0]
         wanted = sum(each.requires_grad for each in self.metadata.input_info)
-        return gradients is not None and sum(each is not None for each in gradients) < wanted
+        views = {at for at, each in enumerate(self.metadata.output_info) if each.output_type.name not in _OWN_MEMORY}
+        uses_view = any(views.intersection(each.outputs) for each in self.reaches.values())
+        return uses_view or sum(each is not None for each in gradients) < wanted
 
     def changes_layouts(self) -> bool:
         return any(each.mutates_metadata for each in self.metadata.input_info)
@@ -175,7 +180,7 @@ def convention_of(found: Trace, module: GraphModule, inputs: Sequence[Any]) -> C
         return None
     if any(getattr(metadata, name, None) for name in _NEEDING_WRAPPERS) or metadata.grad_enabled_mutation is not None:
         return None
-    if found.written(len(inputs)) or any(x.output_type.name not in ("non_alias", "unsafe_view_alias") for x in outputs):
+    if found.written(len(inputs)) or any(x.output_type.name not in _OWN_MEMORY for x in outputs):
         return None
     if found.backward is None:
         return Convention(len(outputs), 0, {}, [], [], {}, {})
