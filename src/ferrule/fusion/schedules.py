@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.fusion import explanations, region_kernels, scatters
+from ferrule.fusion import combos, explanations, region_kernels, scatters
 from ferrule.fusion.explanations import Step
 from ferrule.fusion.graph import Graph, Node, nodes_in
 from ferrule.fusion.matmul_race import FusedMatmul
@@ -109,10 +109,11 @@ def schedule_of(graph: Graph, steps: Sequence[Node | Region]) -> Schedule:
         return Slot(len(graph.inputs) + len(instructions) - 1)
 
     returned, first = set(nodes_in(graph.outputs)), dict[str, Slot]()
-    for step in steps:
-        if isinstance(step, Region):
-            results = add(region_kernels.spec_of(step), step.inputs, is_region=True)
-            slots |= {node: add(operator.getitem, (results, at)) for at, node in enumerate(step.outputs)}
+    for step in combos.grouped(steps):
+        if isinstance(step, list):
+            results = add(combos.spec_of_group(step), [x for each in step for x in each.inputs], is_region=True)
+            written = (node for each in step for node in each.outputs)
+            slots |= {node: add(operator.getitem, (results, at)) for at, node in enumerate(written)}
         elif _is_repeatable(step) and step not in returned:
             key = repr((step.target, replaced(Node, slots.__getitem__, (step.args, step.kwargs))))
             slots[step] = first[key] = first.get(key) or add(step.target, step.args, step.kwargs)

@@ -209,7 +209,8 @@ extern PyTypeObject EntryType, NodeType, LaunchType, RouteType, PlanType;
   each(_ferrule_node) each(requires_grad) each(is_neg) each(is_inference) each(fingerprint) each(_definition) \
   each(_decisions) each(out) each(dtype) each(_version) each(_current_level) each(count) each(describe) \
   each(reason_by_layout) each(fall_back_first) each(serve_hidden) each(base) each(shape) each(strides) \
-  each(block_shape) each(padding) each(nan) each(round_f32_to_tf32) each(data_ptr) each(_switch) each(_on) \
+  each(block_shape) each(has_implied_layout) \
+  each(padding) each(nan) each(round_f32_to_tf32) each(data_ptr) each(_switch) each(_on) \
   each(_off)
 #define DECLARE(text) PyObject *text;
 typedef struct { NAMES(DECLARE) } Names;
@@ -267,6 +268,7 @@ PyObject *launch_with_tail(PyObject *launch, PyObject *const *args, Py_ssize_t c
 /* tensors.c */
 const Accessors *accessors_of(PyTypeObject *type); /* NULL for any other class, or with an exception */
 int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading);
+int read_address(PyObject *value, uint64_t *address);
 int read_layout(const Accessors *get, PyObject *tensor, Layout *layout);
 int read_flag(PyObject *answer, bool *flag);
 int read_negated(const Accessors *get, PyObject *tensor, bool *flag);
@@ -295,12 +297,14 @@ PyObject *run_plan(Plan *plan, PyObject *const *operands, PyObject *numbers);
 /* operators.c */
 extern PyTypeObject OperatorType;
 int check_interceptors(void);
+int put_option(Call *call, PyObject *value);
+bool still_holds(Entry *entry); /* false also with an exception */
 PyObject *run_operands(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *call_natively(PyObject *module, PyObject *type);
 PyObject *switch_natively(PyObject *module, PyObject *type);
 
 /* lists.c */
-PyObject *read_lists(PyObject *module, PyObject *args);
+PyObject *run_lists(PyObject *module, PyObject *args);
 
 /* choices.c */
 PyObject *run_chosen(PyObject *module, PyObject *arguments);
@@ -348,6 +352,9 @@ const char *driver_message(int code);
 
 /* launches.c */
 int launch_binary(Entry *entry, const long grid[3], void *stream, Call *call, Descriptor *descriptors);
+
+/* cpu_launches.c */
+PyObject *run_tiles(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* crashes.c */
 PyObject *watch_crashes(PyObject *module, PyObject *descriptor);
