@@ -161,7 +161,7 @@ def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compil
         return _eager(module, _NEW_LAYOUT)
     wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
-    if (trace.tangent_count > 1 and tracked + len(written) > 1) or trace.leaves_out_an_input():
+    if (trace.tangent_count > 1 and tracked + len(written) > 1) or trace.changes_edges():
         return _eager(module, _ONE_NODE)
     if trace.backward:
         aot.before_backward(trace, graph_autograd.refuse_create_graph)
@@ -205,7 +205,7 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     convention = aot.convention_of(trace, module, inputs)
     count = trace.tangent_count if convention or aot.keep_tangent_absent(trace) else 0
     entry = entry if convention else None
-    backwards = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
+    backwards: dict[Absent, Schedule] = {(False,) * count: fused_schedule(trace.backward)} if trace.backward else {}
     unfused = (schedules.unfused(trace.forward), schedules.unfused(trace.backward)) if trace.backward else None
     fingerprint = saved_tensors.fingerprint_of(trace.forward)
     compiled = Compiled(convention, count, fused_schedule(trace.forward), backwards, unfused, fingerprint)
