@@ -19,6 +19,7 @@ from benchmarks.replays import replay_medians
 from benchmarks.session import Session
 from ferrule import quant
 from ferrule.gemm.quantized import GroupScales
+from ferrule.lowbit.products import packed_of
 
 MODELS = {
     "8B": LLAMA,
@@ -86,7 +87,7 @@ def _four_bits(format: str, N: int, K: int, session: Session) -> Callable[[int],
 def _eight_bits(format: str, N: int, K: int, session: Session) -> Callable[[int], tuple[dict[str, float], int]]:
     """Both sides get quantized activations."""
     layers, size = _copies(format, N, K)
-    packed, weight = [layer.packed() for layer in layers], layers[0].dequantize()
+    packed, weight = [packed_of(layer) for layer in layers], layers[0].dequantize()
     activations = packed[0].activations
 
     def measure(M: int) -> tuple[dict[str, float], int]:

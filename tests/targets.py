@@ -10,7 +10,7 @@ from ferrule.attention import device_schedule, kernel_arguments, kernel_configs
 from ferrule.codegen import pdl
 from ferrule.codegen.rows import planner as row_planner
 from ferrule.experts import token_tiles
-from ferrule.gemm import grouped_wgrad, hopper_planner, planner, spaces
+from ferrule.gemm import gemv_planner, grouped_wgrad, hopper_planner, planner, spaces
 from ferrule.hardware import properties
 from ferrule.launch.launcher import Launcher
 from ferrule.op.plan_cache import RecordedFunction
@@ -23,6 +23,8 @@ KERNELS = [
     *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
 ]
 KERNEL_MAKERS = [
+    (gemv_planner, "kernel"),
+    (spaces, "for_few_rows"),
     (hopper_planner, "kernel"),
     (kernel_configs, "hopper_kernel"),
     (spaces, "tuned"),

@@ -29,7 +29,7 @@ def assert_close(found, wanted, share=1):
 def test_every_format_at_sizes_that_fill_no_tile(name):
     layer, expected = layer_of(name, 328, 1184, "cuda")
     for M, dtype in ((3, torch.float16), (5, torch.bfloat16), (301, torch.bfloat16)):
-        assert_close(layer(x := random(M, 1184, dtype=dtype)), expected(x), 4 if "8" in layer.format[:4] else 1)
+        assert_close(layer(x := random(M, 1184, dtype=dtype)), expected(x))
     weight = expected(torch.eye(1184, device="cuda"), False) - layer.bias
     torch.testing.assert_close(layer.dequantize(), weight.T.float(), rtol=1e-6, atol=1e-9)
     [grad] = torch.autograd.grad(layer(x.requires_grad_()), x, dy := random(301, 328))
@@ -43,6 +43,42 @@ def test_persistent_programs_take_several_tiles_and_repeat_their_bits(name, M):
     first = layer(x := random(M, 640))
     assert_close(first, expected(x))
     assert all(torch.equal(layer(x), first) for _ in range(5))
+
+
+@pytest.mark.parametrize(
+    ("name", "N", "K", "dtype"),
+    [
+        *[(name, 328, 1184, torch.bfloat16) for name in ("awq", "gptq_one_group", "int4", "nvfp4", "mxfp4")],
+        *[(name, 328, 1184, torch.float16) for name in ("awq_128", "modelopt", "mxfp4")],
+        *[("int4_asymmetric", 13, 75, torch.bfloat16), ("awq_128", 8216, 4096, torch.bfloat16)],
+        *[("awq_128", 256, 14336, torch.bfloat16), ("nvfp4", 256, 12288, torch.bfloat16)],
+    ],
+)
+def test_one_row_with_a_norm_before_and_a_residual_after(name, N, K, dtype):
+    layer, expected = layer_of(name, N, K, "cuda")
+    x, gain, residual = random(1, K, dtype=dtype) + 0.5, random(K, dtype=dtype), random(1, N, dtype=dtype)
+    for size in (1, 1e-3):
+        assert_close(layer(size * x), expected(size * x))
+    wanted = expected(F.rms_norm(x.double(), (K,), gain.double(), 1e-6)) + residual
+    options = {
+        "prologue": ops.rms_norm,
+        "prologue_operands": (gain, 1e-6),
+        "epilogue": ops.add,
+        "operands": (residual,),
+    }
+    assert_close(layer.multiply(x, **options, out=residual), wanted)
+
+
+@pytest.mark.parametrize("name", ["awq_128", "mxfp4"])
+def test_tuned_grouped_weights(name):
+    made = [layer_of(name, 256, 512, "cuda") for _ in range(2)]
+    x, stack = random(40, 512), quant.Linear.stack([layer for layer, _ in made])
+    assert_close(stack(x, torch.tensor([15, 40], device="cuda")), torch.cat([made[0][1](x[:15]), made[1][1](x[15:])]))
+
+
+def test_few_rows_and_a_large_weight():
+    layer = quant.Linear.from_linear(torch.nn.Linear(8192, 12800, False, "cuda", torch.bfloat16), "int4")
+    assert_close(layer(x := random(5, 8192)), (x.float() @ layer.dequantize().T).double())
 
 
 @pytest.mark.parametrize("name", ["block_ue8m0", "fp8_channel", "int8_channel", "gptq_desc_act", "modelopt"])

@@ -45,6 +45,7 @@ def rounded_input(name, x):
     amax = x.abs().amax(-1, keepdim=True)
 
     def fp8(values, scale):
+        scale = torch.as_tensor(scale).float().double()  # a scale is stored in fp32, which breaks ties
         return (values / scale).float().to(E4M3).double() * scale
 
     if name.startswith("block"):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ferrule
 from ferrule import ops, quant
-from ferrule.lowbit.products import Packed
+from ferrule.lowbit.products import Packed, packed_of
 from tests import targets
 from tests.lowbit.cases import experts_of, layer_of, swiglu
 from tests.lowbit.checkpoints import MAKERS, assert_same_bits, awq, error, gptq, mxfp4
@@ -50,7 +50,7 @@ def test_the_fuser_quantizes_in_the_norms_kernel():
 def test_any_group_of_whole_fragments_is_repacked(make, has_kernel):
     tensors, config, weight = make()
     layer, x = quant.Linear.from_checkpoint(tensors, config), torch.randn(2, weight.shape[1]).half()
-    assert layer.packed().has_kernel(x.dtype) == has_kernel
+    assert packed_of(layer).has_kernel(x.dtype) == has_kernel
     assert_same_bits(layer.state_dict(), tensors)
     with ferrule.settings(cpu_backend="interpreter"):
         assert error(layer(x), x.double() @ weight.T) < 2e-3
@@ -59,10 +59,10 @@ def test_any_group_of_whole_fragments_is_repacked(make, has_kernel):
 def test_uneven_groups_stay_plain_until_even_ones_are_loaded():
     (even, config, weight), x = gptq("gptq", True), torch.randn(2, 72).half()
     layer = quant.Linear.from_checkpoint(uneven := {**even, "g_idx": torch.arange(72).int() % 3}, config)
-    assert not layer.packed().has_kernel(x.dtype)
+    assert not packed_of(layer).has_kernel(x.dtype)
     assert_same_bits(layer.state_dict(), uneven)
     layer.load_state_dict({"g_idx": even["g_idx"]}, strict=False)
-    assert layer.packed().has_kernel(x.dtype)
+    assert packed_of(layer).has_kernel(x.dtype)
     assert error(layer(x), x.double() @ weight.T) < 2e-3
 
 
@@ -75,25 +75,25 @@ def test_joined_layers_are_one_product_and_hold_nothing_twice(name, monkeypatch)
     assert error(joined(x), torch.cat([expected(x) for _, expected in made], 1)) < 1e-2
     for layer, state in zip(layers, states, strict=True):
         assert_same_bits(layer.state_dict(), state)
-    assert (joined.packed() is None) == (name in ("gptq_desc_act", "gptq_v2"))  # each has an order of its own
+    assert (packed_of(joined) is None) == (name in ("gptq_desc_act", "gptq_v2"))  # each has an order of its own
     held = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in joined.buffers()}
     assert sum(held.values()) < 1.15 * sum(each.nbytes for state in states for each in state.values())
-    if joined.packed() is not None:
-        assert joined.packed().parts["data"].untyped_storage().data_ptr() in held
+    if packed_of(joined) is not None:
+        assert packed_of(joined).parts["data"].untyped_storage().data_ptr() in held
 
 
 @pytest.mark.parametrize("name", ["fp8_static", "modelopt"])
 def test_a_joined_product_follows_its_layers(name):
     layers, x = [layer_of(name, 16, 64)[0] for _ in range(2)], torch.randn(3, 64).bfloat16()
     joined, other = quant.Linear.join(layers), layer_of(name, 16, 64)[0].state_dict()
-    address = joined.packed().parts["data"].data_ptr()
+    address = packed_of(joined).parts["data"].data_ptr()
 
     def agrees(joined):
         return torch.equal(joined(x), torch.cat([layer(x) for layer in joined.layers], 1))
 
     layers[1].load_state_dict(other)
     assert agrees(joined)
-    assert joined.packed().parts["data"].data_ptr() == address
+    assert packed_of(joined).parts["data"].data_ptr() == address
     twin = copy.deepcopy(joined)
     layers[0].load_state_dict({**other, "input_scale": 3 * other["input_scale"]}, assign=True)
     assert agrees(joined)
@@ -166,6 +166,7 @@ def test_a_scale_that_is_nan_or_negative_is_refused(name, key, byte):
     [
         ("sm_80", "awq_128", 4, "mma.sync"),
         ("sm_80", "block_fp8", 40, "mma.sync"),
+        ("sm_90", "awq", 1, "mma.sync"),
         ("sm_90", "nvfp4", 300, "wgmma"),
         ("sm_90", "block_fp8", 300, "e4m3.e4m3"),
         ("sm_120", "mxfp4", 40, "mma.sync"),

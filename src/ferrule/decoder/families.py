@@ -12,6 +12,7 @@ from ferrule.decoder.lowbit_products import joined
 from ferrule.decoder.parts import MLP, Architecture, Attention, Dense, Experts, Layer, Linear, Norm, Rope, widths_of
 from ferrule.errors import UnsupportedError
 from ferrule.lowbit.linear_module import Linear as LowBitLinear
+from ferrule.lowbit.products import packed_of
 from ferrule.quant.checks import FLOATS
 from ferrule.torch_api.modules import forward_hooks, has_other_hooks, is_sharded
 
@@ -169,7 +170,7 @@ class _Reader:
             stacks = self._linear(experts.gate_up_proj), self._linear(experts.down_proj)
         elif (stacks := experts.stacks()) is None:
             raise Refusal("low-bit experts have a hook or an adapter, or differ in their layouts")
-        if any(each.packed().parts["data"].device != routing.weight.device for each in stacks):
+        if any(packed_of(each).parts["data"].device != routing.weight.device for each in stacks):
             raise Refusal("the model is on several devices")
         return Experts(routing, top_k, renormalize, stacks[0], stacks[1], None, None, experts.activation, is_stacked)
 

@@ -11,6 +11,7 @@ from ferrule.experts.gates import TORCH_GATES
 from ferrule.experts.layer import moe
 from ferrule.lowbit.joined_linear import JoinedLinear
 from ferrule.lowbit.linear_module import Linear
+from ferrule.lowbit.products import packed_of
 from ferrule.op.autograd import is_tracked
 from ferrule.torch_api.modules import has_global_hooks, survey
 
@@ -34,7 +35,7 @@ class ExpertList(nn.ModuleList):
         is_hooked = has_global_hooks() or any(each is not self for each in survey(self, {"forward"})[0])
         if is_hooked or self._stacks is None or [each for expert in self for each in expert.children()] != self._layers:
             return None
-        return self._stacks if all(each.packed() for each in self._stacks) else None
+        return self._stacks if all(packed_of(each) for each in self._stacks) else None
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """`moe` has no gradient, so training runs one expert after another."""

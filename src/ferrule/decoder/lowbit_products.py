@@ -13,6 +13,7 @@ from ferrule.decoder.parts import Gate, Linear, LowBit, Norm
 from ferrule.errors import ArgumentError
 from ferrule.experts.gates import apply_gate
 from ferrule.lowbit.linear_module import Linear as LowBitLinear
+from ferrule.lowbit.products import packed_of
 
 
 @triton.jit
@@ -37,7 +38,7 @@ def joined(linears: Sequence[Linear]) -> tuple[Linear, ...]:
     """Low-bit layers as one, if one kernel can multiply by them. Their tensors become slices of the joined ones."""
     if all(isinstance(each, LowBitLinear) for each in linears):
         with contextlib.suppress(ArgumentError):  # they differ in their formats
-            if (whole := LowBitLinear.join(linears)).packed() is not None:  # type: ignore[arg-type]
+            if packed_of(whole := LowBitLinear.join(linears)) is not None:  # type: ignore[arg-type]
                 return (whole,)
     return tuple(linears)
 

@@ -138,6 +138,9 @@ def multiply_experts(
     store(out, (N, 1), ((), 0, out_rows, tile_n * WIDTH + tl.arange(0, WIDTH)[None, :], pairs, N), acc)
 
 
+multiply_experts._ferrule_outputs = frozenset({"out"})  # the write analysis would suspect the inline assembly
+
+
 @jit(do_not_specialize=["experts"], debug=True)  # Without `debug`, Triton drops assertions.
 def combine_experts(
     out: tl.tensor,

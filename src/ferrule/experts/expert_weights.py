@@ -11,6 +11,7 @@ from ferrule.gemm.repacked import TILE_ROWS
 from ferrule.lowbit.activation_formats import Activations
 from ferrule.lowbit.joined_linear import JoinedLinear
 from ferrule.lowbit.linear_module import Linear
+from ferrule.lowbit.products import packed_of
 from ferrule.quant.checks import FLOATS, check_tensor
 
 
@@ -33,7 +34,7 @@ class ExpertWeights(NamedTuple):
             return ExpertWeights(given, bias)
         if bias is not None and given.bias is not None:
             raise OperandError(f"moe: {name!r} has a bias of its own, so '{name}_bias' must be None.")
-        packed, bias = given.packed(), given.bias if bias is None else bias
+        packed, bias = packed_of(given), given.bias if bias is None else bias
         if packed is None or not packed.has_kernel(x.dtype) or "order" in packed.parts:
             return ExpertWeights.of(name, given.dequantize(x.dtype), bias, x)
         weight = packed.weight

@@ -7,7 +7,8 @@ import torch
 from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen.dtypes import FP8
 from ferrule.errors import BackendError
-from ferrule.gemm import descriptors, hopper_planner
+from ferrule.gemm import descriptors, gemv_planner, hopper_planner
+from ferrule.gemm.gemv_planner import GemvPlan
 from ferrule.gemm.hopper_planner import HopperPlan
 from ferrule.gemm.planner import GemmPlan, Target, runs_natively
 from ferrule.gemm.problems import GemmProblem
@@ -19,7 +20,7 @@ from ferrule.quant.reference import forces_interpreter
 from ferrule.symbolic.trace import active
 
 HOPPER = "sm_90"
-Plan = GemmPlan | HopperPlan | TorchPlan
+Plan = GemmPlan | GemvPlan | HopperPlan | TorchPlan
 
 
 def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> str | None:
@@ -30,7 +31,7 @@ def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> st
     if not aligned:
         return "the address of a, b or out is no multiple of 16"
     if problem.quantization:
-        return hopper_planner.refusal(problem)
+        return None if gemv_planner.takes(problem) else hopper_planner.refusal(problem)
     if problem.a.dtype == torch.float32 or not runs_natively(problem, device):
         return f"it takes fp16, bf16, e4m3fn and e5m2, not {problem.a.dtype} and {problem.b.dtype}"
     if not problem.K:
@@ -67,7 +68,9 @@ def matmul(problem: GemmProblem, aligned: bool, device: torch.device) -> Any:
 
 
 @matmul.register("hopper", targets=HOPPER, features="tma", check=suits_descriptors)
-def _hopper(problem: GemmProblem, aligned: bool, device: torch.device) -> GemmPlan | HopperPlan:
+def _hopper(problem: GemmProblem, aligned: bool, device: torch.device) -> Plan:
+    if gemv_planner.takes(problem):
+        return GemvPlan(problem)
     if problem.quantization or (problem.a.dtype in FP8 and _gains_from_specializing(problem)):
         return HopperPlan(problem, device)
     return GemmPlan(problem, device, with_descriptors=True)

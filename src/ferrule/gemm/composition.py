@@ -14,6 +14,7 @@ from ferrule.gemm import functors
 from ferrule.gemm.backend_choice import prefers_torch
 from ferrule.gemm.inference import FIXED_INPUTS, PROLOGUE_OPERANDS, GemmOptions
 from ferrule.gemm.prologues import rms_weighted
+from ferrule.gemm.quantized import Quantization
 from ferrule.op.autograd import is_tracked
 from ferrule.op.sharding import is_dtensor
 from ferrule.quant.checks import FLOATS, check_tensor
@@ -52,14 +53,17 @@ def as_fused(
     return (function, operands) if are_floats and not has_constants and len(operands) <= 2 else None
 
 
-def _gains_from_fusion(a: torch.Tensor, options: GemmOptions, values: Sequence[Any]) -> bool:
+def _gains_from_fusion(function: Any, a: torch.Tensor, options: GemmOptions, values: Sequence[Any]) -> bool:
     """Neither batch invariance nor an export, whose paths must allocate alike, can let the number of rows choose."""
     on_torch = prefers_torch(a.device, options.backend)
     if on_torch or a.dtype not in FLOATS or options.split_k not in (None, 1) or current().batch_invariant:
         return False
     if active() or is_any_autocast_enabled() or is_tracked(values) or any(map(is_dtensor, values)):
         return False
-    if isinstance(is_few := math.prod(a.shape[:-1]) <= MOST_FUSED_ROWS, bool):
+    most_rows = MOST_FUSED_ROWS
+    if options.quantization and Quantization(*options.quantization).is_repacked:
+        most_rows = int(function is rms_weighted)  # dequantizing leaves few instructions to spare
+    if isinstance(is_few := math.prod(a.shape[:-1]) <= most_rows, bool):
         return is_few
     from ferrule.torch_api.symbolic import statically_known_true
 
@@ -77,7 +81,7 @@ def _with_prologue(
     """The function that is left for the kernel, if any, and the kernel's inputs."""
     check_tensor("matmul", "a", a := inputs[0], least_rank=1)
     fused = as_fused(prologue, operands, a)
-    if fused and _gains_from_fusion(a, options, (*inputs, *operands)):
+    if fused and _gains_from_fusion(fused[0], a, options, (*inputs, *operands)):
         padded = (*fused[1], None, None)[:2]
         return fused[0], (*inputs[:_FIRST_OF_PROLOGUE], *padded, *inputs[len(FIXED_INPUTS) :])
     if not isinstance(result := functors.run_alone(prologue, a, operands), torch.Tensor):

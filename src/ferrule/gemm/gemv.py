@@ -1,4 +1,5 @@
-"""One row times repacked 4-bit weights, in Gluon. A program holds whole rows of the weights before it waits.
+"""One row times repacked 4-bit weights, in Gluon. A program holds whole rows of the weights before it waits
+for the kernel ahead, which is safe because only PyTorch's copies ever write them.
 
 Dequantizing would take as long as reading the weights, so the tensor cores multiply the bare codes. With one row, the
 MMA's eight columns are free to keep eight groups apart: column n gets only the inputs of group n. The scales and zeros
@@ -112,68 +113,13 @@ def _scaled_sums(
     sums = gl.zeros([WARPS, 16, 8], gl.float32, _sums_layout(WARPS))
     for group in gl.static_range(8):
         codes = fragments.bare_codes(held[0][group], x.dtype, FORMAT)
-        sums = mma_v2(gl.convert_layout(codes, gl.DotOperandLayout(0, _sums_layout(WARPS), 2), True), _only(x, group), sums)
+        sums = mma_v2(
+            gl.convert_layout(codes, gl.DotOperandLayout(0, _sums_layout(WARPS), 2), True), _only(x, group), sums
+        )
     if FORMAT == "int4":
         zeros = _by_rows(held[2], gl.int16).to(gl.float32) if len(held) > 2 else 8.0
         sums -= (zeros + fragments.code_offset(x.dtype)) * totals
     return sums * fragments.scale_values(_by_rows(held[1], SCALE), FORMAT, True)
-
-
-@gluon.jit
-def multiply_row(
-    a: tl.tensor, data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, out: tl.tensor, N: tl.int32,
-    out_strides: tl.tuple, norm_weight: tl.tensor, eps: tl.tensor, extras: tl.tuple, extra_strides: tl.tuple,
-    constants: tl.tuple, ROLES: tl.constexpr, FORMS: tl.constexpr, EPILOGUE: tl.constexpr, FORMAT: tl.constexpr,
-    GROUP: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program has TILES row tiles, and its warps split K. With `eps`, an RMS norm is the prologue."""
-    WARPS: gl.constexpr = gl.num_warps()
-    DEPTH: gl.constexpr = min(GROUP, 64)
-    RUNS: gl.constexpr = CHUNK // (8 * DEPTH)  # of 8 groups, in a chunk
-    COUNT: gl.constexpr = (K + WARPS * CHUNK - 1) // (WARPS * CHUNK) * RUNS
-    PADDED: gl.constexpr = (K + 127) // 128 * 128
-    dtype: gl.constexpr = a.dtype.element_ty
-    # FP4 codes come out as tiny bf16 numbers, whose products would underflow.
-    LIFT: gl.constexpr = 2.0**60 if FORMAT != "int4" and dtype == gl.bfloat16 else 1.0
-    gdc_launch_dependents()
-    held, factors = (), ()  # type: gl.tuple, gl.tuple
-    for at in gl.static_range(COUNT * TILES):
-        tile = gl.minimum(gl.program_id(0) * TILES + at % TILES, (N - 1) // 16).to(gl.int64)
-        held += (_hold(data, scales, zeros, tile, _start(at // TILES, RUNS, WARPS), PADDED, DEPTH, GROUP),)
-    if norm_weight is not None:
-        for at in gl.static_range(COUNT):
-            factors += (_load_inputs(norm_weight, _start(at, RUNS, WARPS), K, DEPTH),)
-    gdc_wait()
-
-    blank = gl.zeros([WARPS, 16, 8], gl.float32, _sums_layout(WARPS))
-    inputs, squares, accs = (), 0.0, (blank,) * TILES  # type: gl.tuple, gl.tensor, gl.tuple
-    for at in gl.static_range(COUNT):
-        inputs += (_load_inputs(a, _start(at, RUNS, WARPS), K, DEPTH),)
-    for at in gl.static_range(COUNT):
-        x = inputs[at]
-        if eps is not None:
-            squares += x.to(gl.float32) * x.to(gl.float32)
-        if norm_weight is not None:
-            x *= factors[at]
-        if LIFT != 1:
-            x *= LIFT
-        totals, updated = blank, ()  # type: gl.tensor, gl.tuple
-        if FORMAT == "int4":
-            totals = mma_v2(gl.full([WARPS, 16, DEPTH], 1, dtype, gl.DotOperandLayout(0, _sums_layout(WARPS), 2)), x, blank)
-        for index in gl.static_range(TILES):
-            updated += (accs[index] + _scaled_sums(held[at * TILES + index], x, totals, FORMAT, scales.dtype.element_ty),)
-        accs = updated
-
-    factor = fragments.code_factor(FORMAT, dtype) / LIFT
-    if eps is not None:
-        factor *= gl.rsqrt(gl.sum(gl.sum(gl.sum(squares, 1), 1), 0) / K + eps)
-    layout: gl.constexpr = gl.SliceLayout(2, _sums_layout(WARPS))
-    for index in gl.static_range(TILES):
-        acc = gl.sum(gl.sum(accs[index], 2), 0)[None, :] * factor
-        columns = (gl.program_id(0) * TILES + index) * 16 + gl.arange(0, 16, gl.SliceLayout(0, layout))[None, :]
-        coords = (), 0, gl.zeros([1, 1], gl.int32, layout), columns, 1, N
-        acc = apply_epilogue(acc, read_extras(extras, extra_strides, coords, FORMS), constants, ROLES, EPILOGUE)
-        store(out, out_strides, coords, acc)
 
 
 @gluon.constexpr_function
@@ -195,3 +141,64 @@ def _hold(
     if zeros is not None:
         held += (_load_groups(zeros + tile * (16 * K // GROUP), start, K, DEPTH, GROUP),)
     return held
+
+
+@gluon.jit
+def multiply_row(
+    a: tl.tensor, data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, out: tl.tensor, N: tl.int32,
+    out_strides: tl.tuple, norm_weight: tl.tensor, eps: tl.tensor, extras: tl.tuple, extra_strides: tl.tuple,
+    constants: tl.tuple, ROLES: tl.constexpr, FORMS: tl.constexpr, EPILOGUE: tl.constexpr, FORMAT: tl.constexpr,
+    GROUP: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program has TILES row tiles, and its warps split K. With `eps`, an RMS norm is the prologue."""
+    WARPS: gl.constexpr = gl.num_warps()
+    DEPTH: gl.constexpr = min(GROUP, 64)
+    RUNS: gl.constexpr = CHUNK // (8 * DEPTH)  # of 8 groups, in a chunk
+    COUNT: gl.constexpr = (K + WARPS * CHUNK - 1) // (WARPS * CHUNK) * RUNS
+    PADDED: gl.constexpr = (K + 127) // 128 * 128
+    dtype: gl.constexpr = a.dtype.element_ty
+    # FP4 codes come out as tiny bf16 numbers, whose products would underflow.
+    LIFT: gl.constexpr = 2.0**60 if FORMAT != "int4" and dtype == gl.bfloat16 else 1.0
+    held, factors = (), ()  # type: gl.tuple, gl.tuple
+    for at in gl.static_range(COUNT * TILES):
+        tile = gl.minimum(gl.program_id(0) * TILES + at % TILES, (N - 1) // 16).to(gl.int64)
+        held += (_hold(data, scales, zeros, tile, _start(at // TILES, RUNS, WARPS), PADDED, DEPTH, GROUP),)
+    if norm_weight is not None:
+        for at in gl.static_range(COUNT):
+            factors += (_load_inputs(norm_weight, _start(at, RUNS, WARPS), K, DEPTH),)
+    gdc_wait()
+    gdc_launch_dependents()
+
+    blank = gl.zeros([WARPS, 16, 8], gl.float32, _sums_layout(WARPS))
+    inputs, squares, accs = (), 0.0, (blank,) * TILES  # type: gl.tuple, gl.tensor, gl.tuple
+    for at in gl.static_range(COUNT):
+        inputs += (_load_inputs(a, _start(at, RUNS, WARPS), K, DEPTH),)
+    for at in gl.static_range(COUNT):
+        x = inputs[at]
+        if eps is not None:
+            squares += x.to(gl.float32) * x.to(gl.float32)
+        if norm_weight is not None:
+            x *= factors[at]
+        if LIFT != 1:
+            x *= LIFT
+        totals, updated = blank, ()  # type: gl.tensor, gl.tuple
+        if FORMAT == "int4":
+            totals = mma_v2(
+                gl.full([WARPS, 16, DEPTH], 1, dtype, gl.DotOperandLayout(0, _sums_layout(WARPS), 2)), x, blank
+            )
+        for index in gl.static_range(TILES):
+            updated += (
+                accs[index] + _scaled_sums(held[at * TILES + index], x, totals, FORMAT, scales.dtype.element_ty),
+            )
+        accs = updated
+
+    factor = fragments.code_factor(FORMAT, dtype) / LIFT
+    if eps is not None:
+        factor *= gl.rsqrt(gl.sum(gl.sum(gl.sum(squares, 1), 1), 0) / K + eps)
+    layout: gl.constexpr = gl.SliceLayout(2, _sums_layout(WARPS))
+    for index in gl.static_range(TILES):
+        acc = gl.sum(gl.sum(accs[index], 2), 0)[None, :] * factor
+        columns = (gl.program_id(0) * TILES + index) * 16 + gl.arange(0, 16, gl.SliceLayout(0, layout))[None, :]
+        coords = (), 0, gl.zeros([1, 1], gl.int32, layout), columns, 1, N
+        acc = apply_epilogue(acc, read_extras(extras, extra_strides, coords, FORMS), constants, ROLES, EPILOGUE)
+        store(out, out_strides, coords, acc)

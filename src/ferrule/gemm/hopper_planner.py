@@ -34,22 +34,28 @@ _SCALE_TYPES: dict[Any, Any] = {
 _REGISTERS = {1: (168, 240), 2: (80, 104)}
 # Past this, the last wave of tiles no longer matters.
 _MANY_ROWS = 4096
-FEW_ROWS = 16
+# With few rows, the portable kernel splits K among its warps, and saves a launch. It loses only on large 4-bit weights.
+FEW_ROWS, _MANY_WEIGHTS = 16, 100 << 20
 _MOST_SPLITS, _MOST_STAGES = 16, 8
+# The second launch of split-K: its own nanoseconds, and those for each partial sum.
+_MERGE_NS, _PARTIAL_NS = 2800, 1.2e-3
 
 
 class Tile(NamedTuple):
+    """The times were measured on an H200."""
+
     rows: int
     columns: int
     resident: int  # programs on each SM
     step_ns: float  # what an SM takes for one step of one program
+    epilogue_ns: float
 
 
 _REPACKED_TILES = (
-    Tile(32, 128, 2, 280),
-    *(Tile(64, 128, 2, 330), Tile(64, 256, 1, 680), Tile(128, 128, 1, 700), Tile(128, 256, 1, 1400)),
+    *(Tile(16, 256, 2, 640, 300), Tile(16, 128, 2, 360, 200), Tile(32, 128, 2, 430, 300), Tile(64, 128, 2, 540, 500)),
+    *(Tile(64, 256, 1, 1000, 1000), Tile(128, 128, 1, 720, 1500), Tile(256, 128, 1, 1300, 3000)),
 )
-_FP8_TILES = Tile(128, 128, 1, 480), Tile(256, 128, 1, 800)
+_FP8_TILES = Tile(128, 128, 1, 430, 1200), Tile(256, 128, 1, 740, 2500)
 
 
 def refusal(problem: GemmProblem) -> str | None:
@@ -57,7 +63,7 @@ def refusal(problem: GemmProblem) -> str | None:
     quantization, (a_layout, b_layout) = problem.quantization, descriptors.layouts_of_a_and_b(problem)
     if problem.sizes or problem.prologue or problem.has_foreign_epilogue:
         return "with such weights it has no batches and no prologue, and only the library's epilogues"
-    if problem.M <= FEW_ROWS:
+    if problem.M <= FEW_ROWS and not (problem.has_4_bits and problem.N * problem.K >= _MANY_WEIGHTS):
         return "few rows are served faster without split-K, by the portable kernel"
     if not (a_layout and a_layout.along_last and problem.K):
         return "a must be contiguous along K, with rows that are multiples of 16 bytes apart"
@@ -80,11 +86,8 @@ def choose(
     def estimate(choice: tuple[Tile, int]) -> float:
         tile, count = choice
         turns = cdiv(cdiv(M, tile.rows) * cdiv(N, tile.columns) * count, processors)
-        alone = 1.4 if tile.resident > turns else 1.0  # nothing hides a lone program's latencies
-        merging = 1500 + count * M * N * 8 / 4000 if count > 1 else 0
-        return float(
-            turns * (cdiv(steps, count) * tile.step_ns * alone + 200 + tile.rows * tile.columns / 20) + merging
-        )
+        merging = _MERGE_NS + count * M * N * _PARTIAL_NS if count > 1 else 0
+        return float(turns * (cdiv(steps, count) * tile.step_ns + tile.epilogue_ns) + merging)
 
     counts = [min(splits, steps)] if splits else range(1, min(_MOST_SPLITS, steps) + 1)
     return min(((tile, count) for tile in tiles for count in counts), key=estimate)
@@ -101,7 +104,7 @@ def _rounded_rows(M: Any) -> int:
     """The rows that the choice is made for. A general plan then serves every M that rounds alike."""
     if M >= _MANY_ROWS:
         return _MANY_ROWS
-    rows: int = pinned("M", next_power_of_2(M) if M <= 128 else cdiv(M, 128) * 128)
+    rows: int = pinned("M", next_power_of_2(max(M, 16)) if M <= 128 else cdiv(M, 128) * 128)
     return rows
 
 
@@ -117,7 +120,7 @@ class HopperPlan:
 
     def _blocks(self) -> list[tuple[Any, Any, tuple[int, int], torch.dtype] | None]:
         """For the descriptors of a, b, the scales and the zeros: shape, row stride, block and dtype."""
-        problem, (rows, columns, _, _), steps = self._problem, self._tile, self._steps
+        problem, (rows, columns), steps = self._problem, self._tile[:2], self._steps
         M, N, K = problem[:3]
         a_layout, b_layout = descriptors.layouts_of_a_and_b(problem)
         assert a_layout

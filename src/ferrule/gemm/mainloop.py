@@ -148,6 +148,11 @@ def pointer_mainloop(
     if NORM:
         squares = tl.zeros((SLICES, BM, DOT_K) if SLICES > 1 else (BM, DOT_K), tl.float32)
     for iteration in range(tl.maximum(tl.cdiv(length, DOTS * STEP), 1)):
+        if block_scales is not None:  # together, since these loads are not pipelined
+            factors = ()  # type: tl.tuple
+            for dot in tl.static_range(DOTS):
+                k = start + (iteration * DOTS + dot) * STEP
+                factors += (_block_scales(block_scales, k, a_mask, b_mask, a_length, SWAP),)
         for dot in tl.static_range(DOTS):
             step = start // STEP + iteration * DOTS + dot
             loaded = _load(a, a_mask, a_k, a_length - step * STEP, EVEN_K, A_FP8)
@@ -172,8 +177,7 @@ def pointer_mainloop(
             if block_scales is None:
                 acc = _mma(acc, x, w, SWAP, PRECISION, PROMOTES)
             else:
-                scales = _block_scales(block_scales, step * STEP, a_mask, b_mask, a_length, SWAP)
-                acc += _mma(tl.zeros_like(acc), x, w, SWAP, PRECISION, False) * scales
+                acc += _mma(tl.zeros_like(acc), x, w, SWAP, PRECISION, False) * factors[dot]
             a += tl.cast(a_stride, tl.int64) * STEP
             b += tl.cast(b_stride, tl.int64) * (STEP // PACKING)
     acc = _finished(acc, residual_scale(FP4_BLOCK, PTX), SWAP)

@@ -138,6 +138,11 @@ class GemmPlan:
         return bool(every(stride > 1 for stride in (self._problem.a.strides[-1], self._problem.b.strides[-2])))
 
     def _tuner(self, family: spaces.TileFamily) -> Any:
+        problem = self._problem
+        is_few = family.rows <= 16 and not (family.grouped or family.invariant)
+        if family.packed and problem.quantization and is_few and family.architecture == "sm_90":
+            # Two programs on an SM have the shared memory for longer steps.
+            return spaces.for_few_rows(family.rows, 256 if 64 * self._multiprocessors >= problem.N else 128)
         return spaces.tuned(family)
 
     def _specializations(self) -> dict[str, Any]:

@@ -151,6 +151,12 @@ def candidates(family: TileFamily) -> list[Config]:
 
 
 @functools.cache
+def for_few_rows(rows: int, depth: int) -> Any:
+    """The one config for repacked weights on Hopper. Tuning found little better, and would stall a first token."""
+    return autotune([Config({"BM": rows, "BN": 32, "BK": depth, "SLICES": 4}, num_warps=4, num_stages=3)], [])(multiply)
+
+
+@functools.cache
 def tuned(family: TileFamily) -> Any:
     key = ["M", "N", "K", "batches", "splits", "GROUP_SLOTS", "A_ALONG_K", "B_ALONG_K"]
     strategy = dict.fromkeys(("M", "batches", *["K"] * family.sums_tokens), "log")

@@ -178,6 +178,9 @@ def multiply(
                 store(out + tl.cast(split, tl.int64) * M * N, out_strides, coords, subtile)
 
 
+multiply._ferrule_outputs = frozenset({"out"})  # the write analysis would suspect the inline assembly
+
+
 @jit(do_not_specialize=["M", "splits"])
 def merge_splits(
     parts: tl.tensor,

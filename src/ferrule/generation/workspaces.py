@@ -13,6 +13,7 @@ from ferrule.generation.loops import Workspace
 from ferrule.locks import Lock
 from ferrule.lowbit.joined_linear import JoinedLinear
 from ferrule.lowbit.linear_module import Linear
+from ferrule.lowbit.products import packed_of
 from ferrule.settings import current
 
 _MOST_IDLE = 8
@@ -26,7 +27,7 @@ def _add_facts(part: Any, facts: list[Any]) -> list[Any]:
         elif isinstance(each, tuple):
             _add_facts(each, facts)
         elif isinstance(each, Linear | JoinedLinear):
-            packed: Any = each.packed()
+            packed: Any = packed_of(each)
             _add_facts((packed.shape, packed.layout, packed.activations, *packed.parts.values()), facts)
             _add_facts(each.parameters(), facts)
         else:

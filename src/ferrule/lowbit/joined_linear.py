@@ -13,7 +13,7 @@ from ferrule.gemm.quantized import Quantization
 from ferrule.gemm.repacked import TILE_ROWS
 from ferrule.lowbit import products
 from ferrule.lowbit.checkpoint_schema import OWNER
-from ferrule.lowbit.products import WEIGHT_ROLES, Packed
+from ferrule.lowbit.products import WEIGHT_ROLES, Packed, packed_of
 from ferrule.op.modes import untraced
 
 
@@ -54,13 +54,13 @@ class JoinedLinear(nn.Module):
         self.out_features = sum(layer.out_features for layer in layers[: self._each])
         for at, layer in enumerate(layers):
             wanted = layers[at % self._each].out_features, self.in_features
-            if layer.packed().shape != wanted or layer.format != layers[0].format:
+            if packed_of(layer).shape != wanted or layer._schema.format != layers[0]._schema.format:
                 raise ArgumentError(
-                    f"{OWNER}: layer {at} has a {list(layer.packed().shape)} weight in {layer.format}, but to be "
-                    f"joined it needs {list(wanted)} in {layers[0].format}."
+                    f"{OWNER}: layer {at} has a {list(packed_of(layer).shape)} weight in {layer._schema.format}, but to be "
+                    f"joined it needs {list(wanted)} in {layers[0]._schema.format}."
                 )
         self._whole = Whole()
-        self.packed()
+        self._packed()
 
     def _suit_one_product(self, members: list[Packed]) -> bool:
         first = members[0]
@@ -88,20 +88,20 @@ class JoinedLinear(nn.Module):
     @untraced
     @torch.inference_mode(False)  # or else the layers could no longer load in place
     def _join(self) -> None:
-        members, whole = [layer.packed() for layer in self.layers], None
+        members, whole = [packed_of(layer) for layer in self.layers], None
         first, stack = members[0], (self.experts,) if self.experts else ()
         roles = [role for role in WEIGHT_ROLES if role in first.parts] if self._suit_one_product(members) else []
         joined = {role: _adjacent([each.parts[role] for each in members]) for role in roles}
         slices = {role: joined[role].split([len(each.parts[role]) for each in members]) for role in roles}
         for at, layer in enumerate(self.layers):
-            layer.become_part_of(self._whole, {role: slices[role][at] for role in roles})
+            layer._become_part_of(self._whole, {role: slices[role][at] for role in roles})
         if roles and isinstance(first.layout, Quantization):
             parts = {**first.parts, **{role: each.unflatten(0, (*stack, -1)) for role, each in joined.items()}}
             shape, layout = (*stack, self.out_features, self.in_features), first.layout._replace(N=self.out_features)
             whole = Packed(shape, layout, None if stack and "input_scale" in parts else first.activations, parts)
         self._whole.is_current, self._whole.packed = True, whole
 
-    def packed(self) -> Packed | None:
+    def _packed(self) -> Packed | None:
         if not self._whole.is_current:
             self._join()
         return self._whole.packed
@@ -129,7 +129,7 @@ class JoinedLinear(nn.Module):
         epilogue: Any = None, operands: Sequence[Any] = (), out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """As `Linear.multiply`."""
-        if (packed := self.packed()) is not None:
+        if (packed := self._packed()) is not None:
             return products.multiply(
                 packed, x, self.bias, offsets, prologue, prologue_operands, epilogue, operands, out
             )

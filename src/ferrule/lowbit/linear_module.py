@@ -17,7 +17,7 @@ from ferrule.lowbit.joined_linear import JoinedLinear, Whole
 from ferrule.lowbit.products import Packed
 from ferrule.lowbit.round_to_nearest import QUANTIZERS
 from ferrule.quant.checks import FLOATS, check_dtype, check_tensor, chosen
-from ferrule.torch_api.modules import load_pre_hooks
+from ferrule.torch_api.modules import ConversionAware, load_pre_hooks
 
 # Buffers are integers of their dtype's size, since `Module.to(dtype)` converts every floating-point buffer.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -39,7 +39,7 @@ def _members(layers: Any) -> list["Linear"]:
     return members
 
 
-class Linear(nn.Module):
+class Linear(ConversionAware):
     """A linear layer with a frozen low-bit weight. Make one with `from_checkpoint` or `from_linear`."""
 
     bias: nn.Parameter | None
@@ -87,10 +87,6 @@ class Linear(nn.Module):
         return JoinedLinear(_members([layer for layers in each for layer in layers]), len(each))
 
     @property
-    def format(self) -> str:
-        return self._schema.format
-
-    @property
     def qweight(self) -> torch.Tensor:
         """The packed weight, in its in-memory order. PEFT finds a layer's device by this name."""
         return self.get_buffer("_data")
@@ -105,27 +101,27 @@ class Linear(nn.Module):
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:  # fmt: skip
         """The forward, with these keywords of `ferrule.matmul`. Quantizing the input is fused into the prologue."""
-        packed = self.packed()
+        packed = self._packed()
         return products.multiply(packed, x, self.bias, offsets, prologue, prologue_operands, epilogue, operands, out)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The weight, as [out_features, in_features] or a stack of those for experts."""
         check_dtype(OWNER, "dtype", dtype, FLOATS)
-        return self.packed().dequantize(dtype)
+        return self._packed().dequantize(dtype)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, {self.format}"
+        return f"{sizes}, bias={self.bias is not None}, {self._schema.format}"
 
-    def packed(self) -> Packed:
+    def _packed(self) -> Packed:
         parts = {}
         for role, dtype in self._dtypes.items():
-            if (bits := self._buffers[f"_{role}"]) is None or bits.dtype != _BITS[dtype.itemsize]:
+            if (bits := getattr(self, f"_{role}")).dtype != _BITS[dtype.itemsize]:
                 raise OperandError(f"{OWNER}: the packed weight was converted, as by Module.type(). Use .to(dtype).")
             parts[role] = bits if bits.dtype == dtype else bits.view(dtype)
         return Packed(self._schema.weight.shape, self._layout, self._schema.activations, parts)
 
-    def become_part_of(self, whole: Whole, slices: Parts) -> None:
+    def _become_part_of(self, whole: Whole, slices: Parts) -> None:
         """Replaces parts by equal slices of the joined tensors."""
         self._whole.clear()
         self._whole = whole
@@ -137,9 +133,8 @@ class Linear(nn.Module):
         self._dtypes[role] = part.dtype
         self.register_buffer(f"_{role}", part.view(_BITS[part.dtype.itemsize]), persistent=False)
 
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
+    def _before_conversion(self) -> None:
         self._whole.clear()
-        return super()._apply(*arguments, **options)
 
     def _store(self, tensors: Tensors, device: torch.device, *, in_place: bool) -> None:
         """Repacks a whole checkpoint into copies. Writing them in place lets CUDA graphs and joined layers follow."""
@@ -155,9 +150,10 @@ class Linear(nn.Module):
         parts = plain
         if isinstance(self._layout, Quantization):
             parts = {role: plain[role] for role in _KEPT if role in plain} | dict(weight.repack(plain, self._layout))
-        held = self.packed().parts if in_place else {}
+        held = self._packed().parts if in_place else {}
         for role in self._dtypes.keys() - parts.keys():
-            del self._dtypes[role], self._buffers[f"_{role}"]
+            del self._dtypes[role]
+            delattr(self, f"_{role}")
         given = {each.untyped_storage().data_ptr() for each in tensors.values()}
         for role, part in parts.items():
             if role in held and (held[role].dtype, held[role].shape) == (part.dtype, part.shape):
@@ -169,7 +165,7 @@ class Linear(nn.Module):
 
     def _checkpoint(self) -> dict[str, torch.Tensor]:
         """Its tensors by their last names, but for the bias."""
-        weight, parts = self._schema.weight, self.packed().parts
+        weight, parts = self._schema.weight, self._packed().parts
         plain = parts if self._layout is weight else {**parts, **weight.restore(parts, self._layout)}
         tensors = {}
         for field in self._schema.fields:

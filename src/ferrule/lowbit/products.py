@@ -59,6 +59,11 @@ class Packed:
         return values.index_select(-1, self.parts["order"].argsort()) if "order" in self.parts else values
 
 
+def packed_of(layer: Any) -> Any:
+    """The Packed of a `quant.Linear` or of joined layers. Those that are not one product have None."""
+    return layer._packed()
+
+
 def _product(
     packed: Packed, x: Tensor, prologue: Any = None, prologue_operands: Sequence[Any] = (), **options: Any
 ) -> Tensor:

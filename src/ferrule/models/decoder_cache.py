@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ferrule.decoder.lowbit_experts import ExpertList
 from ferrule.decoder.passes import Decoder
 from ferrule.locks import Lock
+from ferrule.lowbit.products import packed_of
 from ferrule.models import overrides, recorders
 from ferrule.torch_api.modules import buffer_table, forward_hooks, has_global_hooks, has_other_hooks, member_tables
 
@@ -42,7 +43,7 @@ class _Snapshot:
     def _read_objects(self) -> list[Any]:
         members = chain.from_iterable(map(dict.values, filter(None, self._tables)))
         code = [*map(type, self._modules), *(kind.forward for kind in self._classes)]
-        return [*code, *(each.packed() for each in self._stacks), *members]
+        return [*code, *(packed_of(each) for each in self._stacks), *members]
 
     def _read_values(self) -> list[Any]:
         nested = repr([each for each in vars(self._config).values() if isinstance(each, list | dict)])

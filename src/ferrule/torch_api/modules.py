@@ -70,3 +70,14 @@ def is_sharded(module: nn.Module) -> bool:
     marks = ("_fsdp_flattened", "ds_id")
     managed = "_is_fsdp_managed_module" in vars(module)
     return managed or any(hasattr(each, mark) for each in own_parameters(module) for mark in marks)
+
+
+class ConversionAware(nn.Module):
+    """A module that is told before `.to()`, `.cpu()` and the like change its tensors."""
+
+    def _before_conversion(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self._before_conversion()
+        return super()._apply(*arguments, **options)

@@ -1,0 +1,65 @@
+"""Plans the kernel for one row and repacked weights."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ferrule.gemm import epilogues
+from ferrule.gemm.inference import FIXED_INPUTS
+from ferrule.gemm.planner import epilogue_arguments
+from ferrule.gemm.problems import GemmProblem
+from ferrule.gemm.repacked import TILE_ROWS
+from ferrule.kernel.decorators import autotune
+from ferrule.launch.plans import LaunchPlan, Value
+from ferrule.triton_api import Config
+from ferrule.triton_api.gluon_probe import gluon_refusal
+from ferrule.triton_api.host_math import cdiv, next_power_of_2
+
+_SCALES, _ZEROS = map(FIXED_INPUTS.index, ("block_scales", "block_zeros"))
+# The longest rows that registers hold.
+LONGEST_ROW = 16384
+_CHUNK = 512
+
+
+def takes(problem: GemmProblem) -> bool:
+    quantization, prologue = problem.quantization, problem.prologue
+    if not (quantization and quantization.is_repacked and quantization.K <= LONGEST_ROW and problem.M == 1):
+        return False
+    if prologue and not (prologue.is_norm and prologue.operands[0].strides in ((0,), (0, 1))):
+        return False
+    is_plain = not (problem.sizes or problem.has_foreign_epilogue or problem.split_k) and problem.a.strides[-1] == 1
+    return is_plain and not gluon_refusal("ferrule.gemm.gemv")
+
+
+def tile_for(N: int, K: int) -> tuple[int, int]:
+    """A program's row tiles and its warps. A thread holds at most three chunks."""
+    warps = min(next_power_of_2(cdiv(K, _CHUNK)), 8 if K <= 3 * 8 * _CHUNK else 16)
+    return 2 if warps * _CHUNK >= K and N >= 8192 else 1, warps
+
+
+@functools.cache
+def kernel(warps: int) -> Any:
+    from ferrule.gemm.gemv import multiply_row  # Gluon is slow to import
+
+    return autotune([Config({}, num_warps=warps)], [])(multiply_row)
+
+
+class GemvPlan:
+    def __init__(self, problem: GemmProblem) -> None:
+        self._problem = problem
+
+    def add(self, plan: LaunchPlan, epilogue: Value, prologue: Value, inputs: Sequence[Value], out: Value) -> None:
+        problem, norm_weight, eps = self._problem, None, None
+        assert problem.quantization
+        format, N, K, _, group, _ = problem.quantization
+        if problem.prologue:
+            of_weight, of_eps = problem.prologue.operands
+            norm_weight = None if of_weight.form == epilogues.BY_VALUE.value else inputs[of_weight.position]
+            eps = inputs[of_eps.position]
+        tiles, warps = tile_for(N, K)
+        plan.launch(
+            *(kernel(warps), (cdiv(N, tiles * TILE_ROWS),), *inputs[:2], inputs[_SCALES], inputs[_ZEROS], out, N),
+            *(problem.out.strides, norm_weight, eps, *epilogue_arguments(plan, problem, epilogue, inputs)),
+            *(format, group, K, tiles),
+            launch_pdl=True,
+        )
