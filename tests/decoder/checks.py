@@ -17,16 +17,17 @@ def check_product(device, dtype, rows, depth, sizes, gate):
     def noise(*shape, scale=1.0):
         return (torch.randn(shape, device=device) * scale).to(dtype)
 
-    x, counters = noise(rows, depth, scale=3), torch.zeros(1024, dtype=torch.int32, device=device)
-    linears, multiply = [Dense(noise(n, depth, scale=depth**-0.5), noise(n)) for n in sizes], Projector(x, counters)
+    x = noise(rows, depth, scale=3)
+    linears, multiply = [Dense(noise(n, depth, scale=depth**-0.5), noise(n)) for n in sizes], Projector(x, False)
     norm = Norm(noise(depth), 1e-6, 1.0) if rows == 1 else None
     residual = noise(rows, sizes[0]) if len(sizes) == 1 else None
-    found = torch.cat(multiply(x, linears, prologue=norm, activation=gate, residual=residual), 1)
+    found = torch.cat(multiply(x, linears, norm=norm, activation=gate, residual=residual), 1)
     wide = F.rms_norm(x.double(), (depth,), norm.weight.double() + 1, norm.eps) if norm else x.double()
     parts = [F.linear(wide, weight.double(), bias.double()) for weight, bias in linears]
     expected = F.silu(parts[0]) * parts[1] if gate else torch.cat(parts, 1) + (0 if residual is None else residual)
     torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=torch.finfo(dtype).eps)
-    assert not counters.any()
+    if len(sizes) == 1 and rows > 1:
+        torch.testing.assert_close(multiply.in_splits(x, linears[0]).sum(0).double(), parts[0], atol=1e-3, rtol=1e-4)
 
 
 def check_batch_invariance(model, lengths):

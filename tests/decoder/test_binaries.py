@@ -20,7 +20,7 @@ def run(decoder, counts):
     decoder.step(tokens[: len(counts)], cache)
 
 
-@pytest.mark.parametrize(("batch", "each_layer"), [(1, 5), (8, 7)])
+@pytest.mark.parametrize(("batch", "each_layer"), [(1, 6), (8, 8)])
 def test_a_step_has_few_kernels_and_all_but_the_first_start_early(batch, each_layer):
     decoder = passes.Decoder(tiny.build("qwen3", torch.bfloat16, **SIZES))
     with collected() as launches:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ferrule
-from ferrule.decoder import paged_cache, passes
+from ferrule.decoder import paged_cache, passes, step_attention
 from ferrule.decoder.passes import Decoder
 from ferrule.errors import DimensionError, OperandError
 from tests.decoder import checks, tiny
@@ -41,16 +41,17 @@ def test_16_bits_are_as_close_to_float32_as_transformers(family, dtype):
 
 
 @pytest.mark.parametrize(
-    ("family", "lengths"),
+    ("family", "lengths", "splits"),
     [
-        *some([(family, [200]) for family in ("llama", "qwen3")], 1, "merged splits"),
-        *some([(family, [3, 68]) for family in ("mistral", "qwen2", "gemma3_text")], 1, "windows"),
-        *some([("gpt_oss", [66]), ("qwen3_moe", [3])], 1, "experts"),
+        *some([(family, [330], 2) for family in ("llama", "qwen3")], 1, "merged splits"),
+        *some([(family, [3, 68], 1) for family in ("mistral", "qwen2", "gemma3_text")], 1, "windows"),
+        *some([("gpt_oss", [66], 3), ("qwen3_moe", [3], 1)], 1, "experts"),
     ],
 )
-def test_a_step_on_the_kernels(family, lengths):
-    """The second step reads what the first appended."""
-    model = tiny.build(family, vocab_size=20, intermediate_size=24, hidden_size=24)
+def test_a_step_on_the_kernels(family, lengths, splits, monkeypatch):
+    """The second step reads what the first appended. For two requests, the down projection is split along K."""
+    monkeypatch.setattr(step_attention, "splits_for", lambda *_: splits)
+    model = tiny.build(family, vocab_size=20, intermediate_size=24 if len(lengths) == 1 else 200, hidden_size=24)
     sequences, decoder = tiny.prompts(model, lengths), Decoder(model)
     cache = decoder.new_cache(len(lengths))
     cache.reserve(lengths)
@@ -58,7 +59,7 @@ def test_a_step_on_the_kernels(family, lengths):
     with ferrule.settings(cpu_backend="interpreter"):
         found = [decoder.step(torch.stack([each[at] for each in sequences]), cache) for at in (-2, -1)]
     assert_same(torch.stack(found), tiny.expected_logits(model, sequences, 1))
-    assert cache.lengths.tolist() == lengths and not cache.counters.any()
+    assert cache.lengths.tolist() == lengths
 
 
 @pytest.mark.parametrize("invariant", some([False, True], 1, "prefill"))
@@ -96,7 +97,7 @@ def test_low_bit_layers_beside_plain_ones():
 @pytest.mark.parametrize(
     ("family", "format"), some([("qwen2", "int4"), ("gemma3_text", "nvfp4"), ("llama", "fp8")], 1, "low bits")
 )
-def test_joined_low_bit_layers_take_the_norm_the_gate_and_the_residual(family, format):
+def test_joined_low_bit_layers_take_the_norm_and_the_residual(family, format):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = tiny.quantize(tiny.build(family, torch.bfloat16, **sizes, head_dim=128, vocab_size=20), format)
     before, [sequence] = copy.deepcopy(model.state_dict()), tiny.prompts(model, [5])

@@ -21,6 +21,7 @@ SIZES = {"hidden_size": 384, "intermediate_size": 1600, "head_dim": 128, "vocab_
         ("llama", BF16, [700], {"head_dim": 64}),
         ("qwen3", BF16, [2500], {}),
         ("qwen3", BF16, [300, 9, 65, 130] * 5, {}),
+        ("qwen3", BF16, [300, 9, 65, 130] * 17, {}),
         ("qwen2", torch.float16, [200, 9], {"head_dim": 96, "sliding_window": 100}),
         ("gemma3_text", BF16, [300], {"head_dim": 256, "sliding_window": 130}),
         ("qwen3_moe", BF16, [70], {}),

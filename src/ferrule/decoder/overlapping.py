@@ -42,12 +42,3 @@ def prefetch(starts: tl.tensor, BYTES: tl.constexpr) -> None:
         is_pure=False,
         pack=1,
     )
-
-
-@triton.jit
-def is_last_to_arrive(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """True in one of `count` programs, which then sees what all have stored. It leaves the counter at zero."""
-    tl.debug_barrier()
-    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
-    tl.store(counter, 0, is_last)
-    return is_last

@@ -17,8 +17,6 @@ from ferrule.triton_api.host_math import cdiv
 PAGE = 64
 # The most tokens that one pass of a prefill takes. A sliding layer keeps this many beside its window.
 CHUNK = 2048
-# More tiles than a product of 32 rows has if it is split, which is about the number of processors.
-_SPLIT_TILES = 1024
 
 
 @dataclass
@@ -50,8 +48,6 @@ class KVCache:
             self.lengths = torch.zeros(batch, dtype=torch.int32, device=self.device)
             # For each layer: the addresses of its keys, its values and its block table, and the table's width.
             self.directory = torch.zeros((len(self.windows), 4), dtype=torch.int64, device=self.device)
-            # Kernels count their finished programs here, and leave zeros.
-            self.counters = self.lengths.new_zeros(batch * architecture.kv_heads + cdiv(batch, 32) * _SPLIT_TILES)
         self.clear()
 
     def suits(self, architecture: Architecture) -> bool:

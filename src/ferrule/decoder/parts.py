@@ -26,13 +26,6 @@ class Norm(NamedTuple):
     shift: float
 
 
-class Gate(NamedTuple):
-    """As a product's prologue, it gates `up` by the product's input."""
-
-    up: Tensor
-    activation: str
-
-
 class Rope(NamedTuple):
     """Dim i is paired with dim i + D / 2, and the pair turns by `frequencies[i]` radians a position."""
 

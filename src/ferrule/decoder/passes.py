@@ -86,14 +86,14 @@ def _attend_chunk(chunk: _Chunk, part: Attention, layer: int, qkv: list[Tensor],
 
 def _run_chunk(model: Architecture, tokens: Tensor, positions: Tensor, chunk: _Chunk) -> ResidualStream:
     hidden, cos_sin = embed(model, tokens, positions, advance=False)
-    stream = ResidualStream(hidden, None)
+    stream = ResidualStream(hidden, is_prefill=True)
     stream.run(model.layers, cos_sin, functools.partial(_attend_chunk, chunk))
     return stream
 
 
 def _run_step(model: Architecture, tokens: Tensor, cache: KVCache) -> ResidualStream:
     hidden, cos_sin = embed(model, tokens, cache.lengths, advance=True)
-    stream = ResidualStream(hidden, cache.counters)
+    stream = ResidualStream(hidden)
     stream.run(model.layers, cos_sin, functools.partial(step_attention.attend, cache))
     return stream
 
@@ -107,7 +107,7 @@ def _rehearse(model: Architecture, cache: KVCache) -> None:
     layer = floats((2, *cache.page_shape)), floats((2, *cache.page_shape)), integers((1, 2)), slots
     queries = floats((PAGE + 1 + _SPARE_ROWS, model.q_heads, model.head_dim))
     chunk = _Chunk(integers((PAGE,)), integers((2,)), integers((1,)), queries, [layer] * len(model.layers))
-    last = ResidualStream(floats((cache.batch, model.embedding.shape[1])), cache.counters)
+    last = ResidualStream(floats((cache.batch, model.embedding.shape[1])))
     for stream in (_run_step(model, allocate((cache.batch,), torch.int64, device=device), cache), last):
         stream.project(model.norm, [model.head])
     _run_chunk(model, tokens, integers((PAGE,)), chunk)
@@ -163,7 +163,7 @@ class Decoder:
             rows = self._extend(tokens[done : done + size].clone(), spans, cache)
             last += [row for row, (b, _, end) in zip(rows, pieces, strict=True) if end == counts[b]]
             done += size
-        return self._logits(ResidualStream(torch.stack(last), cache.counters))
+        return self._logits(ResidualStream(torch.stack(last)))
 
     @torch.no_grad()
     def step(self, tokens: Tensor, cache: KVCache) -> Tensor:

@@ -7,7 +7,7 @@ they are the gate and the up projection, and there is one result. Sums are in fp
 import triton
 import triton.language as tl
 
-from ferrule.decoder.overlapping import is_last_to_arrive, prefetch, release_next, wait_for_previous
+from ferrule.decoder.overlapping import prefetch, release_next, wait_for_previous
 from ferrule.experts.gates import apply_gate
 from ferrule.kernel.decorators import jit
 
@@ -104,24 +104,16 @@ def project_row(
     tl.store(out + columns, result, exists)
 
 
-@triton.jit
-def _sum_of_splits(parts: tl.tensor, SPLITS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    total = tl.load(parts, cache_modifier=".cg")
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(parts + split * STRIDE, cache_modifier=".cg")
-    return total
-
-
 @jit(do_not_specialize=["M"])
 def project_rows(
-    out: tl.tensor, x: tl.tensor, weights: tl.tuple, biases: tl.tuple, residual: tl.tensor, partials: tl.tensor,
-    counters: tl.tensor, M: tl.int32, N: tl.constexpr, SIZES: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weights: tl.tuple, biases: tl.tuple, residual: tl.tensor, M: tl.int32,
+    N: tl.constexpr, SIZES: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """On tensor cores, as the transposed product. The grid is tiles of M, tiles of N, and splits of K.
 
-    Before it waits, a program brings its first AHEAD elements of each weight row into L2. The last of a tile's splits
-    to finish adds them up, in a fixed order.
+    Before it waits, a program brings its first AHEAD elements of each weight row into L2. With several splits,
+    `out` is [SPLITS, M, N] in fp32, and there is neither a residual nor an activation.
     """
     GATED: tl.constexpr = ACTIVATION is not None
     SPAN: tl.constexpr = (K + SPLITS * BK - 1) // (SPLITS * BK) * BK
@@ -148,25 +140,16 @@ def project_rows(
             tile = tl.load(weights[1] + starts + step, inside, 0.0, eviction_policy="evict_first")
             up_sums = tl.dot(tile, values, up_sums, input_precision="ieee")
 
-    if SPLITS > 1:
-        STRIDE: tl.constexpr = BN * BM * (1 + GATED)
-        number = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        parts = partials + number.to(tl.int64) * SPLITS * STRIDE + tl.arange(0, BN)[:, None] * BM + tl.arange(0, BM)
-        tl.store(parts + tl.program_id(2) * STRIDE, sums)
-        if GATED:
-            tl.store(parts + tl.program_id(2) * STRIDE + BN * BM, up_sums)
-        if not is_last_to_arrive(counters + number, SPLITS):
-            return
-        sums = _sum_of_splits(parts, SPLITS, STRIDE)
-        if GATED:
-            up_sums = _sum_of_splits(parts + BN * BM, SPLITS, STRIDE)
     if biases is not None:
-        sums += bias[:, None]
+        sums += tl.where(tl.program_id(2) == 0, bias[:, None], 0.0)
         if GATED:
             up_sums += tl.load(biases[1] + rows).to(tl.float32)[:, None]
     if GATED:
         sums = apply_gate(sums, up_sums, ACTIVATION)
-    at, wanted = tokens[None, :] * N + columns[:, None], (tokens < M)[None, :] & exists[:, None]
+    at, wanted = (
+        (tl.program_id(2) * M + tokens[None, :]) * N + columns[:, None],
+        (tokens < M)[None, :] & exists[:, None],
+    )
     if residual is not None:
         sums += tl.load(residual + at, wanted, 0).to(tl.float32)
     tl.store(out + at, sums, wanted)

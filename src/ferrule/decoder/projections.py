@@ -14,10 +14,9 @@ from torch.nn import functional as F
 from ferrule.codegen import pdl
 from ferrule.decoder import lowbit_products
 from ferrule.decoder.overlapping import launch_options
-from ferrule.decoder.parts import Dense, Gate, Linear, Norm, widths_of
+from ferrule.decoder.parts import Dense, Linear, Norm, widths_of
 from ferrule.decoder.projection_kernels import VECTOR, project_row, project_rows
 from ferrule.decoder.stream_kernels import gated, widened
-from ferrule.gemm.composition import MOST_FUSED_ROWS
 from ferrule.hardware import properties
 from ferrule.quant.reference import serves
 from ferrule.settings import current
@@ -29,7 +28,7 @@ _MOST_ROWS = 64
 # The longest row of a weight that registers hold.
 _MOST_ROW_BYTES = 1 << 16
 _INVARIANT_STEP_ROWS, _INVARIANT_PREFILL_ROWS = 32, 128
-_WARP = 32
+_WARP, _MOST_SPLITS = 32, 8
 _INTERPRETED_PROCESSORS, _LEAST_SHARED_MEMORY = 4, 48 << 10
 
 
@@ -52,25 +51,31 @@ class Tile(NamedTuple):
 
 
 def row_tile(depth: int, itemsize: int, matrices: int) -> RowTile:
-    """A program holds about 16 KB of weights, and a thread at most 256 bytes of one row."""
-    outputs = next_power_of_2(max((16 << 10) // (depth * itemsize * matrices), 1) + 1) // 2
-    warps = max(
-        min(next_power_of_2(cdiv(depth, VECTOR.value * _WARP)), 4), cdiv(depth * itemsize * matrices, 256 * _WARP)
-    )
-    return RowTile(min(outputs, 16), next_power_of_2(warps))
+    """A program holds up to 32 KB of weights, and a thread at most 128 bytes of one row."""
+    row_bytes = depth * itemsize * matrices
+    outputs = next_power_of_2(max((32 << 10) // row_bytes, 1) + 1) // 2
+    warps = max(min(cdiv(depth, VECTOR.value * _WARP), 4), min(cdiv(row_bytes, 128 * _WARP), 16))
+    return RowTile(min(outputs, 8), next_power_of_2(warps))
 
 
-def tile_for(rows: int, outputs: int, depth: int, itemsize: int, matrices: int, device: properties.Properties) -> Tile:
-    """K is split until each processor has about two programs, which also share its shared memory."""
-    is_prefill, width = rows > _MOST_ROWS, 64
-    step = min(
-        (128 if is_prefill or matrices > 1 or itemsize > 2 else 256) // itemsize, next_power_of_2(max(depth, 16))
+def tile_for(
+    rows: int, outputs: int, depth: int, itemsize: int, matrices: int, may_split: bool, device: properties.Properties
+) -> Tile:
+    """Splits of K, or else narrower tiles, give most processors a program. Two programs share a processor's memory."""
+    processors, width, is_prefill = device.multiprocessors or _INTERPRETED_PROCESSORS, 64, rows > _MOST_ROWS
+    while width > 16 and not (may_split or is_prefill) and 3 * cdiv(outputs, width) < 2 * processors:
+        width //= 2
+    # A step takes about 16 KB of weights.
+    step = min((16 << 10) // (width * max(matrices, 1 + is_prefill) * itemsize), 512 // itemsize)
+    step = min(step, next_power_of_2(max(depth, 16)))
+    tiles, steps = cdiv(outputs, width), cdiv(depth, step)
+    wanted = max(min(2 * processors // tiles, steps // 2, _MOST_SPLITS), 1) if may_split else 1
+    splits = cdiv(steps, cdiv(steps, wanted))  # so that none is empty
+    sharing = 1 if tiles * splits <= processors and not is_prefill else 2
+    room = max((device.shared_memory or 0) // sharing - 2048, _LEAST_SHARED_MEMORY)
+    stages = min(
+        room // ((width * matrices + rows) * step * itemsize), 7 if sharing == 1 else 4, cdiv(steps, splits) + 1
     )
-    wanted = 1 if is_prefill else 2 * (device.multiprocessors or _INTERPRETED_PROCESSORS) // cdiv(outputs, width)
-    steps = cdiv(depth, step)
-    splits = cdiv(steps, cdiv(steps, max(min(wanted, steps // 4, 8), 1)))  # so that none is empty
-    room = max((device.shared_memory or 0) // 2 - 2048, _LEAST_SHARED_MEMORY)
-    stages = min(room // ((width * matrices + rows) * step * itemsize), 4)
     return Tile(rows, width, step, splits, max(stages, 2), 0 if is_prefill else 1024 // matrices)
 
 
@@ -92,15 +97,15 @@ def _split(out: Tensor, widths: list[int]) -> list[Tensor]:
 
 
 class Projector:
-    """Multiplies the rows of one pass. In a step, `counters` is the cache's. A prefill has none."""
+    """Multiplies the rows of one pass."""
 
-    def __init__(self, like: Tensor, counters: Tensor | None) -> None:
-        self._counters, rows, invariant = counters, len(like), current().batch_invariant
+    def __init__(self, like: Tensor, is_prefill: bool) -> None:
+        rows, invariant = len(like), current().batch_invariant
         # The rows of a tile, or 0 if PyTorch multiplies by plain weights.
-        if serves(like) or (not invariant and (counters is None or rows > _MOST_ROWS)):
+        if serves(like) or (not invariant and (is_prefill or rows > _MOST_ROWS)):
             self._rows = 0
         elif invariant:
-            self._rows = _INVARIANT_PREFILL_ROWS if counters is None else _INVARIANT_STEP_ROWS
+            self._rows = _INVARIANT_PREFILL_ROWS if is_prefill else _INVARIANT_STEP_ROWS
         else:
             self._rows = 1 if rows == 1 else max(next_power_of_2(rows), 16)
 
@@ -112,12 +117,10 @@ class Projector:
     def _is_one_row(self, x: Tensor) -> bool:
         return self._rows == 1 and x.shape[1] * x.itemsize <= _MOST_ROW_BYTES
 
-    def takes_gate(self, linear: Linear) -> bool:
-        return not isinstance(linear, Dense) and 0 < self._rows <= MOST_FUSED_ROWS
-
     def takes_norm(self, x: Tensor, norm: Norm, linears: Sequence[Linear]) -> bool:
-        if len(linears) == 1 and self.takes_gate(linears[0]):  # matmul's norm has no shift, and would overflow fp16
-            return not norm.shift and x.dtype != torch.float16
+        """Every program repeats a fused norm, which pays only for one row."""
+        if len(linears) == 1 and not isinstance(linears[0], Dense):
+            return self._rows == 1 and not norm.shift and x.dtype != torch.float16  # as matmul's prologue needs
         return self._is_one_row(x) and self._has_kernel(linears)
 
     def takes_residual(self) -> bool:
@@ -128,33 +131,47 @@ class Projector:
         x: Tensor,
         linears: Sequence[Linear],
         *,
-        prologue: Norm | Gate | None = None,
+        norm: Norm | None = None,
         activation: str | None = None,
         residual: Tensor | None = None,
     ) -> list[Tensor]:
         """Each layer's result, or with an activation the gated one. Pass only what the `takes` methods allow."""
         if not self._has_kernel(linears):
-            parts = [part for each in linears for part in self._multiply_one(x, each, prologue, residual)]
+            parts = [part for each in linears for part in self._multiply_one(x, each, norm, residual)]
             return parts if activation is None else [gated(parts[0], parts[1], activation)]
         sizes = widths_of(*linears[: 1 if activation else None])
         out = x.new_empty(len(x), sum(sizes))
         if self._is_one_row(x):
-            assert not isinstance(prologue, Gate)
-            self._launch_one_row(out, x, linears, sizes, prologue, activation, residual)
+            self._launch_one_row(out, x, linears, sizes, norm, activation, residual)
         else:
-            self._launch_rows(out, x, linears, sizes, activation, residual)
+            self._launch_rows(out, x, linears, sizes, self._tile(x, sizes, activation, False), activation, residual)
         return _split(out, sizes)
 
-    def _multiply_one(
-        self, x: Tensor, linear: Linear, prologue: Norm | Gate | None, residual: Tensor | None
-    ) -> list[Tensor]:
+    def in_splits(self, x: Tensor, linear: Linear) -> Tensor | None:
+        """The product as a sum over splits of K, [splits, rows, outputs] in fp32, or None if it is not worth splitting.
+
+        The next norm's kernel adds them up, which is quicker than a sum by the last split to finish.
+        """
+        if not self._has_kernel([linear]) or self._is_one_row(x) or self._rows > _MOST_ROWS:
+            return None
+        if (tile := self._tile(x, sizes := widths_of(linear), None, True)).splits == 1:
+            return None
+        out = x.new_empty(tile.splits, len(x), sizes[0], dtype=torch.float32)
+        self._launch_rows(out, x, [linear], sizes, tile, None, None)
+        return out
+
+    def _tile(self, x: Tensor, sizes: list[int], activation: str | None, may_split: bool) -> Tile:
+        shape = max(self._rows, 16), sum(sizes), x.shape[1]
+        return tile_for(*shape, x.itemsize, 2 if activation else 1, may_split, properties.device(x.device))
+
+    def _multiply_one(self, x: Tensor, linear: Linear, norm: Norm | None, residual: Tensor | None) -> list[Tensor]:
         if self._has_kernel([linear]):
             return self(x, [linear])
         if isinstance(x, SymbolicTensor):  # A rehearsal can neither call PyTorch nor tune.
             return _split(x.new_empty(len(x), sum(widths_of(linear))), widths_of(linear))
         if isinstance(linear, Dense):
             return [_in_torch(x, linear)]
-        return _split(lowbit_products.multiply(x, linear, prologue, residual), widths_of(linear))
+        return _split(lowbit_products.multiply(x, linear, norm, residual), widths_of(linear))
 
     def _launch_one_row(
         self, out: Tensor, x: Tensor, linears: Sequence[Linear], sizes: list[int], norm: Norm | None,
@@ -171,21 +188,16 @@ class Projector:
         )
 
     def _launch_rows(
-        self, out: Tensor, x: Tensor, linears: Sequence[Linear], sizes: list[int], activation: str | None,
+        self, out: Tensor, x: Tensor, linears: Sequence[Linear], sizes: list[int], tile: Tile, activation: str | None,
         residual: Tensor | None,
     ) -> None:  # fmt: skip
-        (weights, biases, all_sizes), (rows, depth), matrices = _operands(linears), x.shape, 2 if activation else 1
-        tile = tile_for(max(self._rows, 16), sum(sizes), depth, x.itemsize, matrices, properties.device(x.device))
+        (weights, biases, all_sizes), (rows, depth) = _operands(linears), x.shape
         grid = cdiv(rows, tile.rows), sum(cdiv(size, tile.outputs) for size in sizes), tile.splits
-        partials = counters = None
-        if tile.splits > 1:
-            count = grid[0] * grid[1] * tile.splits * matrices * tile.rows * tile.outputs
-            partials, counters = x.new_empty(count, dtype=torch.float32), self._counters
         is_aligned = depth * x.itemsize % 32 == 0 and all(weight.data_ptr() % 16 == 0 for weight in weights)
         last_split = depth - (tile.splits - 1) * cdiv(depth, tile.splits * tile.depth) * tile.depth
         ahead = min(tile.ahead // x.itemsize, last_split) if is_aligned and pdl.is_supported(x.device) else 0
         project_rows[grid](
-            *(out, x, weights, biases, residual, partials, counters, rows, sum(sizes), all_sizes, depth, activation),
+            *(out, x, weights, biases, residual, rows, sum(sizes), all_sizes, depth, activation),
             *(tile.rows, tile.outputs, tile.depth, tile.splits, ahead),
             num_stages=tile.stages,
             **launch_options(x.device),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from ferrule.decoder.parts import Attention, Experts, Gate, Layer, Linear, Norm
+from ferrule.decoder.parts import Attention, Experts, Layer, Linear, Norm
 from ferrule.decoder.projections import Projector
 from ferrule.decoder.stream_kernels import add_and_norm
 from ferrule.experts.layer import moe
@@ -18,8 +18,8 @@ Attend = Callable[[Attention, int, list[Tensor], Tensor], Tensor]
 class ResidualStream:
     """An update that no product could add in its epilogue is left for the next norm's kernel to add."""
 
-    def __init__(self, hidden: Tensor, counters: Tensor | None) -> None:
-        self._hidden, self._multiply = hidden, Projector(hidden, counters)
+    def __init__(self, hidden: Tensor, is_prefill: bool = False) -> None:
+        self._hidden, self._multiply = hidden, Projector(hidden, is_prefill)
         self._update: Tensor | None = None
         self._update_norm: Norm | None = None
 
@@ -30,14 +30,16 @@ class ResidualStream:
 
     def project(self, norm: Norm, linears: Sequence[Linear], activation: str | None = None) -> list[Tensor]:
         if self._update is None and self._multiply.takes_norm(self._hidden, norm, linears):
-            return self._multiply(self._hidden, linears, prologue=norm, activation=activation)
+            return self._multiply(self._hidden, linears, norm=norm, activation=activation)
         return self._multiply(self._normed(norm), linears, activation=activation)
 
-    def _add(self, x: Tensor, linear: Linear, norm: Norm | None, gate: Gate | None = None) -> None:
-        if norm is None and self._multiply.takes_residual():
-            [self._hidden] = self._multiply(x, [linear], prologue=gate, residual=self._hidden)
+    def _add(self, x: Tensor, linear: Linear, norm: Norm | None) -> None:
+        if (splits := self._multiply.in_splits(x, linear)) is not None:
+            self._update, self._update_norm = splits, norm
+        elif norm is None and self._multiply.takes_residual():
+            [self._hidden] = self._multiply(x, [linear], residual=self._hidden)
         else:
-            [self._update], self._update_norm = self._multiply(x, [linear], prologue=gate), norm
+            [self._update], self._update_norm = self._multiply(x, [linear]), norm
 
     def _experts(self, x: Tensor, part: Experts) -> Tensor:
         [logits] = self._multiply(x, [part.router])
@@ -55,9 +57,6 @@ class ResidualStream:
             self._add(attended, part.out, layer.attention_out_norm)
             if isinstance(mlp, Experts):
                 self._update = self._experts(self._normed(layer.mlp_norm), mlp)
-            elif self._multiply.takes_gate(mlp.down):
-                gate, up = self.project(layer.mlp_norm, mlp.gate_up)
-                self._add(gate, mlp.down, layer.mlp_out_norm, Gate(up, mlp.activation))
             else:
                 self._add(self.project(layer.mlp_norm, mlp.gate_up, mlp.activation)[0], mlp.down, layer.mlp_out_norm)
 

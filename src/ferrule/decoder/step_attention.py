@@ -1,7 +1,7 @@
-"""A decode step's attention in one kernel: per-head norms, RoPE, the append, attention and the merge of its KV splits.
+"""A decode step's attention: one kernel for the per-head norms, RoPE, the append and attention, and one that merges.
 
-A program takes one split of one KV head. It reads its first keys and values before it waits for the projection, since
-earlier steps wrote them. The new token and the sink start the first split's softmax.
+A program takes one KV split of one KV head. It reads its first keys and values before it waits for the projection,
+since earlier steps wrote them. The new token and the sink start the first split's softmax.
 """
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ferrule.attention.online_softmax import finite_shift, padded
 from ferrule.attention.positions import rotate_heads
 from ferrule.attention.variants import LOG2_E
-from ferrule.decoder.overlapping import is_last_to_arrive, launch_options, release_next, wait_for_previous
+from ferrule.decoder.overlapping import launch_options, release_next, wait_for_previous
 from ferrule.decoder.paged_cache import PAGE, KVCache
 from ferrule.decoder.parts import Attention, Norm
 from ferrule.decoder.stream_kernels import norm_in_torch, widened
@@ -22,9 +22,9 @@ from ferrule.quant.reference import serves
 from ferrule.settings import current
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
-_MOST_SPLITS, _INVARIANT_SPLITS, _INTERPRETED_PROCESSORS = 64, 16, 6
-# What a program holds in registers: of keys or of values, and of the splits that it merges.
-_TILE_BYTES, _MERGED_FLOATS = 16 << 10, 8192
+_MOST_SPLITS, _INVARIANT_SPLITS, _INTERPRETED_PROCESSORS = 32, 16, 6
+_TILE_BYTES = 16 << 10  # of the keys that a program holds in registers, and of the values
+_WARPS, _MERGED_DIMS = 4, 32
 _NO_WINDOW = 2**31 - 1
 
 
@@ -55,46 +55,53 @@ def _load_tile(
     pages: tl.tensor, page: tl.tensor, start: tl.tensor, low: tl.tensor, end: tl.tensor,
     STRIDE: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """KEYS keys or values from `start`, all in one page. Those outside [low, end) read as zero."""
-    keys, dims = tl.arange(0, KEYS)[:, None], tl.arange(0, padded(D))[None, :]
-    first = pages + (page.to(tl.int64) * PAGE + start % PAGE) * STRIDE
-    live = (start + keys >= low) & (start + keys < end) & (dims < D)
-    return tl.load(first + keys * STRIDE + dims, live, 0.0, eviction_policy="evict_first")
+    """KEYS keys or values from `start`, all in one page. Those outside [low, end) read as zero.
+
+    They stay in 32-bit words. A loop would unpack the 16-bit values that it carries, and so wait for them at once.
+    """
+    PACKED: tl.constexpr = 32 // pages.dtype.element_ty.primitive_bitwidth
+    keys, words = tl.arange(0, KEYS)[:, None], tl.arange(0, padded(D) // PACKED)[None, :]
+    first = (pages + (page.to(tl.int64) * PAGE + start % PAGE) * STRIDE).to(tl.pointer_type(tl.int32))
+    live = (start + keys >= low) & (start + keys < end) & (words < D // PACKED)
+    return tl.load(first + keys * (STRIDE // PACKED) + words, live, 0, eviction_policy="evict_first")
 
 
 @triton.jit
-def _merge(
-    out: tl.tensor, parts: tl.tensor, logs: tl.tensor, count: tl.tensor,
-    GROUP: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """`parts` are the splits' outputs, [count, GROUP, padded(D)], and `logs` their base-2 log-sum-exps."""
-    DIMS: tl.constexpr = padded(D)
-    heads, flat = tl.arange(0, HEADS)[None, :], tl.arange(0, HEADS * DIMS)[None, :]
-    most = tl.full([HEADS], float("-inf"), tl.float32)
-    total, acc = tl.zeros([HEADS], tl.float32), tl.zeros([HEADS, DIMS], tl.float32)
-    for first in range(0, count, BLOCK):
-        splits = first + tl.arange(0, BLOCK)[:, None]
-        live = splits < count
-        log = tl.load(logs + splits * GROUP + heads, live & (heads < GROUP), float("-inf"), cache_modifier=".cg")
-        part = tl.load(parts + splits * GROUP * DIMS + flat, live & (flat < GROUP * DIMS), 0.0, cache_modifier=".cg")
-        new_most = tl.maximum(most, tl.max(log, 0))
-        shift = finite_shift(new_most)
-        weights, rescale = tl.exp2(log - shift[None, :]), tl.exp2(most - shift)
-        most, total = new_most, total * rescale + tl.sum(weights, 0)
-        acc = acc * rescale[:, None] + tl.sum(part.reshape(BLOCK, HEADS, DIMS) * weights[:, :, None], 0)
-    rows, dims = tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :]
-    tl.store(out + rows * D + dims, acc / total[:, None], (rows < GROUP) & (dims < D))
+def _unpacked(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.float32:
+        return words.to(dtype, bitcast=True)
+    else:
+        return tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _repeated(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A matrix's rows over and over, until there are enough for the tensor cores."""
+    return tl.broadcast_to(x[None], ROWS // x.shape[0], x.shape[0], x.shape[1]).reshape(ROWS, x.shape[1])
+
+
+@triton.jit
+def _split_keys(position: tl.tensor, window: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """The first key that the token sees, the tiles of earlier keys in each split, and how many splits have work."""
+    low = tl.maximum(position - (window - 1), 0)
+    tiles = tl.maximum(tl.cdiv(position, KEYS) - low // KEYS, 1)
+    each = tl.cdiv(tiles, splits)
+    return low, each, tl.cdiv(tiles, each)
 
 
 @jit(do_not_specialize=["layer", "window"])
 def attend_step(
     out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, q_stride: tl.tensor, kv_stride: tl.tensor,
     cos_sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor, SHIFT: tl.constexpr, sinks: tl.tensor,
-    directory: tl.tensor, lengths: tl.tensor, partials: tl.tensor, logs: tl.tensor, counters: tl.tensor,
+    directory: tl.tensor, lengths: tl.tensor, partials: tl.tensor, logs: tl.tensor,
     layer: tl.int32, window: tl.int32, scale: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
-    PAGE: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, MERGED: tl.constexpr, PDL: tl.constexpr,
+    PAGE: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is requests and their KV heads by splits. `lengths` already counts the new token."""
+    """The grid is requests and their KV heads by splits. `lengths` already counts the new token.
+
+    With one split it writes `out`. With more, each writes its output and its base-2 log-sum-exp for `merge_step`.
+    """
+    ROWS: tl.constexpr = padded(GROUP)
     STRIDE: tl.constexpr = KV_HEADS * D
     dtype: tl.constexpr = q.dtype.element_ty
     if layer == 0:  # The step's first kernel writes `lengths`. Later layers start only after this wait.
@@ -108,26 +115,21 @@ def attend_step(
     width = tl.load(entry + 3)
     table = tl.load(entry + 2).to(tl.pointer_type(tl.int32)) + request * width
     in_table = (position >= 0) & (position < width * PAGE)
-    position = tl.where(in_table, position, 0)
-
-    low = tl.maximum(position - (window - 1), 0)
-    tiles = tl.maximum(tl.cdiv(position, KEYS) - low // KEYS, 1)
-    each = tl.cdiv(tiles, splits)
-    count = tl.cdiv(tiles, each)
+    low, each, count = _split_keys(position, window, splits, KEYS)
     if split >= count:
         return
     begin = (low // KEYS + split * each) * KEYS
     new_page = tl.load(table + position // PAGE, in_table, -1)
     end = tl.minimum(begin + each * KEYS, position)
-    page = tl.load(table + begin // PAGE, begin < end, 0)
-    next_page = tl.load(table + (begin + KEYS) // PAGE, begin + KEYS < end, 0)
+    page = tl.load(table + begin // PAGE, in_table & (begin < end), 0)
+    next_page = tl.load(table + (begin + KEYS) // PAGE, in_table & (begin + KEYS < end), 0)
     end = tl.where(new_page >= 0, end, 0)  # A request without room reads and writes no page.
     key_tile = _load_tile(keys, page, begin, low, end, STRIDE, D, PAGE, KEYS)
     value_tile = _load_tile(values, page, begin, low, end, STRIDE, D, PAGE, KEYS)
 
     # Every row loads the new key and value, which is quicker than a broadcast through shared memory.
-    rows = tl.arange(0, padded(GROUP))
-    dims = tl.arange(0, padded(D))[None, :] + tl.zeros([padded(GROUP), 1], tl.int32)
+    rows = tl.arange(0, HEADS)
+    dims = tl.arange(0, padded(D))[None, :] + tl.zeros([HEADS, 1], tl.int32)
     partners, inside = (dims + D // 2) % D, (rows < GROUP)[:, None] & (dims < D)
     q_factors = _load_factors(q_weight, dims, partners, inside)
     k_factors = _load_factors(k_weight, dims, partners, inside)
@@ -155,33 +157,52 @@ def attend_step(
     total, acc = tl.where(split == 0, 1.0, 0.0) + tl.zeros_like(most), value.to(tl.float32)
     if sinks is not None:
         sink = tl.where(split == 0, sink, float("-inf"))
-        shift = finite_shift(tl.maximum(most, sink))
-        weight = tl.exp2(most - shift)
-        most, total, acc = tl.maximum(most, sink), weight + tl.exp2(sink - shift), acc * weight[:, None]
+        base = finite_shift(tl.maximum(most, sink))
+        weight = tl.exp2(most - base)
+        most, total, acc = tl.maximum(most, sink), weight + tl.exp2(sink - base), acc * weight[:, None]
+    query, acc = _repeated(query, ROWS), _repeated(acc, ROWS)
+    most, total = _repeated(most[:, None], ROWS).reshape(ROWS), _repeated(total[:, None], ROWS).reshape(ROWS)
     for start in range(begin, end, KEYS):
-        # Each tile is loaded as soon as its registers are free.
-        page, next_page = next_page, tl.load(table + (start + 2 * KEYS) // PAGE, start + 2 * KEYS < end, 0)
-        scores = tl.dot(query, key_tile.T, input_precision="ieee") * scale
-        key_tile = _load_tile(keys, page, start + KEYS, low, end, STRIDE, D, PAGE, KEYS)
+        # Both tiles are loaded together, since waiting for one also waits for the other.
+        held_keys, held_values = _unpacked(key_tile, dtype), _unpacked(value_tile, dtype)
+        key_tile = _load_tile(keys, next_page, start + KEYS, low, end, STRIDE, D, PAGE, KEYS)
+        value_tile = _load_tile(values, next_page, start + KEYS, low, end, STRIDE, D, PAGE, KEYS)
+        next_page = tl.load(table + (start + 2 * KEYS) // PAGE, start + 2 * KEYS < end, 0)
+        scores = tl.dot(query, held_keys.T, input_precision="ieee") * scale
         places = start + tl.arange(0, KEYS)[None, :]
         scores = tl.where((places >= low) & (places < end), scores, float("-inf"))
         new_most = tl.maximum(most, tl.max(scores, 1))
         shift = finite_shift(new_most)
         probs, rescale = tl.exp2(scores - shift[:, None]), tl.exp2(most - shift)
         most, total = new_most, total * rescale + tl.sum(probs, 1)
-        acc = tl.dot(probs.to(dtype), value_tile, acc * rescale[:, None], input_precision="ieee")
-        value_tile = _load_tile(values, page, start + KEYS, low, end, STRIDE, D, PAGE, KEYS)
+        acc = tl.dot(probs.to(dtype), held_values, acc * rescale[:, None], input_precision="ieee")
 
     acc *= tl.where(new_page >= 0, 1 / total, float("nan"))[:, None]
-    out += pair.to(tl.int64) * GROUP * D
-    if count == 1:
-        tl.store(out + rows[:, None] * D + dims, acc, inside)
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, padded(D))[None, :]
+    heads, inside = pair.to(tl.int64) * GROUP + rows, (rows < GROUP)[:, None] & (dims < D)
+    if splits == 1:
+        tl.store(out + heads[:, None] * D + dims, acc, inside)
     else:
-        first = pair.to(tl.int64) * splits * GROUP
-        tl.store(partials + (first + split * GROUP + rows[:, None]) * padded(D) + dims, acc, (rows < GROUP)[:, None])
-        tl.store(logs + first + split * GROUP + rows, most + tl.log2(total), rows < GROUP)
-        if is_last_to_arrive(counters + pair, count):
-            _merge(out, partials + first * padded(D), logs + first, count, GROUP, D, HEADS, MERGED)
+        tl.store(partials + (heads[:, None] * splits + split) * D + dims, acc, inside)
+        tl.store(logs + heads * splits + split, most + tl.log2(total), rows < GROUP)
+
+
+@jit(do_not_specialize=["splits", "window"])
+def merge_step(
+    out: tl.tensor, partials: tl.tensor, logs: tl.tensor, lengths: tl.tensor, splits: tl.int32, window: tl.int32,
+    Q_HEADS: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is requests and their heads by blocks of dims. A merge by the last split to finish is slower."""
+    release_next(PDL)
+    head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * DIMS + tl.arange(0, DIMS)[None, :]
+    _, _, count = _split_keys(tl.load(lengths + head // Q_HEADS) - 1, window, splits, KEYS)
+    parts = tl.arange(0, SPLITS)[:, None]
+    wait_for_previous(PDL)
+    log = tl.load(logs + head * splits + parts, parts < count, float("-inf"))
+    part = tl.load(partials + (head * splits + parts) * D + dims, (parts < count) & (dims < D), 0.0)
+    weights = tl.exp2(log - tl.max(log))
+    tl.store(out + head * D + dims, tl.sum(part * weights, 0, keep_dims=True) / tl.sum(weights), dims < D)
 
 
 def splits_for(pairs: int, device: properties.Properties) -> int:
@@ -220,18 +241,23 @@ def attend(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_s
         return _in_torch(cache, part, layer, qkv, cos_sin)
     (q, k, v), (_, kv_heads, dim) = qkv, cache.page_shape
     pairs, group = len(q) * kv_heads, q.shape[1] // (kv_heads * dim)
-    splits, heads, dims = splits_for(pairs, properties.device(q.device)), next_power_of_2(group), padded(dim)
-    out = q.new_empty(q.shape)
-    partials, logs = (q.new_empty(pairs * splits * group * size, dtype=torch.float32) for size in (dims, 1))
+    splits, keys = splits_for(pairs, properties.device(q.device)), min(_TILE_BYTES // (padded(dim) * q.itemsize), PAGE)
+    out, window, options = q.new_empty(q.shape), min(part.window or _NO_WINDOW, _NO_WINDOW), launch_options(q.device)
+    partials, logs = (q.new_empty(pairs * group * splits * size, dtype=torch.float32) for size in (dim, 1))
     norms = (part.q_norm.weight, *part.k_norm) if part.q_norm and part.k_norm else (None, None, None, 0.0)
     attend_step[pairs, splits](
-        *(out, q, k, v, q.stride(0), k.stride(0), cos_sin, *norms, part.sinks),
-        *(cache.directory, cache.lengths, partials, logs, cache.counters),
-        *(layer, min(part.window or _NO_WINDOW, _NO_WINDOW), part.scale, kv_heads, group, dim, PAGE),
-        min(_TILE_BYTES // (dims * q.itemsize), PAGE),
-        heads,
-        min(max(_MERGED_FLOATS // (heads * dims), 1), 16),
+        *(out, q, k, v, q.stride(0), k.stride(0), cos_sin, *norms, part.sinks, cache.directory, cache.lengths),
+        *(partials, logs, layer, window, part.scale, kv_heads, group, dim, PAGE, keys),
+        max(next_power_of_2(group), _WARPS),  # so that a head's norm stays within a warp
+        num_warps=_WARPS,
         num_stages=1,
-        **launch_options(q.device),
+        **options,
     )
+    if splits > 1:
+        merge_step[pairs * group, cdiv(dim, _MERGED_DIMS)](
+            *(out, partials, logs, cache.lengths, splits, window, kv_heads * group, dim, keys, _MOST_SPLITS),
+            _MERGED_DIMS,
+            num_warps=1,
+            **options,
+        )
     return out

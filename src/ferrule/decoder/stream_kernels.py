@@ -80,7 +80,8 @@ def _normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, SHIFT: tl.constexpr
 @jit
 def add_and_norm_rows(
     out: tl.tensor, hidden: tl.tensor, weight: tl.tensor, eps: tl.tensor, update: tl.tensor, update_weight: tl.tensor,
-    update_eps: tl.tensor, SHIFT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    update_eps: tl.tensor, SPLITS: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     release_next(PDL)
     columns = tl.arange(0, BLOCK)
@@ -92,6 +93,8 @@ def add_and_norm_rows(
     x = tl.load(hidden + at, inside, 0)
     if update is not None:
         added = tl.load(update + at, inside, 0).to(tl.float32)
+        for split in tl.static_range(1, SPLITS):
+            added += tl.load(update + tl.num_programs(0).to(tl.int64) * split * WIDTH + at, inside, 0)
         if update_weight is not None:
             added = _normed(added, update_factors, update_eps, SHIFT, WIDTH)
         x = (x.to(tl.float32) + added).to(x.dtype)
@@ -107,14 +110,18 @@ def norm_in_torch(x: Tensor, norm: Norm) -> Tensor:
 
 
 def add_and_norm(hidden: Tensor, norm: Norm, update: Tensor | None, update_norm: Norm | None) -> Tensor:
-    """Adds any `update` to `hidden` in place, after the update's own norm if it has one. Returns the sum's norm."""
+    """Adds any `update` to `hidden` in place, after the update's own norm if it has one. Returns the sum's norm.
+
+    For the kernel, `update` may also be the splits of a product, [splits, rows, width].
+    """
     if serves(hidden):
         if update is not None:
             hidden += update if update_norm is None else norm_in_torch(update, update_norm)
         return norm_in_torch(hidden, norm)
     out, of_update = hidden.new_empty(hidden.shape), update_norm[:2] if update_norm else (None, None)
+    splits = update.shape[0] if update is not None and update.ndim == 3 else 1
     add_and_norm_rows[(len(hidden),)](
-        *(out, hidden, norm.weight, norm.eps, update, *of_update, norm.shift),
+        *(out, hidden, norm.weight, norm.eps, update, *of_update, splits, norm.shift),
         **_row_tile(hidden.shape[1]),
         **launch_options(hidden.device),
     )
