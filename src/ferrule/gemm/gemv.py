@@ -108,7 +108,7 @@ def _only(x: gl.tensor, column: gl.constexpr) -> gl.tensor:
 def _scaled_sums(
     held: gl.tuple, x: gl.tensor, totals: gl.tensor, FORMAT: gl.constexpr, SCALE: gl.constexpr
 ) -> gl.tensor:
-    """`held` is (the words of 8 groups, their scales, and for some int4 their zeros). `totals` sums each column of x."""
+    """`held` is (the words of 8 groups, their scales, and for some int4 their zeros). `totals` sums x's columns."""
     WARPS: gl.constexpr = gl.num_warps()
     sums = gl.zeros([WARPS, 16, 8], gl.float32, _sums_layout(WARPS))
     for group in gl.static_range(8):

@@ -52,12 +52,13 @@ class JoinedLinear(nn.Module):
         self._each = len(layers) // (experts or 1)
         self.in_features = layers[0].in_features
         self.out_features = sum(layer.out_features for layer in layers[: self._each])
-        for at, layer in enumerate(layers):
+        first = packed_of(layers[0])
+        for at, each in enumerate(map(packed_of, layers)):
             wanted = layers[at % self._each].out_features, self.in_features
-            if packed_of(layer).shape != wanted or layer._schema.format != layers[0]._schema.format:
+            if each.shape != wanted or each.format != first.format:
                 raise ArgumentError(
-                    f"{OWNER}: layer {at} has a {list(packed_of(layer).shape)} weight in {layer._schema.format}, but to be "
-                    f"joined it needs {list(wanted)} in {layers[0]._schema.format}."
+                    f"{OWNER}: layer {at} has a {list(each.shape)} weight in {each.format}, but to be joined it needs "
+                    f"{list(wanted)} in {first.format}."
                 )
         self._whole = Whole()
         self._packed()
@@ -98,7 +99,7 @@ class JoinedLinear(nn.Module):
         if roles and isinstance(first.layout, Quantization):
             parts = {**first.parts, **{role: each.unflatten(0, (*stack, -1)) for role, each in joined.items()}}
             shape, layout = (*stack, self.out_features, self.in_features), first.layout._replace(N=self.out_features)
-            whole = Packed(shape, layout, None if stack and "input_scale" in parts else first.activations, parts)
+            whole = Packed(first.format, shape, layout, None if stack and "input_scale" in parts else first.activations, parts)
         self._whole.is_current, self._whole.packed = True, whole
 
     def _packed(self) -> Packed | None:

@@ -119,7 +119,7 @@ class Linear(ConversionAware):
             if (bits := getattr(self, f"_{role}")).dtype != _BITS[dtype.itemsize]:
                 raise OperandError(f"{OWNER}: the packed weight was converted, as by Module.type(). Use .to(dtype).")
             parts[role] = bits if bits.dtype == dtype else bits.view(dtype)
-        return Packed(self._schema.weight.shape, self._layout, self._schema.activations, parts)
+        return Packed(self._schema.format, self._schema.weight.shape, self._layout, self._schema.activations, parts)
 
     def _become_part_of(self, whole: Whole, slices: Parts) -> None:
         """Replaces parts by equal slices of the joined tensors."""

@@ -26,6 +26,7 @@ WEIGHT_ROLES = "data", "scales", "zeros", "row_scales"
 class Packed:
     """A layer's weight as it lies in memory, and how the layer quantizes its input."""
 
+    format: str  # in words
     shape: tuple[int, ...]
     layout: Quantization | Int4Weight  # the second for groups so uneven or short that the parts are still plain
     activations: Activations | None
