@@ -104,7 +104,9 @@ class _Run:
 
     def __init__(self, capture: _Capture, tensors: Sequence[SymbolicTensor]) -> None:
         self._capture, self._size = capture, capture.traced.reader(tensors)
-        self._bases = {x.untyped_storage(): y for x, y in zip(capture.traced.inputs, tensors, strict=True)}
+        self._bases: dict[Any, Any] = {
+            x.untyped_storage(): y for x, y in zip(capture.traced.inputs, tensors, strict=True)
+        }
 
     def _layout(self, fake: torch.Tensor) -> tuple[list[Any], list[Any]]:
         return list(map(self._size, fake.shape)), list(map(self._size, fake.stride()))
