@@ -71,7 +71,7 @@ class Trace:
         return [at for at in range(count) if (writes[at] if are_in_step else any(writes))]
 
     def changes_edges(self) -> bool:
-        """Whether its node would lead to an input that gets no gradient, or past a returned view that an output uses."""
+        """Whether its node would lead to an input that gets no gradient, or skip a view that another output uses."""
         if self.backward is None:
             return False
         gradients: Any = self.backward.graph.output_node().args[0]
