@@ -14,6 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ferrule.gemm import fragments
 from ferrule.gemm.epilogues import apply_epilogue, read_extras, store
+from ferrule.gemm.mainloop import prefetch
 
 # The columns that a warp takes at a time.
 CHUNK = gl.constexpr(512)
@@ -159,20 +160,22 @@ def multiply_row(
     dtype: gl.constexpr = a.dtype.element_ty
     # FP4 codes come out as tiny bf16 numbers, whose products would underflow.
     LIFT: gl.constexpr = 2.0**60 if FORMAT != "int4" and dtype == gl.bfloat16 else 1.0
-    held, factors = (), ()  # type: gl.tuple, gl.tuple
+    held = ()  # type: gl.tuple
     for at in gl.static_range(COUNT * TILES):
         tile = gl.minimum(gl.program_id(0) * TILES + at % TILES, (N - 1) // 16).to(gl.int64)
         held += (_hold(data, scales, zeros, tile, _start(at // TILES, RUNS, WARPS), PADDED, DEPTH, GROUP),)
-    if norm_weight is not None:
-        for at in gl.static_range(COUNT):
-            factors += (_load_inputs(norm_weight, _start(at, RUNS, WARPS), K, DEPTH),)
+    if norm_weight is not None:  # the kernel ahead may still write it
+        threads = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+        prefetch(norm_weight + gl.minimum(64 * threads, K - 1))
     gdc_wait()
     gdc_launch_dependents()
 
     blank = gl.zeros([WARPS, 16, 8], gl.float32, _sums_layout(WARPS))
-    inputs, squares, accs = (), 0.0, (blank,) * TILES  # type: gl.tuple, gl.tensor, gl.tuple
+    inputs, factors, squares, accs = (), (), 0.0, (blank,) * TILES  # type: gl.tuple, gl.tuple, gl.tensor, gl.tuple
     for at in gl.static_range(COUNT):
         inputs += (_load_inputs(a, _start(at, RUNS, WARPS), K, DEPTH),)
+        if norm_weight is not None:
+            factors += (_load_inputs(norm_weight, _start(at, RUNS, WARPS), K, DEPTH),)
     for at in gl.static_range(COUNT):
         x = inputs[at]
         if eps is not None:

@@ -61,6 +61,12 @@ def _load(
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Asks L2 for the line at each pointer. Unlike a load, that is safe while another kernel may write there."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def _reduce_slices(acc: tl.tensor) -> tl.tensor:
     """Sums the warps' accumulators. `split` needs one exchange between threads, where `tl.sum` needs several."""
     if acc.shape[0] == 1:

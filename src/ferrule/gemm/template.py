@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ferrule.gemm.epilogues import apply_epilogue, read_extras, store
-from ferrule.gemm.mainloop import pointer_mainloop, repacked_mainloop, tma_mainloop
+from ferrule.gemm.mainloop import pointer_mainloop, prefetch, repacked_mainloop, tma_mainloop
 from ferrule.gemm.tile_scheduler import batch_offset, find_group, swizzle_tile
 from ferrule.kernel.decorators import jit
 from ferrule.quant.codes import scale_row_offset
@@ -21,12 +21,11 @@ def _subtiles(tile: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _prefetch(data: tl.tensor, width: tl.tensor, first: tl.tensor, last: tl.tensor, TILES: tl.constexpr) -> None:
-    """Asks L2 for the start of some row tiles. Unlike a load, that is safe while another kernel may write them."""
+def _prefetch_tiles(data: tl.tensor, width: tl.tensor, first: tl.tensor, last: tl.tensor, TILES: tl.constexpr) -> None:
+    """The start of some row tiles."""
     line = tl.arange(0, 256)
     tile = tl.minimum(first + line % TILES, last).to(tl.int64)
-    words = data + tile * width + tl.minimum(line // TILES * 32, width - 1)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [words], tl.int32, False, 1)
+    prefetch(data + tile * width + tl.minimum(line // TILES * 32, width - 1))
 
 
 @jit(do_not_specialize=["M", "batches", "splits", "start_row"])
@@ -96,7 +95,7 @@ def multiply(
     READS_EARLY: tl.constexpr = BM * BN <= 8192 and PIECES == 1
     if STARTS_EARLY:
         if FEW_ROWS and FORMAT != "bytes" and not SPLIT and len(sizes) == 0:
-            _prefetch(b, b_strides[1], tl.program_id(0) * (BN // 16), (N - 1) // 16, BN // 16)
+            _prefetch_tiles(b, b_strides[1], tl.program_id(0) * (BN // 16), (N - 1) // 16, BN // 16)
         gdc_wait()
     if PDL:
         gdc_launch_dependents()

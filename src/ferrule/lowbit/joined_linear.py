@@ -99,7 +99,9 @@ class JoinedLinear(nn.Module):
         if roles and isinstance(first.layout, Quantization):
             parts = {**first.parts, **{role: each.unflatten(0, (*stack, -1)) for role, each in joined.items()}}
             shape, layout = (*stack, self.out_features, self.in_features), first.layout._replace(N=self.out_features)
-            whole = Packed(first.format, shape, layout, None if stack and "input_scale" in parts else first.activations, parts)
+            whole = Packed(
+                first.format, shape, layout, None if stack and "input_scale" in parts else first.activations, parts
+            )
         self._whole.is_current, self._whole.packed = True, whole
 
     def _packed(self) -> Packed | None:
