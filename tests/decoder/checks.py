@@ -4,8 +4,8 @@ import torch
 from torch.nn import functional as F
 
 import ferrule
+from ferrule.decoder.model_passes import Decoder
 from ferrule.decoder.parts import Dense, Norm
-from ferrule.decoder.passes import Decoder
 from ferrule.decoder.projections import Projector
 from tests.decoder import tiny
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ferrule
-from ferrule.decoder import passes, rehearsing
+from ferrule.decoder import model_passes, rehearsing
 from tests.decoder import tiny
 from tests.decoder.launches import binaries, collected
 from tests.ops.selection import some
@@ -22,7 +22,7 @@ def run(decoder, counts):
 
 @pytest.mark.parametrize(("batch", "each_layer"), [(1, 6), (8, 8)])
 def test_a_step_has_few_kernels_and_all_but_the_first_start_early(batch, each_layer):
-    decoder = passes.Decoder(tiny.build("qwen3", torch.bfloat16, **SIZES))
+    decoder = model_passes.Decoder(tiny.build("qwen3", torch.bfloat16, **SIZES))
     with collected() as launches:
         decoder.step(torch.zeros(batch, dtype=torch.int64), decoder.new_cache(batch))
     assert len(launches) == 1 + 2 * each_layer + (1 if batch == 1 else 2)
@@ -38,10 +38,10 @@ def test_a_step_has_few_kernels_and_all_but_the_first_start_early(batch, each_la
     ),
 )
 def test_the_rehearsal_finds_the_binaries_of_every_length(family, batch, invariant):
-    decoder = passes.Decoder(tiny.build(family, torch.bfloat16, **SIZES))
+    decoder = model_passes.Decoder(tiny.build(family, torch.bfloat16, **SIZES))
     with ferrule.settings(batch_invariant=invariant), collected() as launches:
         cache = decoder.new_cache(batch)
-        rehearsed = rehearsing.launches_of(lambda: passes._rehearse(decoder.architecture, cache))
+        rehearsed = rehearsing.launches_of(lambda: model_passes._rehearse(decoder.architecture, cache))
         assert not launches
         for length in (1, 16, 67, 2049):
             run(decoder, [length, *[5] * (batch - 1)])
@@ -58,7 +58,7 @@ CASES = [
 
 @pytest.mark.parametrize(("target", "dtype", "batch", "head_dim"), some(CASES, 1, "fit"))
 def test_a_steps_kernels_compile_and_fit(target, dtype, batch, head_dim):
-    decoder = passes.Decoder(tiny.build("gemma3_text", dtype, **SIZES | {"head_dim": head_dim}))
+    decoder = model_passes.Decoder(tiny.build("gemma3_text", dtype, **SIZES | {"head_dim": head_dim}))
     with collected(target) as launches:
         decoder.step(torch.zeros(batch, dtype=torch.int64), decoder.new_cache(batch))
     for launch in some(list(binaries(launches, target).values()), 3, "binaries"):

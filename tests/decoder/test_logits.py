@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ferrule
-from ferrule.decoder import paged_cache, passes, step_attention
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder import model_passes, paged_cache, step_attention
+from ferrule.decoder.model_passes import Decoder
 from ferrule.errors import DimensionError, OperandError
 from tests.decoder import checks, tiny
 from tests.ops.selection import some
@@ -20,7 +20,7 @@ def assert_same(found, expected):
 @pytest.fixture
 def short_chunks(monkeypatch):
     """A sliding layer's ring then has two pages."""
-    for module in (paged_cache, passes):
+    for module in (paged_cache, model_passes):
         monkeypatch.setattr(module, "CHUNK", 40)
 
 

@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from ferrule.decoder.families import Refusal
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder.model_families import Refusal
+from ferrule.decoder.model_passes import Decoder
 from tests.decoder import tiny
 
 

@@ -1,5 +1,7 @@
 """Tiny models of every family, with random weights in which every part matters."""
 
+import copy
+
 import torch
 import transformers
 
@@ -30,7 +32,7 @@ FAMILIES = {
 
 
 def build(family, dtype=torch.float32, device="cpu", **changes):
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SIZES | FAMILIES[family] | changes))
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")

@@ -9,7 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 import ferrule
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder.model_passes import Decoder
 from ferrule.generation import choice_kernels, loops
 from ferrule.models.prompts import CACHE
 from ferrule.summary import Counts

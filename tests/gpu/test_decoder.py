@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("transformers")
 
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder.model_passes import Decoder
 from tests.decoder import checks, tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]

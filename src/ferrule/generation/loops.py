@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder.model_passes import Decoder
 from ferrule.generation import step_graphs
 from ferrule.generation.token_choice import TokenChooser
 

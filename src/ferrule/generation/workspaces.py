@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder.model_passes import Decoder
 from ferrule.generation.loops import Workspace
 from ferrule.locks import Lock
 from ferrule.lowbit.joined_linear import JoinedLinear

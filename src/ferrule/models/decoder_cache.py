@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ferrule.decoder.lowbit_experts import ExpertList
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder.model_passes import Decoder
 from ferrule.locks import Lock
 from ferrule.lowbit.products import packed_of
 from ferrule.models import overrides, recorders

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
-from ferrule.decoder.families import Refusal, is_original
-from ferrule.decoder.passes import Decoder
+from ferrule.decoder.model_families import Refusal, is_original
+from ferrule.decoder.model_passes import Decoder
 from ferrule.generation.loops import Hooks, Loop
 from ferrule.generation.token_choice import Rules
 from ferrule.generation.workspaces import Workspaces

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ferrule.decoder.families import ACTIVATIONS
 from ferrule.decoder.lowbit_experts import PROJECTIONS, STACKS, ExpertList, StackedExperts
+from ferrule.decoder.model_families import ACTIVATIONS
 from ferrule.errors import FerruleError, OperandError, UnsupportedError
 from ferrule.lowbit.linear_module import Linear
 from ferrule.models.checkpoint import Checkpoint

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ferrule.decoder.families import Refusal
+from ferrule.decoder.model_families import Refusal
+from ferrule.decoder.model_passes import Decoder
 from ferrule.decoder.paged_cache import KVCache
-from ferrule.decoder.passes import Decoder
 
 CACHE = "cache" if "cache" in inspect.signature(GenerateDecoderOnlyOutput).parameters else "past_key_values"
 _KNOWN_INPUTS = {CACHE, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ferrule.attention.block_tables import paged
 from ferrule.attention.rope_append import rope_and_append
-from ferrule.decoder import families, rehearsing, step_attention
+from ferrule.decoder import model_families, rehearsing, step_attention
 from ferrule.decoder.paged_cache import CHUNK, PAGE, KVCache
 from ferrule.decoder.parts import Architecture, Attention, Norm, widths_of
 from ferrule.decoder.residual_stream import ResidualStream
@@ -114,15 +114,15 @@ def _rehearse(model: Architecture, cache: KVCache) -> None:
 
 
 class Decoder:
-    """Runs a model's layers over its own parameters. Raises `families.Refusal` for a model that it cannot run exactly.
+    """Runs a model's layers over its own parameters. Raises `Refusal` for a model that it cannot run exactly.
 
     Updates in place take effect, also in a captured step. After any other change, such as a new module, parameter,
     hook or config or `.to()`, make a new `Decoder`, which is cheap. `is_plain` says whether a module's hooks and its
     instance's `forward` leave its results alone. By default it may have neither.
     """
 
-    def __init__(self, model: nn.Module, is_plain: Callable[[nn.Module], bool] = families.is_untouched) -> None:
-        self.architecture = families.describe(model, is_plain)
+    def __init__(self, model: nn.Module, is_plain: Callable[[nn.Module], bool] = model_families.is_untouched) -> None:
+        self.architecture = model_families.describe(model, is_plain)
         self.device, self.dtype = self.architecture.device, self.architecture.dtype
         [self.vocab_size] = widths_of(self.architecture.head)
 
