@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import torch
 import torch.nn.functional as F
@@ -89,9 +90,10 @@ def source_for(seed, all_sizes, length=9):
             for scope, value in zip(scopes, values, strict=True):
                 scope[f"v{len(names)}"] = value
     returned = dict.fromkeys([f"v{length + 2}", *chance.sample(list(scopes[0])[3:], 2)])
-    # With aliases among its outputs and arguments, a graph would run eagerly.
+    # A graph would run eagerly if it returned an alias that it also uses.
     memory = [scopes[0][name].untyped_storage().data_ptr() for name in (*returned, "v0", "v1", "v2")]
-    results = [name + ".clone()" * (memory.count(memory[at]) > 1) for at, name in enumerate(returned)]
+    used = {name for line in lines for name in re.findall(r"v\d+", line.partition("=")[2])}
+    results = [x + ".clone()" * (x in used and memory.count(memory[at]) > 1) for at, x in enumerate(returned)]
     return "\n    ".join(["def program(v0, v1, v2):", *lines, f"return ({', '.join(results)},)"])
 
 

@@ -142,11 +142,29 @@ def test_unwatched_outputs_share_one_backward_and_hold_no_cycle(captures):
         lambda count, x, y: (count.add_(1), x.sin(), y.cos()),
         lambda count, x, y: count.add_(1) * x * y.detach(),
         lambda count, x, y: (view := x.t(), view.sin()),
+        lambda count, x, y: (*(halves := x.exp().chunk(2, -1)), halves[0].sin()),
     ],
 )
 def test_a_graph_whose_node_would_have_other_edges_runs_eagerly(function):
     [step] = ferrule.fuse(function).explain(torch.zeros(()), *leaves("cpu")[:2]).forward
     assert step.kind == "torch" and "other edges than in eager" in step.reason
+
+
+def test_views_that_are_only_returned_stay_out_of_the_graph():
+    def function(x, y, weight):
+        hidden = (x * weight).sin()
+        return *hidden.chunk(2, -1), hidden.view(x.shape[0] * 2, -1).t(), y.t(), hidden.exp()
+
+    def use(call):
+        first, _, flat, _, last = call(*(inputs := leaves("cpu")))
+        first.retain_grad()
+        assert first._base is flat._base
+        (first.square().sum() + flat.sum() + last.sum()).backward()
+        return flat, first.grad, [each.grad for each in inputs]
+
+    fused = ferrule.fuse(function)
+    assert_close(use(fused), use(function))
+    assert {step.kind for step in fused.explain(*leaves("cpu")).forward} == {"generated"}
 
 
 def test_only_a_line_that_writes_keeps_getting_copies():

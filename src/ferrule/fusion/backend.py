@@ -17,6 +17,7 @@ from ferrule.fusion import (
     importer,
     precompiling,
     regions,
+    returned_views,
     rewrites,
     saved_tensors,
     schedules,
@@ -155,14 +156,21 @@ def _eager(module: GraphModule, reason: str) -> Callable[..., Any]:
     return call
 
 
-def _wrapped(trace: aot.Trace, module: GraphModule, count: int, compiled: Compiled) -> Any:
+def _without_returned_views(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any] | None:
+    if not (aot.are_plain(module, inputs) and torch.is_grad_enabled() and (views := returned_views.split_off(module))):
+        return None
+    rest = _compiled(module, inputs)
+    return lambda *values: views(*values, *rest(*values))
+
+
+def _wrapped(trace: aot.Trace, module: GraphModule, inputs: Sequence[Any], compiled: Compiled) -> Any:
     """For a graph that needs AOTAutograd's wrappers."""
     if trace.changes_layouts():
         return _eager(module, _NEW_LAYOUT)
-    wrapped, written, eager = trace.wrapped, trace.written(count), _eager(module, _SHARED)
+    wrapped, written, eager = trace.wrapped, trace.written(len(inputs)), _eager(module, _SHARED)
     tracked = sum(getattr(each, "requires_grad", False) for each in capture.fake_outputs(module))
     if (trace.tangent_count > 1 and tracked + len(written) > 1) or trace.changes_edges():
-        return _eager(module, _ONE_NODE)
+        return (not written and _without_returned_views(module, inputs)) or _eager(module, _ONE_NODE)
     if trace.backward:
         aot.before_backward(trace, graph_autograd.refuse_create_graph)
         if not aot.has_traced_hooks(module):
@@ -183,6 +191,10 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     if aot.are_plain(module, inputs):
         capture.read_sizes_directly(module)
     precompiling.prepare()
+    return _compiled(module, inputs)
+
+
+def _compiled(module: GraphModule, inputs: Sequence[Any]) -> Any:
     runner, entry = _Runner(module), graph_cache.entry_for(module, inputs)
     if entry and (compiled := entry.load()):
         runner.take(compiled, entry)
@@ -216,4 +228,4 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any]) -> Any:
     runner.take(compiled, entry, trace)
     if convention:
         return _direct(runner, compiled, module, inputs)
-    return _wrapped(trace, module, len(inputs), compiled)
+    return _wrapped(trace, module, inputs, compiled)
