@@ -142,7 +142,7 @@ def test_unwatched_outputs_share_one_backward_and_hold_no_cycle(captures):
         lambda count, x, y: (count.add_(1), x.sin(), y.cos()),
         lambda count, x, y: count.add_(1) * x * y.detach(),
         lambda count, x, y: (view := x.t(), view.sin()),
-        lambda count, x, y: (*(halves := x.exp().chunk(2, -1)), halves[0].sin()),
+        lambda count, x, y: (*(halves := x.exp().chunk(2, -1)), halves[0].sin(), y.t()),
     ],
 )
 def test_a_graph_whose_node_would_have_other_edges_runs_eagerly(function):
