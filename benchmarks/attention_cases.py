@@ -8,7 +8,6 @@ from types import ModuleType
 
 import torch
 
-PAGE = 16
 LATENT, POSITIONAL = 512, 64
 WORKSPACE_BYTES = 256 << 20
 
@@ -23,6 +22,7 @@ class Case:
     lengths: tuple[int, ...]
     heads: tuple[int, int] = (32, 8)
     dims: int = 128
+    page: int = 16
 
 
 def _alike(kind: str, requests: int, length: int, note: str = "", **options) -> tuple[str, Case]:
@@ -38,6 +38,8 @@ CASES = dict(
         _alike("MLA", 128, 2048, ", 128 heads", heads=(128, 1)),
         *(_alike("prefill", *size) for size in [(8, 1024), (4, 4096), (1, 16384)]),
         ("prefill skewed: 8192 and 15 under 1500", Case("prefill", _skewed([8192], 15))),
+        *(_alike("prefill", *size, ", pages of 64", page=64) for size in [(8, 1024), (4, 4096), (1, 16384)]),
+        ("prefill skewed: 8192 and 15 under 1500, pages of 64", Case("prefill", _skewed([8192], 15), page=64)),
         # Sizes that played no part in choosing the configs.
         _alike("decode", 23, 3001, ", 28/4 heads", heads=(28, 4)),
         _alike("prefill", 3, 2900, ", 28/4 heads", heads=(28, 4)),
@@ -57,19 +59,22 @@ class Data:
 
         self.case, self.device, (q_heads, kv_heads) = case, device, case.heads
         queries = case.lengths if case.kind == "prefill" else (1,) * len(case.lengths)
-        pages = [-(-length // PAGE) for length in case.lengths]
+        pages = [-(-length // case.page) for length in case.lengths]
         self.qo_indptr, self.kv_indptr = (ints([0, *itertools.accumulate(counts)]) for counts in (queries, pages))
         self.indices = torch.randperm(sum(pages), device=device).int()
-        self.lengths, self.last = ints(case.lengths), ints((length - 1) % PAGE + 1 for length in case.lengths)
+        self.lengths, self.last = ints(case.lengths), ints((length - 1) % case.page + 1 for length in case.lengths)
         if case.kind == "MLA":
             self.scale = 192**-0.5
             self.operands = (
                 *(noise(sum(queries), q_heads, dims) for dims in (LATENT, POSITIONAL)),
-                *(noise(sum(pages), PAGE, dims) for dims in (LATENT, POSITIONAL)),
+                *(noise(sum(pages), case.page, dims) for dims in (LATENT, POSITIONAL)),
             )
         else:
             self.scale = case.dims**-0.5
-            self.operands = noise(sum(queries), q_heads, case.dims), noise(sum(pages), 2, PAGE, kv_heads, case.dims)
+            self.operands = (
+                noise(sum(queries), q_heads, case.dims),
+                noise(sum(pages), 2, case.page, kv_heads, case.dims),
+            )
 
     def planned(self, library: ModuleType, **options) -> Callable[[], torch.Tensor]:
         """The same calls serve ferrule.attention and flashinfer."""
@@ -78,15 +83,15 @@ class Data:
         paging = self.kv_indptr, self.indices
         if case.kind == "MLA":
             wrapper = library.BatchMLAPagedAttentionWrapper(workspace, **options)
-            sizes = case.heads[0], LATENT, POSITIONAL, PAGE
+            sizes = case.heads[0], LATENT, POSITIONAL, case.page
             wrapper.plan(self.qo_indptr, *paging, self.lengths, *sizes, False, self.scale, dtype, dtype)
         elif case.kind == "decode":
             wrapper = library.BatchDecodeWithPagedKVCacheWrapper(workspace, **options)
-            wrapper.plan(*paging, self.last, *case.heads, case.dims, PAGE, q_data_type=dtype)
+            wrapper.plan(*paging, self.last, *case.heads, case.dims, case.page, q_data_type=dtype)
         else:
             wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, **options)
             wrapper.plan(
-                self.qo_indptr, *paging, self.last, *case.heads, case.dims, PAGE, causal=True, q_data_type=dtype
+                self.qo_indptr, *paging, self.last, *case.heads, case.dims, case.page, causal=True, q_data_type=dtype
             )
         return lambda: wrapper.run(*self.operands)
 

@@ -49,7 +49,7 @@ class Geometry:
         k_strides, v_strides = _strides(k, 3), _strides(v, 3)
         self.queries = QueryStrides(*_strides(q, 2), *rest)
         self.cache = CacheStrides._make((*k_strides, *v_strides, v_start or 0))
-        self.out = _strides(out, 2)
+        self.pages, self.out = (k.shape[0], v.shape[0]), _strides(out, 2)
         common = math.gcd(*self.queries, *self.cache, *self.out)
         self.unit = next(unit for unit in (max(16 // k.itemsize, 8), 8, 1) if common % unit == 0)
         self.is_even = self.unit > 1 and k.itemsize == 1 and bool(v.data_ptr() % 2 == 0)
@@ -138,10 +138,9 @@ def add_launches(plan: LaunchPlan, operands: Operands, launches: Launches) -> No
         operands = operands._replace(v=operands.k)
     maps = {}
     if backend == "hopper":
-        if kernel_configs.USES_TMA:
-            from ferrule.attention.hopper.tensor_maps import add_maps
+        from ferrule.attention.hopper.tensor_maps import add_maps
 
-            maps = add_maps(plan, problem, geometry.cache, operands.k, operands.v)
+        maps = add_maps(plan, problem, geometry.pages, geometry.cache, operands.k, operands.v)
         attend = kernel_configs.hopper_kernel()
         programs = select(programs < frame.machine.width, programs, frame.machine.width)
     else:

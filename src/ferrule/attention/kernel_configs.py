@@ -16,7 +16,6 @@ from ferrule.triton_api.host_math import cdiv
 
 UNTUNED = -1  # as the kernel's `load`: the config must not depend on timing
 CROWDED = -2  # likewise, and with two stages, so that more programs fit a processor
-USES_TMA = False  # in Hopper's producer, for the pages that allow it
 _TRIED = 3  # configs beside the smallest, so that a first call is short
 LEAST_ROWS = 16
 # The interpreter has no processors. A few make it split as a GPU does.

@@ -148,7 +148,8 @@ class HopperPlan:
         return min(room // stage, _MOST_STAGES)
 
     def add(self, plan: LaunchPlan, epilogue: Value, prologue: Value, inputs: Sequence[Value], out: Value) -> None:
-        from ferrule.gemm.warp_specialized import Descriptor, layout_for
+        from ferrule.gemm.warp_specialized import layout_for
+        from ferrule.triton_api.gluon_descriptor import Descriptor
 
         problem, tile, splits, blocks = self._problem, self._tile, self._splits, self._blocks()
         M, N, _ = problem[:3]

@@ -11,7 +11,6 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ferrule.gemm import fragments
@@ -20,12 +19,6 @@ from ferrule.gemm.tile_scheduler import swizzle_tile
 from ferrule.triton_api.gluon_names import thread_barrier, tma_load
 
 STEP = gl.constexpr(128)
-
-
-class Descriptor(TensorDescriptor):
-    """Its layout follows from its dtype, so the native launcher can key it as it does a plain descriptor."""
-
-    has_implied_layout = True
 
 
 def layout_for(dtype: torch.dtype) -> gl.NVMMASharedLayout:

@@ -15,7 +15,7 @@ PROBS = VALUES_AT
 # Each thread has 16 bytes of a row, and eight threads a cache line.
 BY_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
-BOX_COLUMNS = gl.constexpr(64)  # of a TMA copy: the width of the swizzle
+BOX = gl.constexpr(64)  # the slots and the columns of a TMA copy, which is as wide as the swizzle
 # The first of the consumers' two named barriers. Triton takes 0 to 3 for three warpgroups.
 _PING_PONG_AT = gl.constexpr(8)
 

@@ -1,37 +1,43 @@
 """TMA descriptors for a paged cache. Each views it as a matrix whose rows are one slot's stride long."""
 
-import functools
 from typing import Any
 
-import torch
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-from ferrule.attention.hopper.pipeline import BOX_COLUMNS, SWIZZLED
+from ferrule.attention.hopper.pipeline import BOX, SWIZZLED
 from ferrule.attention.kernel_groups import CacheStrides
 from ferrule.attention.problem import MAX_INDEX, Problem
-from ferrule.attention.schedule import GRAIN
+from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan
+from ferrule.op.recording import is_exporting
+from ferrule.triton_api.gluon_descriptor import Descriptor
 
 
-def _describe(slot_stride: int, slots: int, cache: torch.Tensor) -> TensorDescriptor:
-    return TensorDescriptor(
-        cache, [MAX_INDEX, slot_stride], [slot_stride, 1], [slots, BOX_COLUMNS.value], SWIZZLED.value
-    )
+def _matrix(problem: Problem, pages: Any, strides: tuple[Any, ...]) -> tuple[Any, int] | None:
+    """Its shape, if each page starts a row, no head runs past a row's end, and 32 bits hold every coordinate."""
+    page, slot, head, start = map(int, strides)
+    if not 0 < slot <= MAX_INDEX or page % slot or pages == 0:
+        return None
+    corners = [divmod(start + each * head, slot) for each in range(problem.kv_heads)]
+    rows = (pages - 1) * (page // slot) + corners[-1][0] + problem.page_size
+    fits = all(column + problem.head_dim <= slot for _, column in corners) and rows <= MAX_INDEX
+    return (rows, slot) if fits else None
 
 
-def _is_matrix(layout: tuple[int, ...], heads: int, dims: int) -> bool:
-    """Whether each page starts a row, and no head runs past a row's end."""
-    page, slot, head, start = layout
-    return slot > 0 and page % slot == 0 and all((start + each * head) % slot + dims <= slot for each in range(heads))
+def add_maps(
+    plan: LaunchPlan, problem: Problem, pages: tuple[Any, Any], strides: CacheStrides, k: Any, v: Any
+) -> dict[str, Any]:
+    """The kernel's `k_map` and `v_map`, or nothing if it is to gather the keys. The batch plays no part in the choice.
 
-
-def add_maps(plan: LaunchPlan, problem: Problem, strides: CacheStrides, k: Any, v: Any) -> dict[str, Any]:
-    """The kernel's `k_map` and `v_map`, or nothing where the keys cannot be copied a box of slots at a time."""
-    slots = min(problem.page_size, GRAIN)  # Every KV split starts a box, except in a window.
-    if slots not in (16, 32, 64) or problem.page_size % slots or problem.parts[1] or problem.window >= 0:
+    Smaller boxes are no faster than a gather. In a window, a KV split may start in the middle of a box.
+    """
+    if not problem.page_size or problem.page_size % BOX.value or problem.parts[1] or problem.window >= 0:
         return {}
-    numbers = tuple(map(int, strides))
-    layouts = {"k_map": (k, (*numbers[:3], 0)), "v_map": (v, numbers[3:])}
-    if not all(_is_matrix(layout, problem.kv_heads, problem.head_dim) for _, layout in layouts.values()):
+    if is_exporting():
         return {}
-    return {name: plan.call(functools.partial(_describe, layout[1], slots), x) for name, (x, layout) in layouts.items()}
+    k_shape, v_shape = _matrix(problem, pages[0], (*strides[:3], 0)), _matrix(problem, pages[1], strides[3:])
+    if k_shape is None or v_shape is None:
+        return {}
+    fields = {"block_shape": (BOX.value, BOX.value), "layout": SWIZZLED.value}
+    return {
+        name: plan.call(native.descriptor, Descriptor, base=base, shape=shape, strides=(shape[1], 1), **fields)
+        for name, base, shape in (("k_map", k, k_shape), ("v_map", v, v_shape))
+    }

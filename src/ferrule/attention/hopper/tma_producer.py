@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from ferrule.attention import work_items
 from ferrule.attention.hopper import pipeline
-from ferrule.attention.hopper.pipeline import BOX_COLUMNS, GROUP_THREADS, KEYS_AT, STAGES, VALUES_AT
+from ferrule.attention.hopper.pipeline import BOX, GROUP_THREADS, KEYS_AT, STAGES, VALUES_AT
 from ferrule.attention.hopper.producer import copy_rows, find_rows, produce_queries
 from ferrule.attention.kernel_groups import CacheMap, Grid, Inputs, Shared
 from ferrule.attention.work_items import WorkItem
@@ -29,12 +29,12 @@ def _copy_block(
 ) -> None:  # fmt: skip
     KEYS: gl.constexpr = buffers.shape[1]
     WIDTH: gl.constexpr = buffers.shape[2]
-    SLOTS: gl.constexpr = cache.descriptor.block_type.shape[0]
     stage, phase = count % STAGES, count // STAGES & 1 ^ 1
     buffer, full, empty = buffers.index(stage), shared.full.index(AT + stage), shared.empty.index(AT + stage)
-    if start + KEYS <= work.kv_end:
+    # A box is copied whole, so it must lie in one page and hold only keys of the request: other slots may hold NaN.
+    if (start + KEYS <= work.kv_end) & (start % BOX == 0):
         rows = ()
-        for first in gl.static_range(0, KEYS, SLOTS):
+        for first in gl.static_range(0, KEYS, BOX):
             key = (start + first).to(gl.uint32)
             page = gl.load(page_ids + work.first_page + (key // PAGE).to(gl.int32)).to(gl.int32)
             rows = rows + (cache.corner[0] + page * cache.page_rows + (key % PAGE).to(gl.int32),)  # type: ignore[assignment]  # noqa: RUF005
@@ -42,9 +42,9 @@ def _copy_block(
         # The barrier counts every thread's arrival, as a gather needs. `expect` is the last.
         pipeline.release(full, GROUP_THREADS - 1)
         mbarrier.expect(full, 2 * KEYS * WIDTH)
-        for box in gl.static_range(KEYS // SLOTS):
-            for column in gl.static_range(0, WIDTH, BOX_COLUMNS):
-                target = buffer.slice(box * SLOTS, SLOTS).slice(column, BOX_COLUMNS, dim=1)
+        for box in gl.static_range(KEYS // BOX):
+            for column in gl.static_range(0, WIDTH, BOX):
+                target = buffer.slice(box * BOX, BOX).slice(column, BOX, dim=1)
                 tma_load(cache.descriptor, [rows[box], cache.corner[1] + column], full, target)
     else:
         columns = gl.arange(0, KEYS, gl.BlockedLayout([1], [32], [4], [0]))
