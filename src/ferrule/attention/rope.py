@@ -19,7 +19,7 @@ from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen import pdl
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.op.autograd import Backward, is_tracked, overwrite
-from ferrule.op.handwritten import Handwritten
+from ferrule.op.handwritten import Eager, Handwritten
 from ferrule.op.inference import New
 from ferrule.op.recording import is_exporting
 from ferrule.symbolic.symbols import pinned
@@ -140,18 +140,28 @@ _ROPE = Handwritten("attention.rope", _launch, Backward(_backward, lambda wanted
 _ROPE_IN_PLACE = Handwritten("attention.rope_in_place", _launch_in_place)
 
 
+def _rotated(q: Any, k: Any, places: Any, cache: Any, options: Any, backend: str) -> Pair:
+    places, how = _read(q, k, places, options, in_place=False)
+    q_out, k_out = _ROPE([New(q.shape, q.dtype), New(k.shape, k.dtype)], q, k, places, cache, tuple(how), backend)
+    return q_out, k_out
+
+
+_ROTATED = Eager(_ROPE.name, _rotated, 6)
+
+
 def apply(q: Any, k: Any, places: Any, cache: Any, options: Sequence[Any], in_place: bool, backend: str) -> Pair:
     tensors = (places, q, k) if cache is None else (places, q, k, cache)
-    if not (can_defer_checks(tensors) and _PLAIN_OPTIONS.issuperset(map(type, options))):
+    is_plain = _PLAIN_OPTIONS.issuperset(map(type, options))
+    if not in_place:
+        arguments = q, k, places, cache, tuple(options), backend
+        return _ROTATED(tensors, *arguments) if is_plain else _rotated(*arguments)
+    if not (is_plain and can_defer_checks(tensors)):
         places, options = _read(q, k, places, options, in_place)
-    arguments = places, cache, tuple(options), backend
-    if in_place and not is_tracked((q, k, cache)):
-        _ROPE_IN_PLACE((q, k), *arguments)
-        return q, k
-    q_out, k_out = _ROPE([New(q.shape, q.dtype), New(k.shape, k.dtype)], q, k, *arguments)
-    if in_place:
-        overwrite(_ROPE.name, (q, k), (q_out, k_out))
-    return q_out, k_out
+    if is_tracked((q, k, cache)):
+        overwrite(_ROPE.name, (q, k), _rotated(q, k, places, cache, options, backend))
+    else:
+        _ROPE_IN_PLACE((q, k), places, cache, tuple(options), backend)
+    return q, k
 
 
 def positions_in_requests(q: Any, indptr: Any, offsets: Any) -> torch.Tensor:

@@ -106,3 +106,22 @@ class Handwritten:
     def fill(self, arguments: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         self._launch_natively(outputs, arguments)
         increment_versions(outputs)
+
+
+class Eager:
+    """A function that calls hand-written operators with new outputs. A plain call replays it, allocations included.
+
+    It takes `count` arguments, of the kinds that `Handwritten` takes. Any other call simply runs the function.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], count: int) -> None:
+        self._function, self._recorded = function, RecordedFunction(name, function, count)
+
+    def __call__(self, tensors: Sequence[Any], *arguments: Any) -> Any:
+        """`tensors` has every argument that is or should be a tensor."""
+        if is_dynamo_compiling() or not is_plain_call(tensors):
+            return self._function(*arguments)
+        for each in tensors:
+            if each.requires_grad or each.is_meta:
+                return self._function(*arguments)
+        return self._recorded(*arguments)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ferrule.codegen import pdl
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.op.handwritten import Handwritten
+from ferrule.op.handwritten import Eager, Handwritten
 from ferrule.op.inference import New
 from ferrule.op.random_keys import draw_key
 from ferrule.quant.checks import FLOATS, INDICES, check_dtype, check_tensor, is_whole_number
@@ -83,6 +83,13 @@ _SAMPLE = Handwritten("sampling.sample", _launch_sample)
 _SOFTMAX = Handwritten("sampling.softmax", _launch_softmax)
 
 
+def _sampled(dtype: torch.dtype, scores: Tensor, *arguments: Any) -> Tensor:
+    return _SAMPLE([New(scores.shape[:1], dtype)], scores, *arguments)[0]
+
+
+_SAMPLED = Eager(_SAMPLE.name, _sampled, 10)
+
+
 def _check_scores(owner: str, name: str, scores: Any) -> None:
     check_tensor(owner, name, scores, FLOATS)
     if scores.ndim != 2 or not 0 < scores.shape[1] <= MAX_VOCABULARY:
@@ -103,6 +110,8 @@ def _per_row(owner: str, name: str, option: Tensor, scores: Tensor, dtypes: tupl
 
 
 def _real(owner: str, name: str, option: Any, scores: Tensor, most: float = 1.0) -> Option:
+    if type(option) is float and 0 <= option <= most:
+        return option
     if isinstance(option, Tensor):
         return _per_row(owner, name, option, scores, (*FLOATS, torch.float64))
     if not isinstance(option, (float, numbers.Real)) or not 0 <= as_float(option) <= most:
@@ -111,6 +120,8 @@ def _real(owner: str, name: str, option: Any, scores: Tensor, most: float = 1.0)
 
 
 def _count(owner: str, top_k: Any, scores: Tensor) -> Tensor | int:
+    if type(top_k) is int and -1 <= top_k <= MAX_VOCABULARY:
+        return top_k
     if isinstance(top_k, Tensor):
         return _per_row(owner, "top_k", top_k, scores, INDICES)
     if not is_whole_number(top_k) or top_k < -1:
@@ -167,7 +178,10 @@ def _draw(
         _real(owner, "min_p", min_p, scores),
     )
     flags = bool(joint), name == "probs", uses_torch(owner, backend, scores)
-    return _SAMPLE([New(scores.shape[:1], dtype)], scores, _key(owner, scores.device, *randomness), *options, *flags)[0]
+    key = _key(owner, scores.device, *randomness)
+    tensors = [scores, key, *[each for each in options if type(each) not in (float, int)]]
+    tokens: Tensor = _SAMPLED(tensors, dtype, scores, key, *options, *flags)
+    return tokens
 
 
 def sample(
