@@ -65,7 +65,8 @@ def test_an_unaligned_address_after_warm_calls_leaves_hopper(case, place):
 def test_a_gluon_without_an_operation_gets_the_portable_kernel(monkeypatch):
     for name in ("barrier", "thread_barrier"):
         monkeypatch.delattr(gl, name, raising=False)
-    for name in [name for name in sys.modules if name.startswith("ferrule.attention.hopper.")]:
+    importers = "ferrule.attention.hopper.", "ferrule.triton_api.gluon_names"
+    for name in [name for name in sys.modules if name.startswith(importers)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(backend_choice, "gluon_refusal", backend_choice.gluon_refusal.__wrapped__)
     batch = Batch(PREFILL)
