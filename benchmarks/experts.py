@@ -112,4 +112,4 @@ def _routing(session: Session) -> None:
         )
 
 
-PARTS = {"experts": _experts, "experts' routing": _routing}
+PARTS = {"experts": _experts, "routing to experts": _routing}

@@ -29,6 +29,15 @@ def test_it_compiles_and_its_members_keep_their_vectors():
     assert "ld.global.v4" in ptx and ptx.count("griddepcontrol.wait") == 1
 
 
+@pytest.mark.versions
+def test_members_from_one_template_each_keep_their_own_code():
+    with as_on_a_gpu(), collecting("sm_90") as launches, torch.no_grad():
+        ferrule.fuse(combos.unrelated)(*combos.inputs_on("cpu"))
+    [launch] = launches
+    code = launch.compile("sm_90").asm["ttir"]
+    assert all(each in code for each in ("__nv_sinf", "__nv_cosf", "arith.addf"))
+
+
 def test_a_kernel_that_strides_by_its_grid_stays_alone():
     @ferrule.pointwise(config={"max_grid_size": 1})
     @triton.jit

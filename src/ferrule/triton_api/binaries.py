@@ -22,6 +22,7 @@ from ferrule.triton_api.code import code_of, describe, digest_of
 from ferrule.triton_api.disk_cache import has_binary, open_without_listings, prepare_disk_cache
 from ferrule.triton_api.driver import implicit_options
 from ferrule.triton_api.guards import Guard, watch
+from ferrule.triton_api.namesakes import kept_apart
 from ferrule.triton_api.references import as_jit_callable
 
 _NameHint = namedtuple("_NameHint", ["constants", "signature"])
@@ -46,6 +47,7 @@ def make_source(salt: str, fn: JITFunction, *specialization: Any) -> Any:
 
         source_class = GluonASTSource
     source = source_class(fn, *specialization)
+    source.make_ir = functools.partial(kept_apart, source.make_ir)
     if salts := [*filter(None, [salt]), *_unhashed_code(source.constants.values())]:
         source.hash = functools.partial(digest_of, source.hash(), *salts)
     return source

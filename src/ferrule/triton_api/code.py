@@ -102,6 +102,11 @@ class _Reader:
             self.functions[id(fn)] = fn, digest_of(_normalized(fn.src), options, flags, defaults, used)
         return self.functions[id(fn)][1]
 
+    def has_namesakes(self) -> bool:
+        """Whether unlike functions share a name. A binary that Triton compiled by itself would confuse them."""
+        found = {(fn.__module__, fn.__qualname__, digest) for fn, digest in self.functions.values()}
+        return len({each[:2] for each in found}) < len(found)
+
     def _reference(self, reference: Reference) -> str:
         value = reference.value
         text = f"{'.'.join(reference.path)}={self.value(value)}"
@@ -194,7 +199,7 @@ def code_of(fn: JITCallable) -> Code:
     with _lock:
         reader = _Reader()
         digest = reader.function(fn)
-        hidden = reader.hidden_from_triton
+        hidden = reader.hidden_from_triton + [digest] * reader.has_namesakes()
         code = Code(digest, digest_of(sorted(hidden)) if hidden else "", tuple(reader.guards))
         _rehash([function for function, _ in reader.functions.values()])
         if known and known.digest != digest:
