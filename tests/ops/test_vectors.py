@@ -5,6 +5,7 @@ import ferrule
 from ferrule.codegen.rows import planner, tiling
 from tests.codegen.rows.operators import total
 from tests.ops import vectors
+from tests.targets import collecting
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -17,7 +18,10 @@ def test_so_are_a_threads_elements_down_a_column(monkeypatch, length, columns, p
     monkeypatch.setattr(tiling, "LARGE", 1)
     monkeypatch.setattr(planner, "processors_of", lambda device: processors)
     with ferrule.settings(verify=True):  # drops the plans that other tests left, and later these
-        assert "reduce_in_strides(\n" in total.source(torch.empty(length, columns, dtype=torch.bfloat16), 0)
+        x = torch.empty(length, columns, dtype=torch.bfloat16)
+        with collecting("sm_90") as launches:
+            ferrule.ops.var(x, 0)
+        assert "reduce_in_strides(" in launches[0].kernel.src and "reduce_in_strides(\n" not in total.source(x, 0)
         vectors.check_folds_down_columns(length, columns, "cpu")
 
 

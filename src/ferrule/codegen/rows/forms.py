@@ -51,6 +51,11 @@ class RowForm(NamedTuple):
         return self.vector // self.grain if self.shifted else 1
 
     @property
+    def beside_shifted(self) -> list[int]:
+        """The tensors, such as weights, that run along shifted rows and move by elements."""
+        return [tensor for tensor, pattern in enumerate(self.patterns) if pattern[0] and tensor not in self.shifted]
+
+    @property
     def multiple(self) -> int:
         """What divides the size of the leading axis."""
         return self.grain if self.shifted else 1 if self.ragged else self.vector

@@ -138,13 +138,13 @@ class RowPlanner:
         """The variants that only a large problem repays: shifted rows, chunks and strides."""
         is_scan, mapped, is_whole = self.stages.is_scan, self.stages.then is not None, tile.walk == "whole"
         shifted = forms.with_shifts(rows, form, itemsizes, leader) if is_scan or is_whole else form
-        if shifted.shifted:
+        if shifted.shifted and tiling.repays_shifts(problem, tile, shifted.slack, len(shifted.beside_shifted), is_scan):
             wider = tiling.tile_shifted(problem, shifted.slack, is_scan=is_scan, mapped=mapped)
             form, tile = (shifted, wider) if is_scan or wider.walk == "whole" else (form, tile)
-        elif problem.outer and not (is_scan or mapped or is_whole):
+        elif problem.outer and self.stages.vector_map and not (is_scan or mapped or is_whole):
             tile, lanes = tiling.in_strides(problem, tile, int(form.vector))
             form = form._replace(lanes=lanes)
-        elif is_whole and not (is_scan or problem.outer) and form.vector > 1:
+        elif is_whole and not (is_scan or problem.outer or shifted.shifted) and form.vector > 1:
             tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged)
             form = form._replace(chunks=chunks)
         return form._replace(index_bits=index_bits(rows, tile)), tile

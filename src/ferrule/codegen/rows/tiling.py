@@ -159,6 +159,7 @@ def in_strides(problem: RowProblem, tile: Tiling, vector: int) -> tuple[Tiling, 
     """An outer reduction's tile, and how many of a row's elements a thread folds at once, before it merges states.
 
     A thread keeps states for one vector of rows. With many inputs its registers would not hold enough to gain.
+    Only an operator with a `vector_map` gains at all: a plain sum is faster in the usual tile.
     """
     lanes = min(OUTER_BYTES // (vector * problem.itemsize), 32) // _floor_power(problem.words)
     block = max(CHUNKED_THREADS * vector // tile.rows, 1) * lanes
@@ -261,6 +262,13 @@ def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:
         return _tiling(problem, rows, block, per_thread=32 // shrink or 1)
     block = max(CHAINED_TILE // shrink // rows, 1)
     return _tiling(problem, rows, block, cdiv(problem.length, block), 64 // shrink or 1)
+
+
+def repays_shifts(problem: RowProblem, tile: Tiling, slack: int, weights: int, is_scan: bool) -> bool:
+    """Not if a weight and a bias need a load for each lane, or a scan of wide elements would outgrow its one block."""
+    if not is_scan:
+        return weights < 2
+    return not (problem.itemsize >= 4 and tile.walk == "whole" and problem.length + slack > tile.block > LINE_LENGTH)
 
 
 def tile_shifted(problem: RowProblem, slack: int, *, is_scan: bool, mapped: bool) -> Tiling:
