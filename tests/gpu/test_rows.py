@@ -199,14 +199,24 @@ def test_unaligned_scans(rows, length):
     unaligned.check_rows("cuda", rows, length, torch.float32, gap=2)
 
 
-@pytest.mark.parametrize(("rows", "length"), [(30_001, 49), (9001, 1500), (2001, 4097)])
+@pytest.mark.parametrize(("rows", "length"), [(30_001, 49), (9001, 1023), (9001, 1501), (2001, 4097)])
 def test_unaligned_persistent_rows(rows, length):
     unaligned.check_persistent("cuda", rows, length, torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", unaligned.FUSED)
-def test_unaligned_fused_rows(name):
-    unaligned.check_fused("cuda", name, 1001, 577)
+@pytest.mark.parametrize(("name", "length"), [*((name, 577) for name in unaligned.FUSED), ("masked softmax", 8191)])
+def test_unaligned_fused_rows(name, length):
+    unaligned.check_fused("cuda", name, 1001, length)
+
+
+@pytest.mark.parametrize(("length", "columns", "dtype"), [(5003, 577, torch.bfloat16), (400_001, 3, torch.float32)])
+def test_unaligned_columns(length, columns, dtype):
+    unaligned.check_columns("cuda", length, columns, dtype)
+
+
+@pytest.mark.parametrize("shape", [(64, 512, 7, 7), (8, 256, 49, 49), (1, 64, 301, 301)])
+def test_unaligned_groups_of_channels(shape):
+    unaligned.check_group_norm("cuda", shape, 32, torch.bfloat16)
 
 
 @pytest.mark.parametrize("seed", range(12))

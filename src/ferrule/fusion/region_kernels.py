@@ -12,10 +12,9 @@ from ferrule.codegen.combo import sharing_a_launch
 from ferrule.codegen.definition import Elementwise
 from ferrule.codegen.planner import Planner
 from ferrule.codegen.reduction import OverRows
-from ferrule.codegen.rows.chunking import function_in_chunks
 from ferrule.codegen.rows.persistent import PersistentReduction
 from ferrule.codegen.rows.stages import make_stages, vector_map_of
-from ferrule.codegen.rows.tiling import CUT_BLOCK, chunks_of
+from ferrule.codegen.rows.tiling import CUT_BLOCK
 from ferrule.codegen.schema import Input, Limits, Output, Promotion, Schema
 from ferrule.codegen.tiles import VECTOR_BYTES
 from ferrule.fusion import scalars
@@ -37,7 +36,6 @@ from ferrule.triton_api.guards import MISSING
 
 # With no reduction, a shorter last axis is no row of its own.
 _SHORTEST = 32
-_CHUNKED = r"mask|length|whole|(x|v|index|size|stride)\d+"
 
 
 # The function that combines, its identity, and what finalizes.
@@ -133,9 +131,7 @@ def _launch(spec: KernelSpec, values: Sequence[Any], call: Callable[..., Any]) -
 
 
 @functools.lru_cache(maxsize=4096)
-def _persistent(
-    kernel: KernelSpec, spec: PassSpec, group: int, multiples: tuple[int, ...], chunks: int
-) -> PersistentReduction:
+def _persistent(kernel: KernelSpec, spec: PassSpec, group: int, multiples: tuple[int, ...]) -> PersistentReduction:
     """`multiples` divide the tables' strides."""
     constants = {"GROUP": group} if spec.has_groups else {}
     constants |= {f"MULTIPLE{at}": each for at, each in enumerate(multiples)}
@@ -144,15 +140,11 @@ def _persistent(
         *(f"{name}{at}" for at in range(len(multiples)) for name in ("size", "stride")),
         *(f"index{at}" for at in range(len(spec.features.indices))),
     ]
-    body: Sequence[str] = kernel.statements
-    if chunks > 1:
-        parameters, body = function_in_chunks(parameters, body, _CHUNKED, chunks)
-    statements = [*(f"{name}: tl.constexpr = {value}" for name, value in constants.items()), *body]
+    statements = [*(f"{name}: tl.constexpr = {value}" for name, value in constants.items()), *kernel.statements]
     domains: Any = [group if each == "groups" else each for each in spec.domains]
     function = scalars.define(kernel.name, parameters, statements)
-    return PersistentReduction(
-        f"fusion:{kernel.name}", function, domains, spec.features._replace(chunks=chunks), fp_fusion=False
-    )
+    features = spec.features._replace(chunked="never" if spec.features.cut or spec.has_groups else "always")
+    return PersistentReduction(f"fusion:{kernel.name}", function, domains, features, fp_fusion=False)
 
 
 def _leader(tensors: Sequence[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor | None:
@@ -180,10 +172,8 @@ def _in_one_pass(kernel: KernelSpec, spec: PassSpec, inputs: Sequence[Any]) -> l
     group = int(shape[-1]) if spec.has_groups else 1
     if group & (group - 1) or (spec.features.cut and spec.features.batch_rank and shape[-1] < CUT_BLOCK):
         return None
-    rows, length = math.prod(shape[:-rank]), math.prod(shape[-rank:])
-    chunks = 1 if spec.features.cut or spec.has_groups else chunks_of(rows, length)
-    persistent = _persistent(_for_device(kernel, whole.device), spec, group, tuple(multiples), chunks)
-    if not spec.features.cut and length > persistent.longest:
+    persistent = _persistent(_for_device(kernel, whole.device), spec, group, tuple(multiples))
+    if not spec.features.cut and math.prod(shape[-rank:]) > persistent.longest:
         return None
     outputs = [_output(each, shape, whole.device, inputs) for each in kernel.writes]
     persistent.fill(outputs, rank, whole, *arguments, *numbers)

@@ -13,8 +13,6 @@ from ferrule import ops
 from ferrule.codegen import emit
 from ferrule.codegen.dtypes import FP8, triton_name
 from ferrule.codegen.rows.within_blocks import (
-    chunks_max,
-    chunks_sum,
     group_max,
     group_sum,
     look_up,
@@ -32,7 +30,7 @@ from ferrule.triton_api.graphs import UntranslatableError
 from ferrule.triton_api.interpreter.graph_tracer import tracing
 
 _HELPERS = (
-    *(row_sum, row_max, chunks_sum, chunks_max, group_sum, group_max, look_up),
+    *(row_sum, row_max, group_sum, group_max, look_up),
     *(
         random_word,
         one_exponential,

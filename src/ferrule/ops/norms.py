@@ -112,7 +112,8 @@ def _layer_norm_backward(
     weight: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     slopes, levels = _layer_terms(input, grad, mean, rstd, weight)
-    slope, level = _averages(row_sum(slopes, mask), row_sum(levels, mask), count)
+    slope = average(row_sum(slopes, mask), count)
+    level = average(row_sum(levels, mask), count)
     return _layer_gradient(slope, level, input, grad, mean, rstd, weight), grad * ((input - mean) * rstd), grad
 
 
@@ -124,10 +125,14 @@ def _rms_norm_backward(
     return _rms_gradient(slope, input, grad, rstd, weight), _rms_term(input, grad, rstd)
 
 
+_FEATURES = Features(chunked="unaligned")
 _layer_at_once = PersistentReduction(
-    "ops.layer_norm_backward", _layer_norm_backward, ("elements", "columns", "columns"), Features(few_warps=True)
+    "ops.layer_norm_backward",
+    _layer_norm_backward,
+    ("elements", "columns", "columns"),
+    _FEATURES._replace(few_warps=True),
 )
-_rms_at_once = PersistentReduction("ops.rms_norm_backward", _rms_norm_backward, ("elements", "columns"))
+_rms_at_once = PersistentReduction("ops.rms_norm_backward", _rms_norm_backward, ("elements", "columns"), _FEATURES)
 
 
 def _trailing(*inputs: Any) -> tuple[int, ...]:

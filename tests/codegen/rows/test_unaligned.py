@@ -10,11 +10,12 @@ from ferrule.codegen.rows import planner, tiling
 from ferrule.ops import padding
 from tests.families import empty
 from tests.fusion.scenarios import as_on_a_gpu
+from tests.launch.helpers import python_calls
 from tests.ops.selection import WHOLE, some
 from tests.targets import collecting
 
 from . import unaligned
-from .operators import running_total
+from .operators import running_total, total
 from .test_kernels import accesses
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -51,7 +52,7 @@ def test_long_scans(tiny_tiles, all_large, rows, length, walk):
     unaligned.check_scans(torch.randn(rows, length, dtype=dtype), 1, reverse=rows > 3)
 
 
-MIXED = [(1, 45, FP32), (19, 22, BF16), (35, 13, FP32), (11, 71, BF16)]
+MIXED = [(1, 45, FP32), (19, 22, BF16), (35, 13, FP32), (11, 71, BF16), (9, 127, BF16), (3, 577, FP32), (2, 1501, BF16)]
 
 
 @pytest.mark.parametrize(("rows", "length", "dtype"), some(MIXED, 1, "mixed"))
@@ -61,7 +62,47 @@ def test_persistent_rows(all_large, monkeypatch, rows, length, dtype):
     unaligned.check_persistent("cpu", rows, length, dtype)
 
 
-FUSED = [(name, length) for name in unaligned.FUSED for length in (37, 127, 577, 639, 1023)]
+MATRICES = [(131, 3, BF16), (72, 21, BF16), (45, 150, BF16), (203, 13, FP32), (1101, 5, FP32), (33, 67, torch.float64)]
+
+
+@pytest.mark.parametrize(("length", "columns", "dtype"), some(MATRICES, 1, "matrices"))
+def test_down_columns(all_large, monkeypatch, length, columns, dtype):
+    monkeypatch.setattr(tiling, "FEWEST_JOINED", 4)
+    monkeypatch.setattr(tiling, "SMALL_LENGTH", 8)
+    monkeypatch.setattr(planner, "processors_of", lambda device: 2)
+    assert "partial_row(fetch" in total.source(torch.empty(length, columns, dtype=dtype), 0)
+    unaligned.check_columns("cpu", length, columns, dtype)
+
+
+def test_one_plan_serves_columns_of_many_sizes(all_large, monkeypatch):
+    monkeypatch.setattr(tiling, "FEWEST_JOINED", 4)
+    monkeypatch.setattr(tiling, "SMALL_LENGTH", 8)
+    for length, columns in [(41, 19), (42, 21), (43, 23), (44, 25), (47, 27)]:
+        x = torch.randint(-9, 9, (length, columns), generator=torch.Generator().manual_seed(length)).float()
+        with python_calls() as calls:
+            found = total(x, 0)
+        assert torch.equal(found, x.sum(0))
+    assert not any("_joined" in str(each) for each in calls)
+
+
+IMAGES = [
+    ((2, 16, 7, 7), BF16),
+    ((1, 64, 9), BF16),
+    ((2, 6, 14, 14), BF16),
+    ((1, 10, 3, 11), FP32),
+    ((1, 4, 9001), FP32),
+]
+
+
+@pytest.mark.parametrize(("shape", "dtype"), some(IMAGES, 1, "groups"))
+def test_groups_of_channels(all_large, shape, dtype):
+    with collecting("sm_90") as launches:
+        ops.group_norm(empty(*shape, dtype=dtype), 2, empty(shape[1], dtype=dtype))
+    assert "peel(" in launches[0].kernel.src
+    unaligned.check_group_norm("cpu", shape, 2, dtype)
+
+
+FUSED = [(name, length) for name in unaligned.FUSED for length in (37, 127, 577, 639, 1023, 8191)]
 
 
 @pytest.mark.parametrize(("name", "length"), some(FUSED, 1, "fused rows"))
@@ -98,6 +139,9 @@ CALLS = {
     "split scan": lambda: ops.cumsum(empty(3, 1_000_001), 1),
     "mixed order": lambda: _norm_backward(49),
     "fused": lambda: ferrule.fuse(lambda x: (x * 2).softmax(-1))(empty(4096, 577)),
+    "long fused": lambda: ferrule.fuse(lambda x: (x * 2).softmax(-1))(empty(256, 8191)),
+    "columns": lambda: ops.argmax(empty(4099, 577), 0),
+    "groups": lambda: ops.group_norm(empty(128, 512, 7, 7), 32, empty(512), empty(512)),
     "constant pad": lambda: ops.pad(empty(64, 50_257), (0, 47)),
     "reflect pad": lambda: ops.pad(empty(32, 256, 256), (3, 3, 3, 3), "reflect"),
 }
@@ -111,5 +155,5 @@ def test_they_compile_to_whole_vectors(name):
     binary = launches[0].compile("sm_90")
     ptx = binary.asm["ptx"]
     assert accesses(ptx, "ld")[0] or "cp.async.cg" in ptx
-    assert accesses(ptx, "st")[0] or name == "short sum"
-    assert binary.metadata.shared <= 256 or name == "mixed order"  # no row changes its layout
+    assert accesses(ptx, "st")[0] or name in ("short sum", "columns")
+    assert binary.metadata.shared <= 256 or name in ("mixed order", "columns")  # no row changes its layout

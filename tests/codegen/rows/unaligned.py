@@ -55,6 +55,28 @@ def check_persistent(device, rows, length, dtype):
     close(totals, expected.sum(0))
 
 
+def check_columns(device, length, columns, dtype):
+    """The matrix's last row decides each maximum. NaNs follow it in memory."""
+    torch.manual_seed(length)
+    memory = torch.full((length + 8, columns), torch.nan, dtype=dtype, device=device)
+    x = memory[:length].normal_()
+    x[-1, ::2] = 9
+    check_reductions(x, (0,))
+    assert torch.equal(ops.argmax(x, 0), x.argmax(0)) and torch.equal(ops.amin(x, 0), x.amin(0))
+    close(ops.mean(x, 0), x.double().mean(0), dtype)
+    close(ops.var(x, 0), x.double().var(0), dtype)
+
+
+def check_group_norm(device, shape, groups, dtype):
+    torch.manual_seed(shape[-1])
+    x, weight, bias = (torch.randn(each, device=device).to(dtype) for each in (shape, shape[1], shape[1]))
+    close(
+        ops.group_norm(x, groups, weight, bias), F.group_norm(x.double(), groups, weight.double(), bias.double()), dtype
+    )
+    repeated = x[0, 0].flatten().expand(shape[1], -1)
+    assert ops.argmax(repeated) == repeated.argmax()
+
+
 def _masked_softmax(scores, mask):
     return (scores * 0.5 + mask).softmax(-1)
 

@@ -18,12 +18,19 @@ Phase = Literal["whole", "looped", "parts", "merge", "cooperative", "chained"]
 _HELPERS = (
     *(walks.unravel, walks.round_down, walks.offset_of),
     *(places.locate, places.run_from, places.inside, places.peel, places.edges_of),
-    *(places.vector_starts, states.in_strides, reducing.reduce_in_strides),
+    *(places.vector_starts, places.spliced, states.in_strides, reducing.reduce_in_strides),
     *(shifting.head_of, shifting.lane_offsets, shifting.elements, shifting.covering),
     *(shifting.completed, shifting.padded_state, shifting.apply_shifted),
     *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
     *(states.merged, states.through_scalars, states.in_vectors, states.over_vectors, states.state_types),
-    *(reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.save_part, reducing.load_parts),
+    *(
+        reducing.block_state,
+        reducing.reduce_loop,
+        reducing.map_loop,
+        reducing.partial_row,
+        reducing.save_part,
+        reducing.load_parts,
+    ),
     *(reducing.arrive, reducing.await_arrivals),
     *(scanning.block_number, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
 )
@@ -76,7 +83,7 @@ class OffsetWriter:
         if form.shifted and vector > 1:
             return f"lane_offsets(offset_of(across, {self.strides(tensor)[0]}, 0), at, {vector})"
         if form.ragged and vector > 1:
-            return f"locate(across, (at,), {', '.join(self.strides(tensor))}, {lengths}, head)"
+            return f"locate(across, (at,), {self.strides(tensor)[0]}, (1,), {lengths}, head)"
         return f"locate(across, along, {', '.join(self.strides(tensor))}, {lengths})"
 
     def row_start(self, rows: str) -> str:
@@ -114,6 +121,21 @@ class _Writer(OffsetWriter):
         start = f"{self.row_start('row')}[:, None]" if self.spec.phase == "whole" else self.row_start("tile")
         return f"head, body = peel({start}, length, {self.form.vector})"
 
+    def _read_by_vector(self, tensor: int, pointer: str, options: str) -> str:
+        """For a value that is constant along the first axis. A ragged row's vector may reach the next value."""
+        starts, divisors = f"vector_starts(at, {self.form.vector})", self.divisors()["along"]
+        lanes = f"mask.shape[1] // {starts}.numel"
+
+        def read(at: str) -> str:
+            offsets = f"locate(across, unravel({at}, {divisors}), {', '.join(self.strides(tensor))}, 1, 1)"
+            mask = f"inside(row, {at}, rows, length)"
+            return f"read({pointer}, {offsets}, {mask}, {mask}{options})"
+
+        if not self.form.ragged:
+            return f"repeat_each({read(starts)}, {lanes})"
+        first, last = read(f"head + {starts}"), read(f"head + {starts} + {self.form.vector - 1}")
+        return f"spliced({first}, {last}, size0 - unravel(head + {starts}, {divisors})[0], {lanes})"
+
     def _read(self, tensor: int, pointer: str, options: str, vectors: bool) -> str:
         """A value that a row or a vector shares is read once. Read for each element, it would get another layout."""
         form, (across, along) = self.form, self.strides(tensor)
@@ -123,10 +145,7 @@ class _Writer(OffsetWriter):
         elif form.outer and set(pattern[rank:]) == {0}:
             offsets, mask = f"offset_of(along, {along}, 0)[None, :]", "(at < length)[None, :]"
         elif vectors and form.vector > 1 and pattern[0] == 0 and not (form.outer or self.stages.is_scan):
-            starts = f"vector_starts(at, {form.vector})"
-            offsets = f"locate(across, unravel({starts}, {self.divisors()['along']}), {across}, {along}, 1, 1)"
-            mask = f"inside(row, {starts}, rows, length)"
-            return f"repeat_each(read({pointer}, {offsets}, {mask}, {mask}{options}), mask.shape[1] // {starts}.numel)"
+            return self._read_by_vector(tensor, pointer, options)
         elif form.shifted and tensor not in form.shifted:
             offsets, mask = self.offsets(tensor, vectors), "elements(row, at, (rows, length, head))"
         else:
@@ -140,7 +159,11 @@ class _Writer(OffsetWriter):
             options = emit.storage_options(self.spec.parameters[position])
             options += ", EVICTION=EVICTION" * (repeats[tensor] == min(repeats))  # broadcast inputs stay cached
             found.append(self._read(tensor, self.operands[position], options, vectors))
-        return [*found, self.offsets(len(self.tensors), vectors=False)] if self.stages.uses_index else found
+        if self.stages.uses_index and self.form.joined > 1:
+            found.append(f"at[None, :] * {self.form.joined} + (row // columns)[:, None]")
+        elif self.stages.uses_index:
+            found.append(self.offsets(len(self.tensors), vectors=False))
+        return found
 
     def _value(self, name: str) -> str:
         if name in (INDEX, COUNT):

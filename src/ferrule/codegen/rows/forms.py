@@ -10,7 +10,7 @@ from ferrule.codegen.rows.axes import Rows
 from ferrule.codegen.rows.tiling import Tiling
 from ferrule.codegen.tiles import VECTOR_BYTES
 from ferrule.codegen.traversal import divisor_numbers
-from ferrule.op.layout import Ints
+from ferrule.op.layout import Ints, Layout
 from ferrule.symbolic.symbols import select
 
 # A tensor's strides, first along the rows and then across. Each is 0, 1 or, as None, a run-time argument.
@@ -34,6 +34,7 @@ class RowForm(NamedTuple):
     shifted: Ints = ()
     grain: int = 1
     lanes: int = 1  # how many of a row's elements a thread of an outer reduction folds at once
+    joined: int = 1  # how many rows of a matrix a reduction down its columns takes as one, to have whole vectors
 
     @property
     def leading_axis(self) -> int:
@@ -87,6 +88,12 @@ def patterns_of(rows: Rows, known: bool) -> tuple[Pattern, ...]:
     )
 
 
+def _is_one_run(sizes: Ints, strides: Ints, vector: int) -> bool:
+    """A row may have axes that only a weight tells apart, if it fills a warp and a vector spans two weights at most."""
+    is_contiguous = all(strides[at] == math.prod(sizes[:at]) for at in range(1, len(sizes)))
+    return len(sizes) == 1 or (is_contiguous and sizes[0] >= vector and math.prod(sizes) >= 32 * vector)
+
+
 def with_vectors(rows: Rows, form: RowForm, itemsizes: Sequence[int], tile: Tiling, may_peel: bool) -> RowForm:
     """Chooses the vector width. `itemsizes` is for the full-shaped tensors, which come first."""
     axis, tensors = form.leading_axis, zip(all_strides(rows), form.patterns, itemsizes, strict=False)
@@ -95,11 +102,11 @@ def with_vectors(rows: Rows, form: RowForm, itemsizes: Sequence[int], tile: Tili
     others = [stride for strides, _ in running for stride in strides[:axis] + strides[axis + 1 :]]
     bits = functools.reduce(operator.or_, others, longest | (rows.along.sizes + rows.across.sizes)[axis])
     vector = bits & -bits  # the greatest common divisor, since `longest` is a power of two
-    has_body = rows.along.sizes[0] > longest * longest if tile.walk == "whole" else tile.rows == 1
-    if may_peel and form.along_rank == 1 and not form.outer and has_body and vector < longest:
+    has_body = math.prod(rows.along.sizes) > longest * longest if tile.walk == "whole" else tile.rows == 1
+    if may_peel and not form.outer and has_body and vector < longest:
         ragged = form._replace(vector=longest, ragged=True)
-        first, *rest = (all_strides(rows)[tensor] for tensor in ragged.vectorized if tensor < len(itemsizes))
-        if all(strides == first for strides in rest):
+        peeled = [all_strides(rows)[tensor] for tensor in ragged.vectorized if tensor < len(itemsizes)]
+        if peeled and all(each == peeled[0] for each in peeled) and _is_one_run(rows.along.sizes, peeled[0], longest):
             return ragged
     return form._replace(vector=vector)
 
@@ -118,6 +125,18 @@ def with_shifts(rows: Rows, form: RowForm, itemsizes: Sequence[int], leader: int
         return form
     alike = tuple(tensor for tensor, size in enumerate(itemsizes) if size and strides[tensor] == strides[leader])
     return form._replace(vector=vector, shifted=alike, grain=form.vector)
+
+
+def joined_rows(rows: Rows, inputs: int, count: int) -> Rows | None:
+    """A matrix whose columns are reduced, with `count` of its rows as one. None unless all inputs are contiguous."""
+    along, across = rows
+    if len(along.sizes + across.sizes) > 2:
+        return None
+    strides = all_strides(rows)
+    if any(each != (across.sizes[0], 1) for each in strides[:inputs]):
+        return None
+    longer = tuple((each[0] * count,) for each in strides)
+    return Rows(Layout((along.sizes[0] // count,), longer), Layout((across.sizes[0] * count,), across.strides))
 
 
 def numbers_of(rows: Rows, form: RowForm) -> dict[str, int]:

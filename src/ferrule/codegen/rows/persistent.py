@@ -54,8 +54,8 @@ class Features(NamedTuple):
     # After the inputs, it takes an element's row-major index over each of these sets of axes.
     indices: tuple[tuple[int, ...], ...] = ()
     tables: tuple[int, ...] = ()  # the inputs that it takes unread, for `look_up`
-    # The blocks that hold a row, from `tiling.chunks_of`. It takes all its parameters, and returns, once for each.
-    chunks: int = 1
+    # Which rows may be held in several blocks, for a function that `chunking.function_in_chunks` can rewrite.
+    chunked: Literal["never", "unaligned", "always"] = "never"
     few_warps: bool = False  # for a function that waits on reductions, and has registers to spare
 
 
@@ -129,7 +129,7 @@ class _Writer(OffsetWriter):
         return found
 
     def _in_chunks(self, *texts: str) -> list[str]:
-        return [each for text in texts for each in chunking.copies(text, _CHUNKED, self._features.chunks)]
+        return [each for text in texts for each in chunking.copies(text, _CHUNKED, self.form.chunks)]
 
     def _row_reads(self) -> list[str]:
         if not self.form.shifted:
@@ -166,7 +166,7 @@ class _Writer(OffsetWriter):
         names = emit.operand_names(len(spec.inputs) + len(outputs), len(outputs))
         values = [f"x{at}" if at in self._tensors else f"in{at}" for at in range(len(spec.inputs))]
         values += map(self._unread, range(len(self._tensors) + len(outputs), len(spec.form.patterns)))
-        chunks = range(self._features.chunks)
+        chunks = range(self.form.chunks)
         arguments = ", ".join(self._in_chunks(", ".join(["in_row.broadcast_to(ROWS, BLOCK)", "length", *values])))
         return emit.fill(
             "rows/persistent",
@@ -233,23 +233,27 @@ class PersistentReduction:
 
     def _build(self, spec: _Spec) -> JITFunction:
         name = f"{self._function.__name__.lstrip('_')}_{'mixed' if self._is_mixed else 'persistent'}"
-        visible = {"function": self._function, **{helper.__name__: helper for helper in _HELPERS + _SHIFTING}}
+        chunks = spec.form.chunks
+        function = chunking.function_in_chunks(self._function, chunks) if chunks > 1 else self._function
+        visible = {"function": function, **{helper.__name__: helper for helper in _HELPERS + _SHIFTING}}
         return emit.define(name, _Writer(spec, self._domains, self._features).render(name), visible)
 
-    def _tile(self, tensors: Sequence[torch.Tensor], rank: int, length: int, by_row: bool) -> tuple[Tiling, int, int]:
+    def _tile(
+        self, tensors: Sequence[torch.Tensor], rank: int, length: int, form: RowForm, by_row: bool
+    ) -> tuple[Tiling, int, int]:
         """As `tiling.tile_persistent` gives."""
-        features, shape = self._features, tuple(tensors[0].shape)
+        features, shape, chunks = self._features, tuple(tensors[0].shape), form.chunks
         streamed = sum(x.element_size() for x in tensors if x.ndim == len(shape) and tuple(x.shape) == shape)
         if features.cut:
             tile, stages, resident = tiling.tile_cut(length, streamed, by_row, self._is_mixed)
-        elif features.chunks > 1:
-            tile, stages, resident = tiling.tile_chunks(length, features.chunks, streamed, self._is_mixed)
+        elif chunks > 1:
+            tile, stages, resident = tiling.tile_chunks(length, chunks, streamed, self._is_mixed, bool(form.shifted))
         else:
             tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps)
         if self._is_mixed and resident == 1:
             buffered = sum(each.element_size() for each in tensors if each.ndim > rank and each.shape[-1] > 1) or 1
             room = properties.device(tensors[0].device).shared_memory or 0
-            stages = max(stages, tiling.lone_stages(tile.rows * tile.block * features.chunks * buffered, room))
+            stages = max(stages, tiling.lone_stages(tile.rows * tile.block * chunks * buffered, room))
         return tile, stages, resident
 
     def _shifted(self, rows: Rows, form: RowForm, inputs: Sequence[Any], tile: Tiling) -> RowForm:
@@ -259,7 +263,7 @@ class PersistentReduction:
         itemsizes = [inputs[0].element_size() * each for each in (*read, *[True] * (len(form.patterns) - len(read)))]
         new = forms.with_shifts(rows, form, itemsizes, 0)
         # Only a short row gains from a block that is twice as long.
-        fits = features.cut or length <= tiling.LINE_LENGTH or length + new.slack <= tile.block * features.chunks
+        fits = features.cut or length <= tiling.LINE_LENGTH or length + new.slack <= tile.block * form.chunks
         sizes, strides = rows.across.sizes, rows.across.strides[0]
         in_step = not self._is_mixed or all(strides[at + 1] == strides[at] * sizes[at] for at in range(len(sizes) - 1))
         return new if new.shifted and self._group == 1 and fits and in_step else form
@@ -282,15 +286,16 @@ class PersistentReduction:
         batches, processors = math.prod(shape[: features.batch_rank]), planner.processors_of(device)
         is_final = features.cut and features.batch_rank > 0 and bool(batches * length >= 4 * processors * tiling.TILE)
         by_row = features.cut and (is_final or count == 1)
-        tile, stages, resident = self._tile(tensors, rank, length, by_row)
-        form = RowForm(len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, 64, False)
+        is_chunked = features.chunked == "always" or (features.chunked == "unaligned" and length % 4 != 0)
+        chunks = tiling.chunks_of(count, length, self._is_mixed) if is_chunked else 1
+        form = RowForm(len(rows.along.sizes), forms.patterns_of(rows, True), False, 1, 64, False, chunks=chunks)
+        tile, stages, resident = self._tile(tensors, rank, length, form, by_row)
         # Longer vectors for a narrower tensor would give it another layout than the first input's.
         form = forms.with_vectors(rows, form, [tensors[0].element_size()] * len(strides), tile, may_peel=False)
         if not (is_final or is_exporting()) and count * length >= tiling.LARGE:
             form = self._shifted(rows, form, inputs, tile)
-            tile, stages, resident = self._tile(tensors, rank, length + form.slack, by_row)
-        chunks = range(bool(form.shifted), features.chunks - 1)
-        filled = tuple(chunk for chunk in chunks if (chunk + 1) * tile.block <= length)
+            tile, stages, resident = self._tile(tensors, rank, length + form.slack, form, by_row)
+        filled = tuple(chunk for chunk in range(bool(form.shifted), chunks - 1) if (chunk + 1) * tile.block <= length)
         form = form._replace(filled=filled, index_bits=planner.index_bits(rows, tile))
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         # Each block of the columns, in each batch, has `programs` programs.

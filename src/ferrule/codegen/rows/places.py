@@ -67,6 +67,13 @@ def vector_starts(at: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def spliced(first: tl.tensor, last: tl.tensor, count: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Spreads two values over each vector's lanes: `first` over `count` of them, and `last` over the rest."""
+    is_first = tl.arange(0, LANES)[None, None, :] < as_rows(count)[:, :, None]
+    return tl.where(is_first, first[:, :, None], last[:, :, None]).reshape(first.shape[0], first.shape[1] * LANES)
+
+
+@triton.jit
 def peel(start: tl.tensor, length: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
     """The lengths of a row's unaligned head and of its vectorized body. `start` is one offset, or a column of them."""
     head = -start & (VECTOR - 1)

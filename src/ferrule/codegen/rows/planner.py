@@ -18,10 +18,12 @@ from ferrule.codegen.rows.emit import Phase, RowSpec
 from ferrule.codegen.rows.forms import RowForm
 from ferrule.codegen.rows.stages import COUNT, Stages
 from ferrule.codegen.rows.tiling import RowProblem, Tiling
+from ferrule.codegen.tiles import VECTOR_BYTES
 from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.launch.spans import reach
 from ferrule.op.layout import Ints, Layout, expanded_strides, spread_strides
+from ferrule.op.recording import is_exporting
 from ferrule.symbolic.symbols import pinned
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
@@ -129,8 +131,13 @@ class RowPlanner:
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         lengths = tuple(results.shape[dim] for dim in options.dims)
-        in_runs = any_order and form.vector == 1 and self._in_runs(spec, problem, rows, itemsizes)
-        return RowPlan(numbers, *(in_runs or self._launches(spec, problem, tile, options.flag)), rows, lengths)
+        aligned = None
+        if any_order and not (stages.then or (stages.map and COUNT in stages.map.named)):
+            if not problem.outer:
+                aligned = self._in_runs(spec, problem, rows, itemsizes)
+            elif shrink == 1 and not is_exporting() and problem.is_large:
+                aligned = self._joined(spec, problem, rows, itemsizes, tile)
+        return RowPlan(numbers, *(aligned or self._launches(spec, problem, tile, options.flag)), rows, lengths)
 
     def _for_large(
         self, problem: RowProblem, rows: Rows, form: RowForm, tile: Tiling, itemsizes: Sequence[int], leader: int
@@ -145,7 +152,8 @@ class RowPlanner:
             tile, lanes = tiling.in_strides(problem, tile, int(form.vector))
             form = form._replace(lanes=lanes)
         elif is_whole and not (is_scan or problem.outer or shifted.shifted) and form.vector > 1:
-            tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged)
+            alone = form.ragged and form.along_rank > 1
+            tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged, alone)
             form = form._replace(chunks=chunks)
         return form._replace(index_bits=index_bits(rows, tile)), tile
 
@@ -153,8 +161,7 @@ class RowPlanner:
         self, spec: RowSpec, problem: RowProblem, rows: Rows, itemsizes: Sequence[int]
     ) -> tuple[tuple[RowLaunch, ...], int] | None:
         """Splits rows of several unaligned runs, such as a channel's images, into runs, so each can be peeled."""
-        stages = self.stages
-        if spec.form.along_rank == 1 or problem.outer or stages.then or (stages.map and COUNT in stages.map.named):
+        if spec.form.along_rank == 1 or spec.form.vector > 1:
             return None
         if not (tile := tiling.tile_runs(problem, rows.along.sizes[0])):
             return None
@@ -167,6 +174,31 @@ class RowPlanner:
         (parts, merge), words = self._launches(spec._replace(strategy="split"), problem, tile, False)
         each_run = parts.spec._replace(form=form, numbers=tuple(numbers))
         return (RowLaunch(each_run, parts.programs, parts.constants | {"parts": 1}, numbers), merge), words
+
+    def _joined(
+        self, spec: RowSpec, problem: RowProblem, rows: Rows, itemsizes: Sequence[int], narrow: Tiling
+    ) -> tuple[tuple[RowLaunch, ...], int] | None:
+        """Views an unaligned matrix as a wider, aligned one. Its columns' states are parts of the real columns."""
+        vector = VECTOR_BYTES // problem.itemsize
+        count = vector // spec.form.vector
+        if count < 2 or problem.length < count * tiling.FEWEST_JOINED:
+            return None
+        joined = forms.joined_rows(rows, len(itemsizes), count)
+        if not joined or (self.stages.uses_index and rows.along.strides[-1] != (1,)):
+            return None
+        wide = problem._replace(rows=problem.rows * count, length=problem.length // count)
+        tile, lanes = tiling.tile_reduction(wide, False, False), 1
+        if self.stages.vector_map:
+            tile, lanes = tiling.in_strides(wide, tile, vector)
+        bits, patterns = max(spec.form.index_bits, index_bits(joined, tile)), forms.patterns_of(joined, known=True)
+        form = pinned("the joined form", RowForm(1, patterns, True, vector, bits, False, lanes=lanes, joined=count))
+        numbers = forms.numbers_of(joined, form)
+        numbers |= {"columns": problem.rows, "leftover": problem.length % count * problem.rows}
+        spec = spec._replace(strategy="split")
+        each_part = spec._replace(form=form, numbers=tuple(numbers))
+        (parts, _), words = self._launches(each_part, wide, tile._replace(walk="split"), False)
+        (_, merge), _ = self._launches(spec, problem, narrow._replace(walk="split", parts=tile.parts * count), False)
+        return (parts._replace(numbers=numbers), merge), words
 
     def fallback(self, operands: Sequence[Operand], results: Results, options: RowOptions) -> RowPlan:
         """For any sizes, in an export: no axis is merged, every stride is an argument, and each row takes a loop."""
@@ -221,7 +253,7 @@ class RowPlanner:
             merge = launch("merge", tiles * tile.parts, SLOTS=slots)
         else:
             narrower = min(tile.rows, max(tiling.MERGED_TILE // slots, 1))
-            merge = launch("merge", cdiv(problem.rows, narrower), 4, ROWS=narrower, SLOTS=slots)
+            merge = launch("merge", cdiv(problem.rows, narrower), max(slots // 512, 4), ROWS=narrower, SLOTS=slots)
         return (launch("parts", tiles * tile.parts), merge), states
 
     def add(

@@ -66,6 +66,16 @@ def reduce_in_strides(
 
 
 @triton.jit
+def partial_row(
+    fetch: tl.constexpr, begin: tl.constexpr, pad: tl.constexpr, arguments: tl.tuple, row: tl.tensor,
+    length: tl.tensor, count: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """The states of the `count` elements that remain after a matrix's `length` joined rows."""
+    mask = (row < count)[:, None]
+    return pad(begin(fetch(row, length + tl.arange(0, 1), mask, None, *arguments), mask, *arguments), mask)
+
+
+@triton.jit
 def map_loop(
     fetch: tl.constexpr,
     apply: tl.constexpr,

@@ -25,6 +25,8 @@ OUTER_ROWS = 64
 OUTER_BYTES = 128  # that a thread of a large outer reduction loads at once
 # In an outer reduction, one thread reduces a whole row of up to this length.
 SHORT_OUTER = 8
+# An unaligned matrix's rows are joined if this many remain, since each joined row adds a partial result.
+FEWEST_JOINED = 128
 PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "strides": 4, "mapped": 2}
 # A second launch costs more than this many steps of a loop.
 FEWEST_STEPS_TO_SPLIT = 8
@@ -185,16 +187,17 @@ def _chunks(length: int, shortest: int) -> tuple[int, int]:
     return (block, chunks) if chunks <= 5 else (2 * block, cdiv(chunks, 2))
 
 
-def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool) -> tuple[Tiling, int]:
+def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool, alone: bool) -> tuple[Tiling, int]:
     """Holds whole rows in several blocks, so that fewer lanes idle than in one whose length is a power of two.
 
     A thread has one vector of each block. For a ragged row it also has one element of the edges.
+    A row that is `alone` shares no program, since Triton would then give its weights another layout than the row's.
     """
     body = problem.length // vector * vector
-    block, chunks = _chunks(body, 2 * vector * vector)
+    block, chunks = _chunks(body, max(2 * vector, 32 * alone) * vector)
     if not ragged and chunks * block >= tile.block:
         return tile, 1
-    rows = max(CHUNKED_THREADS * vector // block, 1)
+    rows = 1 if alone else max(CHUNKED_THREADS * vector // block, 1)
     return Tiling("whole", rows, block, min(max(rows * block // (32 * vector), 1), 32)), chunks
 
 
@@ -216,22 +219,23 @@ def lone_stages(tile_bytes: int, shared_memory: int) -> int:
     return 1 + min(shared_memory * 3 // 4 // tile_bytes, 3)
 
 
-def chunks_of(rows: int, length: int) -> int:
+def chunks_of(rows: int, length: int, is_mixed: bool) -> int:
     """How many blocks should hold a persistent row: 3 or 5 where one would leave a quarter of its lanes idle."""
     span = length + select(length % 8 == 0, 0, 7)  # an unaligned row is shifted
     outgrows = (length > LINE_LENGTH) & (span > next_power_of_2(length))
-    if (rows * length < LARGE) | (span > LONGEST_WHOLE) or not ((span > CUT_BLOCK * 2) | outgrows):
+    too_long = (span if is_mixed else length) > LONGEST_WHOLE  # for the registers
+    if (rows * length < LARGE) | too_long or not ((span > CUT_BLOCK * 2) | outgrows):
         return 1
     chunks = _chunks(span, 1)[1]
     return chunks if chunks % 2 else 1
 
 
-def tile_chunks(length: int, chunks: int, streamed: int, is_mixed: bool) -> tuple[Tiling, int, int]:
+def tile_chunks(length: int, chunks: int, streamed: int, is_mixed: bool, is_shifted: bool) -> tuple[Tiling, int, int]:
     """As `tile_persistent`. A thread has eight elements of each chunk, or four of five where it keeps sums too."""
     block, each = int(next_power_of_2(cdiv(length, chunks))), 4 if is_mixed and chunks == 5 else 8
     rows = max(CHUNKED_THREADS * each // block, 1)
     tile = Tiling("whole", rows, block, rows * block // (32 * each))
-    resident = (12 if chunks == 3 else 8) // tile.num_warps  # at 168 registers, or at 255
+    resident = (12 if chunks == 3 and not is_shifted else 8) // tile.num_warps  # at 168 registers, or at 255
     return tile, 1 + min(PIPELINED_BYTES // (rows * block * chunks * streamed), 2), max(resident, 1)
 
 
