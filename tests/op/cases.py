@@ -1,5 +1,6 @@
 """A call of every operator. A case is a function of float tensors, and values for them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import ferrule
 from ferrule import attention, ops, quant, sampling
 from ferrule.gemm.grouped_wgrad import grouped_wgrad
+from ferrule.lowbit import activation_kernel
+from ferrule.lowbit.activation_formats import Activations
+from ferrule.lowbit.products import packed_of
 from ferrule.ops.groups import find
 from ferrule.ops.table import TABLE
 from tests.ops import samples
@@ -101,6 +105,25 @@ def _round_trip_fp4(x):
     return quant.fp4_dequantize(data, quant.tile_scales(scales), scale)
 
 
+def int4_layer():
+    plain = torch.nn.Linear(128, 16, bias=False, device="meta")
+    plain.weight = torch.nn.Parameter(torch.randn(16, 128, generator=torch.Generator().manual_seed(0)))
+    return quant.Linear.from_linear(plain, "int4")
+
+
+INT4 = packed_of(int4_layer()).weight
+
+
+def dequantized(scales, data=INT4.data, zeros=INT4.zeros):
+    return dataclasses.replace(INT4, data=data, scales=scales, zeros=zeros).dequantize(torch.float32)
+
+
+def quantized_activations(x):
+    """`quant.Linear` calls the operator only in eager mode. The scales' padding is not written."""
+    codes, scales = activation_kernel.quantize(_IN_GROUPS, x, None, None)
+    return codes, scales[:, : x.shape[0]]
+
+
 def _moe(x, gate_up, down, logits):
     return ferrule.moe(x, gate_up, down, *ferrule.moe_route(logits, 2))
 
@@ -118,6 +141,7 @@ def _rope(dims, interleave):
     return lambda q, k: [_rotated(x, angles.cos(), angles.sin(), interleave) for x in (q, k)]
 
 
+_IN_GROUPS = Activations(torch.float8_e4m3fn, "group", 128)
 _POSITIONS = ints(5, 0, 2)
 _TABLE = torch.linspace(-1, 1, 48).view(6, 8)
 _ROWS = _TABLE[_POSITIONS.long()].chunk(2, -1)
@@ -145,6 +169,8 @@ _OTHERS = {
     "fp4": (_round_trip_fp4, [(2, 32)]),
     "fp8": (lambda x: torch.mul(*(each.float() for each in quant.fp8_quantize(x, per="row"))), [(2, 8)]),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5)[0].float(), [(2, 8)]),
+    "dequantize_weight": (dequantized, [INT4.scales.shape]),
+    "quantize_activations": (lambda x: [each.float() for each in quantized_activations(x)], [(2, 128)]),
     "sample": (lambda x: x.gather(1, sampling.sample(x, 0.9, 5, 0.9, seed=1)[:, None]) * sampling.softmax(x), [(2, 8)]),
     "moe": (_moe, [(3, 8), (4, 10, 8), (4, 8, 5), (3, 4)]),
     "decode": (lambda q, cache: _DECODER.run(q, cache, return_lse=True), [(1, 2, 16), _CACHE]),

@@ -15,7 +15,22 @@ from tests.bundles.cases import planned_wrapper
 from tests.ops.harness import Trial
 from tests.ops.samples import Call
 
-from .cases import BLOCK_TABLE, OTHERS, Case, case, gated, ints, paged, running, seeded, shifted, total
+from .cases import (
+    BLOCK_TABLE,
+    INT4,
+    OTHERS,
+    Case,
+    case,
+    dequantized,
+    gated,
+    ints,
+    paged,
+    quantized_activations,
+    running,
+    seeded,
+    shifted,
+    total,
+)
 
 ALL = [*OTHERS, *TABLE]
 
@@ -75,6 +90,8 @@ _SELF_CONTAINED = {
     "fp4": (_fp4, []),
     "fp8": (lambda x: quant.fp8_quantize(x, per="row"), []),
     "fp8, given a scale": (lambda x: quant.fp8_quantize(x, 0.5), []),
+    "dequantize_weight": (dequantized, [INT4.data, INT4.zeros]),
+    "quantize_activations": (lambda x: quantized_activations(x)[0], []),
     "sample": (lambda x, seed: (sampling.sample(x, 0.9, 5, seed=seed), sampling.softmax(x)), [torch.tensor(1)]),
     "merge_state": (_kernel_of(attention.merge_state), []),
     "merge_state_in_place": (_kernel_of(attention.merge_state_in_place), []),

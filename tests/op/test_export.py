@@ -18,6 +18,7 @@ from tests.bundles.replaying import Replayer
 from tests.ops.harness import ELEMENTWISE
 from tests.ops.selection import WHOLE, some
 
+from .cases import int4_layer
 from .forms import ALL, self_contained, tensors_in
 
 ALIKE = [name for name in TABLE if (TABLE[name].group in ELEMENTWISE or "_foreach" in name) and name != "flip"]
@@ -55,3 +56,17 @@ def test_the_bundle_gives_pythons_values(name, standin, bundled, monkeypatch):  
         replayer.run(launch, [*given, *pretending._kept[-3:]])
     for found, wanted in zip(given, [*flat(written), *new], strict=True):
         torch.testing.assert_close(found.double(), wanted.double(), rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+def _block_fp8_layer():
+    tensors = {"weight": torch.ones(128, 128).to(torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1, 1)}
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+    return ferrule.quant.Linear.from_checkpoint(tensors, config)
+
+
+@pytest.mark.parametrize("make", [int4_layer, _block_fp8_layer])
+def test_a_low_bit_layer_is_refused_by_name(make):
+    example = ferrule.Example(make(), torch.ones(4, 128, dtype=torch.bfloat16))
+    tracer = Tracer(parse_target("sm_90"), "sm_90", is_ahead=True)
+    with pytest.raises(ferrule.errors.ExportError, match=r"calls a quant\.Linear"):
+        Function("call", examples.by_name({"call": example})["call"], tracer).trace(tracer)

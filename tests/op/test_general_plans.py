@@ -106,6 +106,7 @@ CALLS = {
     "a user's": (lambda x, y: shifted(x, y, 0.5, True, "up"), broadcasting),
     "masked_fill": (lambda x, y: ops.masked_fill(x, torch.empty(y.shape, dtype=torch.bool), 1), broadcasting),
     "_to_copy": (lambda x: ops._to_copy(x, dtype=torch.float16), one(2)),
+    "flip": (lambda x: ops.flip(x, [0, -1]), one(3)),
     "sum of rows": (lambda x: total(x, 1), one(2)),
     "sum of columns": (lambda x: total(x, 0, keepdim=True), one(2)),
     "sum over two axes": (lambda x: ops.sum(x, (0, 2)), one(3)),
@@ -227,6 +228,14 @@ def test_no_python_runs_for_a_new_shape_or_in_the_backward(gpu):
         step(rows)
     frames, launches = step(80)
     assert not frames and [each.grid for each in launches] == [(80 * 256 // 512, 1, 1)] * 3
+
+
+def test_a_flip_of_a_new_shape_runs_only_its_signature_in_python(gpu):
+    for rows in (32, 48, 64, 80):
+        x = gpu.tensor(rows, 256)
+        with python_calls() as calls:
+            ops.flip(x, [0])
+    assert [each.co_name for each in library_calls(calls)] == ["flip"] and len(gpu.take()) == 4
 
 
 def test_a_change_of_settings_reaches_a_general_plan():

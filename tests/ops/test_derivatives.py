@@ -1,60 +1,70 @@
-"""The library's own backward formulas give PyTorch's gradients at ties, bounds and poles, and to the second order."""
-
-import math
+"""The library's backward formulas give PyTorch's gradients, and launch none of its kernels."""
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from ferrule import ops
-from ferrule.ops.groups import find
 from ferrule.ops.table import TABLE
+from tests.op.cases import case
 
+from .gradient_cases import CALLS, check_edges, compare
 from .selection import some
 
-EDGES = [0.0, 1.0, -1.0, 0.5, 2.0, -0.25, 1.0, math.inf, math.nan]
-_UNARY = """abs log log2 log10 log1p logit sin cos sinh cosh asin acos atan asinh acosh atanh erf erfc lgamma i0 square
-    nan_to_num hardshrink softshrink tanhshrink softsign"""
-_BINARY = "maximum minimum clamp_min clamp_max remainder fmod hypot logaddexp"
-# Each calls an operator on two matrices.
-CALLS = {
-    **{name: lambda f, x, y: f(x) for name in _UNARY.split()},
-    **{name: lambda f, x, y: f(x, y) for name in _BINARY.split()},
-    **{name: lambda f, x, y: f(x, 0) for name in ("logsumexp", "amax", "amin", "mean", "sum")},
-    **{name: lambda f, x, y: f(x, y) for name in ("fmax", "fmin")},
-    **{name: lambda f, x, y: f(x, 0) + f(y, correction=0) for name in ("var", "std")},
-    "vector_norm": lambda f, x, y: f(x, dim=0) + f(y, 1, dim=0),
-    "clamp": lambda f, x, y: f(x, y, y.flip(0)) + f(x, -1, 1),
-    "pow": lambda f, x, y: f(x, 2) + f(x, -2) + f(y, 0.5),
-    "prelu": lambda f, x, y: f(x, y[0]),
-    "glu": lambda f, x, y: f(torch.cat([x, y]), 0),
-}
 
-
-def gradients(call, function, x, y, order):
-    leaves = [x.clone().requires_grad_(), y.clone().requires_grad_()]
-    found = [call(function, *leaves)]
-    for step in range(order):
-        loss = sum((each * torch.arange(1, each.numel() + 1).view(each.shape)).sum() for each in found)
-        if not loss.requires_grad:
-            return [torch.zeros_like(each) for each in leaves]
-        found = torch.autograd.grad(loss, leaves, create_graph=step + 1 < order, materialize_grads=True)
-    return found
-
-
-@pytest.mark.parametrize("name", some(CALLS, 16, "edges"))
+@pytest.mark.parametrize("name", some(CALLS, 24, "edges"))
 def test_at_the_edges(name):
-    """From the third size on, the backward is a recorded plan."""
-    for columns in (3, 4, len(EDGES)):
-        x = torch.tensor([EDGES, EDGES, EDGES[::-1]], dtype=torch.float64)[:, :columns].contiguous()
-        y = torch.tensor([EDGES, EDGES[::-1], [0.5] * len(EDGES)], dtype=torch.float64)[:, :columns].contiguous()
-        if name in ("hardshrink", "softshrink", "softsign"):  # PyTorch's kernels disagree, or make NaN of a 0
-            x = x.nan_to_num(3.0, 4.0)
-        ours, theirs = (gradients(CALLS[name], f, x, y, 1) for f in (getattr(ops, name), find(TABLE[name].mirrors)))
-        torch.testing.assert_close(ours, theirs, equal_nan=True)
+    check_edges(name)
 
 
-@pytest.mark.parametrize("name", some(CALLS, 8, "second order"))
+@pytest.mark.parametrize("name", some(CALLS, 12, "second order"))
 def test_to_the_second_order(name):
     x, y = torch.rand(2, 3, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + (name == "acosh")
-    ours, theirs = (gradients(CALLS[name], f, x, y, 2) for f in (getattr(ops, name), find(TABLE[name].mirrors)))
-    torch.testing.assert_close(ours, theirs)
+    compare(name, x, y, 2)
+
+
+# Besides views, these launch nothing, or only fill with zeros.
+_FREE = {"promote_types", "empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros"}
+# PyTorch has no derivative for the first six. The others are second derivatives of the norms.
+_WITHOUT_RULES = """floor_divide heaviside silu_backward mish_backward logit_backward hardsigmoid_backward
+    native_layer_norm_backward _fused_rms_norm_backward"""
+
+
+class _Kernels(TorchDispatchMode):
+    """Lists ATen's kernels. The work of ferrule's custom op, even in PyTorch on the CPU, is beneath this mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "aten" and not function.is_view:
+            self.seen.add(function._opname)
+        return function(*args, **kwargs or {})
+
+
+def pytorchs_kernels(function, inputs):
+    """Those of the backward, but for the sum by which autograd itself reduces the gradient of a broadcast input."""
+    leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    outputs = [x for x in tree_leaves(function(*leaves)) if x is not None and x.requires_grad]
+    grads = list(map(torch.ones_like, outputs))
+    with _Kernels() as kernels:
+        if outputs:
+            torch.autograd.grad(outputs, [x for x in leaves if x.requires_grad], grads, allow_unused=True)
+    return kernels.seen - _FREE - ({"sum"} if len({x.shape for x in inputs}) > 1 else set())
+
+
+@pytest.mark.parametrize("name", [x for x in TABLE if not x.endswith("_") and x not in _WITHOUT_RULES.split()])
+def test_no_backward_launches_a_kernel_of_pytorchs(name):
+    accumulated = {"add"} if name == "glu_backward" else set()  # by autograd, since two kernels read the gate
+    assert pytorchs_kernels(case(name).function, case(name).inputs) == accumulated
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 3, -1, float("inf"), -float("inf")])
+def test_nor_does_that_of_any_norm(order):
+    assert not pytorchs_kernels(lambda x: ops.vector_norm(x, order), [torch.ones(3)])
+
+
+def test_a_kernel_of_pytorchs_is_found():
+    assert pytorchs_kernels(torch.sin, [torch.ones(3)]) == {"cos", "mul"}

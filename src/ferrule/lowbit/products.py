@@ -17,7 +17,10 @@ from ferrule.lowbit.activation_formats import Activations, Parts
 from ferrule.lowbit.checkpoint_schema import OWNER
 from ferrule.lowbit.weight_formats import Int4Weight
 from ferrule.op.autograd import is_tracked
+from ferrule.op.recording import is_exporting
 from ferrule.quant.checks import FLOATS, check_tensor
+from ferrule.symbolic.proxies import SymbolicTensor
+from ferrule.symbolic.trace import Inexpressible
 
 WEIGHT_ROLES = "data", "scales", "zeros", "row_scales"
 
@@ -114,6 +117,8 @@ class _Differentiable(torch.autograd.Function):
 
 
 def checked_input(x: Tensor, in_features: int, device: torch.device) -> Tensor:
+    if isinstance(x, SymbolicTensor) and is_exporting():
+        raise Inexpressible(f"it calls a {OWNER}, whose packed weight cannot be an argument. Export ferrule.matmul")
     check_tensor(OWNER, "x", x, FLOATS, least_rank=1, device=device)
     if x.shape[-1] != in_features:
         raise OperandError(f"{OWNER}: 'x' has the shape {tuple(x.shape)}, but in_features is {in_features}.")

@@ -10,8 +10,10 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.codegen.rows.axes import axis_of
 from ferrule.errors import OperandError
+from ferrule.op.autograd import is_tracked
 from ferrule.ops.elementwise import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.groups import Group
+from ferrule.ops.joins import cat
 from ferrule.ops.numbers import check_fits, rounded, widened
 from ferrule.ops.shortcuts import logistic, normal_cdf
 from ferrule.torch_api.operators import prelu_kernel
@@ -157,12 +159,27 @@ def _gated(value: tl.tensor, gate: tl.tensor) -> tl.tensor:
     return value * fm.sigmoid(gate)
 
 
+class _Halves(torch.autograd.Function):
+    """The backward of two slices would pad each gradient with zeros, and add them."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dim: int) -> Any:
+        ctx.dim = dim
+        return halves("glu", input, dim)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return cat(grads, ctx.dim), None
+
+
 def halves(operator: str, input: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     if not input.ndim:
         raise OperandError(f"{operator} does not support 0-dim tensors, which cannot be halved.")
     size = input.shape[axis_of(operator, dim, input.ndim)]
     if size % 2:
         raise OperandError(f"{operator}: dimension {dim} is halved, so it must be even, but has the size {size}.")
+    if is_tracked([input]):
+        return _Halves.apply(input, dim)  # type: ignore[no-any-return]
     return input.narrow(dim, 0, size // 2), input.narrow(dim, size // 2, size // 2)
 
 

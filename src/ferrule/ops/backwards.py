@@ -11,6 +11,7 @@ from ferrule.errors import OperandError, UnsupportedError
 from ferrule.ops.activations import gelu_argument, halves, is_approximate, softplus_tanh
 from ferrule.ops.elementwise import FLOATS, NUMBERS, as_new, same_dtype
 from ferrule.ops.groups import Group
+from ferrule.ops.joins import cat
 from ferrule.ops.numbers import rounded, widened
 
 group = Group("Backwards of activations", "torch.ops.aten")
@@ -189,7 +190,7 @@ def glu_backward(grad_output: Tensor, input: Tensor, dim: int) -> Any:
     if grad_output.shape != value.shape or grad_output.dtype != input.dtype:
         raise OperandError(f"glu_backward: the gradient must be {input.dtype} of the shape {tuple(value.shape)}.")
     if torch.is_grad_enabled() and (grad_output.requires_grad or input.requires_grad):
-        return torch.cat([_value_gradient(grad_output, gate), _gate_gradient(grad_output, value, gate)], dim)
+        return cat([_value_gradient(grad_output, gate), _gate_gradient(grad_output, value, gate)], dim)
     result = input.new_empty(input.shape)
     first, second = halves("glu_backward", result, dim)
     _value_gradient(grad_output, gate, out=first)

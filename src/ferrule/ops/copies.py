@@ -11,13 +11,11 @@ from ferrule import math as fm
 from ferrule.codegen.dtypes import STORABLE
 from ferrule.codegen.rows.axes import axis_of
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
-from ferrule.op.buffers import StridedBuffer
 from ferrule.ops.direct import passes_to
 from ferrule.ops.elementwise import Function, as_new
 from ferrule.ops.groups import Group
 from ferrule.ops.numbers import check_fits
 from ferrule.ops.table import Entry, register
-from ferrule.symbolic.proxies import SymbolicTensor
 
 group = Group("Copies and selections")
 _ONE_DEVICE = "Copies between devices are refused."
@@ -170,20 +168,15 @@ def where(condition: tl.tensor, input: tl.tensor, other: tl.tensor) -> tl.tensor
     return tl.where(condition, input, other)
 
 
-def _read_backwards(input: Tensor, dims: tuple[int, ...], out: Tensor | None) -> Any:
-    strides = [-stride if axis in dims else stride for axis, stride in enumerate(input.stride())]
-    last = sum((input.shape[axis] - 1) * input.stride(axis) for axis in dims if input.ndim)
-    result = torch.empty_like(input) if out is None else out
-    if isinstance(input, SymbolicTensor):  # its strides may be negative
-        overwrite(result, input._viewed(input.shape, strides, last), out=result)
-    else:
-        overwrite(result, StridedBuffer(input, strides=strides, offset=last), out=result)
-    return as_new(result) if out is None else out
+def _axes(input: Tensor, dims: Sequence[int]) -> tuple[int, ...]:
+    axes = tuple(axis_of("flip", dim, input.ndim) for dim in dims)
+    if len(set(axes)) != len(axes):
+        raise OperandError(f"flip: a dimension appears multiple times in {dims}.")
+    return axes
 
 
-@group.kernel("flip", dtypes=STORABLE, row_axes=lambda input, dims: dims, instead=_read_backwards)
+@group.kernel("flip", "NO_OPMATH", dtypes=STORABLE, check=_axes, row_axes=_axes, flips=True, layout=_PRESERVE)
 def _flipped(input: tl.tensor, dims: tl.constexpr) -> tl.tensor:
-    """Only the signature is used: a flip is a copy from a view with negative strides."""
     return input
 
 
@@ -191,7 +184,4 @@ def _flipped(input: tl.tensor, dims: tl.constexpr) -> tl.tensor:
 def flip(input: Tensor, dims: Sequence[int]) -> Any:
     if not isinstance(dims, list | tuple):
         raise ArgumentError(f"flip: dims must be a list or a tuple of ints, not {dims!r}.")
-    axes = tuple(axis_of("flip", dim, input.ndim) for dim in dims)
-    if len(set(axes)) != len(axes):
-        raise OperandError(f"flip: a dimension appears multiple times in {dims}.")
-    return _flipped(input, axes)
+    return _flipped(input, tuple(dims))

@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import getitem
 from typing import Any
 
 import torch
@@ -20,10 +21,9 @@ from ferrule.codegen.promotion import promote
 from ferrule.codegen.results import Results
 from ferrule.codegen.schema import Input, Limits, Output, Promotion, Role, Schema
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
-from ferrule.launch.plans import LaunchPlan
+from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.autograd import Backward, Rule
 from ferrule.op.definition import Planning
-from ferrule.op.inference import New
 from ferrule.op.layout import View
 from ferrule.ops.promoting import with_promotion
 from ferrule.torch_api.autograd import set_versions
@@ -57,7 +57,7 @@ class Rules:
     like: Function | None = None  # PyTorch's operator on the same inputs, if the mirrored one takes others
     layout: torch.memory_format | None = None  # of a new result, if it is not that of an elementwise operator
     row_axes: Function | None = None  # takes the inputs, and gives the axes along which elements are permuted
-    instead: Function | None = None  # takes the inputs and the output or None, and replaces the kernel
+    flips: bool = False  # whether the first input is read backwards along those axes
 
 
 def same_dtype(operator: str) -> Function:
@@ -205,12 +205,30 @@ class _CheckedElementwise(Elementwise):
             strides = torch.empty_like(model.expand(shape), device="meta").stride()
         return [Strided(View(tuple(shape), tuple(strides or ())), dtype, call.device, False)]
 
-    def whole_plan(self, call: GeneratedCall, layouts: list[New], planning: Planning | None) -> LaunchPlan:
-        if not self.rules.instead:
-            return super().whole_plan(call, layouts, planning)
-        plan = LaunchPlan(len(call.values))
-        plan.result = plan.call(self.rules.instead, *plan.operands)
-        return plan
+
+class _Flipping(_CheckedElementwise):
+    """Reads its first input through a view that starts at the far end of some axes, and has negative strides there."""
+
+    def _flipped(self, call: GeneratedCall, operands: Sequence[Any]) -> tuple[Operand, ...]:
+        (first, *others), axes = operands, self.row_axes(call)
+        strides = tuple(-each if axis in axes else each for axis, each in enumerate(first.view.strides))
+        return first._replace(view=View(first.view.shape, strides)), *others
+
+    def _from_the_end(self, call: GeneratedCall, planning: Planning, plan: LaunchPlan, operands: list[Value]) -> None:
+        """A kernel takes only the address of the view."""
+        axes = self.row_axes(call)
+        index = tuple(-1 if axis in axes else slice(None) for axis in range(len(call.results.shape)))
+        planning(plan, [plan.call(getitem, operands[0], index), *operands[1:]])
+
+    def operands(self, call: GeneratedCall) -> tuple[Operand, ...]:
+        return self._flipped(call, super().operands(call))
+
+    def plan(self, call: GeneratedCall, shrink: int, plan: LaunchPlan, operands: list[Value]) -> None:
+        self._from_the_end(call, functools.partial(super().plan, call, shrink), plan, operands)
+
+    def fallback_plans(self, call: GeneratedCall) -> list[list[Planning]]:
+        *_, [strided] = super().fallback_plans(replace(call, described=self._flipped(call, call.described)))
+        return [[functools.partial(self._from_the_end, call, strided)]]
 
 
 def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function | None = None) -> Operator:
@@ -218,7 +236,7 @@ def make_kernel(name: str, scalar: Function, rules: Rules, reference: Function |
 
     `reference` is PyTorch's operator, for its derivative. It gets the parameters after the last operand by keyword.
     """
-    definition = _CheckedElementwise(name, triton.jit(scalar), rules, reference)
+    definition = (_Flipping if rules.flips else _CheckedElementwise)(name, triton.jit(scalar), rules, reference)
     operator = Operator(definition)
     empty, kind = inspect.Parameter.empty, inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [

@@ -92,7 +92,7 @@ def _along(function: Function) -> Function:
 
 
 def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) -> tuple[Function, ...]:
-    """For `amax`, `argmax`, `max` along a dimension and all forms of `max`, or their opposites."""
+    """For `amax`, `argmax`, and `max` of a tensor, along a dimension and in any form. Or for their opposites."""
     theirs, start = getattr(torch, name), (worst, math.inf)
     values = make_reduction(f"a{name}", plain, worst, comparable, filled=True, like=_along(getattr(torch, f"a{name}")))
     # A separate operator, since for a NaN its gradient differs from amax's.
@@ -113,11 +113,11 @@ def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) ->
             raise ArgumentError(f"{name} takes a tensor alone, with dim and keepdim, or with another tensor.")
         return whole(input, out=out) if other is None else elementwise(input, other, out=out)
 
-    return values, places, both, any_form
+    return values, places, whole, both, any_form
 
 
-largest, _argmax, max_along, _max = _kernels("max", larger, _first_largest, _for_largest, -math.inf)
-smallest, _argmin, min_along, _min = _kernels("min", smaller, _first_smallest, _for_smallest, math.inf)
+largest, _argmax, max_of_all, max_along, _max = _kernels("max", larger, _first_largest, _for_largest, -math.inf)
+smallest, _argmin, min_of_all, min_along, _min = _kernels("min", smaller, _first_smallest, _for_smallest, math.inf)
 
 
 @group.function()

@@ -28,6 +28,7 @@ from ferrule.op.sharding import Axes, Labels, broadcast_labels
 from ferrule.ops import indexed_reference
 from ferrule.ops.addressing import Addressing, ending_at
 from ferrule.ops.arithmetic import mul
+from ferrule.ops.copies import copy_
 from ferrule.ops.elementwise import USUAL
 from ferrule.ops.numbers import widened
 from ferrule.ops.sorting import functions
@@ -103,6 +104,10 @@ class Indexing:
         """Adds the values into zeros."""
         return self.store(options, values.new_empty(()).expand(shape), values, None, True, "zeros", *indices)
 
+    def placed(self, options: Any, shape: Sequence[int], values: Tensor, *indices: Tensor) -> Any:
+        """As `summed`, but without atomics, for indices that do not repeat."""
+        return self.store(options, values.new_empty(()).expand(shape), values, None, False, "zeros", *indices)
+
     def _load_rule(self, grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...]) -> list[Any]:
         return [(self.load_backward or self.summed)(saved[0], saved[_INPUT].shape, grads[0], *saved[_LOAD_INDICES:])]
 
@@ -125,7 +130,7 @@ def _covering(grad: Tensor, shape: Sequence[int]) -> Tensor:
         return grad
     whole = grad.new_zeros(shape)
     if grad.numel():
-        whole[tuple(map(slice, grad.shape or (1,)))] = grad
+        copy_(whole[tuple(map(slice, grad.shape or (1,)))], grad)
     return whole
 
 

@@ -80,7 +80,7 @@ def digamma(input: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled_bessel(size: tl.tensor, unscaled: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+def scaled_bessel(size: tl.tensor, unscaled: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
     """I(size) / e^size. Hankel's expansion takes over well before I overflows."""
     step = 1 / (8 * size)
     series = tl.zeros_like(size) + 1
@@ -102,7 +102,7 @@ def i0(input: tl.tensor) -> tl.tensor:
 
 @group.operator("INT_TO_FLOAT", module=_SPECIAL)
 def i0e(input: tl.tensor) -> tl.tensor:
-    return _scaled_bessel(tl.abs(input), libdevice.cyl_bessel_i0(input), 0)
+    return scaled_bessel(tl.abs(input), libdevice.cyl_bessel_i0(input), 0)
 
 
 @group.operator("INT_TO_FLOAT", module=_SPECIAL)
@@ -112,4 +112,4 @@ def i1(input: tl.tensor) -> tl.tensor:
 
 @group.operator("INT_TO_FLOAT", module=_SPECIAL)
 def i1e(input: tl.tensor) -> tl.tensor:
-    return fm.copysign(_scaled_bessel(tl.abs(input), libdevice.cyl_bessel_i1(input), 1), input)
+    return fm.copysign(scaled_bessel(tl.abs(input), libdevice.cyl_bessel_i1(input), 1), input)

@@ -15,7 +15,6 @@ from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.launch import signature
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op import registry
-from ferrule.op.autograd import Backward
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New
 from ferrule.op.layout import Ints, output_strides
@@ -35,10 +34,6 @@ class SortCall(Inferred):
     axis: int
     length: int
     k: int
-
-
-def _gradient(grads: Sequence[Any], saved: Sequence[Any], wanted: tuple[int, ...]) -> Sequence[Any]:
-    return [grads[0].new_zeros(saved[_INPUT].shape).scatter_(saved[_DIM], saved[_INDICES], grads[0])]
 
 
 def _with_pytorch(input: Tensor, k: int | None, dim: int, descending: bool, values: Tensor, indices: Tensor) -> None:
@@ -62,8 +57,6 @@ def _add_launches(
 
 class Sorting(Definition[SortCall]):
     """Takes the input, k, dim, whether to descend, and the two outputs. A k of None is the row's length."""
-
-    backward = Backward(_gradient, lambda wanted: (_INDICES,), with_outputs=True)
 
     def __init__(self, name: str, direction: str) -> None:
         self.name, self.handle = name, registry.register(f"ops.{name}", self)
