@@ -5,6 +5,7 @@ import torch
 
 import ferrule
 from ferrule.decoder import model_passes, rehearsing
+from ferrule.launch.layers import base_function
 from tests.decoder import tiny
 from tests.decoder.launches import binaries, collected
 from tests.ops.selection import some
@@ -47,6 +48,27 @@ def test_the_rehearsal_finds_the_binaries_of_every_length(family, batch, invaria
             run(decoder, [length, *[5] * (batch - 1)])
         launched, expected = binaries(launches), binaries(Launch(*each) for each in rehearsed)
     assert [name for name, _ in launched.keys() ^ expected.keys()] == []
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "target"),
+    [("qwen3_moe", None, "sm_90"), ("llama", "int4", "sm_90"), ("llama", "fp8", "sm_90"), ("llama", "nvfp4", "sm_80")],
+)
+def test_experts_and_low_bit_layers_take_a_new_length_with_no_compile_or_tuning(family, format, target):
+    model = tiny.build(family, torch.bfloat16, **SIZES)
+    for module in list(model.model.layers.modules()) if format else ():
+        for name, child in list(module.named_children()):
+            if isinstance(child, torch.nn.Linear):
+                setattr(module, name, ferrule.quant.Linear.from_linear(child, format))
+    decoder, found = model_passes.Decoder(model), []
+    with collected(target) as launches:
+        for length in (67, 2, 300, 2100):
+            decoder.prefill(torch.zeros(length, dtype=torch.int64), [length], decoder.new_cache(1))
+            found.append(len(binaries(launches, target)))
+        assert all(
+            len(each.configs(target)) == 1 for each in launches if "multiply" in base_function(each.kernel).__name__
+        )
+    assert len(set(found)) == 1
 
 
 CASES = [

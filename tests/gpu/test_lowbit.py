@@ -4,6 +4,8 @@ import torch.nn.functional as F
 
 import ferrule
 from ferrule import ops, quant
+from ferrule.gemm.backend_choice import ONE_BINARY
+from ferrule.lowbit.products import packed_of, product
 from tests.lowbit.cases import experts_of, layer_of, swiglu
 from tests.lowbit.checkpoints import MAKERS, assert_same_bits, error
 
@@ -74,6 +76,13 @@ def test_tuned_grouped_weights(name):
     made = [layer_of(name, 256, 512, "cuda") for _ in range(2)]
     x, stack = random(40, 512), quant.Linear.stack([layer for layer, _ in made])
     assert_close(stack(x, torch.tensor([15, 40], device="cuda")), torch.cat([made[0][1](x[:15]), made[1][1](x[15:])]))
+
+
+@pytest.mark.parametrize("name", ["block_fp8", "awq_128", "int8_channel"])
+def test_one_binary_serves_any_rows(name):
+    layer, expected = layer_of(name, 328, 1184, "cuda")
+    for M in (1, 7, 700):
+        assert_close(product(packed_of(layer), x := random(M, 1184), bias=layer.bias, backend=ONE_BINARY), expected(x))
 
 
 def test_few_rows_and_a_large_weight():

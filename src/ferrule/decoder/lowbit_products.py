@@ -9,8 +9,9 @@ from torch import Tensor
 from ferrule import ops
 from ferrule.decoder.parts import Linear, LowBit, Norm
 from ferrule.errors import ArgumentError
+from ferrule.gemm.backend_choice import ONE_BINARY
 from ferrule.lowbit.linear_module import Linear as LowBitLinear
-from ferrule.lowbit.products import packed_of
+from ferrule.lowbit.products import packed_of, product
 
 
 def joined(linears: Sequence[Linear]) -> tuple[Linear, ...]:
@@ -22,8 +23,8 @@ def joined(linears: Sequence[Linear]) -> tuple[Linear, ...]:
     return tuple(linears)
 
 
-def multiply(x: Tensor, linear: LowBit, norm: Norm | None, residual: Tensor | None) -> Tensor:
+def multiply(x: Tensor, linear: LowBit, norm: Norm | None, residual: Tensor | None, *, is_prefill: bool) -> Tensor:
     options: dict[str, Any] = {} if residual is None else {"epilogue": ops.add, "operands": (residual,)}
     if norm:
         options |= {"prologue": ops.rms_norm, "prologue_operands": (norm.weight, norm.eps)}
-    return linear.multiply(x, **options)
+    return product(packed_of(linear), x, bias=linear.bias, backend=ONE_BINARY if is_prefill else "auto", **options)

@@ -100,7 +100,7 @@ class Projector:
     """Multiplies the rows of one pass."""
 
     def __init__(self, like: Tensor, is_prefill: bool) -> None:
-        rows, invariant = len(like), current().batch_invariant
+        self.is_prefill, rows, invariant = is_prefill, len(like), current().batch_invariant
         # The rows of a tile, or 0 if PyTorch multiplies by plain weights.
         if serves(like) or (not invariant and (is_prefill or rows > _MOST_ROWS)):
             self._rows = 0
@@ -171,7 +171,9 @@ class Projector:
             return _split(x.new_empty(len(x), sum(widths_of(linear))), widths_of(linear))
         if isinstance(linear, Dense):
             return [_in_torch(x, linear)]
-        return _split(lowbit_products.multiply(x, linear, norm, residual), widths_of(linear))
+        return _split(
+            lowbit_products.multiply(x, linear, norm, residual, is_prefill=self.is_prefill), widths_of(linear)
+        )
 
     def _launch_one_row(
         self, out: Tensor, x: Tensor, linears: Sequence[Linear], sizes: list[int], norm: Norm | None,

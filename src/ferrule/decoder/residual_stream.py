@@ -9,6 +9,7 @@ from ferrule.decoder.projections import Projector
 from ferrule.decoder.stream_kernels import add_and_norm
 from ferrule.experts.layer import moe
 from ferrule.experts.router import moe_route
+from ferrule.gemm.backend_choice import ONE_BINARY
 from ferrule.symbolic.proxies import SymbolicTensor
 
 # Takes a layer's attention, its index, the projected q, k and v, and the cosines and sines.
@@ -46,7 +47,11 @@ class ResidualStream:
         ids, weights = moe_route(logits, part.top_k, renormalize=part.renormalize)
         if isinstance(x, SymbolicTensor):  # a rehearsal, in which no race can run
             return x
-        options = {"activation": part.activation, "interleaved": part.interleaved}
+        options = {
+            "activation": part.activation,
+            "interleaved": part.interleaved,
+            "backend": ONE_BINARY if self._multiply.is_prefill else "auto",
+        }
         biases = {"gate_up_bias": part.gate_up_bias, "down_bias": part.down_bias}
         return moe(x, part.gate_up, part.down, ids, weights, **options, **biases)  # type: ignore[arg-type]
 

@@ -9,6 +9,7 @@ from ferrule.errors import DimensionError, OperandError
 from ferrule.experts.expert_weights import ExpertWeights
 from ferrule.experts.gates import TORCH_GATES
 from ferrule.experts.token_tiles import launch_layer
+from ferrule.gemm.backend_choice import ONE_BINARY
 from ferrule.gemm.reference import exact_dtype
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
@@ -40,7 +41,7 @@ def _in_torch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any)
 
 
 def _launch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *arguments: Any) -> None:
-    gate_up, down, *others, activation, interleaved, allows_tf32, in_torch = arguments
+    gate_up, down, *others, activation, interleaved, allows_tf32, in_torch, one_binary = arguments
     layer = gate_up, down, tuple(others), activation, interleaved, allows_tf32
     if out.numel() == 0:
         return
@@ -48,7 +49,7 @@ def _launch(out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *arguments: An
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             _in_torch(out, x, ids, weights, *layer)
     else:
-        launch_layer(out, x, ids.contiguous(), weights.contiguous(), *layer)
+        launch_layer(out, x, ids.contiguous(), weights.contiguous(), *layer, one_binary=one_binary)
 
 
 _MOE = Handwritten("moe", _launch)
@@ -110,4 +111,5 @@ def moe(
         raise OperandError(f"moe: tokens * k is {expert_ids.numel()}, over the limit of 2**30. Split the tokens.")
     chosen("moe", "activation", activation, TORCH_GATES)
     layer = first.data, second.data, *first[1:], *second[1:], activation, bool(interleaved), _allows_tf32()
-    return _MOE([New(x.shape, dtype)], x, expert_ids, expert_weights, *layer, uses_torch("moe", backend, x))[0]
+    in_torch = uses_torch("moe", "auto" if backend == ONE_BINARY else backend, x)
+    return _MOE([New(x.shape, dtype)], x, expert_ids, expert_weights, *layer, in_torch, backend == ONE_BINARY)[0]

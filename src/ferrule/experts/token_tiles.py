@@ -26,7 +26,7 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # A tile of 1 does no grouping. That saves a launch, but reads an expert's weights again for each of its tokens.
 _TILES, _UNGROUPED, _MOST_UNGROUPED_PAIRS = (1, 16, 32, 64, 128), 1, 32
-# For batch invariance, and for an export, which serves any number of tokens.
+# For batch invariance, and for an export or a prefill, which serve any number of tokens.
 _FIXED_TILE = 64
 _LEAST_BM, _COMBINING_BLOCK = 16, 1024
 # The block and the warps of the grouping kernel, by the tile: tall tiles are chosen for many pairs.
@@ -46,7 +46,9 @@ def _grid(meta: dict[str, Any]) -> tuple[int]:
     return (tiles_m * cdiv(meta["N"], meta["BN"] if meta["ACTIVATION"] is None else meta["BN"] // 2),)
 
 
-def launch_with_tile(tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any) -> None:
+def launch_with_tile(
+    tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any, tunes: bool = True
+) -> None:
     (gate_up, down), (activation, interleaved, allows_tf32) = ExpertWeights.pair_from(*layer[:3]), layer[3:]
     (tokens, hidden), (experts, _, intermediate), top_k = x.shape, down.shape, pinned("top-k", ids.shape[1])
     pairs, here, invariant = tokens * top_k, properties.device(x.device), current().batch_invariant
@@ -78,7 +80,7 @@ def launch_with_tile(tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Te
             invariant=invariant,
         )
         multiple = next((step for step in (1024, 256, 64)[not packed :] if K % step == 0), 1)
-        tuned(family)[_grid](
+        (tuned(family) if tunes else spaces.untuned(multiply_experts, family))[_grid](
             *(written, a, data, b.bias, ids, order, offsets, b.scales, b.zeros, b.row_scales, a_scales),
             *(pairs, experts, N, K, a.stride(), data.stride(), None if b.bias is None else b.bias.stride()),
             *(
@@ -139,9 +141,9 @@ for _tile in _TILES:
     experts_layer.register(str(_tile))(functools.partial(launch_with_tile, _tile))
 
 
-def launch_layer(*arguments: Any) -> None:
+def launch_layer(*arguments: Any, one_binary: bool) -> None:
     """Takes the arguments of `experts_layer`."""
-    if current().batch_invariant or is_exporting():
-        launch_with_tile(_FIXED_TILE, *arguments)
+    if one_binary or current().batch_invariant or is_exporting():
+        launch_with_tile(_FIXED_TILE, *arguments, tunes=not one_binary)
     else:
         experts_layer(*arguments)

@@ -10,7 +10,7 @@ from ferrule.errors import BackendError
 from ferrule.gemm import descriptors, gemv_planner, hopper_planner
 from ferrule.gemm.gemv_planner import GemvPlan
 from ferrule.gemm.hopper_planner import HopperPlan
-from ferrule.gemm.planner import GemmPlan, Target, runs_natively
+from ferrule.gemm.planner import GemmPlan, Target, UntunedPlan, runs_natively
 from ferrule.gemm.problems import GemmProblem
 from ferrule.gemm.reference import TorchPlan
 from ferrule.hardware import properties
@@ -20,6 +20,8 @@ from ferrule.quant.reference import forces_interpreter
 from ferrule.symbolic.trace import active
 
 HOPPER = "sm_90"
+# In place of a back end, for a caller that must never wait for a compile: one untuned binary serves any number of rows.
+ONE_BINARY = "one binary"
 Plan = GemmPlan | GemvPlan | HopperPlan | TorchPlan
 
 
@@ -31,7 +33,9 @@ def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> st
     if not aligned:
         return "the address of a, b or out is no multiple of 16"
     if problem.quantization:
-        return None if gemv_planner.takes(problem) else hopper_planner.refusal(problem)
+        return (
+            None if gemv_planner.takes(problem) else hopper_planner.drawback(problem) or hopper_planner.refusal(problem)
+        )
     if problem.a.dtype == torch.float32 or not runs_natively(problem, device):
         return f"it takes fp16, bf16, e4m3fn and e5m2, not {problem.a.dtype} and {problem.b.dtype}"
     if not problem.K:
@@ -90,17 +94,28 @@ _NAMES = dict.fromkeys(("auto", *matmul.backends))
 
 
 def prefers_torch(device: torch.device, backend: str) -> bool:
-    return backend == "torch" or (device.type == "cpu" and backend == "auto" and not forces_interpreter())
+    return backend == "torch" or (device.type == "cpu" and backend in ("auto", ONE_BINARY) and not forces_interpreter())
 
 
 def check_backend(backend: str) -> None:
-    chosen("matmul", "back end", backend, _NAMES)
+    chosen("matmul", "back end", "auto" if backend == ONE_BINARY else backend, _NAMES)
     if backend == "torch" and active():
         raise BackendError("matmul: the back end 'torch' has no kernel to export. Pass backend='auto'.")
 
 
+def _with_one_binary(problem: GemmProblem, aligned: bool, device: torch.device) -> Plan:
+    is_hopper = properties.device(device).matches(HOPPER) and aligned and not (problem.invariant or problem.grouped)
+    if is_hopper and problem.quantization and not hopper_planner.refusal(problem):
+        return HopperPlan(problem, device, one_tile=True)
+    return UntunedPlan(problem._replace(invariant=True), device, with_descriptors=False)
+
+
 def plan_for(problem: GemmProblem, aligned: bool, device: torch.device, backend: str) -> Plan:
     """An export or a general plan repeats the dispatcher's rule, since the dispatcher cannot take symbolic sizes."""
+    if backend == ONE_BINARY:
+        if not prefers_torch(device, backend):
+            return _with_one_binary(problem._replace(split_k=1), aligned, device)
+        backend = "auto"
     if not active():
         plan: Plan = matmul(problem, aligned, device, backend=backend)
         return plan

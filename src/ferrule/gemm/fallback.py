@@ -9,7 +9,6 @@ from ferrule.gemm import spaces
 from ferrule.gemm.planner import GemmPlan
 from ferrule.gemm.problems import GemmProblem
 from ferrule.gemm.template import multiply
-from ferrule.kernel.decorators import autotune
 from ferrule.op.layout import Ints, View, spread_strides
 from ferrule.symbolic.symbols import is_symbol, require
 
@@ -45,7 +44,7 @@ class FallbackPlan(GemmPlan):
         return False
 
     def _tuner(self, family: spaces.TileFamily) -> Any:
-        return autotune([spaces.space_of(family)[-1 if self._smallest else 0]], [])(multiply)
+        return spaces.untuned(multiply, family, -1 if self._smallest else 0)
 
     def _specializations(self) -> dict[str, Any]:
         multiples = dict.fromkeys(("M_MULTIPLE", "N_MULTIPLE", "K_MULTIPLE"), 1)

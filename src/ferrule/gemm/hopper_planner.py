@@ -58,13 +58,17 @@ _REPACKED_TILES = (
 _FP8_TILES = Tile(128, 128, 1, 430, 1200), Tile(256, 128, 1, 740, 2500)
 
 
+def drawback(problem: GemmProblem) -> str | None:
+    if problem.M <= FEW_ROWS and not (problem.has_4_bits and problem.N * problem.K >= _MANY_WEIGHTS):
+        return "few rows are served faster without split-K, by the portable kernel"
+    return None
+
+
 def refusal(problem: GemmProblem) -> str | None:
     """Why the kernel cannot take a problem whose tensors are aligned."""
     quantization, (a_layout, b_layout) = problem.quantization, descriptors.layouts_of_a_and_b(problem)
     if problem.sizes or problem.prologue or problem.has_foreign_epilogue:
         return "with such weights it has no batches and no prologue, and only the library's epilogues"
-    if problem.M <= FEW_ROWS and not (problem.has_4_bits and problem.N * problem.K >= _MANY_WEIGHTS):
-        return "few rows are served faster without split-K, by the portable kernel"
     if not (a_layout and a_layout.along_last and problem.K):
         return "a must be contiguous along K, with rows that are multiples of 16 bytes apart"
     if quantization and quantization.is_repacked:
@@ -109,14 +113,16 @@ def _rounded_rows(M: Any) -> int:
 
 
 class HopperPlan:
-    def __init__(self, problem: GemmProblem, device: torch.device) -> None:
+    def __init__(self, problem: GemmProblem, device: torch.device, *, one_tile: bool = False) -> None:
         self._problem, self._device, self._here = problem, device, properties.device(device)
         self._steps, self._processors = cdiv(problem.K, STEP), self._here.multiprocessors or 1
         self._repacked = problem.quantization if problem.a.dtype not in FP8 else None
-        self._tile, self._splits = choose(
-            *(_rounded_rows(problem.M), *pinned("N and K", (problem.N, self._steps))),
-            *(_REPACKED_TILES if self._repacked else _FP8_TILES, self._processors, problem.split_k),
-        )
+        tiles = _REPACKED_TILES if self._repacked else _FP8_TILES
+        if one_tile:
+            self._tile, self._splits = next(each for each in tiles if each.rows == 128), 1
+        else:
+            sizes = _rounded_rows(problem.M), *pinned("N and K", (problem.N, self._steps))
+            self._tile, self._splits = choose(*sizes, tiles, self._processors, problem.split_k)
 
     def _blocks(self) -> list[tuple[Any, Any, tuple[int, int], torch.dtype] | None]:
         """For the descriptors of a, b, the scales and the zeros: shape, row stride, block and dtype."""

@@ -266,3 +266,8 @@ class GemmPlan:
         )
         if parts:
             add_merge(plan, problem, parts, out, self._splits, of_epilogue, pdl=self._pdl)
+
+
+class UntunedPlan(GemmPlan):
+    def _tuner(self, family: spaces.TileFamily) -> Any:
+        return spaces.untuned(multiply, family)

@@ -157,6 +157,12 @@ def for_few_rows(rows: int, depth: int) -> Any:
 
 
 @functools.cache
+def untuned(kernel: Any, family: TileFamily, at: int = 0) -> Any:
+    """With one config of the family's space: by default the first."""
+    return autotune([space_of(family)[at]], [])(kernel)
+
+
+@functools.cache
 def tuned(family: TileFamily) -> Any:
     key = ["M", "N", "K", "batches", "splits", "GROUP_SLOTS", "A_ALONG_K", "B_ALONG_K"]
     strategy = dict.fromkeys(("M", "batches", *["K"] * family.sums_tokens), "log")

@@ -68,7 +68,7 @@ def packed_of(layer: Any) -> Any:
     return layer._packed()
 
 
-def _product(
+def product(
     packed: Packed, x: Tensor, prologue: Any = None, prologue_operands: Sequence[Any] = (), **options: Any
 ) -> Tensor:
     """`options` are matmul's. Only a stack's input has more than two axes."""
@@ -101,7 +101,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.packed, ctx.roles = replace(packed, parts={}), tuple(packed.parts)
         ctx.shapes = x.shape, None if bias is None else bias.shape
         ctx.save_for_backward(offsets, *packed.parts.values())
-        return _product(packed, x, bias=bias, offsets=offsets)
+        return product(packed, x, bias=bias, offsets=offsets)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -159,9 +159,9 @@ def multiply(
     is_flattened = not is_stack and x.ndim != 2 and packed.activations is not None
     if not (is_differentiated or is_flattened):
         options = {"epilogue": epilogue, "operands": operands, "out": out}
-        return _product(packed, x, prologue, prologue_operands, bias=bias, offsets=offsets, **options)
+        return product(packed, x, prologue, prologue_operands, bias=bias, offsets=offsets, **options)
     if prologue is not None:
         x = functors.run_alone(prologue, x, prologue_operands).to(x.dtype)
     rows = x.reshape(-1, x.shape[-1]) if is_flattened else x
-    y = _Differentiable.apply(rows, bias, offsets, packed) if is_differentiated else _product(packed, rows, bias=bias)
+    y = _Differentiable.apply(rows, bias, offsets, packed) if is_differentiated else product(packed, rows, bias=bias)
     return finished(y.view(*x.shape[:-1], y.shape[-1]) if is_flattened else y, epilogue, operands, out)
