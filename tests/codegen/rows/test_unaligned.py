@@ -77,12 +77,14 @@ def test_down_columns(all_large, monkeypatch, length, columns, dtype):
 def test_one_plan_serves_columns_of_many_sizes(all_large, monkeypatch):
     monkeypatch.setattr(tiling, "FEWEST_JOINED", 4)
     monkeypatch.setattr(tiling, "SMALL_LENGTH", 8)
+    planned = []
     for length, columns in [(41, 19), (42, 21), (43, 23), (44, 25), (47, 27)]:
         x = torch.randint(-9, 9, (length, columns), generator=torch.Generator().manual_seed(length)).float()
         with python_calls() as calls:
             found = total(x, 0)
         assert torch.equal(found, x.sum(0))
-    assert not any("_joined" in str(each) for each in calls)
+        planned.append(planner.RowPlanner._joined.__code__ in calls)
+    assert planned[0] and not planned[-1]
 
 
 IMAGES = [
