@@ -61,6 +61,12 @@ def _load(
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Asks L2 for the line at each pointer. Unlike a load, that is safe while another kernel may write there."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def _reduce_slices(acc: tl.tensor) -> tl.tensor:
     """Sums the warps' accumulators. `split` needs one exchange between threads, where `tl.sum` needs several."""
     if acc.shape[0] == 1:
@@ -148,6 +154,11 @@ def pointer_mainloop(
     if NORM:
         squares = tl.zeros((SLICES, BM, DOT_K) if SLICES > 1 else (BM, DOT_K), tl.float32)
     for iteration in range(tl.maximum(tl.cdiv(length, DOTS * STEP), 1)):
+        if block_scales is not None:  # together, since these loads are not pipelined
+            factors = ()  # type: tl.tuple
+            for dot in tl.static_range(DOTS):
+                k = start + (iteration * DOTS + dot) * STEP
+                factors += (_block_scales(block_scales, k, a_mask, b_mask, a_length, SWAP),)
         for dot in tl.static_range(DOTS):
             step = start // STEP + iteration * DOTS + dot
             loaded = _load(a, a_mask, a_k, a_length - step * STEP, EVEN_K, A_FP8)
@@ -172,8 +183,7 @@ def pointer_mainloop(
             if block_scales is None:
                 acc = _mma(acc, x, w, SWAP, PRECISION, PROMOTES)
             else:
-                scales = _block_scales(block_scales, step * STEP, a_mask, b_mask, a_length, SWAP)
-                acc += _mma(tl.zeros_like(acc), x, w, SWAP, PRECISION, False) * scales
+                acc += _mma(tl.zeros_like(acc), x, w, SWAP, PRECISION, False) * factors[dot]
             a += tl.cast(a_stride, tl.int64) * STEP
             b += tl.cast(b_stride, tl.int64) * (STEP // PACKING)
     acc = _finished(acc, residual_scale(FP4_BLOCK, PTX), SWAP)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ferrule.attention.block_tables import paged
 from ferrule.attention.rope_append import rope_and_append
-from ferrule.decoder import families, rehearsing, step_attention
+from ferrule.decoder import model_families, rehearsing, step_attention
 from ferrule.decoder.paged_cache import CHUNK, PAGE, KVCache
 from ferrule.decoder.parts import Architecture, Attention, Norm, widths_of
 from ferrule.decoder.residual_stream import ResidualStream
@@ -86,14 +86,14 @@ def _attend_chunk(chunk: _Chunk, part: Attention, layer: int, qkv: list[Tensor],
 
 def _run_chunk(model: Architecture, tokens: Tensor, positions: Tensor, chunk: _Chunk) -> ResidualStream:
     hidden, cos_sin = embed(model, tokens, positions, advance=False)
-    stream = ResidualStream(hidden, None)
+    stream = ResidualStream(hidden, is_prefill=True)
     stream.run(model.layers, cos_sin, functools.partial(_attend_chunk, chunk))
     return stream
 
 
 def _run_step(model: Architecture, tokens: Tensor, cache: KVCache) -> ResidualStream:
     hidden, cos_sin = embed(model, tokens, cache.lengths, advance=True)
-    stream = ResidualStream(hidden, cache.counters)
+    stream = ResidualStream(hidden)
     stream.run(model.layers, cos_sin, functools.partial(step_attention.attend, cache))
     return stream
 
@@ -107,22 +107,22 @@ def _rehearse(model: Architecture, cache: KVCache) -> None:
     layer = floats((2, *cache.page_shape)), floats((2, *cache.page_shape)), integers((1, 2)), slots
     queries = floats((PAGE + 1 + _SPARE_ROWS, model.q_heads, model.head_dim))
     chunk = _Chunk(integers((PAGE,)), integers((2,)), integers((1,)), queries, [layer] * len(model.layers))
-    last = ResidualStream(floats((cache.batch, model.embedding.shape[1])), cache.counters)
+    last = ResidualStream(floats((cache.batch, model.embedding.shape[1])))
     for stream in (_run_step(model, allocate((cache.batch,), torch.int64, device=device), cache), last):
         stream.project(model.norm, [model.head])
     _run_chunk(model, tokens, integers((PAGE,)), chunk)
 
 
 class Decoder:
-    """Runs a model's layers over its own parameters. Raises `families.Refusal` for a model that it cannot run exactly.
+    """Runs a model's layers over its own parameters. Raises `Refusal` for a model that it cannot run exactly.
 
     Updates in place take effect, also in a captured step. After any other change, such as a new module, parameter,
     hook or config or `.to()`, make a new `Decoder`, which is cheap. `is_plain` says whether a module's hooks and its
     instance's `forward` leave its results alone. By default it may have neither.
     """
 
-    def __init__(self, model: nn.Module, is_plain: Callable[[nn.Module], bool] = families.is_untouched) -> None:
-        self.architecture = families.describe(model, is_plain)
+    def __init__(self, model: nn.Module, is_plain: Callable[[nn.Module], bool] = model_families.is_untouched) -> None:
+        self.architecture = model_families.describe(model, is_plain)
         self.device, self.dtype = self.architecture.device, self.architecture.dtype
         [self.vocab_size] = widths_of(self.architecture.head)
 
@@ -163,7 +163,7 @@ class Decoder:
             rows = self._extend(tokens[done : done + size].clone(), spans, cache)
             last += [row for row, (b, _, end) in zip(rows, pieces, strict=True) if end == counts[b]]
             done += size
-        return self._logits(ResidualStream(torch.stack(last), cache.counters))
+        return self._logits(ResidualStream(torch.stack(last)))
 
     @torch.no_grad()
     def step(self, tokens: Tensor, cache: KVCache) -> Tensor:
