@@ -13,7 +13,7 @@ def test_a_vector_is_folded_as_its_elements_would_be(dtype):
     vectors.check_folds(256, dtype, "cpu")
 
 
-@pytest.mark.parametrize(("length", "columns", "processors"), [(1061, 64, 1), (1100, 29, 4)])
+@pytest.mark.parametrize(("length", "columns", "processors"), [(1061, 64, 1), (8221, 9, 4)])
 def test_so_are_a_threads_elements_down_a_column(monkeypatch, length, columns, processors):
     monkeypatch.setattr(tiling, "LARGE", 1)
     monkeypatch.setattr(planner, "processors_of", lambda device: processors)
