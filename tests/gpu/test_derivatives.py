@@ -27,6 +27,13 @@ def test_a_sample(name):
     assert trial.compared
 
 
+def test_cross_entropy_of_new_shapes():
+    for rows in (32, 48, 64, 80):
+        x, target = torch.randn(rows, 200, device="cuda", requires_grad=True), torch.arange(rows, device="cuda")
+        losses = [f(x, target) for f in (ops.cross_entropy, torch.nn.functional.cross_entropy)]
+        torch.testing.assert_close(*([each, *torch.autograd.grad(each, x)] for each in losses))
+
+
 def test_flips_of_new_shapes():
     for rows in (32, 48, 64, 81):
         x = torch.randn(rows, 200, device="cuda")

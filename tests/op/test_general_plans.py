@@ -19,9 +19,12 @@ from ferrule.launch.launcher import Launcher
 from ferrule.op import plan_cache
 from ferrule.op.plan_cache import PlanCache
 from ferrule.ops.table import TABLE
+from tests.bundles.pretending import pretend
 from tests.launch.helpers import library_calls, python_calls
 
 from .cases import case, running, shifted, total
+from .misses import record_every_miss
+from .test_cuda_graphs import Runtime, without_compiling
 
 SIZES = [0, 1, 1, 2, 3, 8, 16, 24, 63, 64, 100, 128, 129, 577, 1024, 4096, 8193, 70_001]
 
@@ -230,12 +233,23 @@ def test_no_python_runs_for_a_new_shape_or_in_the_backward(gpu):
     assert not frames and [each.grid for each in launches] == [(80 * 256 // 512, 1, 1)] * 3
 
 
-def test_a_flip_of_a_new_shape_runs_only_its_signature_in_python(gpu):
+def test_a_flip_of_a_new_shape_runs_only_its_signature_in_python(gpu, monkeypatch):
+    record_every_miss(monkeypatch)
     for rows in (32, 48, 64, 80):
         x = gpu.tensor(rows, 256)
         with python_calls() as calls:
             ops.flip(x, [0])
     assert [each.co_name for each in library_calls(calls)] == ["flip"] and len(gpu.take()) == 4
+
+
+def test_a_cross_entropy_of_a_new_shape_is_not_planned_in_python(standin, monkeypatch):
+    pretend(standin, monkeypatch.setattr)
+    record_every_miss(monkeypatch)
+    for rows in (132, 136, 140):
+        inputs = standin.to_gpu(torch.zeros(rows, 64)), standin.to_gpu(torch.zeros(rows, dtype=torch.int64))
+        with without_compiling(), Runtime(standin), python_calls() as calls:
+            ops.cross_entropy(*inputs)
+    assert "resolve" not in [each.co_name for each in library_calls(calls)]
 
 
 def test_a_change_of_settings_reaches_a_general_plan():

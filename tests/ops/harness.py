@@ -120,6 +120,8 @@ def _same_bits(before, after):
 class Trial:
     """`faults` gains a line for each disagreement. `compared` counts the calls that had results to compare."""
 
+    least_tolerance = 0
+
     def __init__(self, entry, device="cpu"):
         self.entry, self.device, self.faults, self.compared = pinning.seeded(entry), device, [], 0
         self.eager = pinning.pinned(entry, _on_any_device(find(entry.mirrors)))
@@ -133,6 +135,7 @@ class Trial:
             return ours == theirs
         coarsest = min([ours.dtype, *(x.dtype for x in call.tensors() if x.dtype in FLOATS)], key=_precision)
         relative, absolute = (0, 0) if _EXACT & {self.entry.group, self.entry.name} else _TOLERANCES[coarsest]
+        relative = max(relative, self.least_tolerance)
         sizes = [x.detach().double().nan_to_num(0, 0, 0).abs().max().item() for x in call.tensors() if x.numel()]
         return torch.isclose(ours.double(), theirs.double(), relative, absolute * min(max([1, *sizes]), 10), True)
 
@@ -292,6 +295,7 @@ class Trial:
             return run
 
         theirs = differentiated(self.eager)
+        self.least_tolerance = 1e-8 * (self.entry.name == "digamma")  # PyTorch's trigamma has about nine digits
         if not is_skipped(self.entry, call) and not isinstance(_attempt(call.copy(), theirs), Exception):
             self.compare(f"{self.entry.name}'s gradient", call, differentiated(self.entry.function), theirs)
 

@@ -24,6 +24,12 @@ def test_to_the_second_order(name):
     compare(name, x, y, 2)
 
 
+def test_digammas_gradient_has_every_digit():
+    x = torch.linspace(0.05, 30, 200, dtype=torch.float64, requires_grad=True)
+    [found] = torch.autograd.grad(ops.digamma(x).sum(), x)
+    torch.testing.assert_close(found, torch.special.zeta(2, x.detach()), rtol=1e-14, atol=0)
+
+
 # Besides views, these launch nothing, or only fill with zeros.
 _FREE = {"promote_types", "empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros"}
 # PyTorch has no derivative for the first six. The others are second derivatives of the norms.

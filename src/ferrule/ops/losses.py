@@ -93,7 +93,8 @@ def row_outputs(logits: torch.dtype, criterion: Criterion) -> list[New]:
     """The `peak`, `log` and `mass` of `Rows`, which the backward reads."""
     batch, _, positions = criterion.target.shape
     rows = New((batch, 1, positions), torch.promote_types(logits, torch.float32))
-    return [rows, rows, rows if criterion.is_soft else New((0,), rows.dtype)]
+    unused = New((1,), rows.dtype)  # a call with an empty tensor gets no general plan
+    return [rows, rows, rows if criterion.is_soft else unused]
 
 
 def loss_of(outputs: Sequence[Tensor]) -> Tensor:
