@@ -68,7 +68,8 @@ def _time_peers(session: Session, case: Case, model: nn.Module) -> dict[str, flo
     times = {}
     with isolated.prepared(_compiled_group(case)) as processes, session.attempt(f"{case}, compile"):
         times["compile"] = processes["compile"].measure(DEADLINE_S)
-    times["eager"] = generation_peers.loop_us(model, case.batch, EAGER_TOKENS)
+    for _ in range(2):  # cuDNN's attention first plans each new length
+        times["eager"] = generation_peers.loop_us(model, case.batch, EAGER_TOKENS)
     if library := flashinfer(session):
         with session.attempt(f"{case}, flashinfer"):
             times["flashinfer"] = generation_peers.flashinfer_us(library, model, case.model, case.batch)

@@ -53,7 +53,7 @@ def test_persistent_programs_take_several_tiles_and_repeat_their_bits(name, M):
         *[(name, 328, 1184, torch.bfloat16) for name in ("awq", "gptq_one_group", "int4", "nvfp4", "mxfp4")],
         *[(name, 328, 1184, torch.float16) for name in ("awq_128", "modelopt", "mxfp4")],
         *[("int4_asymmetric", 13, 75, torch.bfloat16), ("awq_128", 8216, 4096, torch.bfloat16)],
-        *[("awq_128", 256, 14336, torch.bfloat16), ("nvfp4", 256, 12288, torch.bfloat16)],
+        *[("awq_128", 256, 14336, torch.bfloat16), ("nvfp4", 256, 12320, torch.bfloat16)],
     ],
 )
 def test_one_row_with_a_norm_before_and_a_residual_after(name, N, K, dtype):

@@ -114,7 +114,7 @@ def _in_ptx(
     elif dtype != SCALE:
         low, high = halves(scales, SCALE)
         scales = _paired(low.to(tl.float32).to(dtype), high.to(tl.float32).to(dtype))
-    offsets = tl.cast(0x00080008, tl.int32) if zeros is None else zeros
+    offsets = tl.cast(0x00080008, tl.int32) if zeros is None else zeros.to(tl.int32) * 0x101 & 0x000F000F
     # The zeros become floats as the codes do, but negative: 0xD400D400 and 0xC300C300.
     offsets = offsets << 4 | -0x2BFF2C00 if IN_FLOAT16 else offsets | -0x3CFF3D00
     pairs = tl.inline_asm_elementwise(
@@ -142,7 +142,7 @@ def _in_float32(
         for column in tl.static_range(2):
             code = words >> 4 * nibble + 16 * column & 15
             if FORMAT == "int4":
-                zero = 8 if zeros is None else zeros >> nibble // 2 * 16 & 15
+                zero = 8 if zeros is None else zeros >> nibble // 2 * 8 & 15
                 value = (code - zero).to(tl.float32)
             else:
                 value = decode(code >> 1 | code << 3)
@@ -202,7 +202,12 @@ def _load_groups(values: tl.tensor, blocks: tl.tensor, mask: tl.tensor, GROUPS: 
     if GROUPS == 1:  # with no contiguous axis, Triton might spread a warp over the tiles
         mask = None if mask is None else mask.broadcast_to(offsets.shape).ravel()
         offsets = offsets.ravel()
-    return tl.load(pairs + offsets, mask, None if mask is None else 0).reshape(blocks.shape[0], 8, 4, GROUPS, 1)
+    if GROUPS == 1 and pairs.dtype.element_ty == tl.int16:  # Triton pipelines no load of under four bytes
+        both = tl.load(pairs.to(tl.pointer_type(tl.int32)) + offsets // 2, mask, None if mask is None else 0)
+        loaded = (both >> (offsets % 2 * 16).to(tl.int32)).to(tl.int16)
+    else:
+        loaded = tl.load(pairs + offsets, mask, None if mask is None else 0)
+    return loaded.reshape(blocks.shape[0], 8, 4, GROUPS, 1)
 
 
 @triton.jit

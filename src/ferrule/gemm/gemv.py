@@ -1,4 +1,4 @@
-"""One row times repacked 4-bit weights, in Gluon. A program holds whole rows of the weights before it waits
+"""One row times repacked 4-bit weights, in Gluon. A program fetches its weights before it waits
 for the kernel ahead, which is safe because only PyTorch's copies ever write them.
 
 Dequantizing would take as long as reading the weights, so the tensor cores multiply the bare codes. With one row, the
@@ -89,11 +89,13 @@ def _by_rows(pairs: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _load_inputs(values: gl.tensor, start: gl.constexpr, K: gl.constexpr, DEPTH: gl.constexpr) -> gl.tensor:
-    """[warps, DEPTH, 8], as the MMA's right operand. Column n has the nth run of DEPTH inputs from `start`."""
+def _load_inputs(
+    a: gl.tensor, factors: gl.tensor, start: gl.constexpr, K: gl.constexpr, DEPTH: gl.constexpr
+) -> gl.tuple:
+    """The inputs and any factors as the MMA's right operand, [warps, DEPTH, 8]. Column n has the nth DEPTH of them."""
     warp, within, n = _indices(DEPTH, 8, gl.DotOperandLayout(1, _sums_layout(gl.num_warps()), 2))
     k = start + warp * CHUNK + n * DEPTH + within
-    return _load(values + k, k, K)
+    return (_load(a + k, k, K),) if factors is None else (_load(a + k, k, K), _load(factors + k, k, K))
 
 
 @gluon.jit
@@ -118,7 +120,7 @@ def _scaled_sums(
             gl.convert_layout(codes, gl.DotOperandLayout(0, _sums_layout(WARPS), 2), True), _only(x, group), sums
         )
     if FORMAT == "int4":
-        zeros = _by_rows(held[2], gl.int16).to(gl.float32) if len(held) > 2 else 8.0
+        zeros = _by_rows(held[2], gl.uint8).to(gl.float32) if len(held) > 2 else 8.0
         sums -= (zeros + fragments.code_offset(x.dtype)) * totals
     return sums * fragments.scale_values(_by_rows(held[1], SCALE), FORMAT, True)
 
@@ -131,17 +133,18 @@ def _start(run: int, runs: int, warps: int) -> int:
 
 @gluon.jit
 def _hold(
-    data: gl.tensor, scales: gl.tensor, zeros: gl.tensor, tile: gl.tensor, start: gl.constexpr, K: gl.constexpr,
+    data: gl.tensor, scales: gl.tensor, zeros: gl.tensor, tiles: gl.tuple, start: gl.constexpr, K: gl.constexpr,
     DEPTH: gl.constexpr, GROUP: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """A row tile's run of 8 groups, as `_scaled_sums` takes it."""
-    words = ()  # type: gl.tuple
-    for unit in gl.static_range(DEPTH // 8):
-        words += _load_words(data + tile * (2 * K), start + 64 * unit, K, DEPTH)
-    held = words, _load_groups(scales + tile * (16 * K // GROUP), start, K, DEPTH, GROUP)
-    if zeros is not None:
-        held += (_load_groups(zeros + tile * (16 * K // GROUP), start, K, DEPTH, GROUP),)
-    return held
+    """Each row tile's run of 8 groups, as `_scaled_sums` takes it."""
+    runs = ()  # type: gl.tuple
+    for index in gl.static_range(len(tiles)):
+        words, first = (), tiles[index] * (16 * K // GROUP)  # type: gl.tuple, gl.tensor
+        for unit in gl.static_range(DEPTH // 8):
+            words += _load_words(data + tiles[index] * (2 * K), start + 64 * unit, K, DEPTH)
+        run = words, _load_groups(scales + first, start, K, DEPTH, GROUP)
+        runs += (run if zeros is None else run + (_load_groups(zeros + first, start, K, DEPTH, GROUP),),)
+    return runs
 
 
 @gluon.jit
@@ -149,39 +152,49 @@ def multiply_row(
     a: tl.tensor, data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, out: tl.tensor, N: tl.int32,
     out_strides: tl.tuple, norm_weight: tl.tensor, eps: tl.tensor, extras: tl.tuple, extra_strides: tl.tuple,
     constants: tl.tuple, ROLES: tl.constexpr, FORMS: tl.constexpr, EPILOGUE: tl.constexpr, FORMAT: tl.constexpr,
-    GROUP: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr,
+    GROUP: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr, HELD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has TILES row tiles, and its warps split K. With `eps`, an RMS norm is the prologue."""
+    """A program has TILES row tiles, and its warps split K and load HELD chunks ahead. `eps` asks for an RMS norm."""
     WARPS: gl.constexpr = gl.num_warps()
     DEPTH: gl.constexpr = min(GROUP, 64)
     RUNS: gl.constexpr = CHUNK // (8 * DEPTH)  # of 8 groups, in a chunk
     COUNT: gl.constexpr = (K + WARPS * CHUNK - 1) // (WARPS * CHUNK) * RUNS
     PADDED: gl.constexpr = (K + 127) // 128 * 128
+    WIDTH: gl.constexpr = 16 * PADDED // GROUP  # of a row tile's scales
+    SCALE_BYTES: gl.constexpr = scales.dtype.element_ty.primitive_bitwidth // 8
     dtype: gl.constexpr = a.dtype.element_ty
     # FP4 codes come out as tiny bf16 numbers, whose products would underflow.
     LIFT: gl.constexpr = 2.0**60 if FORMAT != "int4" and dtype == gl.bfloat16 else 1.0
-    held = ()  # type: gl.tuple
-    for at in gl.static_range(COUNT * TILES):
-        tile = gl.minimum(gl.program_id(0) * TILES + at % TILES, (N - 1) // 16).to(gl.int64)
-        held += (_hold(data, scales, zeros, tile, _start(at // TILES, RUNS, WARPS), PADDED, DEPTH, GROUP),)
+    AHEAD: gl.constexpr = min(HELD * RUNS, COUNT)
+    threads = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    tiles, held = (), ()  # type: gl.tuple, gl.tuple
+    for index in gl.static_range(TILES):
+        tiles += (gl.minimum(gl.program_id(0) * TILES + index, (N - 1) // 16).to(gl.int64),)
+    for at in gl.static_range(AHEAD):
+        held += (_hold(data, scales, zeros, tiles, _start(at, RUNS, WARPS), PADDED, DEPTH, GROUP),)
+    # What registers do not hold waits in L2. A thread asks for a line of 32 words, or of the smaller tensors.
+    for index in gl.static_range(TILES if AHEAD < COUNT else 0):
+        for first in gl.static_range(2 * HELD * WARPS * CHUNK, 2 * PADDED, 1024 * WARPS):
+            prefetch(data + tiles[index] * (2 * PADDED) + gl.minimum(first + 32 * threads, 2 * PADDED - 1))
+        prefetch(scales + tiles[index] * WIDTH + gl.minimum(128 // SCALE_BYTES * threads, WIDTH - 1))
     if norm_weight is not None:  # the kernel ahead may still write it
-        threads = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
         prefetch(norm_weight + gl.minimum(64 * threads, K - 1))
     gdc_wait()
     gdc_launch_dependents()
 
     blank = gl.zeros([WARPS, 16, 8], gl.float32, _sums_layout(WARPS))
-    inputs, factors, squares, accs = (), (), 0.0, (blank,) * TILES  # type: gl.tuple, gl.tuple, gl.tensor, gl.tuple
+    inputs, squares, accs = (), 0.0, (blank,) * TILES  # type: gl.tuple, gl.tensor, gl.tuple
+    for at in gl.static_range(AHEAD):
+        inputs += (_load_inputs(a, norm_weight, _start(at, RUNS, WARPS), K, DEPTH),)
     for at in gl.static_range(COUNT):
-        inputs += (_load_inputs(a, _start(at, RUNS, WARPS), K, DEPTH),)
-        if norm_weight is not None:
-            factors += (_load_inputs(norm_weight, _start(at, RUNS, WARPS), K, DEPTH),)
-    for at in gl.static_range(COUNT):
-        x = inputs[at]
+        if at + AHEAD < COUNT:
+            held += (_hold(data, scales, zeros, tiles, _start(at + AHEAD, RUNS, WARPS), PADDED, DEPTH, GROUP),)
+            inputs += (_load_inputs(a, norm_weight, _start(at + AHEAD, RUNS, WARPS), K, DEPTH),)
+        x = inputs[at][0]
         if eps is not None:
             squares += x.to(gl.float32) * x.to(gl.float32)
         if norm_weight is not None:
-            x *= factors[at]
+            x *= inputs[at][1]
         if LIFT != 1:
             x *= LIFT
         totals, updated = blank, ()  # type: gl.tensor, gl.tuple
@@ -190,9 +203,7 @@ def multiply_row(
                 gl.full([WARPS, 16, DEPTH], 1, dtype, gl.DotOperandLayout(0, _sums_layout(WARPS), 2)), x, blank
             )
         for index in gl.static_range(TILES):
-            updated += (
-                accs[index] + _scaled_sums(held[at * TILES + index], x, totals, FORMAT, scales.dtype.element_ty),
-            )
+            updated += (accs[index] + _scaled_sums(held[at][index], x, totals, FORMAT, scales.dtype.element_ty),)
         accs = updated
 
     factor = fragments.code_factor(FORMAT, dtype) / LIFT

@@ -16,8 +16,8 @@ from ferrule.triton_api.gluon_probe import gluon_refusal
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _SCALES, _ZEROS = map(FIXED_INPUTS.index, ("block_scales", "block_zeros"))
-# The longest rows that registers hold.
-LONGEST_ROW = 16384
+# The kernel is unrolled along K.
+LONGEST_ROW = 32768
 _CHUNK = 512
 
 
@@ -31,17 +31,17 @@ def takes(problem: GemmProblem) -> bool:
     return is_plain and not gluon_refusal("ferrule.gemm.gemv")
 
 
-def tile_for(N: int, K: int) -> tuple[int, int]:
-    """A program's row tiles and its warps. A thread holds at most three chunks."""
-    warps = min(next_power_of_2(cdiv(K, _CHUNK)), 8 if K <= 3 * 8 * _CHUNK else 16)
-    return 2 if warps * _CHUNK >= K and N >= 8192 else 1, warps
+def tile_for(format: str, K: int) -> tuple[int, int, int, int]:
+    """A program's row tiles and warps, the chunks that it loads ahead, and a thread's registers."""
+    warps = min(next_power_of_2(cdiv(K, _CHUNK)), 8)
+    return 2 if warps * _CHUNK >= K and format == "int4" else 1, warps, 1, 128
 
 
 @functools.cache
-def kernel(warps: int) -> Any:
+def kernel(warps: int, registers: int) -> Any:
     from ferrule.gemm.gemv import multiply_row  # Gluon is slow to import
 
-    return autotune([Config({}, num_warps=warps)], [])(multiply_row)
+    return autotune([Config({}, num_warps=warps, maxnreg=registers)], [])(multiply_row)
 
 
 class GemvPlan:
@@ -56,10 +56,18 @@ class GemvPlan:
             of_weight, of_eps = problem.prologue.operands
             norm_weight = None if of_weight.form == epilogues.BY_VALUE.value else inputs[of_weight.position]
             eps = inputs[of_eps.position]
-        tiles, warps = tile_for(N, K)
+        tiles, warps, held, registers = tile_for(format, K)
         plan.launch(
-            *(kernel(warps), (cdiv(N, tiles * TILE_ROWS),), *inputs[:2], inputs[_SCALES], inputs[_ZEROS], out, N),
+            *(
+                kernel(warps, registers),
+                (cdiv(N, tiles * TILE_ROWS),),
+                *inputs[:2],
+                inputs[_SCALES],
+                inputs[_ZEROS],
+                out,
+                N,
+            ),
             *(problem.out.strides, norm_weight, eps, *epilogue_arguments(plan, problem, epilogue, inputs)),
-            *(format, group, K, tiles),
+            *(format, group, K, tiles, held),
             launch_pdl=True,
         )

@@ -35,7 +35,7 @@ _REGISTERS = {1: (168, 240), 2: (80, 104)}
 # Past this, the last wave of tiles no longer matters.
 _MANY_ROWS = 4096
 # With few rows, the portable kernel splits K among its warps, and saves a launch. It loses only on large 4-bit weights.
-FEW_ROWS, _MANY_WEIGHTS = 16, 100 << 20
+FEW_ROWS, _MANY_WEIGHTS = 16, 80 << 20
 _MOST_SPLITS, _MOST_STAGES = 16, 8
 # The second launch of split-K: its own nanoseconds, and those for each partial sum.
 _MERGE_NS, _PARTIAL_NS = 2800, 1.2e-3
@@ -146,7 +146,7 @@ class HopperPlan:
             a,
             by_row_tile(256, torch.int32),
             scales,
-            by_row_tile(pairs, torch.int32) if problem.has_zeros else None,
+            by_row_tile(pairs, torch.int16) if problem.has_zeros else None,
         ]
 
     def _stages(self, blocks: list[Any]) -> int:

@@ -6,7 +6,7 @@ data           int32 [tiles, 2 * steps, 8, 4, 4], flattened after the first axis
                columns. A word has the rows r and r + 8, and of each the columns 2q, 2q + 1, 2q + 8 and 2q + 9. Its low
                half has the even columns. An FP4 code has its sign in the lowest bit
 scales, zeros  [tiles, blocks, 8, groups, 2], flattened likewise. A block is 64 columns or one group, whichever is
-               longer, and the last axis has the rows r and r + 8. Zeros are int16
+               longer, and the last axis has the rows r and r + 8. Zeros are uint8
 """
 
 from collections.abc import Iterator

@@ -95,7 +95,7 @@ class Int4Weight(Weight):
             data = nibbles.permute(data, parts["order"])
         by_group = {"scales": plain["scales"]}
         if "zeros" in plain:
-            by_group["zeros"] = nibbles.unpack(plain["zeros"]).T.to(torch.int16)
+            by_group["zeros"] = nibbles.unpack(plain["zeros"]).T
         for role, values in by_group.items():
             repeated = values.repeat_interleave(self._repeats(quantization), 1)[:, :count]
             parts[role] = repacked.repack_groups(repeated, quantization.group)
@@ -114,7 +114,7 @@ class Int4Weight(Weight):
             return values[:, :: self._repeats(quantization)][:, : cdiv(K, self.group_size)]
 
         if "zeros" in parts:
-            plain["zeros"] = nibbles.pack(by_group("zeros")[: 8 * cdiv(N, 8)].T.to(torch.uint8))
+            plain["zeros"] = nibbles.pack(by_group("zeros")[: 8 * cdiv(N, 8)].T)
         return {**plain, "scales": by_group("scales")[:N]}
 
     def dequantize(self, plain: Parts) -> torch.Tensor:
