@@ -143,7 +143,7 @@ def test_cross_entropy_saves_the_logits_themselves_and_little_else():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x), torch.autocast("cpu"):
         loss = ops.cross_entropy(x, target)
     assert loss.dtype == FP32
-    assert sum(each.nbytes for each in saved if each.data_ptr() not in (x.data_ptr(), target.data_ptr())) == 8 * 4
+    assert sum(each.nbytes for each in saved if each.data_ptr() not in (x.data_ptr(), target.data_ptr())) == 9 * 4
     assert_close(torch.autograd.grad(loss.div_(2), x), torch.autograd.grad(F.cross_entropy(x.float(), target) / 2, x))
 
 

@@ -41,7 +41,7 @@ class ExpertWeights(NamedTuple):
         if in_halves and weight.quantization.is_repacked and given.out_features % (2 * TILE_ROWS):
             return ExpertWeights.of(name, given.dequantize(x.dtype), bias, x)
         check_tensor("moe", name, weight.data, device=x.device)
-        activations = packed.activations if packed.takes_codes() and packed.activations.per != "tensor" else None  # type: ignore[union-attr]
+        activations = packed.activations if packed.takes_codes() and packed.activations.per != "tensor" else None
         formats = tuple(weight.quantization), activations and tuple(activations)
         return ExpertWeights(weight.data, bias, weight.scales, weight.zeros, weight.row_scales, *formats)
 

@@ -138,7 +138,7 @@ def _hold(
     words = ()  # type: gl.tuple
     for unit in gl.static_range(DEPTH // 8):
         words += _load_words(data + tile * (2 * K), start + 64 * unit, K, DEPTH)
-    held = words, _load_groups(scales + tile * (16 * K // GROUP), start, K, DEPTH, GROUP)
+    held = words, _load_groups(scales + tile * (16 * K // GROUP), start, K, DEPTH, GROUP)  # type: gl.tuple
     if zeros is not None:
         held += (_load_groups(zeros + tile * (16 * K // GROUP), start, K, DEPTH, GROUP),)
     return held

@@ -81,7 +81,7 @@ def _spread_evenly(grad: Tensor, layout: Any, dim: Any, keepdim: bool) -> Tensor
     return _spread(true_divide(grad, _count(layout, dim)), layout, dim, keepdim)
 
 
-def _to_indices(grad: Tensor, indices: Tensor, layout: Any, dim: int, keepdim: bool) -> Tensor:
+def _to_indices(grad: Tensor, indices: Tensor, layout: Any, dim: int, keepdim: bool) -> Any:
     if layout.shape and not keepdim:
         grad, indices = grad.unsqueeze(dim), indices.unsqueeze(dim)
     return _SCATTER.placed(dim, layout.shape, grad, indices)
