@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import device, host
 from benchmarks.attention import TOLERANCE
-from benchmarks.attention_cases import CASES, PAGE, WORKSPACE_BYTES, Case, Data
+from benchmarks.attention_cases import CASES, WORKSPACE_BYTES, Case, Data
 from benchmarks.peers import flashinfer
 from benchmarks.replays import replay_medians
 from benchmarks.session import Session
@@ -133,7 +133,7 @@ def _shared_prefix(session: Session) -> None:
     requests, prefix, own = 64, 8192, 256
     data = Data(Case("decode", (prefix, *(own,) * requests)))
     (q, cache), table, lengths = data.operands, _block_table(data), data.lengths[1:]
-    operands, rows = (q[1:], *cache.unbind(1)), table[1:, : own // PAGE]
+    operands, rows = (q[1:], *cache.unbind(1)), table[1:, : own // cache.shape[2]]
     shared, whole = (table[0], data.lengths[0]), (torch.cat([table[0].expand(requests, -1), rows], 1), lengths + prefix)
     calls = {
         "ferrule": lambda: attention.paged(*operands, rows, lengths, shared_prefix=shared),
