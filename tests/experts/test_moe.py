@@ -74,7 +74,7 @@ def test_grouping_over_several_blocks():
 def check_race(dtype, device):
     (x, gate_up, down, ids, weights), _ = random_layer(Shape(2, 4, 1, 32, 16), dtype, device)
     assert_close(found := ferrule.moe(x, gate_up, down, ids, weights), expected(x, gate_up, down, ids, weights))
-    why = token_tiles.experts_layer.explain(found, x, ids, weights, gate_up, down, None, None, "silu", False, False)
+    why = token_tiles.experts_layer.explain(found, x, ids, weights, gate_up, down, (None,) * 12, "silu", False, False)
     assert (why.reason, set(why.fitting)) == ("the winner of a race", {"1", "16"})
 
 

@@ -50,9 +50,10 @@ def test_bf16_is_as_exact_as_eager_in_half_the_memory():
     assert our_peak < their_peak / 2 and model.ferrule.summary()["forward"] == Counts(2)
 
 
-def test_logits_after_a_fused_optimizers_step_are_an_error():
-    model = ferrule.accelerate(zoo.build("llama", DEVICE))
-    (output := model(**zoo.batch_for("llama", DEVICE))).loss.backward()
-    torch.optim.AdamW(model.parameters(), fused=True).step()
-    with pytest.raises(ferrule.FerruleError, match="have changed since"):
-        output.logits.sum()
+def test_logits_are_right_after_a_fused_optimizers_step():
+    model, batch = ferrule.accelerate(zoo.build("llama", DEVICE)), zoo.batch_for("llama", DEVICE)
+    expected = model(**batch).logits.detach().clone()
+    (output := model(**batch)).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+    torch.testing.assert_close(output.logits.detach(), expected)
+    assert not torch.allclose(model(**batch).logits.detach(), expected)

@@ -16,8 +16,8 @@ from ferrule.gemm import fragments
 from ferrule.gemm.epilogues import apply_epilogue, read_extras, store
 from ferrule.gemm.mainloop import prefetch
 
-# The columns that a warp takes at a time.
-CHUNK = gl.constexpr(512)
+# The columns that a warp takes at a time, and how many such chunks it holds in registers.
+CHUNK, HELD = gl.constexpr(512), gl.constexpr(2)
 
 
 @gluon.constexpr_function
@@ -152,9 +152,9 @@ def multiply_row(
     a: tl.tensor, data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, out: tl.tensor, N: tl.int32,
     out_strides: tl.tuple, norm_weight: tl.tensor, eps: tl.tensor, extras: tl.tuple, extra_strides: tl.tuple,
     constants: tl.tuple, ROLES: tl.constexpr, FORMS: tl.constexpr, EPILOGUE: tl.constexpr, FORMAT: tl.constexpr,
-    GROUP: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr, HELD: tl.constexpr,
+    GROUP: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has TILES row tiles, and its warps split K and load HELD chunks ahead. `eps` asks for an RMS norm."""
+    """A program has TILES row tiles, and its warps split K. `eps` asks for an RMS norm."""
     WARPS: gl.constexpr = gl.num_warps()
     DEPTH: gl.constexpr = min(GROUP, 64)
     RUNS: gl.constexpr = CHUNK // (8 * DEPTH)  # of 8 groups, in a chunk

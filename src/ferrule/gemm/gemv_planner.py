@@ -16,9 +16,11 @@ from ferrule.triton_api.gluon_probe import gluon_refusal
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 _SCALES, _ZEROS = map(FIXED_INPUTS.index, ("block_scales", "block_zeros"))
-# The kernel is unrolled along K.
-LONGEST_ROW = 32768
-_CHUNK = 512
+# On longer rows, the GEMM kernels are faster.
+LONGEST_ROW = 16384
+_CHUNK, _MOST_WARPS = 512, 8
+# So that two programs share an SM.
+_REGISTERS = 128
 
 
 def takes(problem: GemmProblem) -> bool:
@@ -31,17 +33,11 @@ def takes(problem: GemmProblem) -> bool:
     return is_plain and not gluon_refusal("ferrule.gemm.gemv")
 
 
-def tile_for(format: str, K: int) -> tuple[int, int, int, int]:
-    """A program's row tiles and warps, the chunks that it loads ahead, and a thread's registers."""
-    warps = min(next_power_of_2(cdiv(K, _CHUNK)), 8)
-    return 2 if warps * _CHUNK >= K and format == "int4" else 1, warps, 1, 128
-
-
 @functools.cache
-def kernel(warps: int, registers: int) -> Any:
+def kernel(warps: int) -> Any:
     from ferrule.gemm.gemv import multiply_row  # Gluon is slow to import
 
-    return autotune([Config({}, num_warps=warps, maxnreg=registers)], [])(multiply_row)
+    return autotune([Config({}, num_warps=warps, maxnreg=_REGISTERS)], [])(multiply_row)
 
 
 class GemvPlan:
@@ -56,10 +52,11 @@ class GemvPlan:
             of_weight, of_eps = problem.prologue.operands
             norm_weight = None if of_weight.form == epilogues.BY_VALUE.value else inputs[of_weight.position]
             eps = inputs[of_eps.position]
-        tiles, warps, held, registers = tile_for(format, K)
+        warps = min(next_power_of_2(cdiv(K, _CHUNK)), _MOST_WARPS)
+        tiles = 2 if warps * _CHUNK >= K and format == "int4" else 1  # FP4 needs the registers for its scales
         plan.launch(
             *(
-                kernel(warps, registers),
+                kernel(warps),
                 (cdiv(N, tiles * TILE_ROWS),),
                 *inputs[:2],
                 inputs[_SCALES],
@@ -68,6 +65,6 @@ class GemvPlan:
                 N,
             ),
             *(problem.out.strides, norm_weight, eps, *epilogue_arguments(plan, problem, epilogue, inputs)),
-            *(format, group, K, tiles, held),
+            *(format, group, K, tiles),
             launch_pdl=True,
         )
