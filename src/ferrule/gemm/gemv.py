@@ -142,8 +142,10 @@ def _hold(
         words, first = (), tiles[index] * (16 * K // GROUP)  # type: gl.tuple, gl.tensor
         for unit in gl.static_range(DEPTH // 8):
             words += _load_words(data + tiles[index] * (2 * K), start + 64 * unit, K, DEPTH)
-        run = words, _load_groups(scales + first, start, K, DEPTH, GROUP)
-        runs += (run if zeros is None else run + (_load_groups(zeros + first, start, K, DEPTH, GROUP),),)
+        run = words, _load_groups(scales + first, start, K, DEPTH, GROUP)  # type: gl.tuple
+        if zeros is not None:
+            run += (_load_groups(zeros + first, start, K, DEPTH, GROUP),)
+        runs += (run,)
     return runs
 
 
