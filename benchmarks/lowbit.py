@@ -4,6 +4,8 @@ import copy
 import functools
 import importlib
 import importlib.util
+import itertools
+import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -41,6 +43,10 @@ def _humming(format: str, N: int, K: int) -> Callable:
     )
     layer.cuda().load_from_unquantized(weight := torch.randn(N, K, device="cuda", dtype=torch.bfloat16) / K**0.5)
     layer.transform()
+    # Its own choices for these rows. By default it would compile those for all others too, for minutes.
+    choose = functools.partial(importlib.import_module("humming.tune").get_heuristics_config, layer.humming_config)
+    configs = [[fewer, M, choose(M)] for fewer, M in itertools.pairwise((0, *ROWS))]
+    layer = functools.partial(layer, tuning_config=json.dumps(configs))
     _check(layer(x := torch.randn(_CHECKED_ROWS, K).to(weight)), x, weight, 0.2)
     return layer
 

@@ -30,8 +30,6 @@ from ferrule.triton_api.host_math import cdiv
 # Up to this many requests, each program of a decoding step finds its own work item, which saves a launch. The smaller
 # block needs no reduction across warps. Larger tiles use wgmma, which ptxas serializes in a kernel with an assertion.
 _REQUEST_BLOCKS, _MOST_UNSCHEDULED_ROWS = (32, 256), 32
-# A KV split may exceed an even share of the keys by this factor, since one more for each request could need a new wave.
-_SLACK = 1.0625
 _CHECKERS = 1024  # the programs that check a few long requests
 
 
@@ -82,8 +80,7 @@ def _frame(
     # The host never learns the lengths, so a tuning could not tell for which ones its winner holds.
     frame = Frame(backend, machine, tile_rows, None, *sizes, kernel_configs.UNTUNED, many_parts)
     batch = requests.count, requests.queries, requests.row_stride, capacity, requests.pages
-    share = problem.kv_heads / machine.width * (1 if machine.in_waves else _SLACK)
-    return frame, Paging(*batch, share, shortest, extras, frame.merges_at, merges), tiles
+    return frame, Paging(*batch, problem.kv_heads / machine.width, shortest, extras, frame.merges_at, merges), tiles
 
 
 def _write_constants(words: np.ndarray, table: torch.Tensor, start: int) -> None:

@@ -19,8 +19,10 @@ _SCALES, _ZEROS = map(FIXED_INPUTS.index, ("block_scales", "block_zeros"))
 # On longer rows, the GEMM kernels are faster.
 LONGEST_ROW = 16384
 _CHUNK, _MOST_WARPS = 512, 8
-# So that two programs share an SM.
+# So that two programs of several chunks share an SM. A smaller program would take more registers than it needs.
 _REGISTERS = 128
+# From here on, two row tiles share a program's inputs. Small programs leave the next kernel room to start early.
+_MANY_COLUMNS = 8192
 
 
 def takes(problem: GemmProblem) -> bool:
@@ -34,10 +36,10 @@ def takes(problem: GemmProblem) -> bool:
 
 
 @functools.cache
-def kernel(warps: int) -> Any:
+def kernel(warps: int, registers: int | None) -> Any:
     from ferrule.gemm.gemv import multiply_row  # Gluon is slow to import
 
-    return autotune([Config({}, num_warps=warps, maxnreg=_REGISTERS)], [])(multiply_row)
+    return autotune([Config({}, num_warps=warps, maxnreg=registers)], [])(multiply_row)
 
 
 class GemvPlan:
@@ -53,10 +55,11 @@ class GemvPlan:
             norm_weight = None if of_weight.form == epilogues.BY_VALUE.value else inputs[of_weight.position]
             eps = inputs[of_eps.position]
         warps = min(next_power_of_2(cdiv(K, _CHUNK)), _MOST_WARPS)
-        tiles = 2 if warps * _CHUNK >= K and format == "int4" else 1  # FP4 needs the registers for its scales
+        is_one_chunk = warps * _CHUNK >= K
+        tiles = 2 if is_one_chunk and N >= _MANY_COLUMNS and format == "int4" else 1  # FP4's scales need the registers
         plan.launch(
             *(
-                kernel(warps),
+                kernel(warps, None if is_one_chunk else _REGISTERS),
                 (cdiv(N, tiles * TILE_ROWS),),
                 *inputs[:2],
                 inputs[_SCALES],
