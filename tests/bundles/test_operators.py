@@ -54,13 +54,14 @@ def test_calls_that_are_planned_like_the_example_get_pythons_launches(case, stan
 
 
 def test_the_general_product_falls_back_on_a_config_that_fits(standin, bundled, monkeypatch):
-    def with_a_wrong_estimate(family):
+    def with_a_wrong_estimate(kernel, family, at):
         default, *others = spaces.space_of(family)
-        return [triton.Config(default.kwargs, num_warps=default.num_warps, num_stages=24), *others]
+        configs = [triton.Config(default.kwargs, num_warps=default.num_warps, num_stages=24), *others]
+        return ferrule.autotune([configs[at]], [])(kernel)
 
     function, calls = cases.product(on_cpu)
     with ferrule.settings(mode="deterministic"), monkeypatch.context() as patch:
-        patch.setattr("ferrule.gemm.fallback.spaces", types.SimpleNamespace(space_of=with_a_wrong_estimate))
+        patch.setattr("ferrule.gemm.fallback.spaces", types.SimpleNamespace(untuned=with_a_wrong_estimate))
         bundle = bundled({"call": ferrule.Example(function, *calls[0])})
     a, b = (moved(standin, each) for each in calls[2])  # too few rows for the example's plan
     bundle.call(a, b, moved(standin, a.new_empty(len(a), b.shape[1], device="cpu")))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ferrule
+from ferrule.codegen.lists.planner import LaunchGroup
 from ferrule.launch.launcher import Launcher
 from ferrule.triton_api import OutOfResources, binary_loader
 
@@ -77,8 +78,9 @@ def test_an_invariant_row_keeps_its_bits(refusing):
     assert refused and all(map(torch.equal, found, expected))
 
 
-def test_the_items_of_a_group_that_does_not_fit_run_alone(refusing):
-    refused = refusing(lambda name, arguments: "foreach" in name and len(refused) < 2)
+def test_the_items_of_a_group_that_does_not_fit_run_alone(monkeypatch):
+    refused = []
+    monkeypatch.setattr(LaunchGroup, "loads", lambda group, *operands: len(refused) == 2 or refused.append(group))
     tensors = [torch.ones(3), torch.ones(4, dtype=torch.int32), torch.ones(5)]
     operator = ferrule.pointwise(plus)
     sums = rows.total.foreach(tensors[::2])

@@ -37,6 +37,6 @@ def test_a_gather_through_two_indices_and_a_scatter_in_one_transfer(mode):
 
     loads = access(0, access(3, access(4))), access(1), Access(plan.operands[6], Number(torch.float64))
     with ferrule.settings(mode=mode):
-        add_scatter(plan, Transfer((5, 8), loads, access(2, access(5)), weighted), adds=True)
+        add_scatter(plan, Transfer((5, 8), loads, access(2, access(5)), weighted), torch.sort, adds=True)
         plan.assemble()(*tensors, 0.5)
     assert torch.equal(out, torch.zeros(3, 8).index_add(0, targets[:, 0], table[pages[slots[:, 0]]] * weights + 0.5))

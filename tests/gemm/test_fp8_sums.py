@@ -15,6 +15,12 @@ from tests.targets import pretending
 from . import long_sums
 
 
+@pytest.fixture(autouse=True)
+def template_only(monkeypatch):
+    """The warp-specialized kernel has one step of 128, and its error is tested on a GPU."""
+    monkeypatch.setattr(backend_choice, "_gains_from_specializing", lambda problem: False)
+
+
 def truncating_dot(left, right, accumulator, *options):
     """An instruction of Ada or Hopper aligns the accumulator and 32 products to the largest, and keeps 14 bits."""
     a, b, total = (formats.floats(each).astype(np.float64) for each in (left, right, accumulator))

@@ -16,5 +16,6 @@ def test_portable(case):
 
 @pytest.mark.parametrize("case", ON_BOTH)
 def test_hopper(case, monkeypatch):
+    monkeypatch.setattr(backend_choice, "_gains_from_specializing", lambda problem: False)  # Gluon needs a GPU
     monkeypatch.setattr(backend_choice, "matmul", functools.partial(backend_choice.matmul, skip_check=True))
     case(Bench("cpu", "hopper"))

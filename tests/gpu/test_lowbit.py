@@ -9,6 +9,7 @@ from ferrule.lowbit.products import packed_of, product
 from tests.lowbit.cases import experts_of, layer_of, swiglu
 from tests.lowbit.checkpoints import MAKERS, assert_same_bits, error
 
+pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-4}
 
 

@@ -252,7 +252,6 @@ def test_a_transposed_input_has_the_same_numbers_in_stacked_vectors(monkeypatch)
         philox.check_operators(torch.randn(2, 24, 72, dtype=torch.bfloat16).mT)
 
 
-@pytest.mark.versions
 def test_a_transposed_input_still_takes_a_philox_call_for_four_elements():
     key = meta((), dtype=torch.int64)
     binary = compiled(random.drop, "sm_90", meta(512, 512).T, key, 2**31, 2.0).result()

@@ -70,4 +70,5 @@ class GemvPlan:
             *(problem.out.strides, norm_weight, eps, *epilogue_arguments(plan, problem, epilogue, inputs)),
             *(format, group, K, tiles),
             launch_pdl=True,
+            enable_fp_fusion=True,
         )

@@ -184,6 +184,7 @@ class HopperPlan:
             *((self._repacked.format, _SCALE_TYPES[problem.scale_dtype]) if self._repacked else ("fp8", None)),
             *(tile.columns, self._stages(blocks), of_consumer),
             launch_pdl=True,
+            enable_fp_fusion=True,
         )
         if parts:
             add_merge(plan, problem, parts, out, splits, of_epilogue, pdl=True)
