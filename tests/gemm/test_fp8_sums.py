@@ -9,7 +9,7 @@ import pytest
 import ferrule
 from ferrule.gemm import backend_choice, spaces
 from ferrule.gemm.template import multiply
-from ferrule.triton_api.interpreter import arithmetic, formats
+from ferrule.triton_api.interpreter import builder_operations, formats
 from tests.targets import pretending
 
 from . import long_sums
@@ -37,7 +37,7 @@ def test_the_error_on_a_model_of_the_tensor_cores(path, monkeypatch):
         hopper = family._replace(architecture="sm_90", shared_memory=227 << 10)
         return ferrule.autotune([long_sums.longest_step(spaces.space_of(hopper))], [])(multiply)
 
-    monkeypatch.setitem(arithmetic.OPERATIONS, "create_dot", truncating_dot)
+    monkeypatch.setitem(builder_operations.OPERATIONS, "create_dot", truncating_dot)
     monkeypatch.setattr(spaces, "tuned", tuned)
     monkeypatch.setattr(backend_choice, "matmul", functools.partial(backend_choice.matmul, skip_check=True))
     M, options = long_sums.PATHS[path]

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import ferrule
 from ferrule import quant
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
-from ferrule.models.layers import NOT_PLAIN
+from ferrule.models.fused_layers import NOT_PLAIN
 from ferrule.summary import Counts
 from tests.decoder import tiny
 from tests.generation.scenarios import batch, counts_of, same
@@ -167,7 +167,7 @@ def test_quantize_rounds_as_it_loads(tmp_path, family, format, tolerance):
 
 
 def test_the_forward_leaves_low_bit_layers_unfused(tmp_path, monkeypatch):
-    monkeypatch.setattr("ferrule.models.layers.serves", lambda tensor: False)
+    monkeypatch.setattr("ferrule.models.fused_layers.serves", lambda tensor: False)
     _, plain = lowbit_checkpoint(tmp_path / "first", "awq")
     check_logits(model := load(tmp_path / "first"), reference_of(tmp_path / "first", plain))
     assert model.ferrule.summary()["forward"] == Counts(0, {NOT_PLAIN: 1})

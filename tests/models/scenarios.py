@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import ferrule
-from ferrule.models import acceleration, layers
+from ferrule.models import acceleration, fused_layers
 from ferrule.summary import Counts
 
 from . import zoo
@@ -54,7 +54,7 @@ def _checkpointing(reentrant, device):
         model(**batch)
     assert saved and (model.config.intermediate_size,) not in saved
     zoo.compare(model, eager, batch | {"output_attentions": True})
-    assert model.ferrule.summary()["forward"] == Counts(3, {layers.HOOKED: 1})
+    assert model.ferrule.summary()["forward"] == Counts(3, {fused_layers.HOOKED: 1})
 
 
 def checkpointing(device):
@@ -90,13 +90,13 @@ def hidden_states_and_hooks(device):
     for each in (model, eager):
         each.model.layers[2].mlp.register_forward_hook(lambda module, args, output: output + 1)
     zoo.compare(model, eager, batch)
-    assert zoo.reasons_of(model) == {layers.HOOKED}
+    assert zoo.reasons_of(model) == {fused_layers.HOOKED}
 
 
 def router_loss(device):
     model, eager = zoo.pair("qwen3_moe", device, output_router_logits=True, router_aux_loss_coef=0.5)
     zoo.compare(model, eager, zoo.batch_for("qwen3_moe", device))
-    assert model.ferrule.summary()["forward"] == Counts(1, {layers.HOOKED: 1})
+    assert model.ferrule.summary()["forward"] == Counts(1, {fused_layers.HOOKED: 1})
 
 
 def grouped_experts(device):
@@ -106,7 +106,7 @@ def grouped_experts(device):
     zoo.compare(model, eager, batch)
     before = captures()
     zoo.compare(model.bfloat16(), eager.bfloat16(), batch, tolerance=0.05)
-    assert captures() - before <= 1 and model.ferrule.summary()["forward"] == Counts(2, {layers.EXPERTS: 1})
+    assert captures() - before <= 1 and model.ferrule.summary()["forward"] == Counts(2, {fused_layers.EXPERTS: 1})
 
 
 def decoding_by_hand(device):
@@ -116,7 +116,7 @@ def decoding_by_hand(device):
         cache = zoo.cache_of(each(tokens[:, :5].contiguous()))
         logits.append(each(tokens[:, 5:], past_key_values=cache).logits)
     assert_close(*logits, rtol=1e-4, atol=1e-4)
-    assert model.ferrule.summary()["forward"] == Counts(1, {layers.CACHED: 1})
+    assert model.ferrule.summary()["forward"] == Counts(1, {fused_layers.CACHED: 1})
 
 
 def _lora(is_accelerated_first, device):

@@ -12,7 +12,7 @@ import transformers
 from torch.testing import assert_close
 
 import ferrule
-from ferrule.models import acceleration, layers, logits
+from ferrule.models import acceleration, fused_layers, logits
 from ferrule.summary import Counts
 from tests.ops.selection import WHOLE
 
@@ -36,7 +36,7 @@ def used():
 
 def test_a_small_model_on_the_cpu_runs_as_it_was(used):
     assert used[0].ferrule.summary() == {
-        "forward": Counts(0, {layers.ON_CPU: 1, acceleration.NO_GAIN: 1}),
+        "forward": Counts(0, {fused_layers.ON_CPU: 1, acceleration.NO_GAIN: 1}),
         "generate": Counts(),
     }
 
@@ -132,7 +132,7 @@ def test_smollm2_follows_eagers_loss_curve(tmp_path, monkeypatch):
     """The interpreter is too slow for this size, so fusing is forced on the CPU's own back ends."""
     pytest.importorskip("accelerate")
     pytest.importorskip("halide")
-    for module in (acceleration, layers):
+    for module in (acceleration, fused_layers):
         monkeypatch.setattr(module, "serves", lambda tensor: False)
     name, text = "HuggingFaceTB/SmolLM2-135M", inspect.getdoc(torch.optim.AdamW).partition("Args:")[2]
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0, :128]

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache
 
 import ferrule
-from ferrule.models import kv_cache, layers
+from ferrule.models import fused_layers, kv_cache
 from tests.ops.selection import some
 
 from . import scenarios, zoo
@@ -30,10 +30,10 @@ def wrap(module):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda mlp: mlp.register_forward_pre_hook(lambda module, args: args[0] * 2), layers.HOOKED),
-        (lambda mlp: mlp.register_full_backward_hook(lambda module, grads, _: (grads[0] * 2,)), layers.HOOKED),
-        (wrap, layers.WRAPPED),
-        (lambda mlp: setattr(mlp, "packed", torch.nn.Parameter(torch.ones(1).char(), False)), layers.NOT_PLAIN),
+        (lambda mlp: mlp.register_forward_pre_hook(lambda module, args: args[0] * 2), fused_layers.HOOKED),
+        (lambda mlp: mlp.register_full_backward_hook(lambda module, grads, _: (grads[0] * 2,)), fused_layers.HOOKED),
+        (wrap, fused_layers.WRAPPED),
+        (lambda mlp: setattr(mlp, "packed", torch.nn.Parameter(torch.ones(1).char(), False)), fused_layers.NOT_PLAIN),
     ],
 )
 def test_a_layer_is_left_as_it_was(change, reason):
@@ -49,7 +49,7 @@ def test_attentions_are_recorded_before_and_after_undo():
     tokens = zoo.batch_for("llama")["input_ids"]
     expected = eager(tokens, output_attentions=True).attentions
     assert_close(model(tokens, output_attentions=True).attentions, expected)
-    assert zoo.reasons_of(model) == {layers.HOOKED}
+    assert zoo.reasons_of(model) == {fused_layers.HOOKED}
     model.ferrule.undo()
     assert_close(model(tokens, output_attentions=True).attentions, expected)
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from ferrule.report import key_details, page, plots
+from ferrule.report import html_page, key_details, plots
 from ferrule.store.records import History, Problem, Timing, Winner, to_json
 from tests.cli.commands import command, succeed
 from tests.report.recorded import recorded
@@ -155,7 +155,7 @@ def test_a_key_with_144_configs_costs_the_browser_little():
 
 
 def test_past_its_limits_the_page_is_shared_evenly_and_says_so(monkeypatch, tmp_path):
-    monkeypatch.setattr(page, "MAX_KEYS", 7)
+    monkeypatch.setattr(html_page, "MAX_KEYS", 7)
     monkeypatch.setattr(key_details, "MAX_CONFIGS", 3)
     store({problem(size): history() for size in range(101)})
     store({Problem.of_crashes(family()): history(None, {8: "fatal"})})

@@ -4,7 +4,13 @@ from ferrule.attention.appending import append_paged_kv_cache, append_paged_mla_
 from ferrule.attention.block_tables import paged
 from ferrule.attention.custom_variant import CustomVariant
 from ferrule.attention.decode import BatchDecodeWithPagedKVCacheWrapper
-from ferrule.attention.indexing import get_batch_indices_positions, get_indptr, get_seq_lens, packbits, segment_packbits
+from ferrule.attention.index_vectors import (
+    get_batch_indices_positions,
+    get_indptr,
+    get_seq_lens,
+    packbits,
+    segment_packbits,
+)
 from ferrule.attention.latent import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from ferrule.attention.merge_ops import merge_state, merge_state_in_place, merge_states
 from ferrule.attention.positions import get_alibi_slopes

@@ -9,14 +9,14 @@ import triton.language as tl
 from ferrule import math
 from ferrule.attention import tensor_checks
 from ferrule.attention.backend_choice import by_device
-from ferrule.attention.indexing import read_starts
+from ferrule.attention.index_vectors import read_starts
 from ferrule.attention.online_softmax import FP_FUSION
 from ferrule.attention.problem import FP8_DTYPES, positive, read_layout
 from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen.dtypes import fp8_as_bytes, short_name
 from ferrule.errors import OperandError
 from ferrule.kernel.decorators import jit
-from ferrule.op.autograd import forget_earlier_writes, is_tracked
+from ferrule.op.backward_rules import forget_earlier_writes, is_tracked
 from ferrule.op.handwritten import Handwritten
 from ferrule.quant.checks import FLOATS
 from ferrule.triton_api.host_math import cdiv, next_power_of_2

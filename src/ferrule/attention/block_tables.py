@@ -91,7 +91,7 @@ def paged(
         *(scale, _scale("v_scale", v_scale), options, out, lse),
     )
     if is_dynamo_compiling():
-        from ferrule.op.dynamo import call_method
+        from ferrule.op.dynamo_node import call_method
 
         results = call_method(HANDLE, "run", *operands)
     else:

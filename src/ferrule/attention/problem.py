@@ -9,7 +9,7 @@ import torch
 from ferrule.attention.custom_variant import CustomVariant, handle_of
 from ferrule.attention.kernel_groups import HeadShape
 from ferrule.errors import ArgumentError
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.quant import checks
 from ferrule.quant.checks import FLOATS
 

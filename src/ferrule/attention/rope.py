@@ -11,14 +11,14 @@ from ferrule.attention import positions, tensor_checks
 from ferrule.attention.appending import with_dense_heads
 from ferrule.attention.backend_choice import by_device
 from ferrule.attention.index_kernels import token_positions
-from ferrule.attention.indexing import place_tokens, read_starts
+from ferrule.attention.index_vectors import place_tokens, read_starts
 from ferrule.attention.online_softmax import FP_FUSION
 from ferrule.attention.problem import positive, whole_number
 from ferrule.attention.rope_kernel import rotate_tokens
 from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen import pdl
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.op.autograd import Backward, is_tracked, overwrite
+from ferrule.op.backward_rules import Backward, is_tracked, overwrite
 from ferrule.op.handwritten import Eager, Handwritten
 from ferrule.op.inference import New
 from ferrule.op.recording import is_exporting

@@ -6,8 +6,8 @@ import numpy as np
 
 from ferrule.attention import _planning, variants
 from ferrule.attention.batch import Batch, largest
+from ferrule.attention.mask_tiles import Tiles
 from ferrule.attention.problem import MAX_INDEX, Problem
-from ferrule.attention.tiles import Tiles
 from ferrule.errors import ArgumentError
 
 GRAIN = 64  # keys

@@ -16,8 +16,8 @@ from ferrule.attention.tensor_checks import tensor
 from ferrule.errors import OperandError
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
-from ferrule.op.modes import untraced
 from ferrule.op.recording import is_exporting
+from ferrule.op.torch_states import untraced
 from ferrule.quant.checks import FLOATS
 from ferrule.symbolic.trace import Inexpressible
 

@@ -18,8 +18,8 @@ from ferrule.attention import positions
 from ferrule.attention.batch import Batch, Ints
 from ferrule.attention.custom_variant import find_variant
 from ferrule.attention.kernel_groups import Mods, pickle_by_value
+from ferrule.attention.mask_tiles import Tiles
 from ferrule.attention.problem import Problem
-from ferrule.attention.tiles import Tiles
 from ferrule.attention.work_items import Rows, WorkItem, keys_at
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # The kernels' scores are multiplied by this, for a softmax in base 2.

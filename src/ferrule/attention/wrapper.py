@@ -21,7 +21,7 @@ from ferrule.errors import ArgumentError, OperandError
 from ferrule.hardware import properties
 from ferrule.hardware.runtime import gpu
 from ferrule.launch.layers import native
-from ferrule.op.modes import untraced
+from ferrule.op.torch_states import untraced
 
 _Options = ParamSpec("_Options")
 _Wrapper = TypeVar("_Wrapper", bound="Wrapper")

@@ -18,7 +18,7 @@ from ferrule.op.buffers import StridedBuffer
 from ferrule.symbolic.symbols import Unsigned, mapped
 from ferrule.triton_api import KernelInterface, sources
 from ferrule.triton_api.code import describe
-from ferrule.workloads import formulas
+from ferrule.workloads import grid_formulas
 
 _GRID = ("grid_x", "grid_y", "grid_z")
 
@@ -61,7 +61,7 @@ def _meaning(function: Any) -> object:
     if isinstance(function, functools.partial):
         return _meaning(function.func), describe((function.args, function.keywords))
     if isinstance(function, FunctionType):
-        held = formulas.closed_over(function), function.__defaults__, function.__kwdefaults__
+        held = grid_formulas.closed_over(function), function.__defaults__, function.__kwdefaults__
         return _spelling(function.__code__), function.__module__, describe(held)
     return function
 
@@ -84,14 +84,16 @@ def kernel_source(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gr
     sizes = {} if callable(grid) else dict(zip(_GRID, [*(grid or ()), 1, 1, 1], strict=False))
     if clash := sizes.keys() & declared.keys():
         raise ExportError(f"{fn.__name__} has a parameter {clash.pop()!r}. Give its grid as a function")
-    bound = None if table or sizes else formulas.bindings(grid, declared)
+    bound = None if table or sizes else grid_formulas.bindings(grid, declared)
     if isinstance(bound, str):
         bound, table = None, f"its grid function reads {bound}, which is not one of its arguments"
 
     def run(arguments: dict[str, Any]) -> None:
         given = {name: arguments[name] for name in declared} | {name: _unwrapped(arguments[name]) for name in options}
         given |= _with_real_bools({p.name: given[p.name] for p in fn.params if p.name in given and not p.is_constexpr})
-        shape = tuple(arguments[name] for name in sizes) or (formulas.rebound(grid, bound, given) if bound else grid)
+        shape = tuple(arguments[name] for name in sizes) or (
+            grid_formulas.rebound(grid, bound, given) if bound else grid
+        )
         leading = [given.pop(name) for name in fn.arg_names[: len(args)]]
         kernel[shape](*leading, **given)
 

@@ -9,7 +9,7 @@ from ferrule.bundles.parameters import Parameter
 from ferrule.bundles.programs import Program, size_of
 from ferrule.bundles.tracing.inputs import inputs_of
 from ferrule.bundles.tracing.launch_records import Binary
-from ferrule.bundles.tracing.requirements import Require
+from ferrule.bundles.tracing.refusal import Require
 from ferrule.bundles.tracing.statements import (
     BinaryLaunch,
     Block,

@@ -15,7 +15,7 @@ from ferrule.triton_api import JITFunction
 from ferrule.tune import buckets
 from ferrule.tune.distances import is_log
 from ferrule.tune.tuning_key import Keys
-from ferrule.workloads import formulas
+from ferrule.workloads import grid_formulas
 from ferrule.workloads.replay import Programs, Replay
 from ferrule.workloads.workload import OPAQUE, File, Workload
 
@@ -36,14 +36,14 @@ class _Rebuilder:
     def __init__(self) -> None:
         self._functions: dict[tuple[str, str], JITFunction] = {}
         self._tuners: dict[str, Any] = {}
-        self._formulas: dict[str, formulas.Formulas] = {}
+        self._formulas: dict[str, grid_formulas.Formulas] = {}
 
     def source(self, replay: Replay) -> Source:
         variant = replay.variant
         fn = self._functions.setdefault((variant.kernel, variant.code), replay.fn)
         shared = json.dumps([variant.kernel, variant.code, variant.formulas, variant.tuning and variant.tuning.buckets])
         if variant.formulas and shared not in self._formulas:
-            self._formulas[shared] = formulas.decode(variant.formulas)
+            self._formulas[shared] = grid_formulas.decode(variant.formulas)
         found = self._formulas.get(shared)
         if variant.tuning is None:
             args, kwargs = replay.lowered(None)
@@ -69,10 +69,10 @@ class _Rebuilder:
         return kernel_source(tuner, call.args, call.kwargs, grid)
 
     @staticmethod
-    def _grid(found: formulas.Formulas | None, replay: Replay, args: Any, kwargs: Any, sizes: list[int]) -> Any:
+    def _grid(found: grid_formulas.Formulas | None, replay: Replay, args: Any, kwargs: Any, sizes: list[int]) -> Any:
         if found is None or found.grid is None:
             return tuple(sizes)
-        return formulas.rebound(found.grid, found.bindings, bind(replay.fn, args, kwargs, partial=True))
+        return grid_formulas.rebound(found.grid, found.bindings, bind(replay.fn, args, kwargs, partial=True))
 
 
 def _function_names(kernels: list[str], bundle: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ def report(
     """Write one HTML page with each kernel's winners, timings and rejected configs."""
     with quiet_endings():
         from ferrule.cli.db_access import check_output, nothing_in, reading, writing
-        from ferrule.report.page import MAX_KEYS, gather, render
+        from ferrule.report.html_page import MAX_KEYS, gather, render
         from ferrule.store.labels import counted
         from ferrule.store.tuning_results import ResultFilter
 

@@ -29,7 +29,7 @@ from ferrule.errors import SettingError
 from ferrule.launch import signature
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op import registry
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.op.buffers import StridedBuffer
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New

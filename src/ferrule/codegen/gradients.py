@@ -8,7 +8,7 @@ import torch
 
 from ferrule.codegen.schema import Input, Output, Promotion, Schema, output_count
 from ferrule.errors import OperandError, SettingError
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.guards import MISSING
 

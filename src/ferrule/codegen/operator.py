@@ -14,13 +14,13 @@ from ferrule.launch.layers import native
 
 
 def traced(handle: str, rank: int | None, /, *args: Any, **kwargs: Any) -> Any:
-    from ferrule.op.dynamo import call_method
+    from ferrule.op.dynamo_node import call_method
 
     return call_method(handle, "call_at_rank", rank, args, kwargs)
 
 
 def traced_lists(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from ferrule.op.dynamo import call_method
+    from ferrule.op.dynamo_node import call_method
 
     return call_method(handle, "call_on_each", args, kwargs)
 

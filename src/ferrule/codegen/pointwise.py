@@ -16,7 +16,7 @@ from ferrule.codegen.planner import Planner
 from ferrule.codegen.schema import Schema, make_schema
 from ferrule.errors import ArgumentError, SettingError
 from ferrule.launch.layers import native
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.triton_api import JITFunction
 
 

@@ -21,7 +21,7 @@ from ferrule.codegen.rows.stages import Stages, make_stages
 from ferrule.errors import SettingError
 from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan, Value
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.op.definition import Planning
 from ferrule.settings import current
 from ferrule.symbolic.trace import Inexpressible

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ferrule.compat.flaggems import LibTuner, libentry, libtuner
-from ferrule.compat.pointwise import CodeGenConfig, pointwise_dynamic
+from ferrule.compat.pointwise_decorator import CodeGenConfig, pointwise_dynamic
 from ferrule.compat.requirements import BackendSupportedError, backend_requirement, supported_compute_capability
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from ferrule.experts.layer import moe
 from ferrule.lowbit.joined_linear import JoinedLinear
 from ferrule.lowbit.linear_module import Linear
 from ferrule.lowbit.products import packed_of
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.torch_api.modules import has_global_hooks, survey
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"

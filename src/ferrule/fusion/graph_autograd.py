@@ -12,7 +12,7 @@ from ferrule.fusion import output_nodes
 from ferrule.fusion.graph_cache import MOST_BACKWARDS
 from ferrule.fusion.tangents import Absent, absence_of
 from ferrule.launch.plans import LaunchPlan
-from ferrule.op.autograd import plain_gradient
+from ferrule.op.backward_rules import plain_gradient
 from ferrule.torch_api.aot import Boxed, Convention
 from ferrule.torch_api.autograd import MATERIALIZE_GRADS, NON_DIFFERENTIABLE, TO_SAVE, bare_apply, function_from
 from ferrule.torch_api.dynamo import hidden_from_dynamo

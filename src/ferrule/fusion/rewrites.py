@@ -1,16 +1,16 @@
 """The rewrites that prepare a graph for grouping, in their order."""
 
-from ferrule.fusion import cheaper, frames, indexing, joins, views
+from ferrule.fusion import cheaper, concatenation, frames, indexing, view_motion
 from ferrule.fusion.graph import Graph
 
 
 def simplify(graph: Graph) -> None:
-    views.drop_redundant(graph)
+    view_motion.drop_redundant(graph)
     cheaper.substitute(graph)
     indexing.pick_early(graph)
     frames.align(graph)
-    joins.split(graph)
-    views.hoist(graph)
-    views.drop_redundant(graph)
+    concatenation.split(graph)
+    view_motion.hoist(graph)
+    view_motion.drop_redundant(graph)
     indexing.repeat_ranges(graph)
-    joins.lower(graph)
+    concatenation.lower(graph)

@@ -15,7 +15,7 @@ from ferrule.gemm.backend_choice import prefers_torch
 from ferrule.gemm.inference import FIXED_INPUTS, PROLOGUE_OPERANDS, GemmOptions
 from ferrule.gemm.prologues import rms_weighted
 from ferrule.gemm.quantized import Quantization
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.op.sharding import is_dtensor
 from ferrule.quant.checks import FLOATS, check_tensor
 from ferrule.settings import current

@@ -12,7 +12,7 @@ from ferrule.gemm import composition
 from ferrule.gemm.definition import HANDLE, MATMUL
 from ferrule.gemm.inference import MAX_OPERANDS
 from ferrule.gemm.quantized import GroupScales, QuantizedWeight
-from ferrule.op.modes import untraced
+from ferrule.op.torch_states import untraced
 from ferrule.quant.tensor import FP4Tensor
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.inlining import inline_form
@@ -98,7 +98,7 @@ def _handle(given: Any) -> str | None:
 
 def _under_dynamo(epilogue: Any, prologue: Any, *others: Any) -> Any:
     """Dynamo gives no way to name a bare jit function, so one breaks the graph."""
-    from ferrule.op.dynamo import call_method
+    from ferrule.op.dynamo_node import call_method
 
     if any(each is not None and _handle(each) is None for each in (epilogue, prologue)):
         return _outside_the_graph(epilogue, prologue, *others)

@@ -11,7 +11,7 @@ from ferrule.codegen.dtypes import FP8
 from ferrule.gemm.grouped_wgrad import grouped_wgrad
 from ferrule.gemm.inference import FIRST_INPUT, FIXED_INPUTS, GemmOptions
 from ferrule.op import bridge
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.quant.tensor import FP4Tensor
 
 # Multiplies a and b. Takes the back end, the result's dtype and the offsets.

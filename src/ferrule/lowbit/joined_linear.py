@@ -14,7 +14,7 @@ from ferrule.gemm.repacked import TILE_ROWS
 from ferrule.lowbit import products
 from ferrule.lowbit.checkpoint_schema import OWNER
 from ferrule.lowbit.products import WEIGHT_ROLES, Packed, packed_of
-from ferrule.op.modes import untraced
+from ferrule.op.torch_states import untraced
 
 
 class Whole:

@@ -16,7 +16,7 @@ from ferrule.gemm.repacked import STEP
 from ferrule.lowbit.activation_formats import Activations, Parts
 from ferrule.lowbit.checkpoint_schema import OWNER
 from ferrule.lowbit.weight_formats import Int4Weight
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.op.recording import is_exporting
 from ferrule.quant.checks import FLOATS, check_tensor
 from ferrule.symbolic.proxies import SymbolicTensor

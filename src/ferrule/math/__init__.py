@@ -42,7 +42,7 @@ from ferrule.math.elementary import (
     tanh,
 )
 from ferrule.math.floats import ceil, copysign, floor, isfinite, isinf, isnan, nextafter, round, signbit, trunc
-from ferrule.math.fp8 import float_to_fp8, fp8_to_float
+from ferrule.math.fp8_bits import float_to_fp8, fp8_to_float
 from ferrule.math.powers import cbrt, hypot, pow, rsqrt, sqrt
 
 __all__ = [

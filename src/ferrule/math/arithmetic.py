@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from ferrule.math.block_promotion import float_type, operand, result_type, unsigned
 from ferrule.math.casts import cast
 from ferrule.math.floats import signbit, with_sign
-from ferrule.math.promotion import float_type, operand, result_type, unsigned
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from ferrule.math.fp8 import float_to_fp8, fp8_to_float
+from ferrule.math.fp8_bits import float_to_fp8, fp8_to_float
 
 
 @triton.constexpr_function

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from ferrule.math.block_promotion import as_float, float_type, operand
 from ferrule.math.casts import cast
-from ferrule.math.promotion import as_float, float_type, operand
 
 
 @triton.jit

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from ferrule.math.block_promotion import as_float, float_type, operand, result_type, unsigned
 from ferrule.math.casts import cast, is_literal, literal
-from ferrule.math.promotion import as_float, float_type, operand, result_type, unsigned
 
 
 @triton.jit

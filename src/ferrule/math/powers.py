@@ -7,10 +7,10 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ferrule.math.arithmetic import div
+from ferrule.math.block_promotion import as_float, float_type, operand, result_type
 from ferrule.math.casts import cast, is_literal
 from ferrule.math.elementary import exp2, lift, log2
 from ferrule.math.floats import with_sign
-from ferrule.math.promotion import as_float, float_type, operand, result_type
 
 
 @triton.jit

@@ -10,11 +10,11 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from ferrule.locks import Lock
 from ferrule.models import overrides
-from ferrule.models.calls import Call, thread
-from ferrule.models.generate import Generator
-from ferrule.models.layers import WRAPPED, FusedLayer
+from ferrule.models.fused_layers import WRAPPED, FusedLayer
+from ferrule.models.generate_method import Generator
 from ferrule.models.logits import Projection
-from ferrule.op.modes import is_plain_call
+from ferrule.models.thread_state import Call, thread
+from ferrule.op.torch_states import is_plain_call
 from ferrule.quant.reference import serves
 from ferrule.summary import Counts, Summary
 from ferrule.torch_api.modules import forward_hooks, has_other_hooks, is_sharded

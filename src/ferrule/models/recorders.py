@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.utils import output_capturing
 
-from ferrule.models.calls import thread
+from ferrule.models.thread_state import thread
 from ferrule.torch_api.modules import forward_hooks
 
 

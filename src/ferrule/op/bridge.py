@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ferrule.errors import OperandError
-from ferrule.op import autograd, registry
-from ferrule.op.autograd import Backward
+from ferrule.op import backward_rules, registry
+from ferrule.op.backward_rules import Backward
 from ferrule.op.inference import New
 from ferrule.op.packing import dtype_name, pack, positions_of, unpack
 from ferrule.op.registry import Registered
@@ -123,7 +123,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]) -> None:
         return backward.rule(grads, values, wanted)
 
     arguments = unpack(ctx.form, tensors, integers, read_floats=False)
-    autograd.save(ctx, dataclasses.replace(backward, rule=rule), arguments, output)
+    backward_rules.save(ctx, dataclasses.replace(backward, rule=rule), arguments, output)
     # PyTorch takes an empty list for a list of tensors, and expects a list of gradients for it.
     ctx.no_gradients = [[] if isinstance(each, list) and not each else None for each in inputs[3:]]
 
@@ -131,7 +131,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]) -> None:
 def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
     positions = positions_of(ctx.form, "tensor", "float")
     wanted = tuple(position for position, needed in zip(positions, ctx.needs_input_grad[2], strict=True) if needed)
-    found = autograd.input_gradients(ctx, grads, wanted)
+    found = backward_rules.input_gradients(ctx, grads, wanted)
     return None, None, [found[position] for position in positions], *ctx.no_gradients
 
 
@@ -141,13 +141,15 @@ def _mark_without_backward(name: str, written: Sequence[torch.Tensor], inputs: S
     for tensor in (each for each in written if each.is_floating_point()):
         nothing = New((0, *tensor.shape), tensor.dtype)
         allocate = functools.partial(lambda new, device, *_: new.allocate(device), nothing, tensor.device)
-        autograd.record_write(name, tensor, autograd.Differentiable.apply(allocate, refusal(name, True), *tracked))
+        backward_rules.record_write(
+            name, tensor, backward_rules.Differentiable.apply(allocate, refusal(name, True), *tracked)
+        )
 
 
 def _call_out(
     handle: str, form: str, tensors: list[Any], integers: list[int], outputs: list[Any], stateful: bool
 ) -> None:
-    if autograd.is_tracked([*tensors, *outputs]):
+    if backward_rules.is_tracked([*tensors, *outputs]):
         _mark_without_backward(registry.find(handle).name, outputs, tensors)
     write = torch.ops.ferrule.write_stateful if stateful else torch.ops.ferrule.write
     with torch.no_grad():

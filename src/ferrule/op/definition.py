@@ -9,8 +9,8 @@ from ferrule.errors import CompileError, summarize
 from ferrule.launch import signature
 from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan, Value
-from ferrule.op import bridge, eager_autograd, modes, sharding, writes
-from ferrule.op.autograd import Backward
+from ferrule.op import bridge, eager_autograd, sharding, torch_states, writes
+from ferrule.op.backward_rules import Backward
 from ferrule.op.buffers import tensor_behind
 from ferrule.op.inference import Inferred, New
 from ferrule.op.packing import dtype_name
@@ -98,7 +98,7 @@ class Definition(PlanCache, Generic[_Call]):
     def checked(self, values: tuple[Any, ...], infer: Callable[[Any], _Call] | None = None) -> tuple[_Call, bool]:
         """The inferred call, and whether autograd records it. `infer` may be a faster equivalent of `self.infer`."""
         tensors = {at: tensor for at, tensor in enumerate(map(tensor_behind, values)) if tensor is not None}
-        modes.refuse_transforms(self.name, {repr(self.operand_names[at]): each for at, each in tensors.items()})
+        torch_states.refuse_transforms(self.name, {repr(self.operand_names[at]): each for at, each in tensors.items()})
         call = (infer or self.infer)(values)
         tracked = [at for at, each in tensors.items() if each.requires_grad] if torch.is_grad_enabled() else []
         if not tracked or not (tracked[-1] >= len(call.inputs) or any(x.dtype.is_floating_point for x in call.outputs)):
@@ -113,7 +113,7 @@ class Definition(PlanCache, Generic[_Call]):
     def resolve(self, key: bytes | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guards, key = (*state_guards(), *self.guards()), None if in_forward_mode() else key
         call, is_tracked = self.checked(values := self.bind(args, kwargs))
-        is_traced = modes.is_intercepted_call(each for each in map(tensor_behind, values) if each is not None)
+        is_traced = torch_states.is_intercepted_call(each for each in map(tensor_behind, values) if each is not None)
         if is_traced or (is_tracked and any(each is not None for each in call.given)):
             return self._dispatch(call)
         if is_tracked:

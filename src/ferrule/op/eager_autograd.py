@@ -12,7 +12,7 @@ import torch
 
 from ferrule.launch import signature
 from ferrule.launch.plans import LaunchPlan
-from ferrule.op.autograd import Backward, Differentiable, Unsaved, plain_gradient
+from ferrule.op.backward_rules import Backward, Differentiable, Unsaved, plain_gradient
 from ferrule.op.plan_cache import RecordedFunction
 from ferrule.torch_api.autograd import MATERIALIZE_GRADS, TO_SAVE, bare_apply, function_from
 

@@ -10,11 +10,11 @@ from torch.compiler import is_dynamo_compiling
 from ferrule.errors import OperandError
 from ferrule.launch.layers import native
 from ferrule.op import bridge, registry, writes
-from ferrule.op.autograd import Backward, is_tracked
+from ferrule.op.backward_rules import Backward, is_tracked
 from ferrule.op.inference import Inferred, New
-from ferrule.op.modes import is_intercepted_call, is_plain_call, refuse_transforms
 from ferrule.op.plan_cache import RecordedFunction
 from ferrule.op.sharding import is_dtensor
+from ferrule.op.torch_states import is_intercepted_call, is_plain_call, refuse_transforms
 from ferrule.symbolic.proxies import allocate
 from ferrule.symbolic.trace import active
 from ferrule.torch_api.autograd import increment_versions
@@ -62,7 +62,7 @@ class Handwritten:
     def __call__(self, outputs: Sequence[torch.Tensor | New], *arguments: Any) -> list[torch.Tensor]:
         """Returns the outputs. New ones go on the first argument's device. The caller has checked every argument."""
         if is_dynamo_compiling():
-            from ferrule.op.dynamo import call_method
+            from ferrule.op.dynamo_node import call_method
 
             plain = [each if isinstance(each, torch.Tensor) else tuple(each) for each in outputs]
             return list(call_method(self.handle, "run", plain, arguments))

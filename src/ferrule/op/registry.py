@@ -15,7 +15,7 @@ import torch
 
 from ferrule.errors import OperandError
 from ferrule.locks import Lock
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.triton_api import JITFunction
 
 

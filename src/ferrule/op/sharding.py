@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from ferrule.errors import OperandError
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.op.layout import contiguous_strides
 
 # A label for each axis of a tensor, as in einsum. An axis whose label is None is never sharded.

@@ -33,7 +33,7 @@ from ferrule.ops import (  # noqa: F401  (each adds to the table)
     statistics,
 )
 from ferrule.ops.linear_losses import linear_cross_entropy
-from ferrule.ops.sorting import functions  # noqa: F401  (it adds to the table)
+from ferrule.ops.sorting import sort_and_topk  # noqa: F401  (it adds to the table)
 from ferrule.ops.table import TABLE
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"linear_cross_entropy": linear_cross_entropy}  # it mirrors nothing

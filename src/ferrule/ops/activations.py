@@ -10,7 +10,7 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.codegen.rows.axes import axis_of
 from ferrule.errors import OperandError
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.ops.elementwise import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.groups import Group
 from ferrule.ops.joins import cat

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ferrule import math as fm
 from ferrule.errors import OperandError
-from ferrule.math.promotion import as_float
+from ferrule.math.block_promotion import as_float
 from ferrule.ops.elementwise import NUMBERS, same_dtype
 from ferrule.ops.groups import Group
 from ferrule.ops.numbers import check_fits

@@ -22,7 +22,7 @@ from ferrule.codegen.results import Results
 from ferrule.codegen.schema import Input, Limits, Output, Promotion, Role, Schema
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.launch.plans import LaunchPlan, Value
-from ferrule.op.autograd import Backward, Rule
+from ferrule.op.backward_rules import Backward, Rule
 from ferrule.op.definition import Planning
 from ferrule.op.layout import View
 from ferrule.ops.promoting import with_promotion

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.ops.elementwise import Function
 
 _UNSAVED = ("layout", "typed")

@@ -18,7 +18,7 @@ from torch.nn import functional
 from ferrule.codegen.combo import sharing_a_launch
 from ferrule.codegen.operands import number_type
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.sharding import is_dtensor

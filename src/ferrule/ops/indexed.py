@@ -20,7 +20,7 @@ from ferrule.codegen.operands import Strided
 from ferrule.codegen.schema import Input, Schema
 from ferrule.errors import DimensionError, OperandError, UnsupportedError
 from ferrule.launch.plans import LaunchPlan, Value
-from ferrule.op.autograd import Backward, is_tracked, overwrite
+from ferrule.op.backward_rules import Backward, is_tracked, overwrite
 from ferrule.op.inference import New
 from ferrule.op.layout import Ints, View, broadcast
 from ferrule.op.recording import is_exporting
@@ -31,7 +31,7 @@ from ferrule.ops.arithmetic import mul
 from ferrule.ops.copies import copy_
 from ferrule.ops.elementwise import USUAL
 from ferrule.ops.numbers import widened
-from ferrule.ops.sorting import functions
+from ferrule.ops.sorting import sort_and_topk
 from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic
 from ferrule.triton_api.guards import MISSING
 
@@ -262,7 +262,7 @@ class _Store(_Indexed):
             transfer = Transfer(shape, [Access(values[_VALUES], source, strides)], call.access(values[-1], out, values))
             if alpha:
                 transfer = transfer._replace(loads=[*transfer.loads, Access(values[_ALPHA], alpha)], function=_scaled)
-            ordered, sort = self.rules.always_ordered, functions.sort if is_exporting() else torch.sort
+            ordered, sort = self.rules.always_ordered, sort_and_topk.sort if is_exporting() else torch.sort
             add_scatter(plan, transfer, sort, adds=call.values[_ADDS], always_ordered=ordered, any_sizes=any_sizes)
 
     def in_pytorch(self, call: IndexedCall, *values: Any) -> None:

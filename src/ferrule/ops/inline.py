@@ -13,8 +13,8 @@ import triton.language as tl
 
 from ferrule.codegen import emit
 from ferrule.errors import UnsupportedError
+from ferrule.math.block_promotion import result_type
 from ferrule.math.casts import is_literal
-from ferrule.math.promotion import result_type
 from ferrule.ops import activations, arithmetic, comparisons, copies, elementary, powers, rounding
 from ferrule.ops.table import Entry
 from ferrule.triton_api import JITFunction

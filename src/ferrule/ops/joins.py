@@ -14,7 +14,7 @@ from ferrule.codegen.rows.axes import axis_of
 from ferrule.codegen.schema import Input
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.launch.plans import LaunchPlan, Value
-from ferrule.op.autograd import Backward, Rule
+from ferrule.op.backward_rules import Backward, Rule
 from ferrule.op.inference import New
 from ferrule.op.layout import Ints, View, channels_last_strides
 from ferrule.op.sharding import Axes

@@ -13,10 +13,10 @@ from ferrule import math as fm
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.kernel.decorators import jit
 from ferrule.launch.tensors import is_intercepted
-from ferrule.op.autograd import Backward, is_tracked
+from ferrule.op.backward_rules import Backward, is_tracked
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
-from ferrule.op.modes import is_plain_call
+from ferrule.op.torch_states import is_plain_call
 from ferrule.ops import logit_chunks, losses
 from ferrule.ops.arithmetic import mul
 from ferrule.ops.elementwise import FLOATS, derivative_of

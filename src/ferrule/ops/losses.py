@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ferrule.errors import ArgumentError, DimensionError, OperandError, UnsupportedError
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
-from ferrule.op.modes import is_plain_call
+from ferrule.op.torch_states import is_plain_call
 from ferrule.ops.class_indices import put
 from ferrule.ops.elementwise import FLOATS, as_new, derivative_of
 from ferrule.ops.groups import Group

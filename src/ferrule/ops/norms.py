@@ -14,7 +14,7 @@ from ferrule import math as fm
 from ferrule.codegen.rows.persistent import Features, PersistentReduction
 from ferrule.codegen.rows.within_blocks import row_sum
 from ferrule.errors import ArgumentError, OperandError
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.op.recording import is_exporting
 from ferrule.op.sharding import is_dtensor
 from ferrule.ops import combines

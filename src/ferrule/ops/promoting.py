@@ -14,8 +14,8 @@ import triton.language as tl
 from ferrule.codegen import emit
 from ferrule.codegen.dtypes import triton_name
 from ferrule.codegen.schema import Promotion, Schema
+from ferrule.math.block_promotion import result_type
 from ferrule.math.casts import cast, is_literal
-from ferrule.math.promotion import result_type
 from ferrule.triton_api import JITFunction
 
 

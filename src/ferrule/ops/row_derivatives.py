@@ -25,7 +25,7 @@ from ferrule.ops.copies import _to_copy, where
 from ferrule.ops.elementwise import Function
 from ferrule.ops.formulas import backward_from, define
 from ferrule.ops.scatter_gather import _SCATTER, _SCATTER_ADD
-from ferrule.ops.sorting.functions import _SORT, _TOPK
+from ferrule.ops.sorting.sort_and_topk import _SORT, _TOPK
 
 
 def _unreduced(reduced: Tensor, layout: Any, dim: Any, keepdim: bool) -> Tensor:

@@ -16,7 +16,7 @@ from ferrule.codegen.rows.axes import RowOptions, options_of
 from ferrule.codegen.rows.stages import COUNT, INDEX, OPTION_COUNT, REDUCTION_OPTIONS, SCAN_OPTIONS, Stage, Stages
 from ferrule.codegen.schema import Input, Limits, Output, Promotion, Schema
 from ferrule.errors import ArgumentError, DimensionError, OperandError, UnsupportedError
-from ferrule.op.autograd import Backward, is_tracked
+from ferrule.op.backward_rules import Backward, is_tracked
 from ferrule.ops.elementwise import USUAL, Function, Rules, input_of, torch_backward, update_in_graph
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.guards import MISSING

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ferrule.errors import SettingError
-from ferrule.ops.autocast import with_autocast
+from ferrule.ops.autocast_rules import with_autocast
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ferrule.errors import ArgumentError, OperandError, SettingError
 from ferrule.launch import signature
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op import registry
-from ferrule.op.autograd import Backward
+from ferrule.op.backward_rules import Backward
 from ferrule.op.buffers import StridedBuffer
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New
@@ -52,7 +52,7 @@ class Variadic:
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         if is_dynamo_compiling():
-            from ferrule.op.dynamo import call_method
+            from ferrule.op.dynamo_node import call_method
 
             return call_method(self.handle, "fill", inputs, (out,))
         if (definition := self._definitions.get(len(inputs))) is None:

@@ -3,7 +3,7 @@
 import torch
 
 from ferrule.errors import OperandError
-from ferrule.op.autograd import is_tracked
+from ferrule.op.backward_rules import is_tracked
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.quant.checks import check_tensor, chosen, whole_number

@@ -7,7 +7,7 @@ from typing import Any
 from triton.compiler.compiler import max_shared_mem
 
 from ferrule.locks import Lock
-from ferrule.triton_api import CompiledKernel, OutOfResources, descriptors, driver, knobs
+from ferrule.triton_api import CompiledKernel, OutOfResources, descriptor_arguments, driver, knobs
 
 _TENSOR_MEMORY_COLUMNS = 512
 # Above this, Triton adds a launch attribute that the native launcher does not have.
@@ -94,7 +94,7 @@ def beyond_native(binary: CompiledKernel) -> str | None:
     metadata = binary.metadata
     if metadata.target.backend != "cuda":
         return f"{metadata.target.backend} device"
-    if unusual := descriptors.beyond_native(metadata):
+    if unusual := descriptor_arguments.beyond_native(metadata):
         return unusual
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         return "scratch"
@@ -108,8 +108,8 @@ def launch_record(binary: CompiledKernel) -> dict[str, Any]:
     metadata, passed = binary.metadata, _passed(binary)
     return {
         "function": binary.function,
-        "parameter_count": sum(not descriptors.is_descriptor_type(leaf) for leaf in passed),
-        "encodings": descriptors.encodings(passed, metadata),
+        "parameter_count": sum(not descriptor_arguments.is_descriptor_type(leaf) for leaf in passed),
+        "encodings": descriptor_arguments.encodings(passed, metadata),
         "threads": 32 * metadata.num_warps,
         "shared": metadata.shared,
         "cluster": metadata.num_ctas,
@@ -120,7 +120,7 @@ def launch_record(binary: CompiledKernel) -> dict[str, Any]:
 
 def check_exportable(binary: CompiledKernel) -> None:
     metadata = binary.metadata
-    if unusual := descriptors.beyond_native(metadata):
+    if unusual := descriptor_arguments.beyond_native(metadata):
         raise NotImplementedError(f"C++ cannot pass {unusual}")
     if "gsan" in getattr(metadata, "instrumentation_mode", ""):
         raise NotImplementedError("C++ cannot pass the arguments of Triton's sanitizer")
@@ -131,7 +131,7 @@ def check_exportable(binary: CompiledKernel) -> None:
 def portable_record(binary: CompiledKernel) -> dict[str, Any]:
     """All that it takes to launch a binary that is not loaded, as plain data."""
     metadata, passed = binary.metadata, _passed(binary)
-    forms = descriptors.forms(passed, metadata)
+    forms = descriptor_arguments.forms(passed, metadata)
     types = ("pointer" if name.startswith("*") else "u1" if name == "i1" else name for name in passed)
     scratch = (f"{use}_scratch_{fact}" for use in ("global", "profile") for fact in ("size", "align"))
     return {

@@ -31,7 +31,7 @@ from ferrule.tune.request import Selection
 from ferrule.tune.trials import custom_bench
 from ferrule.tune.tuning_key import inner_heuristics
 from ferrule.tune.write_analysis import RAW, effects_of
-from ferrule.workloads import formulas, workload
+from ferrule.workloads import grid_formulas, workload
 from ferrule.workloads.decoding import Decoder
 from ferrule.workloads.encoding import Encoder
 from ferrule.workloads.function_source import UnrecordableError
@@ -161,7 +161,7 @@ def _tuned(
         {} if obstacle else _options(draft, call, selector),
         [config for config in configs if config],
     )
-    general = None if obstacle else formulas.encode(call.fn, call.tuner, call.grid, call.arguments)
+    general = None if obstacle else grid_formulas.encode(call.fn, call.tuner, call.grid, call.arguments)
     return draft.variant(identity, problem.family.code, [], general, tuning), draft.encoder.objects
 
 
@@ -260,7 +260,7 @@ class Recorder:
 
             def make() -> tuple[Variant, list[Any]]:
                 draft = _Draft(fn, args, kwargs, device, contents=self._contents)
-                general = formulas.encode(fn, None, grid, bind(fn, args, kwargs))
+                general = grid_formulas.encode(fn, None, grid, bind(fn, args, kwargs))
                 return draft.variant(identity, code, _grid(fn, grid, args, kwargs), general), draft.encoder.objects
 
             if self._is_new(identity):

@@ -8,7 +8,7 @@ from triton.language.extra import libdevice
 
 import ferrule
 from examples import activation
-from ferrule.codegen.cpu import backend_choice, machine_code, tiling
+from ferrule.codegen.cpu import backend_choice, machine_code, tile_pass
 from ferrule.codegen.cpu.kernel_specs import Schedule
 from ferrule.errors import BackendError, FrozenError, LaunchError, SettingError
 from tests.codegen.operators import plus
@@ -181,7 +181,7 @@ def test_an_autoscheduler_makes_the_kernel(schedule, add, compiles, warnings_log
 
 
 def test_a_tile_that_an_autoschedulers_kernel_refuses_is_still_run(add, warnings_logged, monkeypatch):
-    monkeypatch.setattr(tiling, "_schedule", lambda style, sides: Schedule(4, style.autoscheduler, (4096, 4096)))
+    monkeypatch.setattr(tile_pass, "_schedule", lambda style, sides: Schedule(4, style.autoscheduler, (4096, 4096)))
     x, y = torch.randn(3, 100), torch.randn(100)
     with ferrule.settings(cpu_schedule="Adams2019 beam_size=1"):
         assert torch.equal(add(x, y), x + y)

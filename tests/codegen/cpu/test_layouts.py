@@ -10,7 +10,7 @@ import torch
 import triton
 
 import ferrule
-from ferrule.codegen.cpu import execution, passes, tiling
+from ferrule.codegen.cpu import execution, passes, tile_pass
 from tests.codegen import test_layouts
 from tests.codegen.layouts import assert_same, compare_with_eager
 from tests.codegen.operators import add, copy, eager_swiglu, plus, sum_and_product, swiglu
@@ -23,9 +23,9 @@ from tests.ops.selection import WHOLE, some
 @pytest.fixture
 def short_passes(monkeypatch):
     """So that small tensors take vectors, several tiles, threads and several passes."""
-    monkeypatch.setattr(tiling, "SMALL", 0)
-    monkeypatch.setattr(tiling, "GRAIN", 64)
-    monkeypatch.setattr(tiling.Style.__new__, "__defaults__", (4, 700, True, ""))
+    monkeypatch.setattr(tile_pass, "SMALL", 0)
+    monkeypatch.setattr(tile_pass, "GRAIN", 64)
+    monkeypatch.setattr(tile_pass.Style.__new__, "__defaults__", (4, 700, True, ""))
     for name, value in {"LONGEST_ALONG": 100, "LONGEST_ACROSS": 12, "OUTER_ROWS": 24, "CROSSING": 20}.items():
         monkeypatch.setattr(passes, name, value)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ferrule
-from ferrule.codegen.cpu import tiling
+from ferrule.codegen.cpu import tile_pass
 from ferrule.ops.table import TABLE
 from tests.ops import test_table
 from tests.ops.selection import some
@@ -20,7 +20,7 @@ def test_samples_and_errors(name):
 
 @pytest.mark.parametrize("name", some([name for name in TABLE if name not in INTERPRETED], 4, "cpu vectors"))
 def test_samples_in_vectors(name, monkeypatch):
-    monkeypatch.setattr(tiling, "SMALL", 0)
+    monkeypatch.setattr(tile_pass, "SMALL", 0)
     monkeypatch.setattr(test_table, "WHOLE", False)  # one dtype of each
     test_table.test_samples_and_errors(name)
 

@@ -20,7 +20,7 @@ from ferrule.symbolic.proxies import SymbolicTensor, lies_as, row_major
 from ferrule.symbolic.symbols import Symbol, Unsigned, every, is_symbol, require
 from ferrule.triton_api import TensorWrapper, sources
 from ferrule.triton_api.code import MAX_NESTING, describe
-from ferrule.workloads.formulas import closed_over
+from ferrule.workloads.grid_formulas import closed_over
 
 # An example's tensors lie this far apart. Only their alignment is kept.
 _SPACING = 1 << 48

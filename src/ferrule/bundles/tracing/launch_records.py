@@ -4,7 +4,7 @@ import zlib
 from hashlib import sha256
 from typing import Any
 
-from ferrule.bundles.tracing.requirements import Require
+from ferrule.bundles.tracing.refusal import Require
 from ferrule.compiler.compilation import Compilation
 from ferrule.errors import summarize
 from ferrule.symbolic.expressions import FALSE

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ferrule.bundles.tracing.requirements import Require
-from ferrule.bundles.tracing.sampling import Sampler
+from ferrule.bundles.tracing.reachability import Sampler
+from ferrule.bundles.tracing.refusal import Require
 from ferrule.bundles.tracing.statements import Block, Cases, First, PathResult, Reserve, Statement, is_refusal
 from ferrule.errors import FerruleError
 from ferrule.symbolic import expressions, trace

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ferrule.bundles.tracing.launch_records import Binary
-from ferrule.bundles.tracing.requirements import Require
+from ferrule.bundles.tracing.refusal import Require
 from ferrule.symbolic.expressions import FALSE, Node, Values, evaluate
 
 

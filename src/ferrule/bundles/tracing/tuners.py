@@ -10,7 +10,7 @@ import torch
 from ferrule.bundles.tracing import winners
 from ferrule.bundles.tracing.launches import with_constants
 from ferrule.bundles.tracing.paths import current
-from ferrule.bundles.tracing.requirements import Require
+from ferrule.bundles.tracing.refusal import Require
 from ferrule.bundles.tracing.statements import BinaryLaunch, Block, Cases, statements
 from ferrule.bundles.tracing.tracer import Tracer
 from ferrule.errors import TuningError

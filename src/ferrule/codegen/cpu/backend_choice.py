@@ -9,7 +9,7 @@ from ferrule.backends.dispatcher import Explanation, dispatch
 from ferrule.codegen.cpu import machine_code
 from ferrule.codegen.cpu.execution import CpuLaunch
 from ferrule.codegen.cpu.jobs import CpuJob
-from ferrule.codegen.cpu.tiling import Style
+from ferrule.codegen.cpu.tile_pass import Style
 from ferrule.errors import BackendError, CompileError, LaunchError
 from ferrule.launch import activity
 from ferrule.launch.plans import LaunchPlan, Value

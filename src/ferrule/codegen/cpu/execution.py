@@ -12,7 +12,7 @@ from ferrule.codegen.cpu import machine_code
 from ferrule.codegen.cpu.jobs import CpuJob
 from ferrule.codegen.cpu.kernel_specs import Schedule
 from ferrule.codegen.cpu.tile_loop import FAILED, pack_walk
-from ferrule.codegen.cpu.tiling import Pass, Style
+from ferrule.codegen.cpu.tile_pass import Pass, Style
 from ferrule.errors import CompileError, LaunchError
 from ferrule.hardware.runtime import CPU
 from ferrule.launch import activity

@@ -11,7 +11,7 @@ from ferrule.codegen import emit
 from ferrule.codegen.cpu.kernel_specs import ScalarProgram
 from ferrule.codegen.cpu.passes import Passes
 from ferrule.codegen.cpu.tile_loop import COUNTER, MEMORY, NUMBER
-from ferrule.codegen.cpu.tiling import Access, Style
+from ferrule.codegen.cpu.tile_pass import Access, Style
 from ferrule.codegen.emit import Parameter
 from ferrule.codegen.planner import PointwisePlan
 from ferrule.codegen.rows import forms

@@ -4,10 +4,20 @@ import math
 import sys
 from collections.abc import Sequence
 
-from ferrule.codegen.cpu import tiling
+from ferrule.codegen.cpu import tile_pass
 from ferrule.codegen.cpu.kernel_specs import BLOCK, ROW_LANES, Combining, KernelSpec, ScalarProgram
 from ferrule.codegen.cpu.tile_loop import MEMORY
-from ferrule.codegen.cpu.tiling import REACH, Access, CpuTile, Pass, Style, leaves_room, make_pass, roomy, within_reach
+from ferrule.codegen.cpu.tile_pass import (
+    REACH,
+    Access,
+    CpuTile,
+    Pass,
+    Style,
+    leaves_room,
+    make_pass,
+    roomy,
+    within_reach,
+)
 from ferrule.op.layout import Ints, packed_strides
 from ferrule.triton_api.graphs import Graph, Node, UntranslatableError, bits_of
 from ferrule.triton_api.host_math import cdiv
@@ -96,7 +106,7 @@ class Passes:
         if self._invariant and within_reach(LONGEST_ALONG, accesses, 0) < min(sizes[0], LONGEST_ALONG):
             raise UntranslatableError(f"batch_invariant with rows that span over {REACH} elements")
         if not self._invariant:
-            across |= math.prod(sizes) <= tiling.SMALL or self._runs_across(sizes, along, accesses, combining)
+            across |= math.prod(sizes) <= tile_pass.SMALL or self._runs_across(sizes, along, accesses, combining)
         width = min(width, LONGEST_ACROSS) if across else width
         # Data that is read once need not fit the cache, so tiles grow as long as the threads have enough of them.
         grows = not elementwise and math.prod(sizes) >= 128 * self._elements

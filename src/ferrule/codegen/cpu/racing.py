@@ -9,7 +9,7 @@ from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen.cpu import machine_code
 from ferrule.codegen.cpu.execution import CpuLaunch
 from ferrule.codegen.cpu.jobs import CpuJob
-from ferrule.codegen.cpu.tiling import Style
+from ferrule.codegen.cpu.tile_pass import Style
 from ferrule.launch.arguments import with_tensors
 from ferrule.op.buffers import tensor_behind
 from ferrule.triton_api.code import digest_of

@@ -11,7 +11,7 @@ from ferrule.codegen.results import Results
 from ferrule.errors import FerruleError
 from ferrule.op import writes
 from ferrule.op.buffers import tensor_behind
-from ferrule.op.modes import is_intercepted_call
+from ferrule.op.torch_states import is_intercepted_call
 
 _Known = dict[tuple[Operand, ...], GeneratedCall]
 

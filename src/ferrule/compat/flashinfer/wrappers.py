@@ -14,7 +14,7 @@ from ferrule.attention.problem import Problem
 from ferrule.attention.tensor_checks import integers
 from ferrule.attention.wrapper import Wrapper
 from ferrule.errors import ArgumentError
-from ferrule.op.modes import untraced
+from ferrule.op.torch_states import untraced
 from ferrule.torch_api.operators import assert_async
 
 # The options that `forward` may change, each with its default. `sm_scale` needs no new plan, and is not among them.

@@ -74,7 +74,7 @@ typedef struct {
   PyObject *encodings; /* bytes: an Encoding for each */
 } Entry;
 
-/* How a binary takes one descriptor. triton_api/descriptors.py packs the same fields. */
+/* How a binary takes one descriptor. triton_api/descriptor_arguments.py packs the same fields. */
 typedef struct {
   int32_t position; /* the number of other parameters before it */
   int32_t rank, may_round;

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ferrule.ops.sorting.records import precedes
+from ferrule.ops.sorting.sort_records import precedes
 
 
 @triton.constexpr_function

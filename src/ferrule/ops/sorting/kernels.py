@@ -10,7 +10,7 @@ import triton.language as tl
 from ferrule.codegen.walks import offset_of
 from ferrule.kernel.decorators import jit
 from ferrule.ops.sorting.bitonic import first_in_order
-from ferrule.ops.sorting.records import load_keys, position_of, precedes, records_of
+from ferrule.ops.sorting.sort_records import load_keys, position_of, precedes, records_of
 
 
 @triton.jit

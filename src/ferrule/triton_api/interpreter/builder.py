@@ -16,7 +16,7 @@ from triton.language.extra import libdevice as portable_libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from ferrule.triton_api.interpreter import arithmetic, formats, libdevice
+from ferrule.triton_api.interpreter import builder_operations, formats, libdevice
 from ferrule.triton_api.interpreter.faults import Divergent, Fault, Unsupported
 from ferrule.triton_api.interpreter.memory import Memory, element_size
 
@@ -35,7 +35,7 @@ class Builder(InterpreterBuilder):
         self.module_map = {portable_libdevice.__name__: cuda_libdevice}
         self.memory = Memory()
         self.combined: Sequence[TensorHandle] = ()
-        self.__dict__.update(arithmetic.OPERATIONS)
+        self.__dict__.update(builder_operations.OPERATIONS)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("create_"):
@@ -66,10 +66,10 @@ class Builder(InterpreterBuilder):
 
     # numpy would widen a signed array that meets an unsigned one.
     def create_cat(self, left: TensorHandle, right: TensorHandle) -> TensorHandle:
-        return super().create_cat(left, arithmetic.reinterpret(right, left.dtype))
+        return super().create_cat(left, builder_operations.reinterpret(right, left.dtype))
 
     def create_join(self, left: TensorHandle, right: TensorHandle) -> TensorHandle:
-        return super().create_join(left, arithmetic.reinterpret(right, left.dtype))
+        return super().create_join(left, builder_operations.reinterpret(right, left.dtype))
 
     def create_histogram(self, values: TensorHandle, bins: int, mask: TensorHandle | None) -> TensorHandle:
         data = formats.unsigned(values) if mask is None else formats.unsigned(values)[mask.data]

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from ferrule.triton_api.interpreter.arithmetic import fused_multiply_add, reinterpret
+from ferrule.triton_api.interpreter.builder_operations import fused_multiply_add, reinterpret
 from ferrule.triton_api.interpreter.faults import Unsupported
 from ferrule.triton_api.interpreter.formats import Array, floats, from_floats, from_integers, signed, truncate, unsigned
 

@@ -9,7 +9,7 @@ from triton._C.libtriton import ir
 from triton.runtime.interpreter import TensorHandle
 
 from ferrule.triton_api.graphs import Graph, Node, UntranslatableError
-from ferrule.triton_api.interpreter import arithmetic, formats, libdevice
+from ferrule.triton_api.interpreter import builder_operations, formats, libdevice
 from ferrule.triton_api.interpreter.builder import Builder
 
 # Loops are unrolled, and a compiler's time grows faster than the code.
@@ -72,9 +72,9 @@ class Recorder:
             return lambda value, *shape: value
         if not name.startswith("create_"):
             return getattr(self._concrete, name)
-        if name not in arithmetic.OPERATIONS or name.startswith("create_dot"):
+        if name not in builder_operations.OPERATIONS or name.startswith("create_dot"):
             raise UntranslatableError(f"the operation {name.removeprefix('create_')}")
-        return functools.partial(self._operate, name.removeprefix("create_"), arithmetic.OPERATIONS[name])
+        return functools.partial(self._operate, name.removeprefix("create_"), builder_operations.OPERATIONS[name])
 
     def _symbol(self, operation: str, dtype: tl.dtype, operands: Sequence[Handle], detail: int | str) -> Symbol:
         self._recorded += 1

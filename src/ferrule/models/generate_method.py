@@ -23,7 +23,7 @@ from ferrule.models import overrides
 from ferrule.models.decoder_cache import DecoderCache
 from ferrule.models.processors import Sequences, TokenPlan, most_steps, plan_tokens
 from ferrule.models.prompts import CACHE, Prompt, read_prompt
-from ferrule.op.modes import is_plain_call
+from ferrule.op.torch_states import is_plain_call
 from ferrule.torch_api.modules import APPLY
 
 # The methods that transformers' own loop would call.

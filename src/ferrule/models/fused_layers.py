@@ -13,8 +13,8 @@ from ferrule.fusion.extra_guards import refusal
 from ferrule.fusion.fused import fuse
 from ferrule.lowbit.linear_module import Linear
 from ferrule.models import kv_cache, overrides, recorders
-from ferrule.models.calls import Call, thread
-from ferrule.op.modes import is_plain_call
+from ferrule.models.thread_state import Call, thread
+from ferrule.op.torch_states import is_plain_call
 from ferrule.quant.reference import serves
 from ferrule.torch_api.autograd import in_backward
 from ferrule.torch_api.modules import forward_hooks, has_global_hooks, has_other_hooks, own_parameters, survey

@@ -24,7 +24,7 @@ def _outputs(name: str, out: Any) -> Any:
 
 
 def _in_graph(handle: str, arguments: tuple[Any, ...], outputs: Any) -> Any:
-    from ferrule.op.dynamo import call_method
+    from ferrule.op.dynamo_node import call_method
 
     return call_method(handle, "fill", arguments, outputs)
 

@@ -7,7 +7,7 @@ from ferrule.attention.batch import pack_segments, read_indptr
 from ferrule.attention.problem import one_of, whole_number
 from ferrule.attention.tensor_checks import expect, integers, tensor
 from ferrule.errors import OperandError
-from ferrule.op.modes import untraced
+from ferrule.op.torch_states import untraced
 
 
 def get_indptr(x: torch.Tensor) -> torch.Tensor:
