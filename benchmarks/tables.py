@@ -6,11 +6,14 @@ import json
 import re
 import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 FOLDER = Path(__file__).resolve().parent
 PLOT, HEADLINE_PLOT = "performance.svg", "headline.svg"
 # The README's rows: what it calls each, with its suite and case.
 HEADLINES = {
+    "A token of Qwen3-8B through generate": ("generation", "Qwen3-8B, batch of 1, a token"),
+    "A token of Qwen3-0.6B through generate": ("generation", "Qwen3-0.6B, batch of 1, a token"),
     "Launching a tuned kernel": ("launch", "4 arguments, tuned, lambda grid"),
     "Tuning a matmul's 144 configs from cold": ("tuning", "matmul M=4096, cold, racing"),
     "Tuning it for a new shape": ("tuning", "matmul M=256, new shape, racing"),
@@ -23,7 +26,7 @@ HEADLINES = {
     "Paged decode, 64 requests of skewed lengths": ("attention", "decode skewed: 32768, 16384 and 62 under 1500"),
     "Paged causal prefill, 4 x 4096 tokens": ("attention", "prefill 4 x 4096"),
     "A bf16 product, 4096 cubed": ("matmul", "bf16, output [4096, 4096], M = 4096"),
-    "16 rows times Llama-8B's down projection in NVFP4": ("matmul", "NVFP4 weights, down [4096, 14336], M = 16"),
+    "16 rows times Llama-8B's down projection in NVFP4": ("lowbit", "NVFP4, 8B down [4096, 14336], M = 16"),
 }
 PEER_TITLES = {
     "compile": "torch.compile",
@@ -31,14 +34,122 @@ PEER_TITLES = {
     "fa2": "FlashInfer",
     "flaggems": "FlagGems",
     "flashinfer": "FlashInfer",
+    "humming": "Humming",
     "liger": "Liger",
     "sdpa": "PyTorch, unpaged",
     "triton": "Triton",
 }
+# A summarised row also has a line of its own if it takes more than this many times its peer's time.
+LARGE_LOSS = 1.05
+
+
+class Group(NamedTuple):
+    """The rows whose case matches `pattern`, as one line."""
+
+    title: str
+    pattern: str
+    peer: str | None = None  # or the fastest of each row
+    lists_losses: bool = True
+
+    def rows(self, rows: list[dict]) -> list[dict]:
+        return [row for row in rows if re.search(self.pattern, row["case"])]
+
+    def gain(self, row: dict) -> float | None:
+        times = [time for name, time in row["peers"].items() if self.peer in (None, name)]
+        return min(times) / row["ferrule"] if times else None
+
+
+_FOUR_BITS, _ROWS = "NVFP4|MXFP4|int4", (1, 16, 64, 256, 1024, 4096)
+_SIZED = r"^\w+ ({}) \[[\d, ]+\], (dim|all)"
+# Rows that are in no group of their suite are shown in full.
+GROUPS = {
+    "tuning": [Group("The winners' times", "winner")],
+    "pointwise": [Group("Device time, bf16", "^bf16"), Group("Device time, fp32", "^fp32")],
+    "reductions": [
+        Group("sum, mean, var, amax and argmax", _SIZED.format("sum|mean|var|amax|argmax")),
+        Group("softmax and log_softmax", _SIZED.format("softmax|log_softmax")),
+        Group("rms_norm and layer_norm", _SIZED.format("rms_norm|layer_norm")),
+        Group("cumsum", _SIZED.format("cumsum")),
+        Group("Norms' backwards", "norm's backward"),
+        Group("group_norm, forward and backward", "group_norm"),
+        Group("Indexing, with backwards", "embedding|index_|gather|scatter"),
+        Group("cat, stack and pad", r"^\w+ (cat|stack|pad) "),
+        Group("dropout and random numbers", r"^\w+ (dropout|randn?_like)"),
+        Group("topk and sort", r"^\w+ (topk|sort)"),
+        Group("cross_entropy, forward and backward", " cross_entropy"),
+        Group("linear_cross_entropy, forward and backward", "linear_cross_entropy.*backward"),
+        Group("Lists of 300 tensors", "300 (small )?tensors"),
+        Group("Host time", "^host time"),
+    ],
+    "fusion": [
+        Group("Host time", "host time", "compile"),
+        Group("Host time", "host time", "eager"),
+        Group("Forward only, with indexing, dropout or a matmul", ", forward$"),
+    ],
+    "attention": [Group("Host time", "^host")],
+    "serving": [
+        Group("Planning", "^plan", "flashinfer"),
+        Group("Norms", "^(fused_add_)?rmsnorm", "flashinfer"),
+        Group("Gated activations", "^silu", "flashinfer"),
+        Group("RoPE, also with head norms and the append", "^(?!host).*RoPE", "flashinfer"),
+        Group("Sampling", "^(sample|softmax)", "flashinfer"),
+        Group("Host time of these calls", "^host(?!, block)", "flashinfer"),
+        Group("Experts of Qwen3-30B-A3B, 1 to 4096 tokens", "^experts.*tokens$", "eager"),
+        Group("Routing to experts", "^routing", "eager"),
+    ],
+    "matmul": [
+        Group("bf16, Llama-8B's layers", "^bf16, (qkv|output|gate|down)"),
+        Group("bf16, other layers", "^bf16, (Qwen|a shard)"),
+        Group("With bias and SiLU", "^bias"),
+        Group("With an RMS norm as the prologue", "^RMS"),
+        Group("Both gradients", "^both"),
+        Group("NVFP4 weights, up to 16 rows", "^NVFP4"),
+        Group("MXFP4 weights beside fp16", "^MXFP4"),
+        Group("FP8 scaled per row", "^FP8"),
+        Group("bf16, 32 experts", "experts"),
+        Group("Quantizing", "^quantize"),
+        Group("Host time", "^host"),
+    ],
+    "lowbit": [
+        Group(title, pattern, peer, lists_losses=False)
+        for formats, kind, peer in ((_FOUR_BITS, "4 bits", "humming"), ("FP8 by row|FP8 by block", "FP8", "eager"))
+        for title, pattern in (
+            *((f"{name}, {model}", f"^{name}, {model} ") for name in formats.split("|") for model in ("8B", "70B")),
+            *((f"{kind}, M = {M}", f"^({formats}), .*M = {M}$") for M in _ROWS),
+        )
+    ]
+    + [Group("4 bits beside bf16, M = 1024 and 4096", f"^({_FOUR_BITS}), .*M = (1024|4096)$", "eager", False)],
+    "models": [
+        Group("Operators, contiguous", ", contiguous$"),
+        Group("Operators, broadcast or transposed", ", (broadcast|transposed)$"),
+        Group("Operators, on halves of rows", ", halves$"),
+        Group("Operators, host time", ", host time$", lists_losses=False),
+    ],
+    "cpu": [
+        Group("Fused operators", r"^(a \*|bias|scale|sqrt)", "eager"),
+        Group("Fused operators", r"^(a \*|bias|scale|sqrt)", "compile"),
+        Group("Single elementwise operators", "^(add|mul|gt|exp|tanh|sigmoid|gelu|sin|div|silu),"),
+        Group(
+            "Reductions, norms and scans", "^(sum|amax|argmax|var|softmax|rms_norm|layer_norm|mean|logsumexp|cumsum)"
+        ),
+    ],
+    "export": [
+        Group("From a bundle", "^(?!.*(lazy host|load_bundle))"),
+        Group("From a lazy host", "lazy host"),
+    ],
+}
+# The rows that stay in the result files.
+LEFT_OUT = {"lowbit": "repacking", "fleet": "100,000 timings"}
+# The many rows of these would triple the plot's height, as would those that have only PyTorch beside them.
+UNPLOTTED = ("serving", "lowbit")
 
 
 def _figure(value: float | None) -> str:
     return "" if value is None else f"{float(f'{value:.3g}'):g}"
+
+
+def _gain(gain: float) -> str:
+    return f"**{gain:.3f} (a loss)**" if gain < 1 else f"{gain:.2f}"
 
 
 def _peer_names(rows: list[dict]) -> list[str]:
@@ -48,7 +159,7 @@ def _peer_names(rows: list[dict]) -> list[str]:
 def _cells(row: dict, peers: list[str]) -> dict[str, str]:
     ours, floor = row["ferrule"], row.get("floor")
     cells = {
-        "Case": row["case"] + (f" (at `{row['commit']}`)" if "commit" in row else ""),
+        "Case": row["case"],
         f"ferrule ({row['unit']})": _figure(ours),
         "Floor": _figure(floor),
         "ferrule / floor": f"{ours / floor:.2f}" if floor else "",
@@ -56,25 +167,50 @@ def _cells(row: dict, peers: list[str]) -> dict[str, str]:
         "Best peer / ferrule": "",
     }
     if row["peers"]:
-        gain = min(row["peers"].values()) / ours
-        cells["Best peer / ferrule"] = f"**{gain:.3f} (a loss)**" if gain < 1 else f"{gain:.2f}"
+        cells["Best peer / ferrule"] = _gain(min(row["peers"].values()) / ours)
     return cells
 
 
-def _table(rows: list[dict]) -> str:
-    cells = [_cells(row, _peer_names(rows)) for row in rows]
+def _summary(group: Group, rows: list[dict]) -> dict[str, str]:
+    floors = [row["ferrule"] / row["floor"] for row in rows if "floor" in row]
+    gains = {row["case"]: gain for row in rows if (gain := group.gain(row))}
+    worst = min(gains, key=gains.__getitem__, default="")
+    names = _peer_names(rows)
+    return {
+        "Cases": group.title,
+        "ferrule / floor (worst)": f"{statistics.geometric_mean(floors):.2f} ({max(floors):.2f})" if floors else "",
+        "Peer": group.peer or ("the fastest" if len(names) > 1 else "".join(names)),
+        "Peer / ferrule": _gain(statistics.geometric_mean(gains.values())) if gains else "",
+        "Losses": f"{sum(gain < 1 for gain in gains.values())} of {len(gains)}" if gains else "",
+        "Worst beside the peer": f"{gains[worst]:.3f}: {worst}" if gains else "",
+    }
+
+
+def _table(cells: list[dict[str, str]]) -> str:
     columns = [column for column in cells[0] if any(row[column] for row in cells)]
-    lines = [columns, ["---", *["---:"] * (len(columns) - 1)], *([row[column] for column in columns] for row in cells)]
-    text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    if ratios := [row["ferrule"] / row["floor"] for row in rows if "floor" in row]:
-        text += f"\n\nferrule / floor: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}."
-    return text
+    rules = ["---" if column in ("Case", "Cases", "Peer", "Worst beside the peer") else "---:" for column in columns]
+    lines = [columns, rules, *([row[column] for column in columns] for row in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _section(results: dict) -> str:
-    blocks = ["{gpu}, torch {torch}, Triton {triton}, commit `{commit}`.".format(**results)]
-    for unit in dict.fromkeys(row["unit"] for row in results["rows"]):
-        blocks.append(_table([row for row in results["rows"] if row["unit"] == unit]))
+def _is_shown(row: dict, groups: list[Group]) -> bool:
+    own = [group for group in groups if group.rows([row])]
+    return not own or any(group.lists_losses and (group.gain(row) or 1) < 1 / LARGE_LOSS for group in own)
+
+
+def _section(name: str, results: dict) -> str:
+    rows, groups = results["rows"], GROUPS.get(name, [])
+    commits = ", ".join(dict.fromkeys(f"`{row.get('commit', results['commit'])}`" for row in rows))
+    blocks = ["{gpu}, torch {torch}, Triton {triton}, at {commits}.".format(**results, commits=commits)]
+    if name in LEFT_OUT:
+        rows = [row for row in rows if LEFT_OUT[name] not in row["case"]]
+    # A run of some parts leaves groups without rows.
+    if summaries := [_summary(group, members) for group in groups if (members := group.rows(rows))]:
+        blocks.append(_table(summaries))
+    shown = [row for row in rows if _is_shown(row, groups)]
+    for unit in dict.fromkeys(row["unit"] for row in shown):
+        alike = [row for row in shown if row["unit"] == unit]
+        blocks.append(_table([_cells(row, _peer_names(alike)) for row in alike]))
     return "\n\n".join(blocks)
 
 
@@ -162,9 +298,8 @@ def main() -> None:
 
     page = options.page.read_text()
     for name, results in suites.items():
-        page = _fill(page, name, _section(results))
-    # The rows that have only PyTorch beside them, and the many of `serving`, would triple the plot's height.
-    rows = [row for name, results in suites.items() if name != "serving" for row in results["rows"]]
+        page = _fill(page, name, _section(name, results))
+    rows = [row for name, results in suites.items() if name not in UNPLOTTED for row in results["rows"]]
     compared = [row for row in rows if row["peers"].keys() - {"eager", "compile"}]
     if compared and importlib.util.find_spec("matplotlib"):
         _plot(compared, options.page.with_name(PLOT))
