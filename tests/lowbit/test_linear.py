@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import pytest
@@ -219,3 +220,20 @@ def test_among_config_groups_the_one_that_fits_is_taken():
         load(made["fp8_channel"][0], config)
     with pytest.raises(ferrule.FerruleError, match="fp8_channel: 'weight' is int8"):
         load(MAKERS["int8_channel"]()[0], config)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4", "nvfp4"])
+def test_joined_layers_are_saved_whole_and_still_share_their_weights(format):
+    joined = quant.Linear.join([quant.Linear.from_linear(nn.Linear(128, 32), format) for _ in range(2)])
+    torch.save(joined, file := io.BytesIO())
+    x, loaded = torch.randn(3, 128), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for each in (loaded, pickle.loads(pickle.dumps(joined)), copy.deepcopy(joined)):
+        assert torch.equal(each(x), joined(x))
+        assert len({layer.qweight.untyped_storage().data_ptr() for layer in each.layers}) == 1
+
+
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_assigning_a_checkpoints_tensor_is_refused(format):
+    layer, other = (quant.Linear.from_linear(nn.Linear(128, 32), format) for _ in range(2))
+    with pytest.raises(TypeError, match="load_state_dict"):
+        torch.func.functional_call(layer, other.state_dict(), torch.randn(3, 128))

@@ -26,6 +26,10 @@ class Whole:
     def clear(self) -> None:
         self.is_current, self.packed = False, None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy joins again. `torch.save` refuses these views, whose dtypes differ from the layers' buffers'."""
+        return Whole, ()
+
     packed: Packed | None  # None if the layers cannot be one product
 
 

@@ -109,6 +109,13 @@ class Linear(ConversionAware):
         check_dtype(OWNER, "dtype", dtype, FLOATS)
         return self._packed().dequantize(dtype)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The checkpoint's names are no attributes, so `functional_call` or an assignment would change nothing."""
+        fields = self._schema.fields if isinstance(value, torch.Tensor) and name != "bias" else ()
+        if any(name == field.name for field in fields):
+            raise ArgumentError(f"{OWNER}: {name!r} is held repacked, and cannot be assigned. Use load_state_dict.")
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, {self._schema.format}"
