@@ -9,6 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 import ferrule
+from ferrule import ops
 from ferrule.decoder.model_passes import Decoder
 from ferrule.generation import choice_kernels, loops
 from ferrule.models.prompts import CACHE
@@ -22,6 +23,25 @@ from tests.ops.selection import WHOLE
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_gives_transformers_tokens(family):
     same(*pair(family))
+
+
+def test_the_norms_run_on_halide_when_asked(monkeypatch):
+    pytest.importorskip("halide")
+    rows, rms_norm = [], ops.rms_norm
+    monkeypatch.setattr(ops, "rms_norm", lambda x, *rest: rows.append(x) or rms_norm(x, *rest))
+    with ferrule.settings(cpu_backend="halide"):  # which refuses whatever Halide cannot run
+        same(*pair("llama"))
+    assert len(rows) > 12
+
+
+def test_sampling_from_nan_logits_raises_and_leaves_the_model_usable(either_loop):
+    model, eager = pair()
+    weight = model.model.norm.weight.detach()
+    weight[0] = torch.nan
+    with pytest.raises(RuntimeError, match="logits were NaN"):
+        model.generate(**batch(model), do_sample=True)
+    weight.copy_(eager.model.norm.weight.detach())
+    same(model, eager, do_sample=True, top_k=1)
 
 
 def test_smollm2_gives_transformers_tokens():

@@ -15,7 +15,7 @@ from ferrule.attention.variants import LOG2_E
 from ferrule.decoder.overlapping import launch_options, release_next, wait_for_previous
 from ferrule.decoder.paged_cache import PAGE, KVCache
 from ferrule.decoder.parts import Attention, Norm
-from ferrule.decoder.stream_kernels import norm_in_torch, widened
+from ferrule.decoder.stream_kernels import norm_on_cpu, widened
 from ferrule.hardware import properties
 from ferrule.kernel.decorators import jit
 from ferrule.quant.reference import serves
@@ -214,7 +214,7 @@ def splits_for(pairs: int, device: properties.Properties) -> int:
 
 def _rotated(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, -1)
-    return rotate_heads(x if norm is None else norm_in_torch(widened(x), norm), cos, sin, False).to(x.dtype)
+    return rotate_heads(x if norm is None else norm_on_cpu(widened(x), norm), cos, sin, False).to(x.dtype)
 
 
 def _in_torch(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor) -> Tensor:

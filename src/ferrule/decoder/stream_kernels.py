@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from ferrule import ops
 from ferrule.decoder.overlapping import launch_options, release_next, wait_for_previous
 from ferrule.decoder.parts import Architecture, Norm
 from ferrule.experts.gates import TORCH_GATES, apply_gate
@@ -104,9 +105,10 @@ def add_and_norm_rows(
     tl.store(out + at, normed, inside)
 
 
-def norm_in_torch(x: Tensor, norm: Norm) -> Tensor:
-    wide = widened(x)
-    return F.rms_norm(wide, x.shape[-1:], norm.weight.to(wide.dtype) + norm.shift, norm.eps).to(x.dtype)
+def norm_on_cpu(x: Tensor, norm: Norm) -> Tensor:
+    """Halide's compiles take seconds, and the products take most of a step, so it runs only when asked for."""
+    wide, rms_norm = widened(x), ops.rms_norm if current().cpu_backend == "halide" else F.rms_norm
+    return rms_norm(wide, x.shape[-1:], norm.weight.to(wide.dtype) + norm.shift, norm.eps).to(x.dtype)
 
 
 def add_and_norm(hidden: Tensor, norm: Norm, update: Tensor | None, update_norm: Norm | None) -> Tensor:
@@ -116,8 +118,8 @@ def add_and_norm(hidden: Tensor, norm: Norm, update: Tensor | None, update_norm:
     """
     if serves(hidden):
         if update is not None:
-            hidden += update if update_norm is None else norm_in_torch(update, update_norm)
-        return norm_in_torch(hidden, norm)
+            hidden += update if update_norm is None else norm_on_cpu(update, update_norm)
+        return norm_on_cpu(hidden, norm)
     out, of_update = hidden.new_empty(hidden.shape), update_norm[:2] if update_norm else (None, None)
     splits = update.shape[0] if update is not None and update.ndim == 3 else 1
     add_and_norm_rows[(len(hidden),)](

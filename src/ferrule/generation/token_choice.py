@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ferrule.errors import OperandError
 from ferrule.generation import choice_kernels
 from ferrule.generation.step_graphs import capture_lock
 from ferrule.quant.reference import serves
@@ -56,6 +57,7 @@ class TokenChooser:
         self._top_k, self._banned_steps, self._seeds = (zeros(torch.int64, rows) for _ in range(3))
         self._pad, self._penalty = zeros(torch.int64, 1), zeros(torch.float32, 1)
         self._seen, self._is_end = zeros(torch.uint8, rows, vocabulary), zeros(torch.uint8, vocabulary)
+        self._first_scores = zeros(torch.float32, rows)  # the greatest so far, or NaN if any was
         self._sampling, self._ends = Sampling(), tuple[int, ...]()
         self._penalizes = self._draws_by_row = False
 
@@ -76,6 +78,7 @@ class TokenChooser:
         self._sampling, self._ends = sampling, rules.ends
         self.progress[1].fill_(1)
         self._pad.fill_(rules.pad)
+        self._first_scores.zero_()
         self._penalizes = rules.banned_steps > 0 or rules.penalty != 1
         if self._penalizes:
             self._penalty.fill_(rules.penalty)
@@ -105,5 +108,11 @@ class TokenChooser:
         """Writes `progress`. It never waits for the device."""
         if self._penalizes:
             logits = choice_kernels.penalize(logits, self._seen, self._is_end, self._penalty, self._banned_steps)
+        torch.maximum(self._first_scores, logits[:, 0], out=self._first_scores)
         state = self._seen, self._is_end, self._pad, self._banned_steps, self._seeds
         choice_kernels.advance(self.progress, self._draw(logits), *state)
+
+    def check(self) -> None:
+        """Sampling from a broken model raises, as in transformers. A NaN in a hidden state reaches every logit."""
+        if self._sampling.temperature and self._first_scores.isnan().any():
+            raise OperandError("generate: the model's logits were NaN, so there is no distribution to sample from.")

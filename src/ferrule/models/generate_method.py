@@ -160,6 +160,7 @@ class Generator:
                 tokens.append(row)
                 if streamer is not None:
                     streamer.put(torch.tensor(row, device="cpu"))
+            workspace.chooser.check()
             prompt.store_cache(workspace.cache, len(tokens))
         if streamer is not None:
             streamer.end()
