@@ -18,7 +18,7 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 _SCALES, _ZEROS = map(FIXED_INPUTS.index, ("block_scales", "block_zeros"))
 # On longer rows, the GEMM kernels are faster.
 LONGEST_ROW = 16384
-_CHUNK, _MOST_WARPS = 512, 8
+_MOST_WARPS = 8
 # So that two programs of several chunks share an SM. A smaller program would take more registers than it needs.
 _REGISTERS = 128
 # From here on, two row tiles share a program's inputs. Small programs leave the next kernel room to start early.
@@ -47,6 +47,8 @@ class GemvPlan:
         self._problem = problem
 
     def add(self, plan: LaunchPlan, epilogue: Value, prologue: Value, inputs: Sequence[Value], out: Value) -> None:
+        from ferrule.gemm.gemv import CHUNK
+
         problem, norm_weight, eps = self._problem, None, None
         assert problem.quantization
         format, N, K, _, group, _ = problem.quantization
@@ -54,8 +56,8 @@ class GemvPlan:
             of_weight, of_eps = problem.prologue.operands
             norm_weight = None if of_weight.form == epilogues.BY_VALUE.value else inputs[of_weight.position]
             eps = inputs[of_eps.position]
-        warps = min(next_power_of_2(cdiv(K, _CHUNK)), _MOST_WARPS)
-        is_one_chunk = warps * _CHUNK >= K
+        warps = min(next_power_of_2(cdiv(K, CHUNK.value)), _MOST_WARPS)
+        is_one_chunk = warps * CHUNK.value >= K
         tiles = 2 if is_one_chunk and N >= _MANY_COLUMNS and format == "int4" else 1  # FP4's scales need the registers
         plan.launch(
             *(

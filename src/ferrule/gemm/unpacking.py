@@ -7,6 +7,7 @@ subnormal 0.5. The block scale absorbs most of that power, so one multiplication
 import triton
 import triton.language as tl
 
+from ferrule.codegen.elements import repeat_each
 from ferrule.quant.codes import MXFP4_BLOCK, NVFP4_BLOCK, decode, decode_scale
 
 
@@ -36,12 +37,6 @@ def _assembly(in_float16: bool, restores: bool) -> str:
 
 
 @triton.jit
-def _repeated(scales: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    spread = tl.expand_dims(scales, -1).broadcast_to(scales.shape + [TIMES])
-    return spread.reshape(scales.shape[:-1] + [scales.shape[-1] * TIMES])
-
-
-@triton.jit
 def unpack(
     packed: tl.tensor, scale_bytes: tl.tensor, dtype: tl.constexpr, BLOCK: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
@@ -55,11 +50,11 @@ def unpack(
     if PTX >= 80:
         if not MX:  # an MXFP4 scale would overflow if it absorbed the power of two
             scales *= (2.0**14 if tl.float16 == HALF else 2.0**126) / residual_scale(BLOCK, PTX)
-        operands = packed, _repeated(scales, BLOCK // 2)
+        operands = packed, repeat_each(scales, BLOCK // 2)
         ASSEMBLY: tl.constexpr = _assembly(tl.float16 == HALF, MX)
         pairs = tl.inline_asm_elementwise(
             ASSEMBLY, "=&r,=&r,=&r,=&r,r,r,r,r,r", operands, tl.uint32, is_pure=True, pack=4
         )
         return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(HALF, bitcast=True)
     else:
-        return (tl.interleave(decode(packed), decode(packed >> 4)) * _repeated(scales, BLOCK)).to(HALF)
+        return (tl.interleave(decode(packed), decode(packed >> 4)) * repeat_each(scales, BLOCK)).to(HALF)
