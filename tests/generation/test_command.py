@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 import runpy
 import sys
@@ -30,7 +31,8 @@ def run(*arguments):
 
 def refusal(*arguments):
     result = run(*arguments)
-    assert (result.exit_code, result.stdout) == (1, "") and len(result.stderr.splitlines()) == 1, result.stderr
+    lines = [each for each in result.stderr.splitlines() if each and not each.startswith("Loading weights")]
+    assert (result.exit_code, result.stdout, len(lines)) == (1, "", 1), result.stderr
     return result.stderr
 
 
@@ -58,6 +60,25 @@ def test_each_failure_is_one_line(saved, monkeypatch):
     assert "Cannot read the config" in refusal(folder, "w3.")
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert "ferrule[models]" in refusal(folder, "w3.")
+
+
+def test_files_that_do_not_fit_each_other_are_one_line(saved, caplog, monkeypatch):
+    folder, model = saved
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    config, tokenizer = json.loads((folder / "config.json").read_text()), scenarios.tokenizer()
+    for change, cause in (
+        ({"intermediate_size": 72}, "down_proj.weight is [48, 80] in the weights, but [48, 72] by the config"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "needs model.layers.2.input_layernorm.weight"),
+    ):
+        (folder / "config.json").write_text(json.dumps(config | change))
+        assert cause in refusal(folder, "w3.")
+    assert "LOAD REPORT" not in caplog.text
+    model.resize_token_embeddings(8)
+    model.save_pretrained(folder)
+    assert "the token 8, but the embedding has 8 rows" in refusal(folder, "w3.")
+    tokenizer.chat_template = "{{ raise_exception('A system message must come first') }}"
+    tokenizer.save_pretrained(folder)
+    assert "chat template failed: A system message must come first" in refusal(folder, "w3.")
 
 
 def test_the_limit_counts_the_weights_that_a_token_reads(monkeypatch):

@@ -20,6 +20,7 @@ from tests.ops.selection import some
 
 FORMATS = [name for name in MAKERS if name != "mxfp4"]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+WHOLE_GROUPS = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8}
 IGNORED = "model.layers.1.self_attn.o_proj"
 
 
@@ -164,6 +165,81 @@ def test_quantize_rounds_as_it_loads(tmp_path, family, format, tolerance):
     check_logits(model, plain, tolerance)
     assert check_generation(model) == Counts(1)
     check_saving(model, tmp_path / "second")
+    if family != "llama":  # transformers would lose tensors of the experts
+        with pytest.raises(
+            (ValueError, ImportError), match=r"need ferrule\.from_pretrained|install compressed-tensors"
+        ):
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "second")
+
+
+@pytest.mark.parametrize(("format", "tolerance"), [("fp8", 0.1), ("int4", 0.03), ("nvfp4", 0.03)])
+def test_transformers_loads_a_rounded_dense_model(tmp_path, format, tolerance):
+    pytest.importorskip("compressed_tensors")
+    tiny.build("qwen2", torch.bfloat16, **WHOLE_GROUPS).save_pretrained(tmp_path / "first")
+    (model := load(tmp_path / "first", quantize=format)).save_pretrained(tmp_path / "second")
+    check_logits(model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "second"), tolerance)
+
+
+def test_quantize_rounds_a_vision_tower(tmp_path):
+    vision = {**SIZES, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=tiny.SIZES | SIZES, vision_config=vision, mm_tokens_per_image=4)
+    torch.manual_seed(0)
+    (plain := transformers.Gemma3ForConditionalGeneration(config).eval()).save_pretrained(tmp_path / "first")
+    model, pixels = load(tmp_path / "first", quantize="fp8"), torch.randn(1, 3, 8, 8)
+    assert any(type(each) is quant.Linear for each in model.model.vision_tower.modules())
+    found, wanted = (each.model.vision_tower(pixels).last_hidden_state for each in (model, plain))
+    assert (found - wanted).norm() < 0.15 * wanted.norm()
+    model.save_pretrained(tmp_path / "second")
+    assert_same_bits(load(tmp_path / "second").state_dict(), model.state_dict())
+
+
+def test_layers_replaced_by_hand_are_loaded_again(tmp_path):
+    mlp = (model := tiny.build("llama", **SIZES)).model.layers[1].mlp
+    for name, format in (("gate_proj", "fp8"), ("up_proj", "int4"), ("down_proj", "nvfp4")):
+        setattr(mlp, name, quant.Linear.from_linear(getattr(mlp, name), format))
+    model.save_pretrained(tmp_path / "first", max_shard_size="100KB")
+    again = load(tmp_path / "first")
+    assert_same_bits(again.state_dict(), model.state_dict())
+    check_logits(again, model, 1e-5)
+    check_saving(again, tmp_path / "second")
+    with pytest.raises(ArgumentError, match=r"layers\.1\.mlp\.down_proj is quantized already"):
+        load(tmp_path / "first", quantize="int4")
+
+
+def test_low_bit_tensors_never_load_as_plain_ones(tmp_path):
+    (plain := tiny.build("llama", **SIZES)).save_pretrained(tmp_path / "first")
+    load(tmp_path / "first", quantize="fp8").save_pretrained(folder := tmp_path / "second")
+    with pytest.raises(ArgumentError, match=r"layers\.0\.mlp\.down_proj\.weight is a low-bit tensor"):
+        load(folder, config=plain.config)
+    tensors = load_file(folder / "model.safetensors")
+    write(folder, {key: x.clone() for key, x in tensors.items() if key != "model.layers.1.mlp.up_proj.weight_scale"})
+    with pytest.raises(ArgumentError, match=r"layers\.1\.mlp\.up_proj\. .*'weight_scale'"):
+        load(folder)
+    tensors = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items() if "scale" not in key}
+    write(folder, tensors, quantization_config=None)
+    with pytest.raises(ArgumentError, match=r"layers\.0\.self_attn\.q_proj\. .*weight in torch\.float8_e4m3fn"):
+        load(folder)
+    write(folder, tensors, quantization_config={"quant_method": "novel"})
+    with pytest.raises(UnsupportedError, match=r"down_proj\.weight is a low-bit tensor.*'novel'"):
+        load(folder)
+
+
+@pytest.mark.parametrize("is_lowbit", [False, True])
+def test_an_adapter_loads_or_the_error_says_how(tmp_path, is_lowbit):
+    peft = pytest.importorskip("peft")
+    base, adapter, custom = tmp_path / "base", tmp_path / "adapter", {quant.Linear: peft.tuners.lora.Linear}
+    lowbit_checkpoint(base, "awq") if is_lowbit else tiny.build("qwen2").save_pretrained(base)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    config._register_custom_module(custom)
+    (model := peft.get_peft_model(load(base), config).eval()).save_pretrained(adapter)
+    if is_lowbit:
+        with pytest.raises(UnsupportedError, match=r"adapter for the low-bit model .*PeftModel\.from_pretrained"):
+            load(adapter)
+        (config := peft.PeftConfig.from_pretrained(adapter))._register_custom_module(custom)
+        again = peft.PeftModel.from_pretrained(load(base), adapter, config=config)
+    else:
+        again = ferrule.from_pretrained(adapter, device_map="cpu")
+    check_logits(again, model)
 
 
 def test_the_forward_leaves_low_bit_layers_unfused(tmp_path, monkeypatch):
@@ -213,7 +289,7 @@ def test_configs_that_name_layers_or_lie_in_another_file(tmp_path):
     tensors, _ = lowbit_checkpoint(tmp_path, "fp8_channel")
     config, weight_only = MAKERS["fp8_channel"]()[1], MAKERS["fp8_weight_only"]()[1]["config_groups"]["group_0"]
     config["config_groups"]["group_1"] = weight_only | {"targets": ["re:.*down_proj"]}
-    write(tmp_path, tensors, quantization_config=config)
+    write(tmp_path, tensors, quantization_config=config | {"quant_method": "Compressed-Tensors"})
     mlp = load(tmp_path).model.layers[0].mlp
     assert [list(each.quantization_config["config_groups"]) for each in (mlp.up_proj, mlp.down_proj)] == [
         ["group_0"],

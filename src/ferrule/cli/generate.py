@@ -1,5 +1,6 @@
 """`ferrule generate`."""
 
+import logging
 import os
 import time
 from typing import Annotated, Any
@@ -20,13 +21,41 @@ def _too_large(name: str, how: str) -> FerruleError:
     return FerruleError(f"{name} is too large: {how}. Try --quantize int4, a low-bit checkpoint or a smaller model.")
 
 
+def _is_not_report(record: logging.LogRecord) -> bool:
+    return "LOAD REPORT" not in record.getMessage()
+
+
+def _checked_model(name: str, quantize: str | None, device: Any) -> Any:
+    """transformers prints a table of the weights that do not fit, and draws missing ones at random."""
+    from ferrule.models.pretrained import from_pretrained
+
+    options = {"trust_remote_code": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    (logger := logging.getLogger("transformers.modeling_utils")).addFilter(_is_not_report)
+    try:
+        model, report = from_pretrained(name, quantize=quantize, device_map=device, **options)
+    finally:
+        logger.removeFilter(_is_not_report)
+    if report["mismatched_keys"]:
+        key, found, wanted = min(report["mismatched_keys"])
+        raise FerruleError(
+            f"Cannot load {name}: {key} is {list(found)} in the weights, but {list(wanted)} by the config."
+        )
+    if report["missing_keys"]:
+        raise FerruleError(
+            f"Cannot load {name}: the config needs {min(report['missing_keys'])}, which the weights lack."
+        )
+    if unused := report["unexpected_keys"]:
+        note(f"The model has no use for {len(unused)} of the checkpoint's tensors, such as {min(unused)}.")
+    return model
+
+
 def _load(name: str, quantize: str | None, device: Any) -> tuple[Any, Any]:
     """The size is checked before any weight is downloaded."""
+    import torch
     from safetensors import SafetensorError
     from transformers import AutoConfig, AutoTokenizer
 
     from ferrule.models import footprint
-    from ferrule.models.pretrained import from_pretrained
 
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -41,11 +70,13 @@ def _load(name: str, quantize: str | None, device: Any) -> tuple[Any, Any]:
         if (needed := footprint.least_bytes(config, quantize)) > (free := footprint.free_bytes(device)):
             raise _too_large(name, f"it needs {needed / _GIB:.1f} GiB, and {device} has {free / _GIB:.1f} GiB free")
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        return tokenizer, from_pretrained(name, quantize=quantize, device_map=device, trust_remote_code=False)
-    except FerruleError:
+        return tokenizer, _checked_model(name, quantize, device)
+    except (FerruleError, torch.OutOfMemoryError):
         raise
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise FerruleError(f"Cannot load {name}: {_first_line(error)}") from None
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        # This message of transformers' points to its table.
+        cause = "the weights do not fit the config." if "`CONVERSION`" in str(error) else _first_line(error)
+        raise FerruleError(f"Cannot load {name}: {cause}") from None
 
 
 def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:
@@ -69,11 +100,18 @@ def _answer(model: Any, tokenizer: Any, prompt: str, options: dict[str, Any]) ->
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        try:
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        except Exception as error:  # a template is a program, and may raise anything
+            raise FerruleError(f"The model's chat template failed: {_first_line(error)}") from None
     else:
         ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
     if not ids.numel():
         raise FerruleError("The prompt has no tokens. It is empty, or the model came without its tokenizer's files.")
+    if (last := int(ids.max())) >= (rows := len(model.get_input_embeddings().weight)):
+        raise FerruleError(
+            f"The tokenizer does not fit the model: it gave the token {last}, but the embedding has {rows} rows."
+        )
     inputs = {"input_ids": (ids := ids.to(model.device)), "attention_mask": ids.new_ones(ids.shape)}
     if ids.is_cuda:
         start = time.perf_counter()

@@ -1,5 +1,6 @@
 """Quantizes a plain weight, without calibration, into a checkpoint of compressed-tensors' kind."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,11 +19,21 @@ def _config(format: str, weights: dict[str, Any], inputs: dict[str, Any] | None 
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
 
 
+_FP8 = {"type": "float", "num_bits": 8}
+_FP8_CONFIG = _config(
+    "float-quantized", {**_FP8, "strategy": "channel"}, {**_FP8, "strategy": "token", "dynamic": True}
+)
+_INT4_CONFIG = _config(
+    "pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": _GROUP_SIZE, "symmetric": False}
+)
+_NVFP4_CONFIG = _config(
+    "nvfp4-pack-quantized", {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+)
+
+
 def _fp8(weight: torch.Tensor) -> Checkpoint:
     data, scales = fp8_quantize(weight, per="row")
-    fp8 = {"type": "float", "num_bits": 8}
-    config = _config("float-quantized", {**fp8, "strategy": "channel"}, {**fp8, "strategy": "token", "dynamic": True})
-    return {"weight": data, "weight_scale": scales}, config
+    return {"weight": data, "weight_scale": scales}, _FP8_CONFIG
 
 
 def _int4(weight: torch.Tensor) -> Checkpoint:
@@ -39,8 +50,7 @@ def _int4(weight: torch.Tensor) -> Checkpoint:
         "weight_zero_point": nibbles.pack(zeros[..., 0].T.to(torch.uint8)).T,
         "weight_shape": torch.tensor([N, K]),
     }
-    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": _GROUP_SIZE, "symmetric": False}
-    return tensors, _config("pack-quantized", weights)
+    return tensors, _INT4_CONFIG
 
 
 def _nvfp4(weight: torch.Tensor) -> Checkpoint:
@@ -49,8 +59,17 @@ def _nvfp4(weight: torch.Tensor) -> Checkpoint:
     tensors = {"weight_packed": data, "weight_scale": scales, "weight_global_scale": global_scale.reshape(1)}
     if weight.shape[1] % 2:
         tensors["weight_shape"] = torch.tensor(weight.shape)
-    weights = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
-    return tensors, _config("nvfp4-pack-quantized", weights)
+    return tensors, _NVFP4_CONFIG
 
 
 QUANTIZERS = {"fp8": _fp8, "int4": _int4, "nvfp4": _nvfp4}
+
+
+def config_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any] | None:
+    """The config of the quantizer that writes tensors of these names, if one does."""
+    names = tensors.keys() - {"bias", "weight_shape"}
+    if names == {"weight", "weight_scale"} and tensors["weight"].dtype == torch.float8_e4m3fn:
+        return _FP8_CONFIG
+    if names == {"weight_packed", "weight_scale", "weight_zero_point"}:
+        return _INT4_CONFIG
+    return _NVFP4_CONFIG if names == {"weight_packed", "weight_scale", "weight_global_scale"} else None

@@ -9,12 +9,16 @@ from torch import Tensor, nn
 
 from ferrule.decoder.lowbit_experts import PROJECTIONS, STACKS, ExpertList, StackedExperts
 from ferrule.decoder.model_families import ACTIVATIONS
-from ferrule.errors import FerruleError, OperandError, UnsupportedError
+from ferrule.errors import ArgumentError, FerruleError, OperandError, UnsupportedError
 from ferrule.lowbit.linear_module import Linear
+from ferrule.lowbit.round_to_nearest import config_of
 from ferrule.models.checkpoint import Checkpoint
 
 OWNER = "ferrule.from_pretrained"
 _ROUTERS = ".gate", ".router", ".shared_expert_gate"
+# transformers drops some scales of rounded experts, or all of their tensors, and only warns of an unknown quant_method.
+# It does refuse an unknown status, and shows it in the error.
+_EXPERTS_STATUS = "experts need ferrule.from_pretrained"
 
 
 class _Layer(NamedTuple):
@@ -80,7 +84,8 @@ def _layer_config(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
         found = (each for key, each in overrides.items() if re.match(key.removeprefix("+:"), name))
         return {**config, **next(found, {}), "dynamic": None}
     groups = config.get("config_groups")
-    if config.get("quant_method") == "compressed-tensors" and isinstance(groups, Mapping) and len(groups) > 1:
+    is_compressed = str(config.get("quant_method")).lower() == "compressed-tensors"
+    if is_compressed and isinstance(groups, Mapping) and len(groups) > 1:
         targets = [(target, key) for key, group in groups.items() for target in group.get("targets", ())]
         keys = [key for target, key in targets if target == name]
         keys += [key for target, key in targets if target.startswith("re:") and re.match(target[3:], name)]
@@ -117,10 +122,13 @@ class Stored(Source):
     def saved_config(self, model: nn.Module) -> dict[str, Any]:
         return dict(self._config)
 
+    def _config_for(self, name: str, tensors: dict[str, Tensor]) -> Mapping[str, Any]:
+        return _layer_config(self._config, name)
+
     def _linear(self, layer: _Layer, tensors: dict[str, Tensor], like: Tensor) -> Linear:
         tensors = {key: each.to(like.device) for key, each in tensors.items()}
         try:
-            linear = Linear.from_checkpoint(tensors, _layer_config(self._config, layer.name))
+            linear = Linear.from_checkpoint(tensors, self._config_for(layer.name, tensors))
         except FerruleError as error:
             raise type(error)(f"{OWNER}: cannot load {layer.name}. {error}") from None
         layer.check((linear.out_features, linear.in_features), linear.bias is not None)
@@ -140,6 +148,19 @@ class Stored(Source):
         return StackedExperts(stacks[0], stacks[1], gate, count)
 
 
+class Recognized(Stored):
+    """Layers from `quant.Linear.from_linear`, which a plain model saves without a config."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def _config_for(self, name: str, tensors: dict[str, Tensor]) -> Mapping[str, Any]:
+        if (config := config_of(tensors)) is None:
+            found = ", ".join(f"{key} in {each.dtype}" for key, each in tensors.items())
+            raise ArgumentError(f"It has low-bit tensors ({found}), but the model's config has no quantization_config.")
+        return config
+
+
 class Rounded(Source):
     """Rounds every linear layer and expert, but for the head and the routers."""
 
@@ -147,6 +168,10 @@ class Rounded(Source):
         self._format = format
 
     def select(self, model: Any, checkpoint: Checkpoint) -> dict[str, int]:
+        if lowbit := checkpoint.lowbit_modules():
+            raise ArgumentError(
+                f"{OWNER}: {min(lowbit)} is quantized already, so quantize={self._format!r} cannot apply."
+            )
         found, head, bits = {}, model.get_output_embeddings(), 8 if self._format == "fp8" else 4.5
         for name, module in model.named_modules():
             if type(module) is nn.Linear:
@@ -162,7 +187,8 @@ class Rounded(Source):
     def saved_config(self, model: nn.Module) -> dict[str, Any]:
         first = next(each for each in model.modules() if isinstance(each, Linear))
         plain = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
-        return {**first.quantization_config, "ignore": plain, "quantization_status": "compressed"}
+        status = _EXPERTS_STATUS if any(isinstance(each, ExpertList) for each in model.modules()) else "compressed"
+        return {**first.quantization_config, "ignore": plain, "quantization_status": status}
 
     def _linear(self, layer: _Layer, tensors: dict[str, Tensor], like: Tensor) -> Linear:
         layer.check(tuple(tensors["weight"].shape) if "weight" in tensors else (), "bias" in tensors)

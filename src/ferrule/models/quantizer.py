@@ -34,7 +34,8 @@ class _Placeholder(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.register_buffer("room", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
-        self.weight, self.bias = torch.empty(1, 1, device="meta"), None  # a parent's initializer may write to these
+        # A parent's initializer may write to these.
+        self.weight, self.bias = torch.empty(1, 1, device="meta"), torch.empty(1, device="meta")
 
 
 @register_quantizer(_METHOD)
@@ -67,4 +68,6 @@ class _Quantizer(HfQuantizer):
             model.set_submodule(name, request.source.build(self._checkpoint, name, module, like).eval())
         model._keys_to_ignore_on_load_unexpected = self._ignored
         del model.hf_quantizer
-        model.config.quantization_config = request.source.saved_config(model)
+        del model.config.quantization_config
+        if saved := request.source.saved_config(model):
+            model.config.quantization_config = saved
