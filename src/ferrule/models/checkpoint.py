@@ -30,9 +30,8 @@ def _readers(file: str) -> dict[str, Callable[[], Tensor]]:
         opened: Any = safe_open(file, framework="pt")
         return {key: functools.partial(opened.get_tensor, key) for key in opened.keys()}  # noqa: SIM118
     if file.endswith(".bin"):
-        tensors = torch.load(
-            file, "cpu", mmap=zipfile.is_zipfile(file), weights_only=True
-        )  # old files cannot be mapped
+        # Files of the old format cannot be mapped.
+        tensors = torch.load(file, "cpu", mmap=zipfile.is_zipfile(file), weights_only=True)
         return {key: each.detach for key, each in tensors.items() if isinstance(each, Tensor)}
     return {}
 
