@@ -43,13 +43,13 @@ def _is_ours(stored: dict[str, Any]) -> bool:
     return str(stored.get("quant_method", "modelopt" if "quant_algo" in stored else "")).lower() in _METHODS
 
 
-def _undescribed_key(name: str, config: Any, options: dict[str, Any], hub: dict[str, Any]) -> str | None:
+def _undescribed_key(name: str, config: Any, stored: Any, options: dict[str, Any], hub: dict[str, Any]) -> str | None:
     """A low-bit tensor that transformers would take for a plain one, since it knows of no method for it."""
     from transformers.quantizers import AutoHfQuantizer
 
     from ferrule.models.checkpoint import first_lowbit_key, weight_files
 
-    stored = _stored_config(name, config, hub) or getattr(config.get_text_config(), "quantization_config", None)
+    stored = stored or getattr(config.get_text_config(), "quantization_config", None)
     if stored and (not isinstance(stored, dict) or AutoHfQuantizer.supports_quant_method(stored)):
         return None
     try:
@@ -68,7 +68,8 @@ def _check_adapter_base(name: str, adapter_file: str, options: dict[str, Any], h
         hub = {key: each for key, each in hub.items() if key not in ("revision", "subfolder")}  # the adapter's
     if not hasattr(config := options.get("config"), "get_text_config"):
         config = AutoConfig.from_pretrained(config or base, trust_remote_code=options.get("trust_remote_code"), **hub)
-    if _is_ours(_stored_config(base, config, hub) or {}) or _undescribed_key(base, config, options, hub):
+    stored = _stored_config(base, config, hub)
+    if _is_ours(stored or {}) or _undescribed_key(base, config, stored, options, hub):
         raise UnsupportedError(
             f"{_OWNER}: {name} is an adapter for the low-bit model {base}. Load that model first. Then take "
             "`config = peft.PeftConfig.from_pretrained(adapter)`, call "
@@ -109,7 +110,7 @@ def _lowbit_options(name: str, quantize: str | None, device: torch.device | None
         source: Any = Rounded(quantize)
     elif stored and _is_ours(stored):
         source = Stored(stored)
-    elif key := _undescribed_key(name, config, options, hub):
+    elif key := _undescribed_key(name, config, stored, options, hub):
         if stored:
             method = f"neither ferrule nor transformers knows the quant_method {stored.get('quant_method')!r}"
             raise UnsupportedError(f"{_OWNER}: {key} is a low-bit tensor, but {method}.")
