@@ -195,7 +195,7 @@ def test_quantize_rounds_a_vision_tower(tmp_path):
 
 def test_layers_replaced_by_hand_are_loaded_again(tmp_path):
     mlp = (model := tiny.build("llama", **SIZES)).model.layers[1].mlp
-    for name, format in (("gate_proj", "fp8"), ("up_proj", "int4"), ("down_proj", "nvfp4")):
+    for name, format in (("gate_proj", "nvfp4"), ("up_proj", "int4"), ("down_proj", "nvfp4")):
         setattr(mlp, name, quant.Linear.from_linear(getattr(mlp, name), format))
     model.save_pretrained(tmp_path / "first", max_shard_size="100KB")
     again = load(tmp_path / "first")
@@ -204,6 +204,23 @@ def test_layers_replaced_by_hand_are_loaded_again(tmp_path):
     check_saving(again, tmp_path / "second")
     with pytest.raises(ArgumentError, match=r"layers\.1\.mlp\.down_proj is quantized already"):
         load(tmp_path / "first", quantize="int4")
+
+
+@pytest.mark.parametrize("quantizes_input", [False, True])
+def test_an_fp8_layer_replaced_by_hand_needs_its_config(tmp_path, quantizes_input):
+    mlp = (model := tiny.build("llama", **SIZES)).model.layers[1].mlp
+    mlp.up_proj = layer = quant.Linear.from_linear(mlp.up_proj, "fp8")
+    if not quantizes_input:  # the tensors are the same
+        next(iter(layer.quantization_config["config_groups"].values()))["input_activations"] = None
+        mlp.up_proj = quant.Linear.from_checkpoint(layer.state_dict(), layer.quantization_config)
+    model.save_pretrained(tmp_path / "first")
+    with pytest.raises(ArgumentError, match=r"layers\.1\.mlp\.up_proj\. .*Pass a `config`"):
+        load(tmp_path / "first")
+    model.config.quantization_config = mlp.up_proj.quantization_config
+    model.save_pretrained(tmp_path / "second")
+    for again in (load(tmp_path / "first", config=model.config), load(tmp_path / "second")):
+        assert_same_bits(again.state_dict(), model.state_dict())
+        check_logits(again, model, 1e-5)
 
 
 def test_low_bit_tensors_never_load_as_plain_ones(tmp_path):

@@ -149,7 +149,7 @@ class Stored(Source):
 
 
 class Recognized(Stored):
-    """Layers from `quant.Linear.from_linear`, which a plain model saves without a config."""
+    """4-bit layers from `quant.Linear.from_linear`, which a plain model saves without a config."""
 
     def __init__(self) -> None:
         super().__init__({})
@@ -157,7 +157,10 @@ class Recognized(Stored):
     def _config_for(self, name: str, tensors: dict[str, Tensor]) -> Mapping[str, Any]:
         if (config := config_of(tensors)) is None:
             found = ", ".join(f"{key} in {each.dtype}" for key, each in tensors.items())
-            raise ArgumentError(f"It has low-bit tensors ({found}), but the model's config has no quantization_config.")
+            raise ArgumentError(
+                f"It has low-bit tensors ({found}), but the model's config has no quantization_config. "
+                "Pass a `config` that has one, such as the saved layer's `quantization_config`."
+            )
         return config
 
 
