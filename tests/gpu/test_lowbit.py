@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import ferrule
 from ferrule import ops, quant
+from ferrule.gemm import hopper_planner
 from ferrule.gemm.backend_choice import ONE_BINARY
 from ferrule.lowbit.products import packed_of, product
 from tests.lowbit.cases import experts_of, layer_of, swiglu
@@ -46,6 +47,19 @@ def test_persistent_programs_take_several_tiles_and_repeat_their_bits(name, M):
     first = layer(x := random(M, 640))
     assert_close(first, expected(x))
     assert all(torch.equal(layer(x), first) for _ in range(5))
+
+
+@pytest.mark.parametrize("name", ["block_fp8", "fp8_channel", "awq_128", "nvfp4"])
+@pytest.mark.parametrize("M", [50, 300])
+def test_split_k_may_start_at_any_column(name, M, monkeypatch):
+    layer, expected = layer_of(name, 840, 1280, "cuda")
+    x, residual, choose = random(M, 1280), random(M, 840), hopper_planner.choose
+    for splits, unsplit in ((2, 0), (3, 1), (10, 3)):
+        schedule = {"splits": splits, "unsplit": unsplit}
+        monkeypatch.setattr(hopper_planner, "choose", lambda *a, schedule=schedule: choose(*a)._replace(**schedule))
+        with ferrule.settings(verify=True):  # any change of settings drops the plans that are kept
+            out = residual.clone()
+            assert_close(layer.multiply(x, epilogue=ops.add, operands=(out,), out=out), expected(x) + residual)
 
 
 @pytest.mark.parametrize(

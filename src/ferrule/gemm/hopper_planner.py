@@ -1,7 +1,7 @@
 """Plans the warp-specialized kernel. A cost model picks its tile and splits, so a first call compiles one binary."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ import triton.language as tl
 from ferrule.codegen.dtypes import FP8
 from ferrule.gemm import descriptors
 from ferrule.gemm.inference import FIXED_INPUTS
-from ferrule.gemm.planner import NO_EPILOGUE, add_merge, epilogue_arguments
+from ferrule.gemm.planner import add_merge, epilogue_arguments
 from ferrule.gemm.problems import GemmProblem
 from ferrule.gemm.repacked import STEP, TILE_ROWS
 from ferrule.hardware import properties
@@ -51,6 +51,15 @@ class Tile(NamedTuple):
     epilogue_ns: float
 
 
+class Schedule(NamedTuple):
+    tile: Tile
+    splits: int
+    unsplit: int  # the leading tiles along N that split-K leaves whole
+
+    def items(self, M: int, N: int) -> int:
+        return cdiv(M, self.tile.rows) * (self.unsplit + (cdiv(N, self.tile.columns) - self.unsplit) * self.splits)
+
+
 _REPACKED_TILES = (
     *(Tile(16, 256, 2, 640, 2000), Tile(16, 128, 2, 380, 1200), Tile(32, 128, 2, 430, 300), Tile(64, 128, 2, 540, 500)),
     *(Tile(64, 256, 1, 1000, 1000), Tile(128, 128, 1, 720, 1500), Tile(256, 128, 1, 1300, 3000)),
@@ -82,19 +91,29 @@ def refusal(problem: GemmProblem) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(
-    M: int, N: int, steps: int, tiles: tuple[Tile, ...], processors: int, splits: int | None
-) -> tuple[Tile, int]:
-    """The tile and the number of splits with the least estimated time."""
+def choose(M: int, N: int, steps: int, tiles: tuple[Tile, ...], processors: int, splits: int | None) -> Schedule:
+    """The schedule with the least estimated time."""
+    estimate = functools.partial(estimated_ns, M, N, steps, processors)
+    if splits:
+        return min((Schedule(tile, min(splits, steps), 0) for tile in tiles), key=estimate)
+    return min((each for tile in tiles for each in schedules(M, N, steps, processors, tile)), key=estimate)
 
-    def estimate(choice: tuple[Tile, int]) -> float:
-        tile, count = choice
-        turns = cdiv(cdiv(M, tile.rows) * cdiv(N, tile.columns) * count, processors)
-        merging = _MERGE_NS + count * M * N * _PARTIAL_NS if count > 1 else 0
-        return float(turns * (cdiv(steps, count) * tile.step_ns + tile.epilogue_ns) + merging)
 
-    counts = [min(splits, steps)] if splits else range(1, min(_MOST_SPLITS, steps) + 1)
-    return min(((tile, count) for tile in tiles for count in counts), key=estimate)
+def schedules(M: int, N: int, steps: int, processors: int, tile: Tile) -> Iterator[Schedule]:
+    """Split-K covers no columns, all of them, or those of the last wave."""
+    tiles_m, tiles_n, wave = cdiv(M, tile.rows), cdiv(N, tile.columns), tile.resident * processors
+    in_full_waves = (tiles_m * tiles_n - 1) // wave * wave // tiles_m if M < _MANY_ROWS else 0
+    yield Schedule(tile, 1, 0)
+    for unsplit in sorted({0, in_full_waves}):
+        yield from (Schedule(tile, count, unsplit) for count in range(2, min(_MOST_SPLITS, steps) + 1))
+
+
+def estimated_ns(M: int, N: int, steps: int, processors: int, schedule: Schedule) -> float:
+    tile, splits, unsplit = schedule
+    waves, unsplit_waves = cdiv(schedule.items(M, N), processors), cdiv(cdiv(M, tile.rows) * unsplit, processors)
+    all_steps = unsplit_waves * steps + (waves - unsplit_waves) * cdiv(steps, splits)
+    merging = _MERGE_NS + splits * M * (N - unsplit * tile.columns) * _PARTIAL_NS if splits > 1 else 0
+    return float(all_steps * tile.step_ns + waves * tile.epilogue_ns + merging)
 
 
 @functools.cache
@@ -119,10 +138,11 @@ class HopperPlan:
         self._repacked = problem.quantization if problem.a.dtype not in FP8 else None
         tiles = _REPACKED_TILES if self._repacked else _FP8_TILES
         if one_tile:
-            self._tile, self._splits = next(each for each in tiles if each.rows == 128), 1
+            self._schedule = Schedule(next(each for each in tiles if each.rows == 128), 1, 0)
         else:
             sizes = _rounded_rows(problem.M), *pinned("N and K", (problem.N, self._steps))
-            self._tile, self._splits = choose(*sizes, tiles, self._processors, problem.split_k)
+            self._schedule = choose(*sizes, tiles, self._processors, problem.split_k)
+        self._tile = self._schedule.tile
 
     def _blocks(self) -> list[tuple[Any, Any, tuple[int, int], torch.dtype] | None]:
         """For the descriptors of a, b, the scales and the zeros: shape, row stride, block and dtype."""
@@ -160,7 +180,7 @@ class HopperPlan:
         from ferrule.gemm.warp_specialized import layout_for
         from ferrule.triton_api.gluon_descriptor import Descriptor
 
-        problem, tile, splits, blocks = self._problem, self._tile, self._splits, self._blocks()
+        problem, (tile, splits, unsplit), blocks = self._problem, self._schedule, self._blocks()
         M, N, _ = problem[:3]
         bases = inputs[0], inputs[1], inputs[_SCALES if self._repacked else _SCALES_A], inputs[_ZEROS]
         matrices: list[Value | None] = []
@@ -174,17 +194,18 @@ class HopperPlan:
             matrices.append(plan.call(native.descriptor, Descriptor, base=base, **fields))
         of_epilogue, parts = epilogue_arguments(plan, problem, epilogue, inputs), None
         if splits > 1:
-            parts = plan.allocate((splits, M, N), (M * N, N, 1), torch.float32, self._device)
-        items, resident = cdiv(M, tile.rows) * cdiv(N, tile.columns) * splits, tile.resident * self._processors
+            width = N - unsplit * tile.columns
+            parts = plan.allocate((splits, M, width), (M * width, width, 1), torch.float32, self._device)
+        items, resident = self._schedule.items(M, N), tile.resident * self._processors
         at_launch, of_consumer = _REGISTERS[tile.resident]
         plan.launch(
             *(kernel(at_launch), (select(items < resident, items, resident),), *matrices),
-            *(None if self._repacked else inputs[_SCALES], parts or out, M, N, self._steps, splits),
-            *((N, 1) if parts else problem.out.strides, *(NO_EPILOGUE if parts else of_epilogue)),
+            *(None if self._repacked else inputs[_SCALES], parts, out, M, N, self._steps, splits, unsplit),
+            *(problem.out.strides, *of_epilogue),
             *((self._repacked.format, _SCALE_TYPES[problem.scale_dtype]) if self._repacked else ("fp8", None)),
             *(tile.columns, self._stages(blocks), of_consumer),
             launch_pdl=True,
             enable_fp_fusion=True,
         )
         if parts:
-            add_merge(plan, problem, parts, out, splits, of_epilogue, pdl=True)
+            add_merge(plan, problem, parts, out, splits, of_epilogue, pdl=True, first_column=unsplit * tile.columns)

@@ -28,7 +28,7 @@ _LEAST_CHUNK = 1024
 # Their tcgen05 tensor cores accumulate FP8 in full precision, in tensor memory that is slow to read in the mainloop.
 _FULL_PRECISION_FP8 = ("sm_100", "sm_101", "sm_103", "sm_110")
 # The GEMM kernel's epilogue arguments under split-K, where `merge_splits` runs the epilogue.
-NO_EPILOGUE = ((), (), (), (), (), None)
+_NO_EPILOGUE = ((), (), (), (), (), None)
 Target = torch.device | properties.Properties
 
 
@@ -73,12 +73,14 @@ def epilogue_arguments(
 
 
 def add_merge(
-    plan: LaunchPlan, problem: GemmProblem, parts: Value, out: Value, splits: int, of_epilogue: Any, *, pdl: bool
-) -> None:
+    plan: LaunchPlan, problem: GemmProblem, parts: Value, out: Value, splits: int, of_epilogue: Any, *, pdl: bool,
+    first_column: int = 0,
+) -> None:  # fmt: skip
     """The second launch of split-K."""
     M, N, _, sizes = problem[:4]
     options = {"enable_fp_fusion": not problem.invariant, **({"launch_pdl": True} if pdl else {})}
-    grid, shape = (math.prod(sizes) * M * cdiv(N, _MERGE_WIDTH),), (M, N, splits, sizes, problem.out.strides)
+    grid = (math.prod(sizes) * M * cdiv(N - first_column, _MERGE_WIDTH),)
+    shape = M, N, first_column, splits, sizes, problem.out.strides
     plan.launch(merge_splits, grid, parts, out, *shape, *of_epilogue, pdl, _MERGE_WIDTH, **options)
 
 
@@ -262,7 +264,7 @@ class GemmPlan:
                 prologue,
                 is_norm,
             ),
-            *(NO_EPILOGUE if parts else of_epilogue),
+            *(_NO_EPILOGUE if parts else of_epilogue),
             **self._tile,
             **self._options,
         )

@@ -186,6 +186,7 @@ def merge_splits(
     out: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
+    first_column: tl.tensor,
     splits: tl.tensor,
     sizes: tl.tuple,
     out_strides: tl.tuple,
@@ -198,12 +199,13 @@ def merge_splits(
     PDL: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The split-K reduction and epilogue. `parts` is [batches, splits, M, N], summed in order for determinism."""
-    tiles_n = tl.cdiv(N, WIDTH)
+    """The split-K reduction and epilogue. `parts` is [batches, splits, M, width], summed in order for determinism."""
+    width = N - first_column
+    tiles_n = tl.cdiv(width, WIDTH)
     line = tl.program_id(0) // tiles_n
     batch, rows = line // M, line % M + tl.zeros((1, 1), tl.int32)
-    columns = tl.program_id(0) % tiles_n * WIDTH + tl.arange(0, WIDTH)[None, :]
-    pointers = parts + (batch.to(tl.int64) * splits * M + rows) * N + columns
+    columns = first_column + tl.program_id(0) % tiles_n * WIDTH + tl.arange(0, WIDTH)[None, :]
+    pointers = parts + (batch.to(tl.int64) * splits * M + rows) * width + (columns - first_column)
     coords = sizes, batch, rows, columns, M, N
     values = read_extras(extras, extra_strides, coords, FORMS)
     if PDL:
@@ -212,5 +214,5 @@ def merge_splits(
     for first in range(0, splits, 4):
         for index in tl.static_range(4):  # unrolled, to keep four loads in flight
             mask = (columns < N) & (first + index < splits)
-            acc += tl.load(pointers + tl.cast(first + index, tl.int64) * M * N, mask, 0.0)
+            acc += tl.load(pointers + tl.cast(first + index, tl.int64) * M * width, mask, 0.0)
     store(out, out_strides, coords, apply_epilogue(acc, values, constants, ROLES, EPILOGUE))

@@ -1,7 +1,10 @@
 """The Hopper kernel for repacked 4-bit weights and for FP8. It is persistent, and written in Gluon.
 
 One warp feeds a pipeline by TMA, and two warpgroups consume it. Each has PIECES blocks of 64 rows of the MMA's left
-operand. For FP8 that is a. For 4 bits it is the weights, since only the left operand can come from registers.
+operand. For FP8 that is a. For 4 bits it is the weights, since only the left operand can come from registers. An FP8
+tile of 64 rows is halved along N instead.
+
+Split-K applies only to the columns from `unsplit` tiles on, so that it can fill the last wave alone.
 """
 
 from typing import NamedTuple
@@ -40,25 +43,25 @@ class Sizes(NamedTuple):
     N: gl.tensor
     steps: gl.tensor
     splits: gl.tensor
+    unsplit: gl.tensor  # the leading tiles along N whose K is not split
 
 
 @gluon.jit
 def _work(index: gl.tensor, sizes: Sizes, BM: gl.constexpr, BN: gl.constexpr) -> gl.tuple:
     """A work item's first row and column, its split, and the bounds of its steps along K."""
-    tile_m, tile_n = swizzle_tile(index // sizes.splits, gl.cdiv(sizes.M, BM), gl.cdiv(sizes.N, BN))
-    split = index % sizes.splits
-    return (
-        tile_m * BM,
-        tile_n * BN,
-        split,
-        split * sizes.steps // sizes.splits,
-        (split + 1) * sizes.steps // sizes.splits,
-    )
+    tiles_m, tiles_n, first_n, splits = gl.cdiv(sizes.M, BM), sizes.unsplit, 0, 1
+    if index >= tiles_m * sizes.unsplit:
+        index -= tiles_m * sizes.unsplit
+        tiles_n, first_n, splits = gl.cdiv(sizes.N, BN) - sizes.unsplit, sizes.unsplit, sizes.splits
+    tile_m, tile_n = swizzle_tile(index // splits, tiles_m, tiles_n)
+    split = index % splits
+    first, end = split * sizes.steps // splits, (split + 1) * sizes.steps // splits
+    return tile_m * BM, (first_n + tile_n) * BN, split, first, end
 
 
 @gluon.jit
 def _work_count(sizes: Sizes, BM: gl.constexpr, BN: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(sizes.M, BM) * gl.cdiv(sizes.N, BN) * sizes.splits
+    return gl.cdiv(sizes.M, BM) * (sizes.unsplit + (gl.cdiv(sizes.N, BN) - sizes.unsplit) * sizes.splits)
 
 
 @gluon.constexpr_function
@@ -183,13 +186,12 @@ def _repacked_mainloop(
 @gluon.jit
 def _fp8_mainloop(
     pipeline: Pipeline, count: gl.tensor, steps: gl.tensor, b_scales: gl.tensor, FIRST_PIECE: gl.constexpr,
-    PIECES: gl.constexpr,
+    PIECES: gl.constexpr, FIRST_COLUMN: gl.constexpr, COLUMNS: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Each step's sum is promoted to fp32, and scaled by its blocks, while the other warpgroup has the tensor cores."""
     STAGES: gl.constexpr = pipeline.a.shape[0]
-    BN: gl.constexpr = pipeline.b.shape[1]
-    layout: gl.constexpr = _mma_layout(BN, 32)
-    accs = (gl.zeros([64, BN], gl.float32, layout),) * PIECES
+    layout: gl.constexpr = _mma_layout(COLUMNS, 32)
+    accs = (gl.zeros([64, COLUMNS], gl.float32, layout),) * PIECES
     _await(pipeline, count)
     for step in range(steps):
         stage, updated = (count + step) % STAGES, ()  # type: gl.tensor, gl.tuple
@@ -198,8 +200,9 @@ def _fp8_mainloop(
         for piece in gl.static_range(PIECES):
             if piece > 0:  # It returns at once, but its loop keeps ptxas from starting an MMA before `partial` is free.
                 _await(pipeline, count + step)
-            x, w = pipeline.a.index(stage).slice(64 * (FIRST_PIECE + piece), 64), pipeline.b.index(stage)
-            blank = gl.zeros([64, BN], gl.float32, layout)
+            x = pipeline.a.index(stage).slice(64 * (FIRST_PIECE + piece), 64)
+            w = pipeline.b.index(stage).slice(FIRST_COLUMN, COLUMNS)
+            blank = gl.zeros([64, COLUMNS], gl.float32, layout)
             partial = warpgroup_mma(x, w.permute((1, 0)), blank, use_acc=False, is_async=True)
             # The barriers' latencies pass while the MMA runs.
             if b_scales is not None:
@@ -218,33 +221,43 @@ def _fp8_mainloop(
 
 @gluon.jit
 def _consume(
-    pipeline: Pipeline, sizes: Sizes, b_scales: gl.tuple, out: gl.tensor, out_strides: gl.tuple, extras: gl.tuple,
-    extra_strides: gl.tuple, constants: gl.tuple, ROLES: gl.constexpr, FORMS: gl.constexpr, EPILOGUE: gl.constexpr,
-    BN: gl.constexpr, FORMAT: gl.constexpr, SCALE: gl.constexpr, PART: gl.constexpr,
+    pipeline: Pipeline, sizes: Sizes, b_scales: gl.tuple, parts: gl.tuple, out: gl.tensor, out_strides: gl.tuple,
+    extras: gl.tuple, extra_strides: gl.tuple, constants: gl.tuple, ROLES: gl.constexpr, FORMS: gl.constexpr,
+    EPILOGUE: gl.constexpr, BN: gl.constexpr, FORMAT: gl.constexpr, SCALE: gl.constexpr, PART: gl.constexpr,
 ) -> None:  # fmt: skip
     BM: gl.constexpr = pipeline.a.shape[1]
-    PIECES: gl.constexpr = (BM if FORMAT == "fp8" else BN) // 128
+    HALVES_N: gl.constexpr = FORMAT == "fp8" and BM == 64
+    PIECES: gl.constexpr = 1 if HALVES_N else (BM if FORMAT == "fp8" else BN) // 128
+    FIRST_PIECE: gl.constexpr = 0 if HALVES_N else PART * PIECES
+    COLUMNS: gl.constexpr = BN // 2 if HALVES_N else BN
+    FIRST_COLUMN: gl.constexpr = PART * COLUMNS if HALVES_N else 0
     count = 0
     for index in range(gl.program_id(0), _work_count(sizes, BM, BN), gl.num_programs(0)):
         start_m, start_n, split, first, end = _work(index, sizes, BM, BN)
         gl.assume(end - first > 0)
         if FORMAT == "fp8":
-            of_tile = b_scales[0] + start_n // 128 * sizes.steps + first if len(b_scales) > 0 else None
-            accs = _fp8_mainloop(pipeline, count, end - first, of_tile, PART * PIECES, PIECES)
+            block = gl.minimum(start_n + FIRST_COLUMN, sizes.N - 1) // 128
+            of_tile = b_scales[0] + block * sizes.steps + first if len(b_scales) > 0 else None
+            accs = _fp8_mainloop(pipeline, count, end - first, of_tile, FIRST_PIECE, PIECES, FIRST_COLUMN, COLUMNS)
         else:
-            accs = _repacked_mainloop(pipeline, count, end - first, PART * PIECES, PIECES, FORMAT, SCALE)
+            accs = _repacked_mainloop(pipeline, count, end - first, FIRST_PIECE, PIECES, FORMAT, SCALE)
         count += end - first
         for piece in gl.static_range(PIECES):
             if FORMAT == "fp8":
-                acc, row, column = accs[piece], start_m + 64 * (PART * PIECES + piece), start_n
+                acc, row, column = accs[piece], start_m + 64 * (FIRST_PIECE + piece), start_n + FIRST_COLUMN
             else:
                 acc = accs[piece].permute(1, 0) * fragments.residual_scale(FORMAT, pipeline.a.dtype, 90)
-                row, column = start_m, start_n + 64 * (PART * PIECES + piece)
-            values = read_extras(extras, extra_strides, _coords(acc, row, column, sizes), FORMS)
-            tile = apply_epilogue(acc, values, constants, ROLES, EPILOGUE).to(out.dtype.element_ty)
-            if tile.dtype != gl.float32:
-                tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-            store(out + split.to(gl.int64) * sizes.M * sizes.N, out_strides, _coords(tile, row, column, sizes), tile)
+                row, column = start_m, start_n + 64 * (FIRST_PIECE + piece)
+            coords = _coords(acc, row, column, sizes)
+            if len(parts) > 0 and start_n >= sizes.unsplit * BN:
+                width = sizes.N - sizes.unsplit * BN
+                store(parts[0] + split.to(gl.int64) * sizes.M * width - sizes.unsplit * BN, (width, 1), coords, acc)
+            else:
+                values = read_extras(extras, extra_strides, coords, FORMS)
+                tile = apply_epilogue(acc, values, constants, ROLES, EPILOGUE).to(out.dtype.element_ty)
+                if tile.dtype != gl.float32:
+                    tile = gl.convert_layout(tile, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+                store(out, out_strides, _coords(tile, row, column, sizes), tile)
 
 
 @gluon.jit
@@ -270,10 +283,11 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
     return array
 
 
-@gluon.jit(do_not_specialize=["M", "steps", "splits"])
+@gluon.jit(do_not_specialize=["M", "steps", "splits", "unsplit"])
 def multiply_on_hopper(
-    a: tl.tensor, b: tl.tensor, scales: tl.tensor, zeros: tl.tensor, b_scales: tl.tensor, out: tl.tensor,
-    M: tl.int32, N: tl.int32, steps: tl.int32, splits: tl.int32, out_strides: tl.tuple,
+    a: tl.tensor, b: tl.tensor, scales: tl.tensor, zeros: tl.tensor, b_scales: tl.tensor, parts: tl.tensor,
+    out: tl.tensor, M: tl.int32, N: tl.int32, steps: tl.int32, splits: tl.int32, unsplit: tl.int32,
+    out_strides: tl.tuple,
     extras: tl.tuple, extra_strides: tl.tuple, constants: tl.tuple,
     ROLES: tl.constexpr, FORMS: tl.constexpr, EPILOGUE: tl.constexpr,
     FORMAT: tl.constexpr, SCALE: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr, REGISTERS: tl.constexpr,
@@ -284,16 +298,17 @@ def multiply_on_hopper(
     for at in gl.static_range(len(by_tma)):
         buffers += (_buffers(by_tma[at], STAGES),)
     pipeline = Pipeline(_buffers(a, STAGES), _buffers(b, STAGES), buffers, _barriers(STAGES, 1), _barriers(STAGES, 2))
-    sizes, of_b = Sizes(M, N, steps, splits), () if b_scales is None else (b_scales,)
+    sizes = Sizes(M, N, steps, splits, unsplit)
+    of_b, of_splits = () if b_scales is None else (b_scales,), () if parts is None else (parts,)
     gdc_wait()
     gdc_launch_dependents()
     gl.warp_specialize(
         [
             (_produce, (pipeline, a, b, by_tma, sizes, BN, FORMAT)),
-            (_consume, (pipeline, sizes, of_b, out, out_strides, extras, extra_strides, constants, ROLES, FORMS,
-                        EPILOGUE, BN, FORMAT, SCALE, 0)),
-            (_consume, (pipeline, sizes, of_b, out, out_strides, extras, extra_strides, constants, ROLES, FORMS,
-                        EPILOGUE, BN, FORMAT, SCALE, 1)),
+            (_consume, (pipeline, sizes, of_b, of_splits, out, out_strides, extras, extra_strides, constants, ROLES,
+                        FORMS, EPILOGUE, BN, FORMAT, SCALE, 0)),
+            (_consume, (pipeline, sizes, of_b, of_splits, out, out_strides, extras, extra_strides, constants, ROLES,
+                        FORMS, EPILOGUE, BN, FORMAT, SCALE, 1)),
         ],
         [4, 4],
         [REGISTERS, REGISTERS],
