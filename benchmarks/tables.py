@@ -8,37 +8,11 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import headlines
+from benchmarks.formatting import rounded, save_plot
+
 FOLDER = Path(__file__).resolve().parent
 PLOT, HEADLINE_PLOT = "performance.svg", "headline.svg"
-# The README's rows: what it calls each, with its suite and case.
-HEADLINES = {
-    "A token of Qwen3-8B through generate": ("generation", "Qwen3-8B, batch of 1, a token"),
-    "A token of Qwen3-0.6B through generate": ("generation", "Qwen3-0.6B, batch of 1, a token"),
-    "Launching a tuned kernel": ("launch", "4 arguments, tuned, lambda grid"),
-    "Tuning a matmul's 144 configs from cold": ("tuning", "matmul M=4096, cold, racing"),
-    "Tuning it for a new shape": ("tuning", "matmul M=256, new shape, racing"),
-    "FLA's delta rule, first forward and backward": ("tuning", "FLA chunk_delta_rule, first forward and backward"),
-    "Adding a transposed bf16 matrix, 8192 x 8192": ("pointwise", "bf16 [8192, 8192] + transposed"),
-    "An fp32 cumsum down its columns": ("reductions", "fp32 cumsum [8192, 8192], dim 0"),
-    "Head norm and RoPE in plain PyTorch, forward and backward": ("fusion", "norm_and_rope, 16384 x 128"),
-    "A training step of 8 Qwen3 layers": ("training", "Qwen3, 8 layers of 2048, 4 x 2048 tokens, step"),
-    "Sampling 16 tokens with top-k and top-p": ("serving", "sample from logits, top-k 50, top-p 0.9 [16, 128256]"),
-    "Paged decode, 64 requests of skewed lengths": ("attention", "decode skewed: 32768, 16384 and 62 under 1500"),
-    "Paged causal prefill, 4 x 4096 tokens": ("attention", "prefill 4 x 4096"),
-    "A bf16 product, 4096 cubed": ("matmul", "bf16, output [4096, 4096], M = 4096"),
-    "16 rows times Llama-8B's down projection in NVFP4": ("lowbit", "NVFP4, 8B down [4096, 14336], M = 16"),
-}
-PEER_TITLES = {
-    "compile": "torch.compile",
-    "eager": "PyTorch",
-    "fa2": "FlashInfer",
-    "flaggems": "FlagGems",
-    "flashinfer": "FlashInfer",
-    "humming": "Humming",
-    "liger": "Liger",
-    "sdpa": "PyTorch, unpaged",
-    "triton": "Triton",
-}
 # A summarised row also has a line of its own if it takes more than this many times its peer's time.
 LARGE_LOSS = 1.05
 
@@ -144,10 +118,6 @@ LEFT_OUT = {"lowbit": "repacking", "fleet": "100,000 timings"}
 UNPLOTTED = ("serving", "lowbit")
 
 
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{float(f'{value:.3g}'):g}"
-
-
 def _gain(gain: float) -> str:
     return f"**{gain:.3f} (a loss)**" if gain < 1 else f"{gain:.2f}"
 
@@ -160,10 +130,10 @@ def _cells(row: dict, peers: list[str]) -> dict[str, str]:
     ours, floor = row["ferrule"], row.get("floor")
     cells = {
         "Case": row["case"],
-        f"ferrule ({row['unit']})": _figure(ours),
-        "Floor": _figure(floor),
+        f"ferrule ({row['unit']})": rounded(ours),
+        "Floor": rounded(floor),
         "ferrule / floor": f"{ours / floor:.2f}" if floor else "",
-        **{name: _figure(row["peers"].get(name)) for name in peers},
+        **{name: rounded(row["peers"].get(name)) for name in peers},
         "Best peer / ferrule": "",
     }
     if row["peers"]:
@@ -214,14 +184,6 @@ def _section(name: str, results: dict) -> str:
     return "\n\n".join(blocks)
 
 
-def _save(figure, path: Path) -> None:
-    import matplotlib
-
-    # The same results give the same bytes.
-    with matplotlib.rc_context({"svg.hashsalt": "ferrule", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
-
-
 def _plot(rows: list[dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -237,46 +199,7 @@ def _plot(rows: list[dict], path: Path) -> None:
     axes.set_ylim(len(rows), -1)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside upper right", ncols=4)
-    _save(figure, path)
-
-
-def _headlines(suites: dict[str, dict]) -> list[tuple[str, str, str, str, float]]:
-    """Each row's title, ferrule's time, the fastest other library with its time, the GPU, and the ratio."""
-    lines = []
-    for title, (suite, case) in HEADLINES.items():
-        row = next((row for row in suites[suite]["rows"] if row["case"] == case), None)
-        if row is None or not row["peers"].keys() & PEER_TITLES.keys():
-            raise SystemExit(f"The README shows {case!r} beside a peer, but {suite}.json has no such row.")
-        time, peer = min((time, PEER_TITLES[name]) for name, time in row["peers"].items() if name in PEER_TITLES)
-        ours, theirs = (f"{_figure(value)} {row['unit']}" for value in (row["ferrule"], time))
-        gpu = suites[suite]["gpu"].removeprefix("NVIDIA ")
-        lines.append((title, ours, f"{peer}: {theirs}", gpu, time / row["ferrule"]))
-    return lines
-
-
-def _headline_plot(lines: list[tuple[str, str, str, str, float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    titles, *_, gains = zip(*lines, strict=True)
-    figure = Figure(figsize=(8.5, 0.6 + 0.24 * len(lines)), layout="constrained")
-    axes = figure.subplots()
-    colours = ["tab:blue" if gain >= 1 else "tab:red" for gain in gains]
-    bars = axes.barh(titles, [gain - 1 for gain in gains], left=1, height=0.6, color=colours)
-    axes.bar_label(bars, [f"{gain:.2f}x" if gain < 10 else f"{gain:.0f}x" for gain in gains], padding=4)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(0.4, 2.5 * max(gains)), xlabel="The fastest peer's time / ferrule's time")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    _save(figure, path)
-
-
-def _refresh_readme(suites: dict[str, dict], readme: Path, plot: Path) -> None:
-    lines = _headlines(suites)
-    rows = [("", "ferrule", "The fastest peer", "GPU"), ("---",) * 4, *(line[:4] for line in lines)]
-    readme.write_text(_fill(readme.read_text(), "headlines", "\n".join(f"| {' | '.join(row)} |" for row in rows)))
-    if importlib.util.find_spec("matplotlib"):
-        _headline_plot(lines, plot)
+    save_plot(figure, path)
 
 
 def _fill(page: str, name: str, text: str) -> str:
@@ -308,7 +231,9 @@ def main() -> None:
         print("The plot is left as it is: it needs matplotlib, and results with peers.")
     options.page.write_text(page)
     if (readme := options.page.resolve().parents[1] / "README.md").exists():
-        _refresh_readme(suites, readme, options.page.with_name(HEADLINE_PLOT))
+        readme.write_text(_fill(readme.read_text(), "headlines", headlines.table(suites)))
+        if importlib.util.find_spec("matplotlib"):
+            headlines.plot(suites, options.page.with_name(HEADLINE_PLOT))
 
 
 if __name__ == "__main__":

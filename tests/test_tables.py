@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import tables
+from benchmarks import headlines, tables
 
 ROOT = tables.FOLDER.parent
 SUITES = {path.stem: json.loads(path.read_text()) for path in sorted((tables.FOLDER / "results").glob("*.json"))}
@@ -16,8 +16,7 @@ def test_the_page_has_the_current_results(name):
 
 
 def test_the_readme_has_the_current_results():
-    readme = (ROOT / "README.md").read_text()
-    assert [line[0] for line in tables._headlines(SUITES) if " | ".join(line[:4]) not in readme] == []
+    assert headlines.table(SUITES) in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", tables.GROUPS)
