@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 import ferrule
-from benchmarks.device import bytes_per_us, device_medians, summary
+from benchmarks.device import backward_of, bytes_per_us, device_medians, in_a_graph, summary
 from benchmarks.host import call_medians
 from benchmarks.session import Session
 from ferrule import quant
@@ -46,6 +46,10 @@ def _compare(session: Session, case: str, ours: Callable, eager: Callable, expec
     return own / times.get("eager", own)
 
 
+def _linear(a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return ferrule.matmul(a, w.T)
+
+
 def _plain(a: torch.Tensor, w: torch.Tensor) -> tuple:
     return functools.partial(ferrule.matmul, a, w.T), functools.partial(F.linear, a, w), a.double() @ w.double().T
 
@@ -78,13 +82,10 @@ def _normed(a: torch.Tensor, w: torch.Tensor) -> tuple:
 
 
 def _gradients(a: torch.Tensor, w: torch.Tensor) -> tuple:
-    """The whole backward is timed, and the weight's gradient checked."""
-    grad, leaves = _random(len(a), len(w)) / len(a) ** 0.5, (a.requires_grad_(), w.requires_grad_())
-    ours, eager = (
-        lambda y=y: torch.autograd.grad(y, leaves, grad, retain_graph=True)[1]
-        for y in (ferrule.matmul(a, w.T), F.linear(a, w))
-    )
-    return ours, eager, grad.double().T @ a.detach().double()
+    """A graph of the whole backward is timed, and the weight's gradient checked."""
+    grad = _random(len(a), len(w)) / len(a) ** 0.5
+    ours, eager = (in_a_graph(functools.partial(backward_of, each, (a, w), grad)) for each in (_linear, F.linear))
+    return lambda: ours()[1], eager, grad.double().T @ a.double()
 
 
 def _fp8(a: torch.Tensor, w: torch.Tensor) -> tuple:
@@ -148,9 +149,13 @@ def _quantizing(session: Session) -> None:
     session.note("Over the floor, quantizing", summary(ratios))
 
 
+def _uncaptured_gradients(a: torch.Tensor, w: torch.Tensor) -> list[Callable]:
+    return [backward_of(each, (a, w), _random(len(a), len(w))) for each in (_linear, F.linear)]
+
+
 def _host_times(session: Session) -> None:
-    for kind, contest in (("bf16", _plain), ("bias and SiLU", _fused)):
-        ours, eager, _ = contest(_random(16, 1024), _weight(1024, 1024))
+    for kind, contest in (("bf16", _plain), ("bias and SiLU", _fused), ("both gradients", _uncaptured_gradients)):
+        ours, eager, *_ = contest(_random(16, 1024), _weight(1024, 1024))
         ours()
         contenders = {"ferrule": ours, **({"eager": eager} if session.peers else {})}
         times = call_medians(contenders)
