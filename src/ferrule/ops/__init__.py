@@ -1,4 +1,4 @@
-"""PyTorch's operators, by the same names, on generated kernels. docs/operators.md lists them."""
+"""PyTorch's operators, by the same names, on generated kernels. docs/reference/operators.md lists them."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any

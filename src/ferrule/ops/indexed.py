@@ -31,6 +31,7 @@ from ferrule.ops.arithmetic import mul
 from ferrule.ops.copies import copy_
 from ferrule.ops.elementwise import USUAL
 from ferrule.ops.numbers import widened
+from ferrule.ops.row_sums import add_row_sums
 from ferrule.ops.sorting import sort_and_topk
 from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic
 from ferrule.triton_api.guards import MISSING
@@ -82,6 +83,7 @@ class Indexing:
     check_values: Callable[[str, Ints, Strided, Strided], None] | None = None  # also takes the shape and the input
     strides: Callable[[Ints, Sequence[View]], Ints | None] | None = None  # of a new result, from the input's view
     always_ordered: bool = False  # whether PyTorch's sums are deterministic in every mode
+    sums_rows: bool = False  # whether every store adds whole rows into a matrix
     load_backward: Callable[..., Tensor] | None = None  # in place of `summed`, with its arguments
     # Whether ints take the place of the indices. A graph can keep each one symbolic, unlike those in the options.
     takes_amounts: bool = False
@@ -262,6 +264,8 @@ class _Store(_Indexed):
             transfer = Transfer(shape, [Access(values[_VALUES], source, strides)], call.access(values[-1], out, values))
             if alpha:
                 transfer = transfer._replace(loads=[*transfer.loads, Access(values[_ALPHA], alpha)], function=_scaled)
+            if self.rules.sums_rows and not any_sizes and add_row_sums(plan, transfer, start == "zeros"):
+                return
             ordered, sort = self.rules.always_ordered, sort_and_topk.sort if is_exporting() else torch.sort
             add_scatter(plan, transfer, sort, adds=call.values[_ADDS], always_ordered=ordered, any_sizes=any_sizes)
 

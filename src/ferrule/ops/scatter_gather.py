@@ -76,6 +76,7 @@ _EMBEDDING = Indexing(
     "weight",
     _check_gradient,
     always_ordered=True,
+    sums_rows=True,
     load_backward=_embedding_backward,
     counts_indices=lambda options: options[1],
 )

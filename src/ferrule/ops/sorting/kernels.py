@@ -116,27 +116,33 @@ def merge_runs(
     run: tl.tensor,
     merged_count: tl.tensor,
     merged_run: tl.tensor,
+    WAYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Merges each pair of runs among a row's `count` records, and keeps the first `merged_run` of each result.
+    """Merges every WAYS runs among a row's `count` records, and keeps the first `merged_run` of each result.
 
-    A record finds its rank by a binary search of the other run. Without `merged`, it writes the results.
+    A record finds its rank by a binary search of each other run. Without `merged`, it writes the results.
     """
     tiles = tl.cdiv(count, BLOCK)
     row = (tl.program_id(0) // tiles).to(tl.int64)
     at = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
     records = [tl.load(each + row * count + at, at < count) for each in runs]
-    start = (at & -run) ^ run
-    end = tl.where(at < count, tl.minimum(start + run, count), 0)
-    found, step = start, run
-    while step > 0:
-        exists = found + step <= end
-        others = [tl.load(each + row * count + (found + step - 1), exists) for each in runs]
-        found += tl.where(exists & precedes(others, records), step, 0)
-        step //= 2
-    rank = (at & (run - 1)) + found - start
+    found = ()  # type: tl.tuple
+    for way in tl.static_range(1, WAYS):
+        found += (tl.where(at < count, (at & -run) ^ (way * run), count),)
+    # A search takes steps of run / 2, ..., 2, 1 and 1, so it never leaves its run.
+    rank, remaining = at & (run - 1), run
+    while remaining > 0:
+        step, advanced = tl.maximum(remaining // 2, 1), ()  # type: tl.tensor, tl.tuple
+        for way in tl.static_range(WAYS - 1):
+            exists = found[way] + step <= count
+            others = [tl.load(each + row * count + (found[way] + step - 1), exists) for each in runs]
+            taken = tl.where(exists & precedes(others, records), step, 0)
+            advanced += (found[way] + taken,)
+            rank += taken
+        found, remaining = advanced, remaining // 2
     kept = (at < count) & (rank < merged_run)
     if merged is None:
         _write_results(tensors, strides, sizes, row, rank, records, kept)
     else:
-        _write_runs(merged, row * merged_count + at // (2 * run) * merged_run + rank, records, kept)
+        _write_runs(merged, row * merged_count + at // run // WAYS * merged_run + rank, records, kept)

@@ -1,7 +1,7 @@
 """The launches that put the first k elements of each row in order. A sort has k equal to the row's length.
 
 One launch serves a row that fits a tile. For a longer one, each tile leaves a sorted run, and further launches merge
-the runs in pairs. For a small k, one pass first finds the best key of each group of neighbours. The first k elements
+the runs. For a small k, one pass first finds the best key of each group of neighbours. The first k elements
 lie in the first k groups, which are chosen by the same plan, so only about 2 sqrt(length * k) records are ever sorted.
 No step depends on the data, or uses an atomic.
 """
@@ -26,6 +26,8 @@ UNGROUPED = 1024
 _SMALLEST_GROUP, _LARGEST_GROUP = 4, 256
 _SMALLEST_TILE, _RECORDS_OF_A_WARP = 128, 256
 _GROUPING_BLOCK, _MERGING_BLOCK = 4096, 512
+# With few records a launch costs more than a search, so each pass merges this many runs, and not two.
+_WIDE_MERGE, _WIDE_MERGING_BLOCK, _FEW_RECORDS = 8, 128, 1 << 18
 _FALLBACK_TILE = 256
 _NO_OPERANDS = None, None, None  # only the last merge reads or writes the tensors
 
@@ -97,16 +99,19 @@ class SortPlanner(NamedTuple):
     ) -> None:
         """Each row has `count` records. Its last run may be short."""
         rows = math.prod(self.across)
+        ways = _WIDE_MERGE if not self.any_sizes and rows * count <= _FEW_RECORDS else 2
         if self.any_sizes:
             run = self._merge_whole(runs, self._runs(count, words), rows, count, run)
-        elif count > 2 * run:
+        elif count > ways * run:
             spare = self._runs(count, words)
-            while count > 2 * run:
-                merged_run = 2 * run if run < self.k else run
-                merged_count = count // (2 * run) * merged_run + min(count % (2 * run), merged_run)
-                self._merge_pass(rows, _NO_OPERANDS, runs, spare, count, run, merged_count, merged_run)
+            while count > ways * run:
+                whole, merged_run = ways * run, run
+                while merged_run < whole and merged_run < self.k:
+                    merged_run *= 2
+                merged_count = count // whole * merged_run + min(count % whole, merged_run)
+                self._merge_pass(rows, ways, _NO_OPERANDS, runs, spare, count, run, merged_count, merged_run)
                 runs, spare, count, run = spare, runs, merged_count, merged_run
-        self._merge_pass(rows, operands, runs, None, count, run, self.k, self.k)
+        self._merge_pass(rows, ways, operands, runs, None, count, run, self.k, self.k)
 
     def _merge_whole(self, runs: tuple[Value, ...], spare: tuple[Value, ...], rows: int, count: int, run: int) -> Any:
         """Leaves at most two runs in `runs`, and returns their length. It takes no branch.
@@ -117,13 +122,13 @@ class SortPlanner(NamedTuple):
         while 2 * run < MAX_LENGTH:
             active, last = select(count > 2 * run, rows, 0), select(count > 2 * run, 4 * run, last)
             for source, target in ((runs, spare), (spare, runs)):
-                self._merge_pass(active, _NO_OPERANDS, source, target, count, run, count, 2 * run)
+                self._merge_pass(active, 2, _NO_OPERANDS, source, target, count, run, count, 2 * run)
                 run *= 2
         return last
 
-    def _merge_pass(self, rows: int, operands: Any, runs: Any, merged: Any, count: int, *numbers: int) -> None:
-        programs = rows * cdiv(count, _MERGING_BLOCK)
-        self._launch(merge_runs, programs, *operands, runs, merged, count, *numbers, _MERGING_BLOCK)
+    def _merge_pass(self, rows: int, ways: int, operands: Any, runs: Any, merged: Any, count: int, *rest: int) -> None:
+        block = _MERGING_BLOCK if ways == 2 else _WIDE_MERGING_BLOCK
+        self._launch(merge_runs, rows * cdiv(count, block), *operands, runs, merged, count, *rest, ways, block)
 
     def _launch(self, kernel: Any, programs: int, *arguments: Any, num_warps: int = 4) -> None:
         self.plan.launch(kernel, (programs,), *arguments, num_warps=num_warps, enable_fp_fusion=False)
