@@ -12,6 +12,7 @@ import ferrule
 from ferrule import ops
 from ferrule.decoder.model_passes import Decoder
 from ferrule.generation import choice_kernels, loops
+from ferrule.generation.token_choice import Rules, Sampling, TokenChooser
 from ferrule.models.prompts import CACHE
 from ferrule.summary import Counts
 from tests.decoder import tiny
@@ -38,8 +39,10 @@ def test_sampling_from_nan_logits_raises_and_leaves_the_model_usable(either_loop
     model, eager = pair()
     weight = model.model.norm.weight.detach()
     weight[0] = torch.nan
-    with pytest.raises(RuntimeError, match="logits were NaN"):
-        model.generate(**batch(model), do_sample=True)
+    for options in ({}, {"top_k": 0}, {"eos_token_id": 0, "min_new_tokens": 12}, {"suppress_tokens": [0]}):
+        with pytest.raises(RuntimeError, match="logits were NaN"):
+            model.generate(**batch(model), do_sample=True, **options)
+    assert not model.generate(**batch(model), max_new_tokens=2)[:, -2:].any()  # argmax gives the first NaN
     weight.copy_(eager.model.norm.weight.detach())
     same(model, eager, do_sample=True, top_k=1)
 
@@ -67,23 +70,24 @@ def test_the_kernels_around_the_sampler_match_pytorch():
     torch.manual_seed(0)
     logits, drawn = torch.randn(3, 2200).bfloat16()[:, :2100], torch.tensor([5, 2099, 7])
     state = torch.randint(2, (3, 2100), dtype=torch.uint8), torch.zeros(2100, dtype=torch.uint8), torch.tensor([9])
-    state += torch.tensor([1, 0, -4]), torch.tensor([2**40, 0, 3])
+    state += torch.tensor([1, 0, -4]), torch.tensor([2**40, 0, 3]), torch.zeros(3, dtype=torch.uint8)
+    logits[0, 5], logits[1, 0], logits[2, 7] = torch.nan, torch.nan, -torch.inf
     state[1][[7, 2099]], progress, results = 1, torch.tensor([[1, 2, 3], [1, 1, 0]]), []
     for backend in ("auto", "interpreter"):
         mine, (seen, is_end, *_) = copies = copy.deepcopy((progress, state))
         with ferrule.settings(cpu_backend=backend):
             scores = choice_kernels.penalize(logits, seen, is_end, torch.tensor([1.3]), state[3])
-            choice_kernels.advance(mine, drawn, *copies[1])
+            choice_kernels.advance(mine, drawn, logits, *copies[1])
         results.append((scores, copies))
-    assert_close(*results, rtol=0, atol=0)
-    assert mine.tolist() == [[5, 2099, 9], [1, 0, 0]]
+    assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    assert mine.tolist() == [[5, 2099, 9], [1, 0, 0]] and copies[1][-1].tolist() == [1, 0, 1]
 
 
 def test_the_kernels_around_the_sampler_compile():
     words, flags, floats = torch.int64, torch.uint8, torch.float32
     launches = {
         choice_kernels._penalize: (floats, torch.bfloat16, 151936, flags, flags, floats, words, 151936, 2048),
-        choice_kernels._advance: (words, words, flags, flags, words, words, words, 151936),
+        choice_kernels._advance: (words, words, floats, 151936, 1, flags, flags, words, words, words, flags, 151936),
     }
     for kernel, arguments in launches.items():
         assert ferrule.compile_async(kernel, *arguments, target="sm_90")[0].result().asm["cubin"]
@@ -130,6 +134,13 @@ def test_a_users_cache_with_only_the_new_tokens_and_padding_between():
 @pytest.mark.parametrize("options", [{}, {"min_p": 0.3, "repetition_penalty": 1.5}, {"typical_p": 0.6}])
 def test_samples_follow_transformers_distribution(options):
     scenarios.check_distribution(*pair(num_hidden_layers=1), **options)
+
+
+def test_top_k_on_the_cpu_keeps_ties():
+    chooser = TokenChooser(rows := 200, 9, torch.device("cpu"))
+    chooser.start(Sampling(1.0, top_k=2), Rules(), [])
+    chooser.choose(torch.tensor([0.9, 1, 0.9, 1, 0.9, 1.1, 0.9, 1, 0.9]).expand(rows, -1))
+    assert chooser.tokens.unique().tolist() == [1, 3, 5, 7]
 
 
 def test_a_seed_fixes_the_samples(either_loop):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ferrule.attention.block_tables import paged
 from ferrule.attention.rope_append import rope_and_append
 from ferrule.decoder import model_families, rehearsing, step_attention
+from ferrule.decoder.cpu_attention import attend_request
 from ferrule.decoder.paged_cache import CHUNK, PAGE, KVCache
 from ferrule.decoder.parts import Architecture, Attention, Norm, widths_of
 from ferrule.decoder.residual_stream import ResidualStream
@@ -74,6 +75,9 @@ def _attend_chunk(chunk: _Chunk, part: Attention, layer: int, qkv: list[Tensor],
         eps=part.q_norm.eps if part.q_norm else 1.0,
         out=chunk.queries[:count],
     )
+    if serves(cos_sin) and part.sinks is None:
+        requests = zip(chunk.queries.split(chunk.indptr.diff().tolist()), table, chunk.lengths.tolist(), strict=True)
+        return torch.cat([attend_request(part, rows, keys, values, *rest) for rows, *rest in requests]).flatten(1)
     out: Tensor = paged(
         *(chunk.queries, keys, values, table, chunk.lengths, chunk.indptr),
         sm_scale=part.scale,

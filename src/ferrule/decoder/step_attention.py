@@ -12,6 +12,7 @@ from torch import Tensor
 from ferrule.attention.online_softmax import finite_shift, padded
 from ferrule.attention.positions import rotate_heads
 from ferrule.attention.variants import LOG2_E
+from ferrule.decoder.cpu_attention import attend_request
 from ferrule.decoder.overlapping import launch_options, release_next, wait_for_previous
 from ferrule.decoder.paged_cache import PAGE, KVCache
 from ferrule.decoder.parts import Attention, Norm
@@ -219,19 +220,13 @@ def _rotated(x: Tensor, norm: Norm | None, cos_sin: Tensor) -> Tensor:
 
 def _in_torch(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor) -> Tensor:
     """Each request by itself, so that its batch changes nothing."""
-    (keys, values, table), (_, kv_heads, dim) = cache.layer(layer), cache.page_shape
+    (keys, values, table), dim = cache.layer(layer), cache.page_shape[2]
     q, k, v = (each.unflatten(1, (-1, dim)) for each in qkv)
     q, k = _rotated(q, part.q_norm, cos_sin), _rotated(k, part.k_norm, cos_sin)
     for request, length in enumerate(cache.lengths.tolist()):
-        low = max(length - (part.window or length), 0)
-        pages = table[request, low // PAGE : cdiv(length, PAGE)]
-        newest, seen = (int(pages[-1]), (length - 1) % PAGE), slice(low % PAGE, low % PAGE + length - low)
+        newest = int(table[request, (length - 1) // PAGE]), (length - 1) % PAGE
         keys[newest], values[newest] = k[request], v[request]
-        held = [each.index_select(0, pages).flatten(0, 1)[seen].transpose(0, 1).float() for each in (keys, values)]
-        scores = (q[request].view(kv_heads, -1, dim).float() * part.scale) @ held[0].mT
-        if part.sinks is not None:
-            scores = torch.cat([scores, part.sinks.view(kv_heads, -1, 1)], 2)
-        q[request] = (scores.softmax(2)[..., : length - low] @ held[1]).flatten(0, 1)
+        q[request] = attend_request(part, q[request, None], keys, values, table[request], length)[0]
     return q.flatten(1)
 
 

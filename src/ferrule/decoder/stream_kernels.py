@@ -146,7 +146,8 @@ def gate_rows(
 def gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
     """The two have the same strides."""
     if serves(gates):
-        result: Tensor = TORCH_GATES[activation](widened(gates), widened(ups))
+        halves = (widened(gates), widened(ups)) if current().batch_invariant else (gates, ups)
+        result: Tensor = TORCH_GATES[activation](*halves)
         return result.to(gates.dtype)
     out, (rows, width) = gates.new_empty(gates.shape), gates.shape
     gate_rows[rows, cdiv(width, _GATE_BLOCK)](

@@ -41,13 +41,16 @@ def penalize(logits: Tensor, seen: Tensor, is_end: Tensor, penalty: Tensor, bann
 
 @jit
 def _advance(
-    progress: tl.tensor, drawn: tl.tensor, seen: tl.tensor, is_end: tl.tensor, pad: tl.tensor,
-    banned_steps: tl.tensor, seeds: tl.tensor, vocabulary: tl.tensor,
+    progress: tl.tensor, drawn: tl.tensor, scores: tl.tensor, row_stride: tl.tensor, stride: tl.tensor, seen: tl.tensor,
+    is_end: tl.tensor, pad: tl.tensor, banned_steps: tl.tensor, seeds: tl.tensor, is_broken: tl.tensor,
+    vocabulary: tl.tensor,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     flag = progress + tl.num_programs(0) + row
     was_running = tl.load(flag) != 0
-    token = tl.where(was_running, tl.load(drawn + row), tl.load(pad))
+    choice = tl.load(drawn + row)
+    score = tl.load(scores + row * row_stride + choice * stride).to(tl.float32)
+    token = tl.where(was_running, choice, tl.load(pad))
     is_running = was_running & (tl.load(is_end + token) == 0)
     steps, seed = tl.load(banned_steps + row), tl.load(seeds + row)
     tl.debug_barrier()  # every thread reads the old values before one of them writes
@@ -56,17 +59,20 @@ def _advance(
     tl.store(seen + row * vocabulary + token, 1)
     tl.store(banned_steps + row, steps - 1)
     tl.store(seeds + row, seed + 1)
+    tl.store(is_broken + row, 1, ~(tl.abs(score) < float("inf")))
 
 
 def advance(
-    progress: Tensor, drawn: Tensor, seen: Tensor, is_end: Tensor, pad: Tensor, banned_steps: Tensor, seeds: Tensor
-) -> None:
-    """Moves each row on by its drawn token, or by `pad` if it has ended.
+    progress: Tensor, drawn: Tensor, scores: Tensor, seen: Tensor, is_end: Tensor, pad: Tensor, banned_steps: Tensor,
+    seeds: Tensor, is_broken: Tensor,
+) -> None:  # fmt: skip
+    """Moves each row on by its drawn token, or by `pad` if it has ended. Sets `is_broken` if the score is not finite.
 
     `progress` is int64 [2, rows]: each row's last token, and whether the row is still running.
     """
     if not serves(drawn):
-        _advance[(len(drawn),)](progress, drawn, seen, is_end, pad, banned_steps, seeds, len(is_end), num_warps=1)
+        state = seen, is_end, pad, banned_steps, seeds, is_broken
+        _advance[(len(drawn),)](progress, drawn, scores, *scores.stride(), *state, len(is_end), num_warps=1)
         return
     tokens, running = progress
     tokens.copy_(torch.where(running.bool(), drawn, pad))
@@ -74,3 +80,4 @@ def advance(
     seen.scatter_(1, tokens[:, None], 1)
     banned_steps.sub_(1)
     seeds.add_(1)
+    is_broken |= ~scores.gather(1, drawn[:, None])[:, 0].isfinite()

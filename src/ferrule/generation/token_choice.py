@@ -57,7 +57,7 @@ class TokenChooser:
         self._top_k, self._banned_steps, self._seeds = (zeros(torch.int64, rows) for _ in range(3))
         self._pad, self._penalty = zeros(torch.int64, 1), zeros(torch.float32, 1)
         self._seen, self._is_end = zeros(torch.uint8, rows, vocabulary), zeros(torch.uint8, vocabulary)
-        self._first_scores = zeros(torch.float32, rows)  # the greatest so far, or NaN if any was
+        self._is_broken = zeros(torch.uint8, rows)  # whether a drawn token's score was not finite
         self._sampling, self._ends = Sampling(), tuple[int, ...]()
         self._penalizes = self._draws_by_row = False
 
@@ -78,7 +78,7 @@ class TokenChooser:
         self._sampling, self._ends = sampling, rules.ends
         self.progress[1].fill_(1)
         self._pad.fill_(rules.pad)
-        self._first_scores.zero_()
+        self._is_broken.zero_()
         self._penalizes = rules.banned_steps > 0 or rules.penalty != 1
         if self._penalizes:
             self._penalty.fill_(rules.penalty)
@@ -94,8 +94,16 @@ class TokenChooser:
             self._seeds.copy_(torch.tensor(_request_seeds(int(self._seeds[0]), prompts), device="cpu"))
 
     def _draw(self, scores: Tensor) -> Tensor:
-        if serves(scores) and not self._sampling.temperature:  # there `sample` would sort
+        """On the CPU `sample` sorts each row, so it gets only the scores that top-k keeps, with their ties."""
+        if serves(scores) and not self._sampling.temperature:
             return scores.argmax(1)
+        if serves(scores) and 0 < (count := self._sampling.top_k) < scores.shape[1]:
+            count = max(count, int((scores >= scores.topk(count).values[:, -1:]).sum(1).max()))
+            tokens = scores.topk(count).indices.sort().values
+            return tokens.gather(1, self._sample(scores.gather(1, tokens))[:, None])[:, 0]
+        return self._sample(scores)
+
+    def _sample(self, scores: Tensor) -> Tensor:
         options = self._temperature, self._top_k, self._top_p, self._min_p
         if not self._draws_by_row:
             return sample(scores, *options, seed=self._seeds[:1])
@@ -108,11 +116,12 @@ class TokenChooser:
         """Writes `progress`. It never waits for the device."""
         if self._penalizes:
             logits = choice_kernels.penalize(logits, self._seen, self._is_end, self._penalty, self._banned_steps)
-        torch.maximum(self._first_scores, logits[:, 0], out=self._first_scores)
-        state = self._seen, self._is_end, self._pad, self._banned_steps, self._seeds
-        choice_kernels.advance(self.progress, self._draw(logits), *state)
+        state = self._seen, self._is_end, self._pad, self._banned_steps, self._seeds, self._is_broken
+        choice_kernels.advance(self.progress, self._draw(logits), logits, *state)
 
     def check(self) -> None:
         """Sampling from a broken model raises, as in transformers. A NaN in a hidden state reaches every logit."""
-        if self._sampling.temperature and self._first_scores.isnan().any():
-            raise OperandError("generate: the model's logits were NaN, so there is no distribution to sample from.")
+        if self._sampling.temperature and self._is_broken.any():
+            raise OperandError(
+                "generate: the logits were NaN, infinite or all masked, so there is no distribution to sample from."
+            )
