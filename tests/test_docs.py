@@ -14,7 +14,8 @@ from ferrule.settings import Settings
 from ferrule.tune import buckets, policies
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs" / "reference"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(?P<skipped><!-- not run: .+ -->\n+)?```(?P<language>\w*)\n(?P<code>(?s:.*?))^```$", re.MULTILINE)
 CODE = re.compile(r"`[^`\n]*`|^    .*", re.MULTILINE)
 
@@ -66,35 +67,41 @@ def test_the_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch, c
 
 def test_the_links_lead_somewhere():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", CODE.sub("", prose_of(page))):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors_of(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
     assert broken == []
 
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
+    assert [page for page in pages if f"({page.relative_to(ROOT)})" not in readme.read_text()] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [file for folder in ("src", "benchmarks", "examples") for file in (ROOT / folder).rglob("*.py")]
+    named = {path for file in files for path in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())}
+    assert named and [path for path in named if not (ROOT / path).exists()] == []
 
 
 def test_the_names_in_the_text_exist():
     names = {name for page in PAGES for name in re.findall(r"`(?:with )?(ferrule(?:\.\w+)+)", prose_of(page))}
-    assert "ferrule.compat.libtuner" in names
+    assert "ferrule.compat.backend_requirement" in names
     for name in names:
         pkgutil.resolve_name(name.replace(".", ":", 1))
 
 
 @pytest.mark.parametrize("module", ["ferrule", *(f"ferrule.{name}" for name in ferrule._MODULES if name != "ops")])
 def test_every_public_name_is_described(module):
-    """The operators have a table of their own, which tests/ops checks."""
+    """The operators have a list of their own, which tests/ops checks."""
     words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
     assert [name for name in pkgutil.resolve_name(module).__all__ if name.removesuffix("_inplace") not in words] == []
 
 
 def test_every_setting_has_its_row():
-    rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs" / "settings.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \|", (REFERENCE / "settings.md").read_text(), re.MULTILINE)
     assert sorted(rows) == sorted(field.name for field in dataclasses.fields(Settings))
 
 
@@ -109,5 +116,5 @@ def test_every_setting_has_its_row():
     ],
 )
 def test_the_formats_have_their_versions(row, module):
-    listed = dict(re.findall(r"^\| \[(.*?)\]\S* \| (\d+) \|", (ROOT / "docs" / "formats.md").read_text(), re.MULTILINE))
+    listed = dict(re.findall(r"^\| \[(.*?)\]\S* \| (\d+) \|", (REFERENCE / "formats.md").read_text(), re.MULTILINE))
     assert int(listed[row]) == pkgutil.resolve_name(f"ferrule.{module}:VERSION")

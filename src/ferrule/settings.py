@@ -107,7 +107,7 @@ def _setting(default: Any, parse: _Parser, *, secret: bool = False) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """The values in force. docs/settings.md describes each."""
+    """The values in force. docs/reference/settings.md describes each."""
 
     mode: Mode = _setting("tune", _choice("tune", "background", "frozen", "deterministic"))
     on_miss: Reaction = _setting("ignore", _choice("ignore", "warn", "raise"))

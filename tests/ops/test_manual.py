@@ -1,5 +1,3 @@
-import re
-
 from ferrule.ops.table import TABLE
 
 from .harness import SKIPS
@@ -13,9 +11,3 @@ def test_the_table_is_current():
 def test_each_skip_is_an_exception_in_the_table():
     sentences = " ".join(sentence for entry in TABLE.values() for sentence in entry.exceptions)
     assert not [words for words in SKIPS if words not in sentences]
-
-
-def test_the_example_runs():
-    scope = {}
-    exec(re.search("```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], scope)
-    assert scope["weight"].grad.abs().sum() > 0

@@ -178,5 +178,7 @@ def test_reading_does_not_hold_the_file():
 
 
 def test_the_documented_example_is_what_an_export_gives(pytestconfig):
-    example = (pytestconfig.rootpath / "docs" / "results.md").read_text().split("```json\n")[1].partition("```")[0]
+    example = (
+        (pytestconfig.rootpath / "docs/reference/formats.md").read_text().split("```json\n")[1].partition("```")[0]
+    )
     assert exported(read(example)) == example

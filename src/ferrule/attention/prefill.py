@@ -10,7 +10,7 @@ from ferrule.attention.custom_variant import spread_arguments
 from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import read_problem, refuse_unsupported, whole_number
 from ferrule.attention.tensor_checks import members
-from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
+from ferrule.attention.wrapper import PlanArguments, Wrapper, plan_methods
 from ferrule.errors import ArgumentError
 
 Buffer = torch.Tensor | None
@@ -83,7 +83,7 @@ class _Prefill(Wrapper):
 
 
 class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
-    """Attention of a batch's prompts, or pieces of them, over a paged cache. docs/attention.md lists the options."""
+    """Attention of a batch's prompts, or pieces of them, over a paged cache. docs/attention.md is the guide."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
         non_blocking: bool = True,
         num_pages: int | None = None,
         **options: Any,
-    ) -> Reading:
+    ) -> PlanArguments:
         page_size = whole_number("page_size", page_size)
         qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len = batches.fetch_together(
             self.device, qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len
@@ -137,7 +137,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Prefill):
         batch = batches.paged(queries, starts, lengths, paged_kv_indices, "paged_kv_indices", num_pages)
         request = self._request(batch, (num_qo_heads, num_kv_heads), head_dim_qk, page_size, *more, **options)
         copied = {"qo_indptr": queries, "kv_indptr": starts, "indices": batch.page_ids, "lengths": last}
-        return Reading(request, copied, non_blocking)
+        return PlanArguments(request, copied, non_blocking)
 
     plan, workspace_size = plan_methods(_read)
 
@@ -182,14 +182,14 @@ class BatchPrefillWithRaggedKVCacheWrapper(_Prefill):
         *more: Any,
         non_blocking: bool = True,
         **options: Any,
-    ) -> Reading:
+    ) -> PlanArguments:
         qo_indptr, kv_indptr = batches.fetch_together(self.device, qo_indptr, kv_indptr)
         queries = batches.read_indptr("qo_indptr", qo_indptr, from_zero=True)
         starts = batches.read_indptr("kv_indptr", kv_indptr, len(queries) - 1)
         request = self._request(
             batches.ragged(queries, starts), (num_qo_heads, num_kv_heads), head_dim_qk, 0, *more, **options
         )
-        return Reading(request, {"qo_indptr": queries, "kv_indptr": starts}, non_blocking)
+        return PlanArguments(request, {"qo_indptr": queries, "kv_indptr": starts}, non_blocking)
 
     plan, workspace_size = plan_methods(_read)
 

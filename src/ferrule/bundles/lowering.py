@@ -1,4 +1,4 @@
-"""From a traced tree to a manifest's program: statements on numbered registers, as docs/bundles.md lists them."""
+"""From a traced tree to a manifest's program: the statements that docs/reference/formats.md lists."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""A manifest's program: blocks of statements on numbered registers. docs/bundles.md lists the statements."""
+"""A manifest's program: blocks of statements on numbered registers. docs/reference/formats.md lists the statements."""
 
 from collections import Counter
 from typing import Any, NamedTuple

@@ -1,1 +1,1 @@
-"""`ferrule.moe` and `ferrule.moe_route`: a mixture-of-experts layer. docs/experts.md describes it."""
+"""`ferrule.moe` and `ferrule.moe_route`: a mixture-of-experts layer. docs/matmul.md describes it."""

@@ -20,7 +20,7 @@ _BITS = (8, 16, 32, 64)
 
 @dataclass(frozen=True)
 class Properties:
-    """A field is None if it is not known. docs/devices.md describes each field."""
+    """A field is None if it is not known. docs/reference/devices.md describes each field."""
 
     name: str
     vendor: str

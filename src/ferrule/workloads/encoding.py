@@ -1,4 +1,4 @@
-"""Encodes kernels and their arguments as JSON. `decoding` is the inverse, and docs/workloads.md has the format."""
+"""Encodes kernels and their arguments as JSON, as docs/reference/formats.md describes. `decoding` is the inverse."""
 
 import contextlib
 import dataclasses
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ferrule.bytecode import closure_of, globals_of
 from ferrule.op.buffers import StridedBuffer
 from ferrule.triton_api import JITCallable, TensorWrapper, sources
 from ferrule.triton_api.code import MAX_NESTING
@@ -174,12 +175,7 @@ class Encoder:
         }
         if function is value:
             entry |= {"source": function_source.source_of(function), "line": 1}
-            used = {
-                name: function.__globals__[name]
-                for name in function_source.global_names(code)
-                if name in function.__globals__
-            }
-            cells = inspect.getclosurevars(function).nonlocals
+            used, cells = globals_of(function), closure_of(function)
         else:
             used, cells, members = captures(value, self._excerpt)
             for excerpt, name, member in members:

@@ -57,7 +57,7 @@ class Binary:
         return bytes(self._compiled.kernel)
 
     def record(self) -> dict[str, Any]:
-        """The launch record, as in a manifest. docs/bundles.md has the fields."""
+        """The launch record, as in a manifest. docs/reference/formats.md has the fields."""
         assert self._compiled
         digest = sha256(self.image).hexdigest()
         file = {"binary": f"binaries/{digest[:24]}.cubin", "size": len(self.image), "sha256": digest}
