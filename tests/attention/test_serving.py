@@ -1,5 +1,6 @@
 """Graph mode, torch.compile and the example."""
 
+import io
 import runpy
 import sys
 
@@ -117,9 +118,13 @@ def test_an_exported_run_follows_later_plans(strict):
             return wrapper.run(q, cache, return_lse=True)
 
     Layer()(*first.operands())
-    program = torch.export.export(Layer(), first.operands(), strict=strict).module()
+    torch.export.save(torch.export.export(Layer(), first.operands(), strict=strict), file := io.BytesIO())
+    program = torch.export.load(file).module()
     later.plan(wrapper)
     later.require(*program(*later.operands()))
+    Batch(later.case.but(window=3), pages=9).plan(wrapper)  # as another wrapper with this number might be
+    with pytest.raises(ferrule.FerruleError, match="window is -1, but its wrapper's plan has 3"):
+        program(*later.operands())
 
 
 @pytest.mark.parametrize("kind", ["decode", "paged", "ragged", "mla"])

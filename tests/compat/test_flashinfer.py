@@ -233,10 +233,13 @@ def test_an_engines_batches_meet_no_tuning_and_no_new_binary():
 
 def test_the_options_of_forward_replace_the_plans():
     wrapper, q = flashinfer.BatchPrefillWithPagedKVCacheWrapper(WORKSPACE), noise(5, 4, 16)
-    wrapper.begin_forward(ints(0, 3, 5), *PAGING, 4, 2, 16, 4, sm_scale=2.0, window_left=1, q_data_type=torch.float32)
+    vectors = [each.clone() for each in (ints(0, 3, 5), *PAGING)]
+    wrapper.begin_forward(*vectors, 4, 2, 16, 4, sm_scale=2.0, window_left=1, q_data_type=torch.float32)
+    for vector, next_batch in zip(vectors, ([0, 1, 5], [0, 1, 3], [1, 1, 1], [2, 2]), strict=True):
+        vector.copy_(ints(*next_batch))
     found = wrapper.forward_return_lse(q, (K, V), causal=True, sm_scale=0.5, logits_soft_cap=0.0, k_scale=3.0)
     torch.testing.assert_close(found, attended(q, [3, 2], 1.5, causal=True))
-    with mock.patch.object(type(wrapper), "plan") as plan:
+    with mock.patch.object(type(wrapper), "_adopt") as plan:
         torch.testing.assert_close(wrapper.forward(q, (K, V), causal=True), attended(q, [3, 2], causal=True)[0])
     assert wrapper._causal and not plan.called
 

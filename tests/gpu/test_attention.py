@@ -158,6 +158,17 @@ def test_replays_follow_later_plans(case):
         outside.plan(wrapper)
 
 
+def test_a_graph_of_a_plain_wrapper_keeps_its_plan():
+    first, later = (Batch(LARGE.but(kind="decode", lengths=((1, keys),)), "cuda") for keys in (900, 850))
+    wrapper, operands, results = first.plan(first.wrapper()), first.operands(), []
+    wrapper.run(*operands, return_lse=True)
+    replay = capture(wrapper, lambda: results.extend(wrapper.run(*operands, return_lse=True)))
+    for _ in range(2):  # the second table would take the memory of the captured one
+        later.plan(wrapper)
+    replay()
+    first.require(*results)
+
+
 def test_one_request_in_a_graph():
     batch = Batch(LARGE.but(kind="ragged", lengths=((1, 900),), mask="none"), "cuda")
     q, k, v = batch.operands()

@@ -41,18 +41,18 @@ def _rank(names: list[str], problem: Problem, rows: int, device: Properties) -> 
 
 
 @dispatch(rank=_rank)
-def choose(problem: Problem, rows: int, device: Properties, graphs: bool, oddity: str = "") -> Any:
-    """The back end's name. A typical request has `rows` rows; `oddity` is why `run`'s tensors rule out Hopper."""
+def choose(problem: Problem, rows: int, device: Properties, graphs: bool, refusal: str = "") -> Any:
+    """The back end's name. A typical request has `rows` rows; `refusal` is why `run`'s tensors rule out Hopper."""
 
 
-def _hopper_refusal(problem: Problem, oddity: str) -> str:
+def _hopper_refusal(problem: Problem, refusal: str) -> str:
     if problem.q_dtype.itemsize != 2 or problem.kv_dtype != problem.q_dtype or problem.out_dtype.itemsize != 2:
         return "it takes only float16 and bfloat16"
     if problem.mask in ("custom", "items") or problem.positions == "ROPE_LLAMA":
         return "it has no custom mask, multi-item scoring or RoPE"
     if (*problem.parts, problem.value_dim) not in ([(512, 64, 512)] if problem.is_latent else _HOPPER_DIMS):
         return "it takes head dims of 64, 128, 256, 192 with 128 for the values, and 512 + 64 for MLA"
-    return oddity or gluon_refusal("ferrule.attention.hopper.kernel")
+    return refusal or gluon_refusal("ferrule.attention.hopper.kernel")
 
 
 def _triton_refusal(problem: Problem, device: Properties) -> str:

@@ -19,6 +19,7 @@ from ferrule.attention.plan_table import Frame, pages_at, upload_words
 from ferrule.attention.problem import Problem
 from ferrule.attention.tensor_checks import Style
 from ferrule.attention.torch_backend import attend_in_torch
+from ferrule.attention.variants import LOG2_E
 from ferrule.errors import ArgumentError
 from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
@@ -88,12 +89,12 @@ def _write_constants(words: np.ndarray, table: torch.Tensor, start: int) -> None
 
 
 def _add_pass(
-    plan: LaunchPlan, call: PagedCall, requests: _Requests, operands: Operands, launches: Launches, oddity: str
+    plan: LaunchPlan, call: PagedCall, requests: _Requests, operands: Operands, launches: Launches, refusal: str
 ) -> None:
     """Schedules the requests, attends and merges. `launches` and `operands` lack what follows from the schedule."""
     problem, device = launches.problem, launches.device
     typical = _typical_rows(problem, requests)
-    backend = choose(problem, typical, device, True, oddity, backend=call.backend)
+    backend = choose(problem, typical, device, True, refusal, backend=call.backend)
     machine = kernel_configs.machine_for(backend, problem, typical, device)
     frame, paging, tiles = _frame(problem, requests, backend, machine, call.may_split)
     table = plan.allocate((pages_at(problem, frame),), (1,), torch.int32, call.device)
@@ -132,8 +133,8 @@ def _add_pass(
     kernel_arguments.add_launches(plan, operands, launches)
 
 
-def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: str) -> None:
-    """`oddity` is a known reason against Hopper's kernel."""
+def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], refusal: str) -> None:
+    """`refusal` is why Hopper's kernel cannot run, if that is known already."""
     given, problem, device = call.tensors, call.problem, properties.device(call.device)
     if is_symbol(device.multiprocessors):  # in an export. The schedule is right for any count
         device = dataclasses.replace(device, multiprocessors=typical_value(device.multiprocessors))
@@ -151,7 +152,7 @@ def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: 
     passed = Operands(q_value, None, values.k_cache, values.v_cache, scale, None, out_scale, out, lse, None, None)
     results = [new if x is None else x for x, new in zip(call.given, call.outputs, strict=True)]
     geometry = Geometry(q, None, *call.views, results[0], None)
-    oddity = oddity or kernel_arguments.hopper_oddity((given.q, *call.views), geometry)
+    refusal = refusal or kernel_arguments.hopper_refusal((given.q, *call.views), geometry)
     variant_args = tuple(operands[at] for at in range(VARIANT_ARGS, SCALE) if call.values[at] is not None)
     launches = Launches("", problem, None, geometry, None, call.style, device, variant_args)  # type: ignore[arg-type]
     tokens, (count, width), pages = q.shape[0], given.block_table.shape, given.k_cache.shape[0]
@@ -168,14 +169,14 @@ def add_steps(call: PagedCall, plan: LaunchPlan, operands: list[Value], oddity: 
             lse_strides=(problem.q_heads, 1),
             style=Style(True, pdl=call.style.pdl),
         )
-        _add_pass(plan, call, whole, passed._replace(out=state[0], lse=state[1]), over_prefix, oddity)
+        _add_pass(plan, call, whole, passed._replace(out=state[0], lse=state[1]), over_prefix, refusal)
         passed = passed._replace(prefix_out=state[0], prefix_lse=state[1])
     if lse:
         strides = kernel_arguments.strides_of(results[1])
         launches = launches._replace(lse_strides=strides[:: -1 if call.style.heads_first_lse else 1])
     queries, row_stride = 1 if given.q_indptr is None else tokens, select(count > 1, given.block_table.stride(0), 0)
     requests = _Requests(values.block_table, values.kv_lens, values.q_indptr, count, queries, width, row_stride, pages)
-    _add_pass(plan, call, requests, passed._replace(sinks=values.sinks), launches, oddity)
+    _add_pass(plan, call, requests, passed._replace(sinks=values.sinks), launches, refusal)
 
 
 def _run_in_torch(
@@ -188,10 +189,10 @@ def _run_in_torch(
         table = given.prefix_pages[None], given.prefix_len.view(1), [0, len(q)]
         whole = from_block_table(problem, *table, len(q), len(views[0]), "shared_prefix's ")
         prefix = out.new_empty(out.shape, dtype=torch.float32), out.new_empty(out.shape[:2], dtype=torch.float32)
-        scales = scale, 1.0, out_scale, kernel_arguments.LOG2_E
+        scales = scale, 1.0, out_scale, LOG2_E.value
         attend_in_torch(
             problem._replace(mask="none"), whole, whole.page_ids, invariant, (q, None, *views, *prefix), scales
         )
     tensors = q, None, *views, out, lse.T if lse is not None and style.heads_first_lse else lse
-    scales = scale, 1.0, out_scale, 1.0 if style.natural_lse else kernel_arguments.LOG2_E
+    scales = scale, 1.0, out_scale, 1.0 if style.natural_lse else LOG2_E.value
     attend_in_torch(problem, batch, batch.page_ids, invariant, tensors, scales, given.sinks, prefix)

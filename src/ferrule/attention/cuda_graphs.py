@@ -48,11 +48,11 @@ class GraphState:
             raise ArgumentError("A run of this wrapper has been captured, so its options cannot change. Use another.")
         self._first = None
 
-    def _roomy(self, request: Request, tight: Frame, room: float) -> tuple[Frame, int]:
+    def _worst_case_frame(self, request: Request, tight: Frame, room: float) -> tuple[Frame, int]:
         """A frame for any batch with no more requests than the buffers hold, or queries than this one has."""
-        problem, batch, _, steady_rows = request
-        if steady_rows and "qo_indptr" not in self.buffers:
-            rows, longest = self._requests * steady_rows, steady_rows
+        problem, batch, _, fixed_rows = request
+        if fixed_rows and "qo_indptr" not in self.buffers:
+            rows, longest = self._requests * fixed_rows, fixed_rows
         else:
             rows = longest = batch.queries * problem.group
         tile_rows = min(tight.machine.rows, max(longest, 1))
@@ -75,7 +75,7 @@ class GraphState:
     def frame_for(self, request: Request, backend: str, room: float) -> tuple[Frame, int]:
         if self._first:
             return self._first.frame, self._first.queries
-        return self._roomy(request, lay_out(request, backend, self._device, room, graphs=True)[0], room)
+        return self._worst_case_frame(request, lay_out(request, backend, self._device, room, graphs=True)[0], room)
 
     def adopt(
         self, request: Request, backend: str, room: float, copied: dict[str, Any]
@@ -136,8 +136,8 @@ def _as_tensor(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 
 def _options(request: Request) -> tuple[Any, ...]:
     """Everything but the batch that a frame depends on."""
-    problem, _, split, steady_rows = request
-    return *problem, split, steady_rows and steady_rows // problem.group, current().batch_invariant
+    problem, _, split, fixed_rows = request
+    return *problem, split, fixed_rows and fixed_rows // problem.group, current().batch_invariant
 
 
 def _require_same(first: tuple[Any, ...], later: tuple[Any, ...]) -> None:

@@ -19,9 +19,16 @@ NO_MORE = (None, *NO_ARGUMENTS)  # the sinks, and a variant's arguments
 
 
 def _launch(*values: Any) -> None:
-    *results, q, q_rest, k, v, scale, rest_scale, out_scale, style, number = values[: -len(NO_MORE)]
+    *results, q, q_rest, k, v, scale, rest_scale, out_scale, style, owner = values[: -len(NO_MORE)]
+    number, *options = owner if isinstance(owner, tuple) else (owner,)
     if (wrapper := _wrappers.get(number)) is None:
         raise OperandError("The graph runs an attention wrapper that no longer exists.")
+    for name, exported, planned in zip(Problem._fields, options, wrapper._planned().problem, strict=False):
+        if exported != planned:
+            raise OperandError(
+                f"The program was exported with an attention plan whose {name} is {exported}, but its wrapper's plan "
+                f"has {planned}. Make the wrappers in the same order as for the export, and plan with the same options."
+            )
     out, lse = (*results, None)[:2]
     wrapper._run(q, q_rest, k, v, out, lse, (scale, rest_scale, out_scale), style, values[-len(NO_MORE) :])
 
@@ -29,7 +36,7 @@ def _launch(*values: Any) -> None:
 RUN = Handwritten("attention.run", _launch, stateful=True)
 
 
-def enlist(wrapper: Any) -> int:
+def register(wrapper: Any) -> int:
     """The number by which graphs know the wrapper."""
     _wrappers[number := next(_numbers)] = wrapper
     return number
@@ -49,5 +56,7 @@ def call(
     outputs = [New(out_shape, problem.out_dtype) if out is None else out]
     if lse is not None or style.wants_lse:
         outputs.append(New(lse_shape, torch.float32) if lse is None else lse)
-    out, *others = RUN(outputs, *inputs, *scales, (len(outputs) > 1, *style[1:]), number, *more)
+    # In another process the number may be another wrapper's. A variant's handle changes with its source.
+    owner = (number, *problem[:-1]) if torch.compiler.is_exporting() else number
+    out, *others = RUN(outputs, *inputs, *scales, (len(outputs) > 1, *style[1:]), owner, *more)
     return out, others[0] if others else None

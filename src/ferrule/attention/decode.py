@@ -10,7 +10,7 @@ from ferrule.attention.custom_variant import CustomVariant, spread_arguments
 from ferrule.attention.plan_sizing import Request, read_split
 from ferrule.attention.problem import is_fp8, read_problem, refuse_unsupported, whole_number
 from ferrule.attention.tensor_checks import members
-from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
+from ferrule.attention.wrapper import PlanArguments, Wrapper, plan_methods
 from ferrule.errors import ArgumentError
 
 DType = str | torch.dtype | None
@@ -69,7 +69,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         num_pages: int | None = None,
         variant: CustomVariant | None = None,
         **others: Any,
-    ) -> Reading:
+    ) -> PlanArguments:
         queries = whole_number("q_len_per_req", q_len_per_req, 1, 65536)
         q_data_type = q_data_type or (data_type if data_type and not is_fp8(data_type) else torch.float16)
         options = {
@@ -98,7 +98,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         request = Request(
             problem, batch, read_split(fixed_split_size, disable_split_kv, page_size), queries * problem.group
         )
-        return Reading(
+        return PlanArguments(
             request, {"kv_indptr": starts, "indices": batch.page_ids, "lengths": last}, non_blocking, queries
         )
 

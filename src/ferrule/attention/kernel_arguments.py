@@ -23,7 +23,6 @@ from ferrule.quant.codes import converts_fp8
 from ferrule.symbolic.symbols import select
 from ferrule.triton_api.host_math import cdiv
 
-LOG2_E = math.log2(math.e)
 _NO_PAGING = Paging._make(0 for _ in Paging._fields)._replace(share=0.0)
 # The most programs for merging a schedule that is made on the device. They start whether or not a tile was split.
 _MERGE_PROGRAMS = 4096
@@ -91,7 +90,7 @@ class Operands(NamedTuple):
 
 
 class Launches(NamedTuple):
-    """All else that the attention kernel and its merge are launched with."""
+    """The sizes and options with which the attention kernel and its merge are launched."""
 
     backend: str
     problem: Problem
@@ -109,7 +108,7 @@ def add_launches(plan: LaunchPlan, operands: Operands, launches: Launches) -> No
     backend, problem, frame, geometry, lse_strides, style, device, variant_args, paging, request_block = launches
     overlap = pdl_options(style, device)
     takes_bytes = problem.kv_dtype in FP8_DTYPES and not reads_fp8_itself(device)
-    lse_scale = 0.0 if lse_strides is None else 1 / LOG2_E if style.natural_lse else 1.0
+    lse_scale = 0.0 if lse_strides is None else math.log(2) if style.natural_lse else 1.0
     programs = frame.work_items * problem.kv_heads
     page_ids_at = pages_at(problem, frame)
     stats_at = frame.slots * problem.kv_heads * frame.tile_rows * problem.value_dim
@@ -172,8 +171,8 @@ def _dense(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape).copy_(x.detach())
 
 
-def hopper_oddity(inputs: tuple[Any, ...], geometry: Geometry, rest_scale: Any = None) -> str:
-    """What keeps Hopper's kernel from these arguments."""
+def hopper_refusal(inputs: tuple[Any, ...], geometry: Geometry, rest_scale: Any = None) -> str:
+    """Why Hopper's kernel cannot take these tensors, or "" if it can."""
     if rest_scale is not None:
         return "ckv_scale and kpe_scale must be equal"
     if geometry.unit == 1 or any(each is not None and each.data_ptr() % 16 for each in inputs):

@@ -18,7 +18,7 @@ from ferrule.attention.problem import (
     whole_number,
 )
 from ferrule.attention.tensor_checks import tensor
-from ferrule.attention.wrapper import Reading, Wrapper, plan_methods
+from ferrule.attention.wrapper import PlanArguments, Wrapper, plan_methods
 from ferrule.errors import ArgumentError, OperandError
 
 Buffer = torch.Tensor | None
@@ -110,7 +110,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         disable_split_kv: bool = False,
         num_pages: int | None = None,
         **others: Any,
-    ) -> Reading:
+    ) -> PlanArguments:
         refuse_unsupported(**others)
         given: tuple[Any, ...] = qo_indptr, kv_indptr, kv_indices, kv_len_arr
         if metadata is not None and (
@@ -140,7 +140,7 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         batch = batches.paged(queries, starts, lengths, given[2], "kv_indices", num_pages)
         split = read_split(fixed_split_size, disable_split_kv, problem.page_size)
         copied = {"qo_indptr": queries, "kv_indptr": starts, "indices": batch.page_ids, "lengths": lengths}
-        return Reading(Request(problem, batch, split, problem.q_heads), copied, declared=declared)
+        return PlanArguments(Request(problem, batch, split, problem.q_heads), copied, declared=declared)
 
     plan, workspace_size = plan_methods(_read)
 

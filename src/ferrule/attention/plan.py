@@ -17,6 +17,7 @@ from ferrule.attention.plan_table import Frame, pages_at
 from ferrule.attention.problem import OWNER
 from ferrule.attention.tensor_checks import Style
 from ferrule.attention.torch_backend import attend_in_torch
+from ferrule.attention.variants import LOG2_E
 from ferrule.errors import ArgumentError
 from ferrule.hardware import properties
 from ferrule.launch import signature
@@ -132,10 +133,10 @@ class BatchPlan(Definition[Run]):
         lse_strides = kernel_arguments.strides_of(lse[0])[:: -1 if call.style.heads_first_lse else 1] if lse else None
         backend, device = self.frame.backend, properties.device(self.device)
         if backend == "hopper" and (
-            oddity := self._too_large or kernel_arguments.hopper_oddity((q, q_rest, k, v), geometry, rest_scale)
+            refusal := self._too_large or kernel_arguments.hopper_refusal((q, q_rest, k, v), geometry, rest_scale)
         ):
             # The portable kernel can follow a plan that was made for Hopper's.
-            backend = choose(self.problem, 128, device, self._graphs, oddity, backend=self._asked)
+            backend = choose(self.problem, 128, device, self._graphs, refusal, backend=self._asked)
         workspace, mask = self.held_tensors
         if workspace is None:
             floats = workspace_bytes(self.problem, self.frame) // 4 + 1
@@ -160,6 +161,6 @@ def _run_in_torch(request: Request, frame: Frame, style: Style, *operands: Any) 
     q, q_rest, k, v, scale, rest_scale, out_scale, table, sinks, out, *results = operands
     lse: Any = None if not results else results[0].T if style.heads_first_lse else results[0]
     tensors = q, q_rest, *tensor_checks.cache_views(request.problem, k, v), out, lse
-    scales = scale, rest_scale or 1.0, out_scale, 1.0 if style.natural_lse else kernel_arguments.LOG2_E
+    scales = scale, rest_scale or 1.0, out_scale, 1.0 if style.natural_lse else LOG2_E.value
     page_ids, alone = table[pages_at(request.problem, frame) :], frame.load == kernel_configs.UNTUNED
     attend_in_torch(request.problem, request.batch, page_ids, alone, tensors, scales, sinks)

@@ -23,7 +23,7 @@ class Request(NamedTuple):
     problem: Problem
     batch: Batch
     split: int | None  # in keys
-    steady_rows: int | None  # the rows of each request, if the kind of call fixes them as in decoding
+    fixed_rows: int | None  # the rows of each request, if the kind of call fixes them as in decoding
 
 
 def read_split(fixed_split_size: Any, disable_split_kv: bool, page_size: int) -> int | None:
@@ -50,23 +50,23 @@ def lay_out(
     With `one_binary`, the tile and the config do not follow the batch. Graphs are not tuned either: an engine captures
     requests of one key, whose best config would be slow for the real ones that are replayed.
     """
-    problem, batch, split, steady_rows = request
+    problem, batch, split, fixed_rows = request
     settings, group = current(), problem.group
     invariant = settings.batch_invariant
     most_queries, weighted_queries, weights = _planning.measure(batch.query_starts, batch.key_counts)
     # The mean rows of a request, weighted by keys so that a long prompt outweighs decoding steps.
-    typical = weighted_queries * group // (weights or 1) or steady_rows or 1
+    typical = weighted_queries * group // (weights or 1) or fixed_rows or 1
     if invariant or one_binary:  # For invariance, nothing that decides a row's arithmetic may depend on other requests.
-        typical = steady_rows or NEVER
+        typical = fixed_rows or NEVER
     rows = min(1 << (typical - 1).bit_length(), 128)
     name, machine, _ = _backend_and_machine(problem, rows, backend, device, graphs, id(settings))
     tile_rows = min(machine.rows, (most_queries or 1) * group)
     if name == "torch" or (invariant and split is None):
-        split = max(512, 32 * min(machine.rows, steady_rows)) if steady_rows and name != "torch" else NEVER
+        split = max(512, 32 * min(machine.rows, fixed_rows)) if fixed_rows and name != "torch" else NEVER
     schedule = make_schedule(problem, batch, machine, tile_rows, split, room / slot_bytes(problem, tile_rows))
     if invariant or ((graphs or one_binary) and name != "torch"):
         load = kernel_configs.UNTUNED
-        if graphs and steady_rows and len(batch.key_counts) and not invariant:
+        if graphs and fixed_rows and len(batch.key_counts) and not invariant:
             is_crowded = kernel_configs.is_crowded(problem, len(batch.key_counts), machine, properties.device(device))
             load = kernel_configs.CROWDED if is_crowded else load
     else:

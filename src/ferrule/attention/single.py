@@ -24,21 +24,23 @@ from ferrule.symbolic.trace import Inexpressible
 _MASKS = "custom_mask", "packed_custom_mask"
 
 
-def _attend(q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], **plan: Any) -> Any:
+def _attend(
+    q: Any, k: Any, v: Any, layout: str, backend: str, is_decode: bool, run: dict[str, Any], **plan: Any
+) -> Any:
     q, k, v = tensor("q", q, 3, dtypes=(*FLOATS, *FP8_DTYPES)), tensor("k", k, 3), tensor("v", v, 3)
     if k.dtype not in (q.dtype, *FP8_DTYPES):
         raise OperandError(f"k is {k.dtype}, but must be {q.dtype} like q, or FP8.")
     if not is_dynamo_compiling() and is_exporting():
-        return _as_paged(q, k, v, layout, backend, steady, run | plan)
+        return _as_paged(q, k, v, layout, backend, is_decode, run | plan)
     if not is_dynamo_compiling() and not _SINGLE.needs_dispatcher((q, k, v, run["sinks"])):
-        return _plan_and_run(q, k, v, layout, backend, steady, run, plan)
+        return _plan_and_run(q, k, v, layout, backend, is_decode, run, plan)
     rows = q.shape[:2]
     outputs = [New((*rows, v.shape[2]), read_dtypes(q.dtype, k.dtype, plan.get("o_data_type"))[2])]
     outputs += [New(rows, torch.float32)] * bool(run["return_lse"])
     masks = [plan.pop(name, None) for name in _MASKS]
     sinks = [each for each in [run.pop("sinks")] if each is not None]
     results = _SINGLE(
-        outputs, q, k, v, *masks, layout, backend, steady, _as_constants(run), _as_constants(plan), *sinks
+        outputs, q, k, v, *masks, layout, backend, is_decode, _as_constants(run), _as_constants(plan), *sinks
     )
     return tuple(results) if run["return_lse"] else results[0]
 
@@ -59,9 +61,11 @@ def _as_constants(options: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
 
 def _launch(*values: Any) -> None:
     sinks, values = (values[-1], values[:-1]) if isinstance(values[-1], torch.Tensor) else (None, values)
-    *results, q, k, v, mask, packed_mask, layout, backend, steady, run, plan = values
+    *results, q, k, v, mask, packed_mask, layout, backend, is_decode, run, plan = values
     run = dict(run, sinks=sinks) | dict(zip(("out", "lse"), results, strict=False))
-    _plan_and_run(q, k, v, layout, backend, steady, run, dict(plan, custom_mask=mask, packed_custom_mask=packed_mask))
+    _plan_and_run(
+        q, k, v, layout, backend, is_decode, run, dict(plan, custom_mask=mask, packed_custom_mask=packed_mask)
+    )
 
 
 _SINGLE = Handwritten("attention.single_request", _launch)
@@ -69,7 +73,7 @@ _SINGLE = Handwritten("attention.single_request", _launch)
 
 @untraced
 def _plan_and_run(
-    q: Any, k: Any, v: Any, layout: str, backend: str, steady: bool, run: dict[str, Any], plan: dict[str, Any]
+    q: Any, k: Any, v: Any, layout: str, backend: str, is_decode: bool, run: dict[str, Any], plan: dict[str, Any]
 ) -> Any:
     wrapper = BatchPrefillWithRaggedKVCacheWrapper(q.new_empty(0), layout, backend=backend)
     tokens, heads = k.shape[:2] if layout == "NHD" else (k.shape[1], k.shape[0])
@@ -77,7 +81,7 @@ def _plan_and_run(
         raise OperandError(f"custom_mask must have the shape {[len(q), tokens]}, not {list(mask.shape)}.")
     sizes: tuple[Any, ...] = [0, len(q)], [0, tokens], q.shape[1], heads, q.shape[2], v.shape[2]
     request = wrapper._read(*sizes, q_data_type=q.dtype, kv_data_type=k.dtype, **plan).request
-    request = request._replace(steady_rows=request.problem.group if steady else None)
+    request = request._replace(fixed_rows=request.problem.group if is_decode else None)
     frame, schedule = lay_out(request, wrapper._backend_name, q.device, math.inf, graphs=False)
     wrapper.reset_workspace_buffer(q.new_empty(workspace_bytes(request.problem, frame), dtype=torch.uint8))
     wrapper._install(request, frame, write_table(request.problem, request.batch, schedule, frame, q.device))

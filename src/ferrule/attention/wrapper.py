@@ -19,7 +19,6 @@ from ferrule.attention.tensor_checks import Style
 from ferrule.backends.dispatcher import Explanation
 from ferrule.errors import ArgumentError, OperandError
 from ferrule.hardware import properties
-from ferrule.hardware.runtime import gpu
 from ferrule.launch.layers import native
 from ferrule.op.torch_states import untraced
 
@@ -31,7 +30,7 @@ _RECENT_PLANS = 16
 Scales = tuple[float, float | None, float]
 
 
-class Reading(NamedTuple):
+class PlanArguments(NamedTuple):
     """The arguments of `plan`, checked."""
 
     request: Request
@@ -69,14 +68,16 @@ class Wrapper:
             read_backend(backend),
         )
         self.device = self._workspace.device
+        self._on_gpu = self.device.type == "cuda"
         self._graphs = None if buffers is None else GraphState(buffers, self.device)
         self._plan: BatchPlan | None = None
         self._table: Any = None
         self._recent_plans: dict[Any, BatchPlan] = {}  # by all that their launches depend on
         self._problem: Problem | None = None  # apart from the plan, so that a traced `run` depends on no batch
+        self._captured: dict[int, Any] = {}  # the tables and masks that CUDA graphs read, kept past later plans
         self._declared: Any = None
         self._usual_scales: Scales = 1.0, None, 1.0
-        self._number = custom_op.enlist(self)
+        self._number = custom_op.register(self)
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
@@ -94,9 +95,9 @@ class Wrapper:
 
     def _over(self, plan_tensors: Sequence[torch.Tensor]) -> "Wrapper":
         """For an export: a copy with the same plan, in these tensors."""
-        twin = copy.copy(self)
-        twin._plan, twin._table, twin._graphs = self._planned().over(*plan_tensors), plan_tensors[0], None
-        return twin
+        other = copy.copy(self)
+        other._plan, other._table, other._graphs = self._planned().over(*plan_tensors), plan_tensors[0], None
+        return other
 
     def explain(self) -> Explanation:
         """Why the latest plan has its back end, and not another."""
@@ -130,8 +131,8 @@ class Wrapper:
             frame, _ = lay_out(request, self._backend_name, self.device, math.inf, False, self._one_binary)
         return workspace_bytes(request.problem, frame), 0
 
-    def _adopt(self, reading: Reading) -> None:
-        request, copied, non_blocking, declared = reading
+    def _adopt(self, arguments: PlanArguments) -> None:
+        request, copied, non_blocking, declared = arguments
         room = self._workspace.nbytes
         if self._graphs:
             request, frame, table = self._graphs.adopt(request, self._backend_name, room, copied)
@@ -144,7 +145,7 @@ class Wrapper:
                 )
             table = write_table(request.problem, request.batch, schedule, frame, self.device)
         self._install(request, frame, table, declared)
-        if not non_blocking and self.device.type == "cuda":
+        if not non_blocking and self._on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
 
     def _install(self, request: Request, frame: Frame, table: torch.Tensor, declared: Any = None) -> None:
@@ -205,14 +206,20 @@ class Wrapper:
         results = native.run_operands(
             plan, q, q_rest, k, v, scale, rest_scale, out_scale, self._table, *more, style, out, lse
         )
-        if (graphs := self._graphs) and self.device.type == "cuda" and gpu(self.device.index).is_capturing():
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            self._note_capture(plan, q, k, v)
+        return results if style[0] else (results, None)
+
+    def _note_capture(self, plan: BatchPlan, q: Any, k: Any, v: Any) -> None:
+        if graphs := self._graphs:
             graphs.captured_queries = min(graphs.captured_queries, len(q))
             graphs.captured_cache = min(graphs.captured_cache, *map(len, tensor_checks.cache_views(plan.problem, k, v)))
-        return results if style[0] else (results, None)
+        else:
+            self._captured[id(self._table)] = self._table, plan.held_tensors
 
 
 def plan_methods(
-    read: Callable[Concatenate[_Wrapper, _Options], Reading],
+    read: Callable[Concatenate[_Wrapper, _Options], PlanArguments],
 ) -> tuple[Callable[Concatenate[_Wrapper, _Options], None], Callable[Concatenate[_Wrapper, _Options], tuple[int, int]]]:
     """`plan` and `workspace_size`, which both take the arguments of `read`."""
 

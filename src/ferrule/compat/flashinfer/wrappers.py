@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from ferrule.attention.backend_choice import ALIASES, read_backend
-from ferrule.attention.problem import Problem
+from ferrule.attention.plan_sizing import Request
+from ferrule.attention.plan_table import pages_at
+from ferrule.attention.problem import Problem, read_problem
 from ferrule.attention.tensor_checks import integers
-from ferrule.attention.wrapper import Wrapper
+from ferrule.attention.wrapper import PlanArguments, Wrapper
 from ferrule.errors import ArgumentError
 from ferrule.op.torch_states import untraced
 from ferrule.torch_api.operators import assert_async
@@ -36,6 +38,18 @@ def _changed(options: dict[str, Any]) -> dict[str, Any]:
 
 def _others(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _FORWARDED}
+
+
+def _with_options(request: Request, changed: dict[str, Any]) -> Problem:
+    """The request's problem, with the options of `forward` in place of its own."""
+    old, options = request.problem, _FORWARDED | changed
+    is_causal, is_decode = options.pop("causal"), request.fixed_rows is not None
+    if is_causal and is_decode:
+        raise ArgumentError("A decode wrapper has no option 'causal'.")
+    mask = old.mask if is_decode or old.mask in ("custom", "items") else "causal" if is_causal else "none"
+    options |= {"q_data_type": old.q_dtype, "kv_data_type": old.kv_dtype, "o_data_type": old.out_dtype}
+    sizes = (old.q_heads, old.kv_heads), (old.head_dim, old.value_dim), old.page_size
+    return read_problem(*sizes, old.layout, mask, options)._replace(sm_scale=old.sm_scale, variant=old.variant)
 
 
 def by_keyword(order: str, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -74,12 +88,12 @@ def _plan_without_waiting(wrapper: Any, options: dict[str, Any], name: str, page
     ferrule's own wrappers read their range, and that wait would keep an engine from preparing a step during the last.
     """
     ids = integers(name, options[name])
-    reading = wrapper._read(**options | {name: np.zeros(len(ids), np.int8)})  # checks all but the ids
-    starts = reading.copied["kv_indptr"]
+    arguments = wrapper._read(**options | {name: np.zeros(len(ids), np.int8)})  # checks all but the ids
+    starts = arguments.copied["kv_indptr"]
     used = ids[starts[0] : starts[-1]]
     assert_async((used.clamp(0, pages - 1) == used).all(), f"a page id in {name} is outside the captured cache")
-    batch = reading.request.batch._replace(page_ids=ids[: starts[-1]], pages_needed=pages)
-    wrapper._adopt(reading._replace(request=reading.request._replace(batch=batch)))
+    batch = arguments.request.batch._replace(page_ids=ids[: starts[-1]], pages_needed=pages)
+    wrapper._adopt(arguments._replace(request=arguments.request._replace(batch=batch)))
 
 
 def graph_buffer(role: str) -> Any:
@@ -147,13 +161,18 @@ class Forwarding(EngineFacing):
         q_scale = others.pop("q_scale", None)
         return self.run(q_scale=ratio if q_scale is None else ratio * q_scale, **others)
 
+    @untraced
     def _plan_again(self, wanted: dict[str, Any]) -> None:
         """A graph replays what `forward` asked for, so in graph mode later plans keep those options."""
+        plan = self._planned()
+        problem, first_page = _with_options(plan.request, wanted), pages_at(plan.problem, plan.frame)
         if self._graphs:
             self._graphs.start_again()
-        self._forwarded = None
-        type(self).plan(self, **_others(self._planning), **wanted)
-        self._forwarded = wanted if self._graphs else None
+        # The batch comes from the plan and its table, since the caller may have reused its index vectors.
+        batch = plan.batch._replace(page_ids=self._table[first_page : first_page + len(plan.batch.page_ids)])
+        request = plan.request._replace(problem=problem, batch=batch)
+        self._adopt(PlanArguments(request, {}, declared=self._declared))
+        self._planning, self._forwarded = _others(self._planning) | wanted, wanted if self._graphs else None
 
     def forward_return_lse(self, *given: Any, **options: Any) -> Any:
         return self.forward(*given, return_lse=True, **options)
