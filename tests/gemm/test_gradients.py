@@ -1,11 +1,14 @@
 """Matmul's backward: its values on both CPU back ends, what it keeps, and what it refuses."""
 
+import random
+
 import pytest
 import torch
 import triton
 
 import ferrule
 from ferrule import FerruleError, matmul, ops, quant
+from tests.launch.helpers import python_calls
 from tests.targets import pretending
 
 from . import gradients
@@ -32,6 +35,34 @@ def test_in_the_interpreter(case):
 def leaves(*shapes, dtype=torch.float32):
     torch.manual_seed(0)
     return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("a_axes", "b_axes"), [("MK", "KN"), ("BMK", "KN"), ("K", "KN"), ("MK", "K"), ("BMK", "BKN"), ("MK", "BKN")]
+)
+def test_a_recorded_backward_is_right_for_new_sizes_and_layouts(a_axes, b_axes):
+    rng = random.Random(0)
+    for _ in range(25):
+        sizes = {axis: rng.choice([1, 3, 4, 8]) for axis in "BMNK"}
+        a, b, bias = leaves([sizes[axis] for axis in a_axes], [sizes[axis] for axis in b_axes], ())
+        a, b = (x.mT.contiguous().mT if x.ndim > 1 and rng.random() < 0.5 else x for x in (a, b))
+        a, b = rng.choice([(a, b), (a, b), (a.detach(), b), (a, b.detach())])
+        wanted, grad = [x for x in (a, b, bias) if x.requires_grad], torch.randn_like(a @ b)
+        for _ in range(3):
+            found, expected = (torch.autograd.grad(y, wanted, grad) for y in (matmul(a, b, bias=bias), a @ b + bias))
+            torch.testing.assert_close(found, expected)
+
+
+def test_a_warm_backward_runs_no_python_of_its_rule():
+    x, weight = leaves((2, 4, 8), (6, 8))
+    with ferrule.settings(cpu_backend="interpreter"):
+        for _ in range(3):
+            y = matmul(x, weight.T)
+            with python_calls() as calls:
+                y.backward(torch.ones_like(y))
+        assert not [each for each in calls if each.co_filename.endswith("gemm/gradients.py")]
+        with pytest.raises(FerruleError, match="epilogue that was fused"):
+            matmul(x, weight.T, epilogue=silu).backward(torch.ones_like(y))
 
 
 def test_a_frozen_weight_keeps_no_activations():

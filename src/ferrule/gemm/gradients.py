@@ -81,8 +81,9 @@ class _Gradients:
     def _of_scaled_b(self) -> torch.Tensor:
         b, scale = self._inputs["b"], self._scale_b
         x, y = _scaled(self._a, self._scale_a).to(self._dtype), self._dz
-        # Autograd copies a gradient that is not laid out as its leaf. An unsaved b is taken for a layer's `weight.T`.
-        along_k = not isinstance(b, torch.Tensor) or self._packing or self._b.stride(-2) == 1
+        # Autograd copies a gradient that is not laid out as its leaf. An unsaved b has no strides, or strides of 0,
+        # and is taken for a layer's `weight.T`.
+        along_k = not isinstance(b, torch.Tensor) or self._packing or self._b.stride(-2) <= 1
         x, y = (y, x) if along_k else (x, y)
         if self._offsets is not None:
             found = grouped_wgrad(x, y, self._offsets, self._dtype if scale is None else torch.float32)
@@ -127,4 +128,4 @@ def backward_by(multiply: Multiply) -> Backward:
         gradients = _Gradients(multiply, grads[0], GemmOptions(*saved[FIRST_INPUT - 1]), inputs)
         return [getattr(gradients, _DIFFERENTIABLE[position])() for position in wanted]
 
-    return Backward(rule, _saves)
+    return Backward(rule, _saves, recordable=True, measured=(_AT["a"], _AT["b"]))
