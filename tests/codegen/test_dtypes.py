@@ -143,21 +143,35 @@ def test_true_plus_true_is_true(warnings_logged):
     assert not warnings_logged()
 
 
-def test_booleans_that_are_both_added_and_inverted(warnings_logged):
-    @ferrule.pointwise
+@pytest.mark.parametrize("backend", ["interpreter", "halide"])
+def test_booleans_that_are_both_added_and_inverted(backend):
     @triton.jit
-    def unclear(a, b):
-        return ~(a + b)
+    def either(a, b, TIMES: tl.constexpr):
+        for _ in tl.static_range(TIMES + TIMES):
+            a += b
+        return a
 
     @ferrule.pointwise
     @triton.jit
-    def clear(a, b):
-        return ~ferrule.math.add(a, b)
+    def neither(a, b):
+        return ~either(a, b, 1), ~(a + b), a + True
 
-    a = torch.tensor([True, False])
-    assert clear(a, a).tolist() == [False, True]
-    unclear(a, a)
-    assert ["ferrule.math.add" in text for text in warnings_logged()] == [True]
+    @triton.jit
+    def inverted(x):
+        return ~x
+
+    @ferrule.reduction(identity=0, map=inverted)
+    @triton.jit
+    def not_all(a, b):
+        return tl.where(a, a + b, b)
+
+    if backend == "halide":
+        pytest.importorskip("halide")
+    a, b = torch.tensor([True, True, False, False]), torch.tensor([True, False, True, False])
+    with ferrule.settings(cpu_backend=backend):
+        for found in (neither(a, b), [each[0] for each in neither.foreach([a], [b])]):
+            assert_same(torch.stack(found), torch.stack([~(a + b), ~(a + b), a + True]))
+        assert not_all(a).item() and not_all.foreach([a])[0].item()
 
 
 def test_floored_division_and_nan():

@@ -41,6 +41,7 @@ class OutputSpec(NamedTuple):
     conversions: tuple[Conversion, ...]  # of each input
     rounding: Conversion  # ends with the dtype of the output
     refuses_floats: bool
+    rewritten: tuple[str, ...] = ()  # the functions' digests, if `booleans.as_called` must rewrite them
 
 
 class PointwiseSpec(NamedTuple):

@@ -1,13 +1,11 @@
 """Static analysis of a scalar function's source."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ferrule import log
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.references import as_jit_callable, dotted_path, is_library, is_users_module, references
 
-_LOGIC = (ast.Invert, ast.Not, ast.BitAnd, ast.BitXor, ast.BoolOp, ast.Compare)
 # With these, an element's result would depend on the tile that it happens to fall in.
 _ACROSS_ELEMENTS = frozenset(
     {"sum", "max", "min", "argmax", "argmin", "xor_sum", "reduce", "softmax", "cumsum", "cumprod", "associative_scan"}
@@ -31,7 +29,7 @@ def with_callees(function: JITFunction, kind: type = JITFunction) -> list[JITFun
     return found
 
 
-def _called_name(node: ast.AST) -> str | None:
+def called_name(node: ast.AST) -> str | None:
     return node.func.attr if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) else None
 
 
@@ -50,7 +48,7 @@ def call_across_elements(function: JITFunction) -> str | None:
     for each in with_callees(function):
         own_modules = {ref.path[0] for ref in references(each) if is_users_module(ref.steps[0][2])}
         for node in ast.walk(each.parse()):
-            if isinstance(node, ast.Call) and _called_name(node) in _ACROSS_ELEMENTS:
+            if isinstance(node, ast.Call) and called_name(node) in _ACROSS_ELEMENTS:
                 path = dotted_path(node.func)
                 if path is None or path[0] not in own_modules:
                     return ast.unparse(node)
@@ -61,7 +59,7 @@ def conditions(function: JITFunction) -> set[str]:
     """The names that the function uses as truth values."""
     used: list[ast.expr] = []
     for node in ast.walk(function.parse()):
-        if isinstance(node, ast.Call) and _called_name(node) == "where":
+        if isinstance(node, ast.Call) and called_name(node) == "where":
             used += node.args[:1]
         elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Invert | ast.Not):
             used.append(node.operand)
@@ -70,22 +68,3 @@ def conditions(function: JITFunction) -> set[str]:
         elif isinstance(node, ast.BoolOp):
             used += node.values
     return {node.id for node in used if isinstance(node, ast.Name)}
-
-
-def counts_booleans(functions: Sequence[JITFunction]) -> bool:
-    """Whether a function adds, and so needs booleans widened: in Triton's int1, True + True wraps to False.
-
-    The first function's logical operators also apply to the values that the others return.
-    """
-    trees = [[node for each in with_callees(function) for node in ast.walk(each.parse())] for function in functions]
-    adding = next((nodes for nodes in trees if any(isinstance(node, ast.Add) for node in nodes)), None)
-    if adding is None:
-        return False
-    if any(isinstance(node, _LOGIC) or _called_name(node) == "where" for node in trees[0] + adding):
-        log.warn_once(
-            ("booleans", functions[0].__qualname__),
-            f"{functions[0].__name__} uses both + and logic, and its inputs are bool. They stay tl.int1, for which "
-            "Triton's True + True is False. Write ferrule.math.add(a, b) for PyTorch's True.",
-        )
-        return False
-    return True

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from ferrule.codegen import emit, pdl, tiles
+from ferrule.codegen import booleans, emit, pdl, tiles
 from ferrule.codegen.dtypes import FP8
 from ferrule.codegen.emit import OutputSpec, Parameter, PointwiseSpec
-from ferrule.codegen.inspection import counts_booleans
 from ferrule.codegen.operands import Number, Operand, Strided
 from ferrule.codegen.promotion import Conversion
 from ferrule.codegen.results import Results
@@ -22,6 +21,7 @@ from ferrule.op.layout import Ints, contiguous_strides, expanded_strides, normal
 from ferrule.symbolic.symbols import pinned
 from ferrule.torch_api.tensor_kinds import neg_view
 from ferrule.triton_api import Config, JITFunction
+from ferrule.triton_api.code import code_of
 
 # AMD's limit is on threads, not programs.
 MAX_PROGRAMS = 2**32 // 1024 - 1 if torch.version.hip else 2**31 - 1
@@ -87,12 +87,14 @@ def computations(
     found = []
     for declared, typing, output in zip(schema.outputs, results.typings, parameters[len(schema.inputs) :], strict=True):
         conversions, stored = list(typing.conversions), output.dtype or typing.result
-        if all(conversions[at][-1:] == (torch.bool,) for at in declared.inputs) and counts_booleans(functions):
-            for position in declared.inputs:
-                conversions[position] += (torch.int32,)
+        is_boolean = all(conversions[at][-1:] == (torch.bool,) for at in declared.inputs)
+        remedy = booleans.remedy(functions) if is_boolean else None
+        for position in declared.inputs if remedy == "widen" else ():
+            conversions[position] += (torch.int32,)
+        rewritten = tuple(code_of(each).digest for each in functions if remedy == "rewrite")
         rounding = (typing.result, stored) if exact and typing.result != stored else (stored,)
         whole = declared.assumed and not typing.result.is_floating_point
-        found.append(OutputSpec(declared.index, tuple(conversions), rounding, whole))
+        found.append(OutputSpec(declared.index, tuple(conversions), rounding, whole, rewritten))
     return tuple(found)
 
 
@@ -101,7 +103,7 @@ class Planner:
 
     def __init__(self, function: JITFunction, schema: Schema) -> None:
         self.function, self.schema = function, schema
-        self.kernel = functools.cache(functools.partial(emit.build, function))
+        self.kernel = functools.cache(lambda spec: emit.build(booleans.as_called(function, spec.results), spec))
         self._tuner = functools.cache(self._make_tuner)
 
     def plan(self, operands: Sequence[Operand], results: Results, exact: bool, shrink: int = 1) -> PointwisePlan:

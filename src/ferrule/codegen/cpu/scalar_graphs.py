@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from ferrule.codegen import emit
+from ferrule.codegen import booleans, emit
 from ferrule.codegen.cpu.kernel_specs import Combining, ScalarProgram, named
 from ferrule.codegen.dtypes import FP8, triton_name
 from ferrule.codegen.emit import Parameter
@@ -39,7 +39,7 @@ def _operands(tracer: Tracer, parameters: Sequence[Parameter], outputs: int, val
 def trace_pointwise(function: JITFunction, spec: emit.PointwiseSpec, values: Sequence[Any]) -> ScalarProgram:
     parameters, returned, results, *_ = spec
     text = emit.render_visit("element", parameters, returned, results, spec.indexed)
-    visit = emit.define("element_visit", text, {"scalar_function": function})
+    visit = emit.define("element_visit", text, {"scalar_function": booleans.as_called(function, results)})
     with tracing(function.__name__) as tracer:
         offsets = tuple(tracer.known(0, tl.int32, [2]) for each in parameters if each.dtype and not each.by_value)
         if spec.indexed:
@@ -56,7 +56,7 @@ def trace_rows(stages: Stages, spec: rows_emit.RowSpec, values: Sequence[Any]) -
     """With strides of 1 and every row at offset 0, the `index` that the steps compute is the traced input `index`."""
     form = RowForm(1, ((1, 1),) * len(spec.form.patterns), False, 1, spec.form.index_bits, False)
     text = rows_emit.render_steps(stages, spec._replace(form=form, numbers=("length",), phase="whole"))
-    steps = emit.define("fetch", text, rows_emit.visible_names(stages)).fn.__globals__
+    steps = emit.define("fetch", text, rows_emit.visible_names(stages, spec.results)).fn.__globals__
     index = getattr(tl, f"int{form.index_bits}")
     with tracing(stages.schema.name) as tracer:
         arguments = _operands(tracer, spec.parameters, len(spec.results), values)
@@ -67,7 +67,7 @@ def trace_rows(stages: Stages, spec: rows_emit.RowSpec, values: Sequence[Any]) -
         state = tracer.call(steps["begin"], elements, mask, *arguments)
         identity = tracer.call(steps["pad"], state, tracer.known(0, tl.int1, [2, 2]))
         left, right = (_unknown_like(tracer, side, state) for side in ("left", "right"))
-        combined = tracer.call(merged, stages.combine, left, right)
+        combined = tracer.call(merged, steps["combine"], left, right)
         graphs = [tracer.graph(named("state", each)) for each in (state, identity, combined)]
 
         reduced, finalize = _unknown_like(tracer, "reduced", state), None

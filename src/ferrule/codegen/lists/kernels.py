@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule.codegen import costs, emit, walks
+from ferrule.codegen import booleans, costs, emit, walks
 from ferrule.codegen.dtypes import FP8, triton_name
 from ferrule.codegen.emit import OutputSpec, Parameter
 from ferrule.codegen.lists import address_table, chunks
@@ -95,7 +95,7 @@ def build(function: JITFunction, spec: ListSpec) -> JITFunction:
         return {"bytes": size * arguments["elements"], "flops": operations() * arguments["elements"]}
 
     visible = {
-        "scalar_function": function,
+        "scalar_function": booleans.as_called(function, spec.results),
         "locate": chunks.locate,
         "cell": address_table.cell,
         "round_down": walks.round_down,

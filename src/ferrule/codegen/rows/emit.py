@@ -1,10 +1,10 @@
 """Generates the entry point of a reduction or scan, and the step functions that wrap the user's functions."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ferrule.codegen import costs, emit, walks
+from ferrule.codegen import booleans, costs, emit, walks
 from ferrule.codegen.emit import OutputSpec, Parameter
 from ferrule.codegen.rows import chain, places, reducing, scanning, shifting, states
 from ferrule.codegen.rows.forms import RowForm
@@ -231,12 +231,15 @@ def render_steps(stages: Stages, spec: RowSpec) -> str:
     return _Writer(stages, spec).steps()
 
 
-def visible_names(stages: Stages) -> dict[str, Any]:
+def visible_names(stages: Stages, results: Sequence[OutputSpec]) -> dict[str, Any]:
     """The globals of the generated steps and entry point."""
     visible = {helper.__name__: helper for helper in _HELPERS}
-    visible |= {"combine": stages.combine, "vector_map": stages.vector_map, "HEADER_WORDS": chain.HEADER_WORDS}
+    visible |= {"vector_map": stages.vector_map, "HEADER_WORDS": chain.HEADER_WORDS}
     named = {"map": stages.map, "finalize": stages.finalize, "then": stages.then}
-    return visible | {f"{name}_function": stage.function for name, stage in named.items() if stage}
+    functions = {"combine": stages.combine} | {
+        f"{name}_function": each.function for name, each in named.items() if each
+    }
+    return visible | {name: booleans.as_called(each, results) for name, each in functions.items()}
 
 
 def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
@@ -267,7 +270,7 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
 
 
 def build(stages: Stages, spec: RowSpec) -> JITFunction:
-    kernel = emit.define(*render(stages, spec), visible_names(stages))
+    kernel = emit.define(*render(stages, spec), visible_names(stages, spec.results))
     reads, writes = spec.phase != "merge", spec.phase != "parts"
     functions = [stage.function for stage, used in ((stages.map, reads), (stages.then, writes)) if stage and used]
     moved = ("in",) * (reads or stages.then is not None) + ("out",) * writes

@@ -50,13 +50,9 @@ def build(stages: Stages, spec: ListSpec, index_bits: int, phase: Phase) -> JITF
             return {"bytes": written * arguments["items"], "flops": 0}
         return {"bytes": read * arguments["elements"], "flops": operations() * arguments["elements"]}
 
-    helpers = {
-        "find_item": chunks.locate,
-        "cell": address_table.cell,
-        "identity_state": states.identity_state,
-        "merged": states.merged,
-    }
-    kernel = emit.define(*render(stages, spec, index_bits, phase), row_emit.visible_names(stages) | helpers)
+    visible = row_emit.visible_names(stages, spec.results)
+    visible |= {"find_item": chunks.locate, "cell": address_table.cell, "identity_state": states.identity_state}
+    kernel = emit.define(*render(stages, spec, index_bits, phase), visible)
     kernel.launch_metadata = declare
     kernel._ferrule_home = stages.combine.__module__
     return kernel
