@@ -19,9 +19,11 @@ from ferrule.gemm.planner import has_tf32, ptx_version, token_tile
 from ferrule.gemm.quantized import BYTES
 from ferrule.hardware import properties
 from ferrule.kernel.decorators import autotune
+from ferrule.op.plan_cache import RecordedFunction
 from ferrule.op.recording import is_exporting
 from ferrule.settings import current
 from ferrule.symbolic.symbols import pinned, select
+from ferrule.symbolic.trace import active
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # A tile of 1 does no grouping. That saves a launch, but reads an expert's weights again for each of its tokens.
@@ -110,8 +112,9 @@ def launch_with_tile(
 def _rank(names: list[str], ids: Tensor, down: Tensor) -> list[str]:
     """The tiles that may win, the likeliest first."""
     pairs, experts = ids.numel(), down.shape[0]
-    usual, mean = max(token_tile(pairs, experts), _LEAST_BM), pairs / experts
-    tiles = [usual, *(tile for tile in _TILES[1:] if tile != usual and min(mean, 64) <= tile <= 4 * mean)]
+    usual = max(token_tile(pairs, experts), _LEAST_BM)
+    near_the_mean = [tile for tile in _TILES[1:] if min(pairs, 64 * experts) <= tile * experts <= 4 * pairs]
+    tiles = [usual, *(tile for tile in near_the_mean if tile != usual)]
     if pairs <= _MOST_UNGROUPED_PAIRS:
         tiles.insert(0 if ids.shape[0] == 1 else 1, _UNGROUPED)
     return list(map(str, tiles[:1] if ids.is_cpu else tiles))  # interpreter timings mean nothing
@@ -137,8 +140,21 @@ def experts_layer(
     """
 
 
+def _launch_flat(*arguments: Any) -> None:
+    """`launch_with_tile`, with `others` spread out: a launch plan takes no tensor inside a tuple."""
+    launch_with_tile(*arguments[:7], arguments[7:-3], *arguments[-3:])
+
+
+_RECORDED = RecordedFunction("moe", _launch_flat, 8 + 2 * len(ExpertWeights._fields))
+
+
+def _back_end(*arguments: Any) -> None:
+    """A race cannot be part of a launch plan, so each tile has plans of its own."""
+    (_launch_flat if active() else _RECORDED)(*arguments[:7], *arguments[7], *arguments[8:])
+
+
 for _tile in _TILES:
-    experts_layer.register(str(_tile))(functools.partial(launch_with_tile, _tile))
+    experts_layer.register(str(_tile))(functools.partial(_back_end, _tile))
 
 
 def launch_layer(*arguments: Any, one_binary: bool) -> None:
