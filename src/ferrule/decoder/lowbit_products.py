@@ -1,4 +1,4 @@
-"""Products with `quant.Linear` layers, whose kernels take a norm and a residual as `ferrule.matmul` does."""
+"""Matmuls with `quant.Linear` layers, whose kernels take a norm and a residual as `ferrule.matmul` does."""
 
 import contextlib
 from collections.abc import Sequence

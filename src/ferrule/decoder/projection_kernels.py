@@ -1,7 +1,7 @@
-"""Products of a few rows with plain weights, which are bound by reading the weights.
+"""Matmuls of a few rows with unquantized weights, which are bound by reading the weights.
 
 `weights` is a tuple of [N, K] matrices, and SIZES has each one's N. Their results lie side by side. With an ACTIVATION
-they are the gate and the up projection, and there is one result. Sums are in fp32, and are rounded once.
+they are the gate and the up projection, and there is one result. They accumulate in fp32, and round once.
 """
 
 import triton
@@ -71,7 +71,7 @@ def project_row(
 ) -> None:  # fmt: skip
     """For one row. A program holds BN whole rows of a weight in registers before it waits.
 
-    The norm's weight multiplies x, and its inverse root multiplies the sums.
+    The norm's weight multiplies x, and its inverse root multiplies the accumulator.
     """
     GATED: tl.constexpr = ACTIVATION is not None
     release_next(PDL)
@@ -88,19 +88,19 @@ def project_row(
     inputs = _load_rows(x, K, LANES, CHUNKS, "")
     if residual is not None:
         bias += tl.load(residual + columns, exists, 0).to(tl.float32)
-    sums, up_sums, squares = 0.0, 0.0, 0.0
+    acc, up_acc, squares = 0.0, 0.0, 0.0
     for chunk in tl.static_range(CHUNKS):
         values = _widened(inputs[chunk])
         if norm_weight is not None:
             squares += _lane_sums(values, values)
             values *= _widened(factors[chunk]) + SHIFT if SHIFT != 0 else _widened(factors[chunk])
-        sums += _lane_sums(held[chunk], values)
+        acc += _lane_sums(held[chunk], values)
         if GATED:
-            up_sums += _lane_sums(held_up[chunk], values)
+            up_acc += _lane_sums(held_up[chunk], values)
     scale = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(squares, 1) / K + eps)
-    result = tl.sum(sums, 1) * scale + bias
+    result = tl.sum(acc, 1) * scale + bias
     if GATED:
-        result = apply_gate(result, tl.sum(up_sums, 1) * scale + up_bias, ACTIVATION)
+        result = apply_gate(result, tl.sum(up_acc, 1) * scale + up_bias, ACTIVATION)
     tl.store(out + columns, result, exists)
 
 
@@ -110,7 +110,7 @@ def project_rows(
     N: tl.constexpr, SIZES: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """On tensor cores, as the transposed product. The grid is tiles of M, tiles of N, and splits of K.
+    """On tensor cores, as the transposed matmul. The grid is tiles of M, tiles of N, and splits of K.
 
     Before it waits, a program brings its first AHEAD elements of each weight row into L2. With several splits,
     `out` is [SPLITS, M, N] in fp32, and there is neither a residual nor an activation.
@@ -130,26 +130,26 @@ def project_rows(
 
     tokens = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     inputs, starts = x + tl.minimum(tokens, M - 1)[:, None] * K + first + along[None, :], starts + along[None, :]
-    sums, up_sums = tl.zeros([BN, BM], tl.float32), tl.zeros([BN, BM], tl.float32)
+    acc, up_acc = tl.zeros([BN, BM], tl.float32), tl.zeros([BN, BM], tl.float32)
     for step in range(0, tl.minimum(SPAN, K - first), BK):
         inside = tl.full([1, BK], True, tl.int1) if K % BK == 0 else (first + step + along < K)[None, :]
         values = tl.load(inputs + step, inside, 0.0).T
         tile = tl.load(weight + starts + step, inside, 0.0, eviction_policy="evict_first")
-        sums = tl.dot(tile, values, sums, input_precision="ieee")
+        acc = tl.dot(tile, values, acc, input_precision="ieee")
         if GATED:
             tile = tl.load(weights[1] + starts + step, inside, 0.0, eviction_policy="evict_first")
-            up_sums = tl.dot(tile, values, up_sums, input_precision="ieee")
+            up_acc = tl.dot(tile, values, up_acc, input_precision="ieee")
 
     if biases is not None:
-        sums += tl.where(tl.program_id(2) == 0, bias[:, None], 0.0)
+        acc += tl.where(tl.program_id(2) == 0, bias[:, None], 0.0)
         if GATED:
-            up_sums += tl.load(biases[1] + rows).to(tl.float32)[:, None]
+            up_acc += tl.load(biases[1] + rows).to(tl.float32)[:, None]
     if GATED:
-        sums = apply_gate(sums, up_sums, ACTIVATION)
+        acc = apply_gate(acc, up_acc, ACTIVATION)
     at, wanted = (
         (tl.program_id(2) * M + tokens[None, :]) * N + columns[:, None],
         (tokens < M)[None, :] & exists[:, None],
     )
     if residual is not None:
-        sums += tl.load(residual + at, wanted, 0).to(tl.float32)
-    tl.store(out + at, sums, wanted)
+        acc += tl.load(residual + at, wanted, 0).to(tl.float32)
+    tl.store(out + at, acc, wanted)

@@ -23,7 +23,7 @@ from ferrule.settings import current
 from ferrule.symbolic.proxies import SymbolicTensor
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
-# Beyond this many rows a product is no longer bound by its weights, and goes to cuBLAS.
+# Beyond this many rows a matmul is no longer bound by its weights, and goes to cuBLAS.
 _MOST_ROWS = 64
 # The longest row of a weight that registers hold.
 _MOST_ROW_BYTES = 1 << 16
@@ -92,6 +92,7 @@ def _in_torch(x: Tensor, linear: Dense) -> Tensor:
 
 
 def _split(out: Tensor, widths: list[int]) -> list[Tensor]:
+    """`out.split(widths, 1)`, which a rehearsal's symbolic tensors lack."""
     ends = itertools.accumulate(widths)
     return [out[:, end - width : end] for width, end in zip(widths, ends, strict=True)] if widths[1:] else [out]
 
@@ -148,7 +149,7 @@ class Projector:
         return _split(out, sizes)
 
     def in_splits(self, x: Tensor, linear: Linear) -> Tensor | None:
-        """The product as a sum over splits of K, [splits, rows, outputs] in fp32, or None if it is not worth splitting.
+        """The result as a sum over splits of K, [splits, rows, outputs] in fp32, or None if it is not worth splitting.
 
         The next norm's kernel adds them up, which is quicker than a sum by the last split to finish.
         """

@@ -17,7 +17,7 @@ Attend = Callable[[Attention, int, list[Tensor], Tensor], Tensor]
 
 
 class ResidualStream:
-    """An update that no product could add in its epilogue is left for the next norm's kernel to add."""
+    """An update that no matmul could add in its epilogue is left for the next norm's kernel to add."""
 
     def __init__(self, hidden: Tensor, is_prefill: bool = False) -> None:
         self._hidden, self._multiply = hidden, Projector(hidden, is_prefill)

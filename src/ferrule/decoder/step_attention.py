@@ -83,7 +83,7 @@ def _repeated(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _split_keys(position: tl.tensor, window: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
-    """The first key that the token sees, the tiles of earlier keys in each split, and how many splits have work."""
+    """The first key that the token sees, the tiles of keys in each KV split, and the number of splits with work."""
     low = tl.maximum(position - (window - 1), 0)
     tiles = tl.maximum(tl.cdiv(position, KEYS) - low // KEYS, 1)
     each = tl.cdiv(tiles, splits)
@@ -154,15 +154,15 @@ def attend_step(
     tl.store(values + slot, value, is_new & (rows == 0)[:, None] & (new_page >= 0))
 
     scale *= LOG2_E
-    most = tl.where(split == 0, tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale, float("-inf"))
-    total, acc = tl.where(split == 0, 1.0, 0.0) + tl.zeros_like(most), value.to(tl.float32)
+    row_max = tl.where(split == 0, tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale, float("-inf"))
+    row_sum, acc = tl.where(split == 0, 1.0, 0.0) + tl.zeros_like(row_max), value.to(tl.float32)
     if sinks is not None:
         sink = tl.where(split == 0, sink, float("-inf"))
-        base = finite_shift(tl.maximum(most, sink))
-        weight = tl.exp2(most - base)
-        most, total, acc = tl.maximum(most, sink), weight + tl.exp2(sink - base), acc * weight[:, None]
+        base = finite_shift(tl.maximum(row_max, sink))
+        weight = tl.exp2(row_max - base)
+        row_max, row_sum, acc = tl.maximum(row_max, sink), weight + tl.exp2(sink - base), acc * weight[:, None]
     query, acc = _repeated(query, ROWS), _repeated(acc, ROWS)
-    most, total = _repeated(most[:, None], ROWS).reshape(ROWS), _repeated(total[:, None], ROWS).reshape(ROWS)
+    row_max, row_sum = _repeated(row_max[:, None], ROWS).reshape(ROWS), _repeated(row_sum[:, None], ROWS).reshape(ROWS)
     for start in range(begin, end, KEYS):
         # Both tiles are loaded together, since waiting for one also waits for the other.
         held_keys, held_values = _unpacked(key_tile, dtype), _unpacked(value_tile, dtype)
@@ -172,20 +172,20 @@ def attend_step(
         scores = tl.dot(query, held_keys.T, input_precision="ieee") * scale
         places = start + tl.arange(0, KEYS)[None, :]
         scores = tl.where((places >= low) & (places < end), scores, float("-inf"))
-        new_most = tl.maximum(most, tl.max(scores, 1))
-        shift = finite_shift(new_most)
-        probs, rescale = tl.exp2(scores - shift[:, None]), tl.exp2(most - shift)
-        most, total = new_most, total * rescale + tl.sum(probs, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        shift = finite_shift(new_max)
+        probs, rescale = tl.exp2(scores - shift[:, None]), tl.exp2(row_max - shift)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
         acc = tl.dot(probs.to(dtype), held_values, acc * rescale[:, None], input_precision="ieee")
 
-    acc *= tl.where(new_page >= 0, 1 / total, float("nan"))[:, None]
+    acc *= tl.where(new_page >= 0, 1 / row_sum, float("nan"))[:, None]
     rows, dims = tl.arange(0, ROWS), tl.arange(0, padded(D))[None, :]
     heads, inside = pair.to(tl.int64) * GROUP + rows, (rows < GROUP)[:, None] & (dims < D)
     if splits == 1:
         tl.store(out + heads[:, None] * D + dims, acc, inside)
     else:
         tl.store(partials + (heads[:, None] * splits + split) * D + dims, acc, inside)
-        tl.store(logs + heads * splits + split, most + tl.log2(total), rows < GROUP)
+        tl.store(logs + heads * splits + split, row_max + tl.log2(row_sum), rows < GROUP)
 
 
 @jit(do_not_specialize=["splits", "window"])

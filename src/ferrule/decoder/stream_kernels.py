@@ -1,4 +1,4 @@
-"""The work on each token between the products: the embedding, the residual's sum and norm, and the gate.
+"""The work on each token between the matmuls: the embedding, the residual's sum and norm, and the gate.
 
 No launch's binary depends on the number of tokens.
 """
@@ -106,7 +106,7 @@ def add_and_norm_rows(
 
 
 def norm_on_cpu(x: Tensor, norm: Norm) -> Tensor:
-    """Halide's compiles take seconds, and the products take most of a step, so it runs only when asked for."""
+    """Halide's compiles take seconds, and the matmuls take most of a step, so it runs only when asked for."""
     wide, rms_norm = widened(x), ops.rms_norm if current().cpu_backend == "halide" else F.rms_norm
     return rms_norm(wide, x.shape[-1:], norm.weight.to(wide.dtype) + norm.shift, norm.eps).to(x.dtype)
 
@@ -114,7 +114,7 @@ def norm_on_cpu(x: Tensor, norm: Norm) -> Tensor:
 def add_and_norm(hidden: Tensor, norm: Norm, update: Tensor | None, update_norm: Norm | None) -> Tensor:
     """Adds any `update` to `hidden` in place, after the update's own norm if it has one. Returns the sum's norm.
 
-    For the kernel, `update` may also be the splits of a product, [splits, rows, width].
+    For the kernel, `update` may also be the splits of a matmul, [splits, rows, width].
     """
     if serves(hidden):
         if update is not None:
