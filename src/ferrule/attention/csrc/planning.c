@@ -189,9 +189,8 @@ static int64_t split_tiles(const Work *work, int64_t limit, int is_fixed, int32_
     const int32_t *tile = work->tiles[at];
     int64_t keys = keys_of(tile), parts = ceil_div(keys, limit), size = is_fixed ? limit : even_size(work, keys, parts);
     most_parts = Py_MAX(most_parts, parts);
-    if (parts > 1) { /* `merge_splits` reads the first five words. */
-      const int32_t words[MERGE_RECORD] = {tile[FIRST_QUERY], tile[QUERY_COUNT], tile[FIRST_ROW], slot,
-                                           parts,             tile[QUERY_COUNT], tile[FIRST_ROW], slot};
+    if (parts > 1) {
+      const int32_t words[MERGE_RECORD] = {tile[FIRST_QUERY], tile[QUERY_COUNT], tile[FIRST_ROW], slot, parts};
       memcpy(merge, words, sizeof words);
       merge += MERGE_RECORD;
     }
