@@ -16,7 +16,7 @@ from ferrule.op.inference import Inferred
 from ferrule.op.recording import is_exporting
 from ferrule.op.rehearsal import replay
 from ferrule.settings import current
-from ferrule.symbolic.symbols import select
+from ferrule.symbolic.symbols import maximum
 from ferrule.triton_api import JITFunction
 
 MOST_PROGRAMS = 512  # one wave, which takes little longer than its launch
@@ -53,7 +53,7 @@ def _combined(launches: Sequence[Launch]) -> Launch:
     for launch in launches:
         [programs], rest = launch.grid, _parameters(launch.kernel)[len(launch.arguments) :]
         arguments += [programs, *launch.arguments, *(launch.keywords[each.name] for each in rest)]
-        longest = select(programs > longest, programs, longest)
+        longest = maximum(programs, longest)
     options = _options(launches[0]) | {"num_warps": max(each.keywords["num_warps"] for each in launches)}
     return Launch(_kernel(tuple(each.kernel for each in launches)), (longest, len(launches)), tuple(arguments), options)
 

@@ -37,13 +37,12 @@ def _distinct_bytes(tensor: Any) -> int:
 
 
 def declaration(function: JITFunction) -> Callable[[Any, Any, dict[str, Any]], dict[str, int]]:
-    def declare(grid: Any, metadata: Any, arguments: dict[str, Any]) -> dict[str, int]:
-        if not counted:
-            counted.append(operations(function))
-        tensors = [value for value in arguments.values() if hasattr(value, "data_ptr")]
-        return {"bytes": sum(map(_distinct_bytes, tensors)), "flops": counted[0] * arguments["out0"].numel()}
+    count = functools.cache(lambda: operations(function))
 
-    counted: list[int] = []
+    def declare(grid: Any, metadata: Any, arguments: dict[str, Any]) -> dict[str, int]:
+        tensors = [value for value in arguments.values() if hasattr(value, "data_ptr")]
+        return {"bytes": sum(map(_distinct_bytes, tensors)), "flops": count() * arguments["out0"].numel()}
+
     return declare
 
 

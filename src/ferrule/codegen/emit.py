@@ -2,7 +2,7 @@
 
 import functools
 import linecache
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -95,11 +95,15 @@ def written(value: str, parameter: Parameter, result: OutputSpec) -> str:
     return value + storage_options(parameter) + (f", SATURATE={saturates(stored)}" if stored in FP8 else "")
 
 
+def tuple_text(items: Iterable[object]) -> str:
+    listed = list(map(str, items))
+    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
+
+
 def strides_text(tensor: int, pattern: Pattern) -> str:
     if pattern is None:
         return "(IN_ORDER,)"
-    items = [f"stride{tensor}_{axis}" if known is None else str(known) for axis, known in enumerate(pattern)]
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    return tuple_text(f"stride{tensor}_{axis}" if known is None else known for axis, known in enumerate(pattern))
 
 
 def number_type(name: str, index_bits: int) -> str:

@@ -43,16 +43,15 @@ def returned_counts(function: JITFunction) -> Iterator[int | None]:
                 yield 1 if isinstance(node.value, ast.BinOp | ast.UnaryOp | ast.Compare | ast.Constant) else None
 
 
-def call_across_elements(function: JITFunction) -> str | None:
-    """The first call that is not elementwise, as written."""
+def require_elementwise(function: JITFunction) -> None:
     for each in with_callees(function):
         own_modules = {ref.path[0] for ref in references(each) if is_users_module(ref.steps[0][2])}
         for node in ast.walk(each.parse()):
             if isinstance(node, ast.Call) and called_name(node) in _ACROSS_ELEMENTS:
                 path = dotted_path(node.func)
                 if path is None or path[0] not in own_modules:
-                    return ast.unparse(node)
-    return None
+                    advice = "For the larger of two values, say, use tl.maximum"
+                    raise ValueError(f"`{ast.unparse(node)}` is not elementwise. {advice}.")
 
 
 def conditions(function: JITFunction) -> set[str]:

@@ -159,8 +159,7 @@ def _schema(
     variable = tuple(position for position, each in enumerate(inputs) if each.role != "constant")
     if not variable:
         raise ValueError("the function needs an input that is not a tl.constexpr.")
-    if call := inspection.call_across_elements(function):
-        raise ValueError(f"`{call}` is not elementwise. For the larger of two values, say, use tl.maximum.")
+    inspection.require_elementwise(function)
 
     claims = {}
     if num_outputs is not None:

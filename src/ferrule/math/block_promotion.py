@@ -88,4 +88,4 @@ def as_float(x: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def unsigned(dtype: tl.dtype) -> tl.dtype:
-    return tl.dtype(f"uint{dtype.primitive_bitwidth}")
+    return dtype if dtype.is_bool() else tl.dtype(f"uint{dtype.primitive_bitwidth}")

@@ -68,7 +68,7 @@ def operand_texts(spec: ListSpec, from_start: bool) -> dict[str, Any]:
     return {
         "cells": cells.items(),
         "remainders": remainders,
-        "offsets": ", ".join(offsets) + "," * (len(offsets) == 1),
+        "offsets": emit.tuple_text(offsets),
         "operands": operands,
         "aligned_operands": aligned_operands,
         "vector": vector,

@@ -1,11 +1,11 @@
 """Generates the entry point of a reduction or scan, and the step functions that wrap the user's functions."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from ferrule.codegen import booleans, costs, emit, walks
-from ferrule.codegen.emit import OutputSpec, Parameter
+from ferrule.codegen.emit import OutputSpec, Parameter, tuple_text
 from ferrule.codegen.rows import chain, places, reducing, scanning, shifting, states
 from ferrule.codegen.rows.forms import RowForm
 from ferrule.codegen.rows.stages import COUNT, INDEX, Stage, Stages
@@ -55,11 +55,6 @@ def extra_parameters(is_scan: bool, phase: Phase) -> list[str]:
     return [*shared.get(phase, ()), "ROWS", "BLOCK", *slots, *["REVERSE"] * is_scan]
 
 
-def _tuple(items: Iterable[object]) -> str:
-    listed = list(map(str, items))
-    return f"({', '.join(listed)}{',' * (len(listed) == 1)})"
-
-
 def _literal(number: float) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
 
@@ -74,7 +69,7 @@ class OffsetWriter:
         """The text of a tensor's strides across the rows, and along them."""
         pattern, rank = self.form.patterns[tensor], self.form.along_rank
         strides = [f"stride{tensor}_{axis}" if known is None else known for axis, known in enumerate(pattern)]
-        return _tuple(strides[rank:]), _tuple(strides[:rank])
+        return tuple_text(strides[rank:]), tuple_text(strides[:rank])
 
     def offsets(self, tensor: int, vectors: bool) -> str:
         form = self.form
@@ -99,7 +94,7 @@ class OffsetWriter:
     def divisors(self) -> dict[str, str]:
         axes, rank = range(len(self.form.patterns[0])), self.form.along_rank
         return {
-            name: _tuple(f"(size{axis}, multiplier{axis}, shift{axis})" for axis in group[:-1])
+            name: tuple_text(f"(size{axis}, multiplier{axis}, shift{axis})" for axis in group[:-1])
             for name, group in {"along": axes[:rank], "across": axes[rank:]}.items()
         }
 
@@ -137,7 +132,7 @@ class _Writer(OffsetWriter):
         return f"spliced({first}, {last}, size0 - unravel(head + {starts}, {divisors})[0], {lanes})"
 
     def _read(self, tensor: int, pointer: str, options: str, vectors: bool) -> str:
-        """A value that a row or a vector shares is read once. Read for each element, it would get another layout."""
+        """A value that a row or a vector shares is loaded once. A load for each element would get another layout."""
         form, (across, along) = self.form, self.strides(tensor)
         rank, pattern = form.along_rank, form.patterns[tensor]
         if "rows" in self.spec.numbers and set(pattern[:rank]) == {0}:
@@ -192,7 +187,7 @@ class _Writer(OffsetWriter):
     def steps(self) -> str:
         stages, spec = self.stages, self.spec
         variants = {"": True, "_edges": False} if self.form.ragged else {"": True}
-        plain = "" if stages.map else _tuple(map(self._input, range(len(stages.identity))))
+        plain = "" if stages.map else tuple_text(map(self._input, range(len(stages.identity))))
         # Streaming stores leave room in the cache for the rows that will be read again.
         streaming = ', CACHING=".cs"' * (not stages.is_scan and spec.phase != "whole")
         signature = [

@@ -33,7 +33,7 @@ from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
 from ferrule.op.layout import Ints, View, broadcast, contiguous_strides, expanded_strides
 from ferrule.op.recording import is_exporting
-from ferrule.symbolic.symbols import node_of, pinned, select
+from ferrule.symbolic.symbols import maximum, minimum, node_of, pinned, select
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.host_math import cdiv
 
@@ -305,9 +305,8 @@ class PersistentReduction:
         if is_final:
             programs = 1
         elif self._is_mixed:
-            most = resident * processors // (blocks * batches)
-            most, length = select(most > 1, most, 1), batches * length
-            programs, period = select(programs > most, most, programs), form.period
+            programs = minimum(programs, maximum(resident * processors // (blocks * batches), 1))
+            length, period = batches * length, form.period
             programs = select(programs > period, programs // period * period, period)
             sums = {at: each for at, each in enumerate(outputs) if self._domains[at] == "columns"}
             is_wide = any(each.dtype == torch.float64 for each in (*tensors, *outputs))

@@ -51,7 +51,7 @@ def reduce_in_strides(
     fold: tl.constexpr, arguments: tl.tuple, like: tl.tuple, row: tl.tensor, rows: tl.tensor, length: tl.tensor,
     first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr, EVICTION: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """As `reduce_loop`, for `in_strides`. A row's last block may need padding, which only its elements can take."""
+    """As `reduce_loop`, for an outer reduction. A partial last block is padded by elements, before they are folded."""
     state, whole = identity_state(pad, like, row.shape[0], BLOCK // LANES), tl.minimum(end, length // BLOCK)
     if whole < end:
         at = run_from(whole, BLOCK)
@@ -119,7 +119,7 @@ def arrive(counter: tl.tensor) -> None:
 
 @triton.jit
 def await_arrivals(counter: tl.tensor, parts: tl.tensor) -> None:
-    """Ends, since every part of the row was claimed no later than this program, and is saved before any wait."""
+    """Cannot deadlock: the row's parts were claimed no later than this program, and each is saved before a wait."""
     arrived = tl.atomic_add(counter, 0, sem="acquire")
     while arrived < parts:
         arrived = tl.atomic_add(counter, 0, sem="acquire")

@@ -161,8 +161,7 @@ def _stages(
     reduced = finalize.returned if finalize else parts
     then = _stage("finalize" if is_scan else "then", given[2], reduced)
     for function in filter(None, (combine, *given)):
-        if call := inspection.call_across_elements(function):
-            raise ValueError(f"`{call}` is not elementwise. For the larger of two values, say, use tl.maximum.")
+        inspection.require_elementwise(function)
 
     plain = [Input(each, "tensor", None, MISSING) for each in (["x"] if parts == 1 else combine.arg_names[:parts])]
     options = SCAN_OPTIONS if is_scan else REDUCTION_OPTIONS

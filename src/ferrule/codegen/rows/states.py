@@ -1,12 +1,12 @@
 """Helpers for states. A state is a tuple of 2-D blocks, whose first axis indexes the operands' rows."""
 
 import math
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from ferrule.codegen.elements import repeat_each
+from ferrule.math.block_promotion import unsigned
 from ferrule.math.casts import is_literal
 
 
@@ -20,11 +20,6 @@ def _in_range(number: float, dtype: tl.dtype) -> float:
     low, high = (0, 1) if dtype == tl.int1 else (dtype.get_int_min_value(), dtype.get_int_max_value())
     wrapped: int = (high if number > 0 else low) if math.isinf(number) else (int(number) - low) % (high - low + 1) + low
     return wrapped
-
-
-@triton.constexpr_function
-def _unsigned(dtype: tl.dtype) -> Any:
-    return getattr(tl, f"uint{dtype.primitive_bitwidth}", tl.int1)
 
 
 @triton.constexpr_function
@@ -90,12 +85,12 @@ def state_types(fetch: tl.constexpr, begin: tl.constexpr, arguments: tl.tuple, r
 
 @triton.jit
 def to_bits(x: tl.tensor) -> tl.tensor:
-    return x.to(_unsigned(x.dtype), bitcast=True).to(tl.uint64 if x.dtype.primitive_bitwidth == 64 else tl.uint32)
+    return x.to(unsigned(x.dtype), bitcast=True).to(tl.uint64 if x.dtype.primitive_bitwidth == 64 else tl.uint32)
 
 
 @triton.jit
 def from_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return bits.to(_unsigned(dtype)).to(dtype, bitcast=True)
+    return bits.to(unsigned(dtype)).to(dtype, bitcast=True)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ferrule.symbolic.symbols import select
+from ferrule.symbolic.symbols import minimum, select
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # "whole": a row fits in one block. "looped": a program steps through its rows. "split": several programs share a row.
@@ -115,7 +115,7 @@ def _invariant(problem: RowProblem) -> Tiling:
 def _cooperative(problem: RowProblem) -> Tiling | None:
     """For rows that would leave L2 before their second read, if each program took a whole one."""
     row_bytes = problem.length * problem.itemsize
-    in_flight = select(problem.rows < problem.processors, problem.rows, problem.processors) * row_bytes
+    in_flight = minimum(problem.rows, problem.processors) * row_bytes
     parts = cdiv(problem.length, LOOPED_TILE)
     if (in_flight <= problem.processors * CACHED_BYTES) | (parts > MOST_COOPERATING):
         return None

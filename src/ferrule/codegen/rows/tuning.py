@@ -25,7 +25,7 @@ def patience() -> int | None:
 
 
 def is_worth_it(spec: RowSpec, numbers: dict[str, int]) -> bool:
-    """A split is left alone. Its scratch holds floats as integers, which verification would compare exactly."""
+    """A split reduction is not tuned: its scratch holds floats as integers, which verification compares exactly."""
     return spec.phase in ("whole", "looped") and bool(numbers["rows"] * numbers["length"] >= LEAST_ELEMENTS)
 
 
