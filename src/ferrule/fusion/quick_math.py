@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ferrule.math import cast
-from ferrule.ops.shortcuts import logistic
+from ferrule.ops.half_precision import logistic
 from ferrule.quant.codes import to_e4m3
 
 

@@ -11,11 +11,11 @@ from ferrule import math as fm
 from ferrule.codegen.rows.axes import axis_of
 from ferrule.errors import OperandError
 from ferrule.op.backward_rules import is_tracked
+from ferrule.ops.checks import check_fits
 from ferrule.ops.elementwise import FLOATS, NUMBERS, same_dtype
 from ferrule.ops.groups import Group
+from ferrule.ops.half_precision import logistic, normal_cdf, rounded, widened
 from ferrule.ops.joins import cat
-from ferrule.ops.numbers import check_fits, rounded, widened
-from ferrule.ops.shortcuts import logistic, normal_cdf
 from ferrule.torch_api.operators import prelu_kernel
 
 group = Group("Activations", "torch.nn.functional")

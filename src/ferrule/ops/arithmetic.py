@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ferrule import math as fm
 from ferrule.codegen.elements import negate
-from ferrule.errors import ArgumentError, OperandError
+from ferrule.errors import OperandError
+from ferrule.ops.checks import check_is_tensor
 from ferrule.ops.direct import passes_to
 from ferrule.ops.elementwise import BITS, FLOATS, NUMBERS
 from ferrule.ops.groups import Group
@@ -75,8 +76,7 @@ def sub(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) ->
 
 @group.function()
 def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Any:
-    if not isinstance(input, Tensor):
-        raise ArgumentError(f"rsub: 'input' must be a tensor, not {type(input).__name__}.")
+    check_is_tensor("rsub", "input", input)
     return sub(other, input, alpha=alpha)
 
 

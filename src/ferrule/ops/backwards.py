@@ -11,8 +11,8 @@ from ferrule.errors import OperandError, UnsupportedError
 from ferrule.ops.activations import gelu_argument, halves, is_approximate, softplus_tanh
 from ferrule.ops.elementwise import FLOATS, NUMBERS, as_new, same_dtype
 from ferrule.ops.groups import Group
+from ferrule.ops.half_precision import rounded, widened
 from ferrule.ops.joins import cat
-from ferrule.ops.numbers import rounded, widened
 
 group = Group("Backwards of activations", "torch.ops.aten")
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.errors import OperandError
 from ferrule.math.block_promotion import as_float
+from ferrule.ops.checks import check_fits
 from ferrule.ops.elementwise import NUMBERS, same_dtype
 from ferrule.ops.groups import Group
-from ferrule.ops.numbers import check_fits
 
 group = Group("Comparisons and extremes")
 

@@ -11,10 +11,10 @@ from ferrule import math as fm
 from ferrule.codegen.dtypes import STORABLE
 from ferrule.codegen.rows.axes import axis_of
 from ferrule.errors import ArgumentError, OperandError, UnsupportedError
+from ferrule.ops.checks import check_fits
 from ferrule.ops.direct import passes_to
 from ferrule.ops.elementwise import Function, as_new
 from ferrule.ops.groups import Group
-from ferrule.ops.numbers import check_fits
 from ferrule.ops.table import Entry, register
 
 group = Group("Copies and selections")

@@ -14,10 +14,9 @@ from ferrule.errors import OperandError
 from ferrule.ops import combines
 from ferrule.ops.activations import gelu_argument
 from ferrule.ops.elementwise import FLOATS, Function, Rules, make_kernel
+from ferrule.ops.half_precision import logistic, normal_cdf, widened
 from ferrule.ops.norms import _check_shapes, _inverse_root
-from ferrule.ops.numbers import widened
 from ferrule.ops.rows import make_reduction
-from ferrule.ops.shortcuts import logistic, normal_cdf
 
 
 @triton.jit

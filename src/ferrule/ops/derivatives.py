@@ -34,7 +34,7 @@ def _zero(grad: Tensor) -> Tensor:
     return torch.zeros_like(grad)
 
 
-def _where_chosen(wins: Function) -> dict[str, Any]:
+def _fmax_formulas(wins: Function) -> dict[str, Any]:
     """For `fmax` or `fmin`. A tie goes to the input."""
 
     def is_chosen(input: Tensor, other: Tensor) -> Any:
@@ -46,7 +46,7 @@ def _where_chosen(wins: Function) -> dict[str, Any]:
     }
 
 
-def _unless(loses: Function) -> dict[str, Any]:
+def _maximum_formulas(loses: Function) -> dict[str, Any]:
     """For `maximum` or `minimum`. A tie shares the gradient."""
 
     def share(grad: Tensor, ours: Tensor, theirs: Tensor) -> Any:
@@ -111,10 +111,10 @@ define(
 )
 define(arithmetic.fmod, input=_same, other=lambda grad, input, other: mul(neg(grad), _div_trunc(input, other)))
 define(rounding._replace, input=lambda grad, input: mul(grad, comparisons.isfinite(input)))
-define(comparisons.maximum, **_unless(lt))
-define(comparisons.minimum, **_unless(gt))
-define(comparisons.fmax, **_where_chosen(ge))
-define(comparisons.fmin, **_where_chosen(le))
+define(comparisons.maximum, **_maximum_formulas(lt))
+define(comparisons.minimum, **_maximum_formulas(gt))
+define(comparisons.fmax, **_fmax_formulas(ge))
+define(comparisons.fmin, **_fmax_formulas(le))
 define(
     comparisons.at_least,
     input=lambda grad, input, min: where(ge(input, min), grad, 0),

@@ -9,7 +9,7 @@ from torch import Tensor
 from ferrule import math as fm
 from ferrule.ops.elementwise import FLOATS
 from ferrule.ops.groups import Group
-from ferrule.ops.shortcuts import hyperbolic_tangent, logistic
+from ferrule.ops.half_precision import hyperbolic_tangent, logistic
 
 group = Group("Exponentials, logarithms and trigonometry")
 

@@ -92,7 +92,7 @@ def _along(function: Function) -> Function:
 
 
 def _kernels(name: str, plain: Any, indexed: Any, entrant: Any, worst: float) -> tuple[Function, ...]:
-    """For `amax`, `argmax`, and `max` of a tensor, along a dimension and in any form. Or for their opposites."""
+    """For "max": `amax`, `argmax`, `max(x)`, `max(x, dim)`, and a function that picks among the forms of `max`."""
     theirs, start = getattr(torch, name), (worst, math.inf)
     values = make_reduction(f"a{name}", plain, worst, comparable, filled=True, like=_along(getattr(torch, f"a{name}")))
     # A separate operator, since for a NaN its gradient differs from amax's.

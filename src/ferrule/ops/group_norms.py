@@ -123,7 +123,7 @@ _both_sums = Handwritten("ops.group_norm_sums", _launch_sums)
 
 
 def _gradients(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, dtype: Any, mask: Sequence[bool]) -> Any:
-    """Those of the input, the weight and the bias that `mask` asks for. The last two have this dtype."""
+    """The gradients of the input, the weight and the bias, where `mask` asks for them. The last two have `dtype`."""
     centered, plain = _channel_sums(input, grad, mean, 3, True)
     size, found = input.shape[2] * input.shape[3], list[Any]([None, None, None])
     if mask[0] and (mask[1] or mask[2]) and not is_dtensor(input):
@@ -210,7 +210,7 @@ def _forward(input: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> 
     return output.reshape(input.shape), mean, rstd
 
 
-def _as_stated(input: Tensor, batch: int, channels: int, positions: int) -> None:
+def _check_sizes(input: Tensor, batch: int, channels: int, positions: int) -> None:
     if (*input.shape[:2], math.prod(input.shape[2:])) != (batch, channels, positions):
         raise OperandError(f"{_NAME}: the shape {tuple(input.shape)} is not {batch} x {channels} x {positions}.")
 
@@ -218,7 +218,7 @@ def _as_stated(input: Tensor, batch: int, channels: int, positions: int) -> None
 def _native_group_norm(input: Tensor, weight: Any, bias: Any, *others: Any) -> Any:
     *sizes, groups, eps = others
     _check(input, groups, weight, bias)
-    _as_stated(input, *sizes)
+    _check_sizes(input, *sizes)
     output, *statistics = _forward(input, groups, weight, bias, eps)
     dtype = next(each.dtype for each in (weight, bias, input) if each is not None)  # as PyTorch's backward wants
     return output, *(each[:, :, 0, 0].to(dtype).contiguous() for each in statistics)
@@ -227,7 +227,7 @@ def _native_group_norm(input: Tensor, weight: Any, bias: Any, *others: Any) -> A
 def _native_group_norm_backward(grad: Tensor, input: Tensor, mean: Any, rstd: Any, weight: Any, *others: Any) -> Any:
     *sizes, groups, mask = others
     _check(input, groups, weight)
-    _as_stated(input, *sizes)
+    _check_sizes(input, *sizes)
     if grad.shape != input.shape or any(each.numel() != sizes[0] * groups for each in (mean, rstd)):
         raise OperandError(f"{_BACKWARD}: the gradient or the statistics do not fit the shape {tuple(input.shape)}.")
     mean, rstd = (each.reshape(sizes[0], groups, 1, 1) for each in (mean, rstd))

@@ -30,7 +30,7 @@ from ferrule.ops.addressing import Addressing, ending_at
 from ferrule.ops.arithmetic import mul
 from ferrule.ops.copies import copy_
 from ferrule.ops.elementwise import USUAL
-from ferrule.ops.numbers import widened
+from ferrule.ops.half_precision import widened
 from ferrule.ops.row_sums import add_row_sums
 from ferrule.ops.sorting import sort_and_topk
 from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic

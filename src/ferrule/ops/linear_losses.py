@@ -118,7 +118,7 @@ def _early_gradients(input: Tensor, weight: Tensor, bias: Any, dtype: torch.dtyp
 
 
 def _logits_dtype(input: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """That of `linear`. The operator converts for autocast itself, so that a float32 weight gets float32 sums."""
+    """The dtype that `linear` would return. Autocast is applied here, so that a float32 weight gets float32 sums."""
     dtypes = [each.dtype for each in (input, weight, bias) if each is not None]
     if torch.float64 not in dtypes and losses.is_autocasting(input):
         return torch.get_autocast_dtype(input.device.type)

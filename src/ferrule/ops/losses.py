@@ -81,7 +81,7 @@ def is_autocasting(x: Tensor) -> bool:
 
 
 def loss_dtype(logits: torch.dtype, target: Tensor, weight: Tensor | None) -> torch.dtype:
-    """PyTorch's. Under autocast it is float32, for which the kernels need no copy of the logits."""
+    """The dtype of PyTorch's loss. Under autocast it is float32, for which the kernels need no copy of the logits."""
     dtype = logits
     if target.is_floating_point():
         dtype = torch.promote_types(dtype, target.dtype)
@@ -98,7 +98,7 @@ def row_outputs(logits: torch.dtype, criterion: Criterion) -> list[New]:
 
 
 def loss_of(outputs: Sequence[Tensor]) -> Tensor:
-    """At version 0, unless a dispatch mode has seen it. Selective checkpointing takes any new version for a write."""
+    """The loss, with its version reset to 0. Not under a dispatch mode: selective checkpointing would see a write."""
     return as_new(outputs[0]) if not torch.compiler.is_compiling() and is_plain_call(outputs[:1]) else outputs[0]
 
 

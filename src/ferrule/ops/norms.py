@@ -126,13 +126,13 @@ def _rms_norm_backward(
 
 
 _FEATURES = Features(chunked="unaligned")
-_layer_at_once = PersistentReduction(
+_layer_one_pass = PersistentReduction(
     "ops.layer_norm_backward",
     _layer_norm_backward,
     ("elements", "columns", "columns"),
     _FEATURES._replace(few_warps=True),
 )
-_rms_at_once = PersistentReduction("ops.rms_norm_backward", _rms_norm_backward, ("elements", "columns"), _FEATURES)
+_rms_one_pass = PersistentReduction("ops.rms_norm_backward", _rms_norm_backward, ("elements", "columns"), _FEATURES)
 
 
 def _trailing(*inputs: Any) -> tuple[int, ...]:
@@ -224,9 +224,9 @@ def native_layer_norm_backward(
         _check_backward("native_layer_norm_backward", *tensors, weight, shape)  # ATen would read out of bounds
         return torch.ops.aten.native_layer_norm_backward(grad_out, input, shape, mean, rstd, weight, bias, output_mask)
     wanted = {at: each for at, each in ((1, weight), (2, bias)) if output_mask[at] and each is not None}
-    if output_mask[0] and wanted and _takes_one_pass(_layer_at_once, (*tensors, weight), shape):
+    if output_mask[0] and wanted and _takes_one_pass(_layer_one_pass, (*tensors, weight), shape):
         _check_backward("native_layer_norm_backward", *tensors, weight, shape)
-        all_three = _layer_at_once([input.dtype, *[wanted[min(wanted)].dtype] * 2], len(shape), *tensors, weight)
+        all_three = _layer_one_pass([input.dtype, *[wanted[min(wanted)].dtype] * 2], len(shape), *tensors, weight)
         return tuple(each if not at or at in wanted else None for at, each in enumerate(all_three))
     found = [_layer_input(*tensors, weight, shape) if output_mask[0] else None, None, None]
     if wanted:
@@ -246,9 +246,9 @@ def _fused_rms_norm_backward(
     output_mask: Sequence[bool],
 ) -> Any:
     shape, tensors = tuple(normalized_shape), (input, grad_out, rstd)
-    if all(output_mask) and weight is not None and _takes_one_pass(_rms_at_once, (*tensors, weight), shape):
+    if all(output_mask) and weight is not None and _takes_one_pass(_rms_one_pass, (*tensors, weight), shape):
         _check_backward("_fused_rms_norm_backward", *tensors, weight, shape)
-        return tuple(_rms_at_once([input.dtype, weight.dtype], len(shape), *tensors, weight))
+        return tuple(_rms_one_pass([input.dtype, weight.dtype], len(shape), *tensors, weight))
     return (
         _rms_input(*tensors, weight, shape) if output_mask[0] else None,
         _across_rows(_rms_weight, tensors, shape, weight) if output_mask[1] and weight is not None else None,

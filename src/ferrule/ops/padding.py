@@ -12,8 +12,8 @@ from ferrule.errors import ArgumentError, OperandError, UnsupportedError, sugges
 from ferrule.op.layout import channels_last_strides
 from ferrule.op.recording import is_exporting
 from ferrule.ops import addressing
+from ferrule.ops.checks import check_fits
 from ferrule.ops.indexed import Indexing
-from ferrule.ops.numbers import check_fits
 from ferrule.ops.scatter_gather import group
 
 _MODES = ("constant", "reflect", "replicate", "circular")

@@ -13,6 +13,7 @@ from ferrule.errors import ArgumentError, OperandError, UnsupportedError
 from ferrule.math import philox
 from ferrule.op.random_keys import draw_key
 from ferrule.op.sharding import is_dtensor
+from ferrule.ops.checks import check_is_tensor
 from ferrule.ops.elementwise import FLOATS, Function, as_new
 from ferrule.ops.groups import Group
 from ferrule.ops.table import Entry, register
@@ -21,11 +22,6 @@ from ferrule.symbolic.symbols import as_float, is_symbol
 group = Group("Random numbers")
 _OWN_STREAM = "A seed gives other numbers than it does in PyTorch, and the same ones whatever the strides."
 _NO_DTENSORS = "DTensors are refused."
-
-
-def _check_tensor(name: str, input: Any) -> None:
-    if not isinstance(input, Tensor):
-        raise ArgumentError(f"{name}: 'input' must be a tensor, not {type(input).__name__}.")
 
 
 def _draw_key(name: str, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
@@ -59,7 +55,7 @@ def _like(name: str, kernel: Function) -> Function:
         requires_grad: bool = False,
         memory_format: torch.memory_format | None = None,
     ) -> Tensor:
-        _check_tensor(name, input)
+        check_is_tensor(name, "input", input)
         try:
             result = torch.empty_like(
                 input, dtype=dtype, layout=layout, device=device, pin_memory=pin_memory, memory_format=memory_format
@@ -86,7 +82,7 @@ def drop(input: tl.tensor, key: tl.tensor, threshold: tl.tensor, scale: float, i
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    _check_tensor("dropout", input)
+    check_is_tensor("dropout", "input", input)
     if not isinstance(p, (float, numbers.Real, torch.SymFloat)):
         raise ArgumentError(f"dropout: p must be a number, not {type(p).__name__}.")
     if not 0 <= p <= 1:

@@ -11,10 +11,10 @@ from ferrule.errors import ArgumentError, DimensionError, OperandError, Unsuppor
 from ferrule.op.layout import Ints, View, output_strides
 from ferrule.ops import addressing
 from ferrule.ops.arithmetic import true_divide
+from ferrule.ops.checks import check_fits, check_is_tensor
 from ferrule.ops.copies import _to_copy
 from ferrule.ops.groups import Group
 from ferrule.ops.indexed import Indexing
-from ferrule.ops.numbers import check_fits
 from ferrule.ops.overloads import in_place
 from ferrule.ops.table import Entry, register
 
@@ -105,7 +105,7 @@ def add_into_zeros(name: str, option: int, like: Tensor, values: Tensor, index: 
 def _aten_embedding(
     weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Any:
-    """Beneath autograd, the options are the backward's business."""
+    """The options affect only the backward, which autograd has already recorded."""
     return _EMBEDDING.load((_NO_PADDING, False, False), weight, None, indices)
 
 
@@ -158,11 +158,6 @@ def _start(input: Tensor, out: Tensor | None) -> str:
     return "in place" if out is input else "copy"
 
 
-def _check_tensor(operator: str, name: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise ArgumentError(f"{operator}: {name!r} must be a tensor, not {type(value).__name__}.")
-
-
 @group.function(exceptions=[_MULTIPLY])
 def scatter(
     input: Tensor,
@@ -186,7 +181,7 @@ def scatter(
 
 @group.function(exceptions=[_ATOMIC])
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Any:
-    _check_tensor("scatter_add", "src", src)
+    check_is_tensor("scatter_add", "src", src)
     return _SCATTER_ADD.store(dim, input, src, None, True, _start(input, out), index, out=out)
 
 
@@ -194,7 +189,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Ten
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1, out: Tensor | None = None
 ) -> Any:
-    _check_tensor("index_add", "source", source)
+    check_is_tensor("index_add", "source", source)
     check_fits("index_add", alpha, input)
     alpha = None if type(alpha) is int and alpha == 1 else alpha
     return _INDEX_ADD.store(dim, input, source, alpha, True, _start(input, out), index, out=out)
@@ -224,8 +219,8 @@ def _as_integers(input: Tensor, indices: Sequence[Any]) -> list[Any]:
 def _index_put(
     input: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *, out: Tensor | None = None
 ) -> Any:
-    _check_tensor("index_put", "input", input)
-    _check_tensor("index_put", "values", values)
+    check_is_tensor("index_put", "input", input)
+    check_is_tensor("index_put", "values", values)
     if not isinstance(indices, list | tuple):
         raise ArgumentError(f"index_put: 'indices' must be a tuple of tensors, not {type(indices).__name__}.")
     values = values.to(input.device) if values.is_cpu and not values.ndim else values

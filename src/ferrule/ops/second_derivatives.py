@@ -14,24 +14,24 @@ from ferrule.ops.elementary import sigmoid
 from ferrule.ops.formulas import define
 
 
-def _of_elu(
+def _elu_double_backward(
     grad: Tensor, grad_output: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor
 ) -> Any:
     scaled = mul(mul(grad, grad_output), input_scale)
     return mul(scaled if is_result else _elu_backward(scaled, alpha, scale, input_scale, False, x), lt(x, 0))
 
 
-def _of_softplus(grad: Tensor, grad_output: Tensor, input: Tensor, beta: float, threshold: float) -> Any:
+def _softplus_double_backward(grad: Tensor, grad_output: Tensor, input: Tensor, beta: float, threshold: float) -> Any:
     x = mul(input, beta)
     return mul(mul(sigmoid_backward(mul(grad, grad_output), sigmoid(x)), lt(x, threshold)), beta)
 
 
-def _bent(grad: Tensor, output: Tensor) -> Any:
-    """Times the derivative of `output * (1 - output)`."""
+def _sigmoid_double_backward(grad: Tensor, output: Tensor) -> Any:
+    """`grad` times the derivative of `output * (1 - output)`."""
     return mul(grad, sub_plain(1, mul(output, 2)))
 
 
-# The parameters of each operator after the first say what it reads, so it is the formula for its own first input.
+# A linear operator is its own derivative, and its parameters' names tell `define` which values to save.
 for _kernel in (
     backwards.threshold_backward,
     backwards._leaky_relu_backward,
@@ -41,8 +41,8 @@ for _kernel in (
     define(_kernel, grad_output=_kernel, input=lambda grad: torch.zeros_like(grad))
 define(backwards.hardshrink_backward, grad_out=backwards.hardshrink_backward, input=lambda grad: torch.zeros_like(grad))
 define(backwards.native_dropout_backward, grad_output=backwards.native_dropout_backward)
-define(_elu_backward, grad_output=_elu_backward, x=_of_elu)
-define(backwards.softplus_backward, grad_output=backwards.softplus_backward, input=_of_softplus)
+define(_elu_backward, grad_output=_elu_backward, x=_elu_double_backward)
+define(backwards.softplus_backward, grad_output=backwards.softplus_backward, input=_softplus_double_backward)
 for _kernel, _curvature in (
     (backwards._exact_gelu_backward, scalar_derivatives.exact_gelu_curvature),
     (backwards._tanh_gelu_backward, scalar_derivatives.tanh_gelu_curvature),
@@ -51,7 +51,7 @@ for _kernel, _curvature in (
 define(
     sigmoid_backward,
     grad_output=sigmoid_backward,
-    output=lambda grad, grad_output, output: _bent(mul(grad, grad_output), output),
+    output=lambda grad, grad_output, output: _sigmoid_double_backward(mul(grad, grad_output), output),
 )
 define(
     backwards.tanh_backward,
@@ -77,7 +77,7 @@ define(
     _gate_gradient,
     grad_output=_gate_gradient,
     value=lambda grad, grad_output, gate: _gate_gradient(grad, grad_output, gate),
-    gate=lambda grad, grad_output, value, gate: _bent(
+    gate=lambda grad, grad_output, value, gate: _sigmoid_double_backward(
         _gate_gradient(mul(grad, grad_output), value, gate), sigmoid(gate)
     ),
 )

@@ -20,6 +20,7 @@ from ferrule.op.buffers import StridedBuffer
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New
 from ferrule.op.layout import View
+from ferrule.ops.checks import check_is_tensor
 from ferrule.settings import current
 from ferrule.symbolic.symbols import some
 from ferrule.triton_api import knobs
@@ -83,7 +84,7 @@ class FixedArity(Definition[_Call]):
         raise NotImplementedError
 
     def in_pytorch(self, call: _Call, *values: Any) -> None:
-        """Computes the output, which is the last value. Of the call, it may not read the values."""
+        """Computes the output, which is the last of `values`. `call.values` is empty here."""
         raise NotImplementedError
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -94,8 +95,8 @@ class FixedArity(Definition[_Call]):
         for each, value in zip(self.schema.inputs, values, strict=False):
             if each.role != "constant" and value is not each.default and isinstance(value, StridedBuffer | str | None):
                 raise ArgumentError(f"{self.name}: {each.name!r} cannot be {value!r}.")
-        if not isinstance(values[-1], torch.Tensor | None):
-            raise ArgumentError(f"{self.name}: 'out' must be a tensor, not {type(values[-1]).__name__}.")
+        if values[-1] is not None:
+            check_is_tensor(self.name, "out", values[-1])
         described = operands.describe(self.schema, values)
         (first, device), *others = (
             (name, each.device)

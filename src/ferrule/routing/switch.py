@@ -78,7 +78,7 @@ def enable(include: Names | None = None, exclude: Names | None = None, *, device
 
     include  names of operators or groups, "default" or "all"; by default, the operators measured to be no slower
     exclude  names that PyTorch keeps, even if an earlier call routed them
-    device   "cuda", or "cpu" to route CPU tensors through the interpreter, which is slow but needs no GPU
+    device   "cuda", or "cpu" to route CPU tensors to the CPU back end, which is meant for tests
     """
     if not isinstance(device, str) or device not in _KEYS:
         raise SettingError(f"Operators cannot be routed for the device {device!r}. {suggest(str(device), _KEYS)}")

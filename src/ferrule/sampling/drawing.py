@@ -164,22 +164,22 @@ def draw_tokens(
     if PDL:
         tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
-    heat, k = option_of(temperature, row).to(tl.float32), option_of(top_k, row)
-    p, least = option_of(top_p, row).to(tl.float32), option_of(min_p, row).to(tl.float32)
-    seed, scale, summary = tl.load(key), scale_of(heat), summaries + row * 2 * GROUPS
+    row_temperature, k = option_of(temperature, row).to(tl.float32), option_of(top_k, row)
+    p, row_min_p = option_of(top_p, row).to(tl.float32), option_of(min_p, row).to(tl.float32)
+    seed, scale, summary = tl.load(key), scale_of(row_temperature), summaries + row * 2 * GROUPS
     source = matrix, row, vocabulary, lists + row * GROUPS, summary + GROUPS
     maxima, maximum, masses = load_summary(summary, tl.cdiv(vocabulary, GROUP), scale, PROBS, GROUPS)
     floor, ceiling = _ordinal(tl.full((), masked_score(PROBS), tl.float32)), _ordinal(maximum)
 
-    if (heat > 0) & (ceiling > floor):
+    if (row_temperature > 0) & (ceiling > floor):
         total = tl.sum(masses)
         if (k > 0) & (k < vocabulary):
             floor = _top_k_floor(source, maxima, floor, ceiling, k, PROBS, GROUP, BLOCK)
             masses = _masses_above(source, maxima, floor, maximum, scale, PROBS, GROUP, BLOCK)
             if not JOINT:
                 total = tl.sum(masses)
-        if least > 0:
-            cutoff = _ordinal(maximum * least if PROBS else maximum + tl.log2(least) / scale)
+        if row_min_p > 0:
+            cutoff = _ordinal(maximum * row_min_p if PROBS else maximum + tl.log2(row_min_p) / scale)
             if tl.minimum(cutoff, ceiling) - 1 > floor:
                 floor = tl.minimum(cutoff, ceiling) - 1
                 masses = _masses_above(source, maxima, floor, maximum, scale, PROBS, GROUP, BLOCK)

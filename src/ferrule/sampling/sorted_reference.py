@@ -5,7 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from ferrule.sampling.summaries import COLDEST, HOTTEST, LARGEST_LOGIT, LARGEST_PROBABILITY, masked_score
+from ferrule.sampling.summaries import (
+    LARGEST_LOGIT,
+    LARGEST_PROBABILITY,
+    MAX_TEMPERATURE,
+    MIN_TEMPERATURE,
+    masked_score,
+)
 
 Option = Tensor | float
 
@@ -21,7 +27,10 @@ def _cleaned(scores: Tensor, probs: bool) -> Tensor:
 
 def _masses(logits: Tensor, temperature: Option) -> Tensor:
     maximum = logits.amax(1, keepdim=True).clamp(min=-LARGEST_LOGIT.value)
-    return ((logits - maximum) / _column(temperature, logits).nan_to_num().clamp(COLDEST.value, HOTTEST.value)).exp()
+    return (
+        (logits - maximum)
+        / _column(temperature, logits).nan_to_num().clamp(MIN_TEMPERATURE.value, MAX_TEMPERATURE.value)
+    ).exp()
 
 
 def softmax(out: Tensor, logits: Tensor, temperature: Option) -> None:

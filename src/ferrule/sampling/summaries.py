@@ -16,7 +16,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 # Infinite scores are clamped, so that differences of logits and sums of probabilities are never NaN.
 LARGEST_LOGIT, LARGEST_PROBABILITY = tl.constexpr(3.4028234663852886e38), tl.constexpr(2.0**100)
 # The bounds on a temperature, within which its reciprocal is neither zero nor infinite.
-COLDEST, HOTTEST = tl.constexpr(2.0**-100), tl.constexpr(2.0**100)
+MIN_TEMPERATURE, MAX_TEMPERATURE = tl.constexpr(2.0**-100), tl.constexpr(2.0**100)
 
 
 @triton.constexpr_function
@@ -32,7 +32,7 @@ def option_of(option: tl.tensor, row: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_of(temperature: tl.tensor) -> tl.tensor:
     """The factor of a logit in `exp2`."""
-    return _LOG2_E / tl.where(temperature > COLDEST, tl.minimum(temperature, HOTTEST), COLDEST)
+    return _LOG2_E / tl.where(temperature > MIN_TEMPERATURE, tl.minimum(temperature, MAX_TEMPERATURE), MIN_TEMPERATURE)
 
 
 @triton.jit

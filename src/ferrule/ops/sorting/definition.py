@@ -19,6 +19,7 @@ from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New
 from ferrule.op.layout import Ints, output_strides
 from ferrule.op.sharding import Axes
+from ferrule.ops.checks import check_is_tensor
 from ferrule.ops.elementwise import USUAL
 from ferrule.ops.sorting.planner import MAX_LENGTH, Rows, SortPlanner
 from ferrule.settings import current
@@ -71,9 +72,7 @@ class Sorting(Definition[SortCall]):
         return self(*arguments, values=outputs[0], indices=outputs[1])
 
     def _tensor(self, position: int, value: Any) -> Strided:
-        name = self.operand_names[position]
-        if not isinstance(value, Tensor):
-            raise ArgumentError(f"{self.name}: {name!r} must be a tensor, not {type(value).__name__}.")
+        check_is_tensor(self.name, name := self.operand_names[position], value)
         if (operand := strided(self.name, name, value)).negated:
             raise OperandError(f"{self.name}: {name!r} is lazily negated. Call resolve_neg() on it.")
         return operand

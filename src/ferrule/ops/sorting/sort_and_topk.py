@@ -23,7 +23,7 @@ def _outputs(name: str, out: Any) -> Any:
     return out[0], out[1]
 
 
-def _in_graph(handle: str, arguments: tuple[Any, ...], outputs: Any) -> Any:
+def _traced(handle: str, arguments: tuple[Any, ...], outputs: Any) -> Any:
     from ferrule.op.dynamo_node import call_method
 
     return call_method(handle, "fill", arguments, outputs)
@@ -37,7 +37,7 @@ def sort(
     if out is not None and outputs[0] is input:  # the kernels read the input while they write
         input = input.clone()
     arguments = input, None, dim, descending
-    found = _in_graph(_SORT_HANDLE, arguments, outputs) if is_dynamo_compiling() else _SORT.fill(arguments, outputs)
+    found = _traced(_SORT_HANDLE, arguments, outputs) if is_dynamo_compiling() else _SORT.fill(arguments, outputs)
     return torch.return_types.sort(found)
 
 
@@ -46,5 +46,5 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     if k is None:
         raise ArgumentError("topk: k must be a whole number, not None.")
     arguments, outputs = (input, k, dim, largest), _outputs("topk", out)
-    found = _in_graph(_TOPK_HANDLE, arguments, outputs) if is_dynamo_compiling() else _TOPK.fill(arguments, outputs)
+    found = _traced(_TOPK_HANDLE, arguments, outputs) if is_dynamo_compiling() else _TOPK.fill(arguments, outputs)
     return torch.return_types.topk(found)

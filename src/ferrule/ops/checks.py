@@ -1,14 +1,11 @@
-"""How PyTorch treats the numbers among a call's arguments. A plan knows only their types, so checks run each time."""
+"""Argument checks that several operators share."""
 
 import math
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 
-from ferrule import math as fm
-from ferrule.errors import OperandError
+from ferrule.errors import ArgumentError, OperandError
 from ferrule.ops.elementwise import FLOATS, INTEGERS
 
 # An unsigned type also takes a negative int, which wraps.
@@ -19,7 +16,10 @@ _RANGES: dict[object, tuple[float, float]] = {
 
 
 def check_fits(operator: str, value: Any, like: Any) -> None:
-    """Refuses a number that the dtype of the tensor `like` cannot hold."""
+    """Refuses a number that the dtype of the tensor `like` cannot hold.
+
+    A launch plan is keyed by a number's type and not by its value, so this runs on every call.
+    """
     if type(value) in (int, float) and (bounds := _RANGES.get(getattr(like, "dtype", None))):
         low, high = bounds
         low = 0 if type(value) is float and like.dtype == torch.uint8 else low
@@ -27,13 +27,6 @@ def check_fits(operator: str, value: Any, like: Any) -> None:
             raise OperandError(f"{operator}: {value} cannot be converted to {like.dtype} without overflow.")
 
 
-@triton.jit
-def widened(x: tl.tensor) -> tl.tensor:
-    """Half types as fp32."""
-    return x.to(tl.float32) if x.dtype.is_fp16() or x.dtype.is_bf16() else x
-
-
-@triton.jit
-def rounded(number: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """Rounds a threshold to the tensor's dtype, before it is compared with the elements."""
-    return widened(fm.cast(number, like.dtype))
+def check_is_tensor(operator: str, name: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentError(f"{operator}: {name!r} must be a tensor, not {type(value).__name__}.")

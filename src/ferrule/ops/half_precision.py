@@ -1,13 +1,24 @@
-"""Fast approximations for half-precision results, where libdevice's functions would make a kernel compute-bound.
+"""Helpers for fp16 and bf16: conversions, and fast approximations where libdevice would make a kernel compute-bound.
 
-Each takes x in its tensor's dtype, and returns fp32 or fp64.
+Each approximation takes x in its tensor's dtype, and returns fp32 or fp64.
 """
 
 import triton
 import triton.language as tl
 
 from ferrule import math as fm
-from ferrule.ops.numbers import widened
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    """Half types as fp32."""
+    return x.to(tl.float32) if x.dtype.is_fp16() or x.dtype.is_bf16() else x
+
+
+@triton.jit
+def rounded(number: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Rounds a threshold to the tensor's dtype, before it is compared with the elements."""
+    return widened(fm.cast(number, like.dtype))
 
 
 @triton.jit
