@@ -10,6 +10,7 @@ import pytest
 
 import ferrule
 from ferrule.errors import FerruleError
+from ferrule.launch import arguments
 from tests.standin import Pointer
 
 from .helpers import scale
@@ -99,3 +100,9 @@ def test_memory_is_flat_while_sizes_change(standin, kernel, x):
             tracemalloc.stop()
     assert standin.launch_count - first == 200_000
     assert kept < 50_000
+
+
+def test_tokens_are_bounded_and_never_reused(monkeypatch):
+    monkeypatch.setattr(arguments, "MOST_TOKENS", 4)
+    tokens = [arguments.constant_token(f"option {number}") for number in range(9)]
+    assert len(set(tokens)) == 9 and len(arguments.known_tokens) <= len(arguments._tokens) <= 4

@@ -115,3 +115,11 @@ def test_torchs_stream_getter_is_called_without_python(standin, x, monkeypatch):
     for answers in [(16, 0), (32, 0), (64, 1)]:  # noqa: B007
         kernel[(1,)](x, 64, 0.5)
     assert [launch.stream for launch in standin.take()] == [16, 32, 48]  # after a failure, Python's getter
+
+
+def test_best_config_is_set_again_after_the_program_changes_it(standin, x):
+    kernel = ferrule.autotune([config := ferrule.Config({"BLOCK": 16})], key=[])(ferrule.jit(scale))
+    for edit in (id, id, id, lambda tuner: setattr(tuner, "best_config", None), lambda x: delattr(x, "best_config")):
+        edit(kernel)
+        kernel[(1,)](x, 16, 2.0)
+        assert kernel.best_config is config

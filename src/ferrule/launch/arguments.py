@@ -14,6 +14,8 @@ from ferrule.symbolic import trace
 from ferrule.triton_api import TensorWrapper
 from ferrule.triton_api.code import MAX_NESTING, describe
 
+MOST_TOKENS = 65536
+
 _tokens: dict[Any, int] = {}
 _next_token = itertools.count()
 known_tokens: dict[str | torch.dtype, int] = {}  # the C extension reads this directly
@@ -110,7 +112,12 @@ def has_foreign_tensor(arguments: dict[str, Any]) -> bool:
 
 
 def _token(identity: Any) -> int:
-    return _tokens[identity] if identity in _tokens else _tokens.setdefault(identity, next(_next_token))
+    if (token := _tokens.get(identity)) is not None:
+        return token
+    if len(_tokens) >= MOST_TOKENS:  # no number is given twice, so a forgotten value only misses once more
+        _tokens.clear()
+        known_tokens.clear()
+    return _tokens.setdefault(identity, next(_next_token))
 
 
 def _refuse_symbols() -> None:

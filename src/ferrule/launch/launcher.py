@@ -13,7 +13,8 @@ from ferrule.errors import ArgumentError, FerruleError, FrozenError, GridError, 
 from ferrule.hardware.runtime import CPU, Device
 from ferrule.launch import activity
 from ferrule.launch.arguments import check_memory, device_of, has_foreign_tensor, leaves
-from ferrule.launch.grids import Grid, checked_grid, evaluate_grid, keys_read
+from ferrule.launch.grid_functions import Analysis, analyze
+from ferrule.launch.grids import Grid, checked_grid, evaluate_grid
 from ferrule.launch.layers import Node, native
 from ferrule.launch.signature import bind, check_keywords
 from ferrule.launch.tensors import stream_function
@@ -94,7 +95,7 @@ def _limits(device: Device, binary: CompiledKernel) -> Grid:
 class Launcher(Node):
     def __init__(self, fn: JITFunction) -> None:
         super().__init__(fn, fn)
-        self._positions = {name: position for position, name in enumerate(fn.arg_names)}
+        self._names = tuple(fn.arg_names)
         self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=64)
 
     def resolve(
@@ -202,9 +203,8 @@ class Launcher(Node):
     def checked_grid(self, grid: Any, limits: Grid) -> Grid:
         return checked_grid(self.name, grid, limits)
 
-    def grid_reads(self, code: CodeType) -> tuple[int, ...] | None:
-        keys = keys_read(code)
-        return None if keys is None else tuple(self._positions[key] for key in keys if key in self._positions)
+    def analyze_grid(self, code: CodeType) -> Analysis:
+        return analyze(code, self._names)
 
     def bad_descriptor(self, descriptor: Any, refusal: str = "") -> None:
         shown = ", ".join(f"{name} {getattr(descriptor, name)}" for name in ("shape", "strides", "block_shape"))

@@ -14,7 +14,7 @@ from ferrule.torch_api import autograd, modes
 from ferrule.torch_api.dynamo import hidden_from_dynamo
 from ferrule.triton_api import STOCK_HEURISTICS_RUN, STOCK_JIT_RUN, JITFunction, TensorDescriptor, is_stock
 from ferrule.triton_api.guards import MISSING
-from ferrule.triton_api.host_math import cdiv
+from ferrule.triton_api.host_math import STOCK_CDIV, cdiv
 from ferrule.triton_api.references import as_jit_callable
 
 try:
@@ -132,5 +132,7 @@ native.configure(
     advance_unread=tensors.advance_versions,
     descriptor_type=TensorDescriptor,
     formula_type=GridFormula,
+    cdiv=cdiv,
+    stock_cdiv=STOCK_CDIV,
 )
 native.divide_natively(type(cdiv))

@@ -27,6 +27,7 @@ def _recast(function: Any, cls: type) -> Any:
     return twin
 
 
+STOCK_CDIV = triton.cdiv
 cdiv = _recast(triton.cdiv, _Cdiv)
 next_power_of_2 = _recast(triton.next_power_of_2, _NextPowerOf2)
 

@@ -51,11 +51,6 @@ static int put_text(Call *call, PyObject *text) {
   return DONE;
 }
 
-static inline bool is_scalar(PyObject *value) {
-  return value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) || PyFloat_CheckExact(value) ||
-         PyUnicode_CheckExact(value);
-}
-
 static bool is_singleton(PyObject *value) {
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(singleton_types); i++)
     if (PyObject_TypeCheck(value, (PyTypeObject *)PyTuple_GET_ITEM(singleton_types, i))) return true;
@@ -69,12 +64,12 @@ static inline PyObject *attributes_of(PyObject *value) {
 
 /* Keys the attributes that libraries set on tensors, as in `weight.is_shuffled = True`. A non-scalar value counts by
  * its identity or type. */
-static int put_marks(Walk *walk, PyObject *marks) {
+static int put_attributes(Walk *walk, PyObject *attributes) {
   PyObject *key, *value;
-  for (Py_ssize_t at = 0; PyDict_Next(marks, &at, &key, &value);) {
-    if (!is_scalar(key)) return DECLINED;
+  for (Py_ssize_t at = 0; PyDict_Next(attributes, &at, &key, &value);) {
+    if (!is_immutable(key)) return DECLINED;
     TRY(put_value(walk, key, DEPTH_VALUE, 0));
-    if (is_scalar(value)) TRY(put_value(walk, value, DEPTH_VALUE, 0));
+    if (is_immutable(value)) TRY(put_value(walk, value, DEPTH_VALUE, 0));
     else if (is_singleton(value)) TRY(put_identity(walk, value));
     else TRY(put_identity(walk, Py_TYPE(value)));
   }
@@ -122,8 +117,8 @@ static int put_tensor(Walk *walk, PyObject *tensor, enum Depth depth) {
   TRY(note(walk, tensor));
   TRY(put_identity(walk, Py_TYPE(tensor)));
   if (walk->with_gradients) TRY(put_result_of(call, PyObject_GetAttr(tensor, name.requires_grad)));
-  PyObject *marks = attributes_of(tensor);
-  if (marks) TRY(put_marks(walk, marks));
+  PyObject *attributes = attributes_of(tensor);
+  if (attributes) TRY(put_attributes(walk, attributes));
   return put_word(call, TAG_ABSENT);
 }
 
@@ -141,7 +136,7 @@ static int put_items(Walk *walk, PyObject *container, enum Depth depth, int nest
   if (PyDict_Check(container)) {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(container, &at, &key, &value);) {
-      if (!is_scalar(key)) return DECLINED;
+      if (!is_immutable(key)) return DECLINED;
       TRY(put_value(walk, key, depth, nesting + 1));
       TRY(put_held(walk, value, depth, nesting + 1));
     }
@@ -168,7 +163,7 @@ static int put_other(Walk *walk, PyObject *value, enum Depth depth, int nesting)
 
 static int put_value(Walk *walk, PyObject *value, enum Depth depth, int nesting) {
   Call *call = &walk->call;
-  if (is_scalar(value)) {
+  if (is_immutable(value)) {
     if (depth == DEPTH_PLACE) return DONE;
     if (PyUnicode_CheckExact(value)) return put_text(call, value);
     if (depth == DEPTH_SIZE && PyFloat_CheckExact(value)) return put_word(call, TAG_FLOAT);

@@ -16,18 +16,80 @@ static bool read_plain_grid(PyObject *grid, const long limits[3], long out[3]) {
   return true;
 }
 
-/* The positions of the only arguments that the grid function can look at, or None. A new reference. */
-static PyObject *grid_reads(Node *node, PyObject *function) {
-  if (!PyFunction_Check(function)) Py_RETURN_NONE;
-  PyObject *code = PyFunction_GET_CODE(function);
-  if (code == node->grid_code) return Py_NewRef(node->grid_reads);
-  PyObject *reads = PyObject_CallMethod((PyObject *)node, "grid_reads", "O", code);
-  if (reads) {
-    Py_CLEAR(node->grid_meta);
-    Py_XSETREF(node->grid_reads, Py_NewRef(reads));
-    Py_XSETREF(node->grid_code, Py_NewRef(code));
+static int analyze(Node *node, PyObject *code) {
+  PyObject *answer = PyObject_CallMethod((PyObject *)node, "analyze_grid", "O", code);
+  if (!answer) return -1;
+  PyObject *old[] = {node->grid_code, node->grid_reads, node->grid_steps, node->grid_meta};
+  node->grid_code = Py_NewRef(code);
+  node->grid_reads = Py_NewRef(PyTuple_GET_ITEM(answer, 0));
+  node->grid_steps = Py_NewRef(PyTuple_GET_ITEM(answer, 1));
+  node->grid_meta = NULL;
+  for (int i = 0; i < 4; i++) Py_XDECREF(old[i]);
+  Py_DECREF(answer);
+  return 0;
+}
+
+/* launch/grid_functions.py has the same list. */
+enum GridStep { ARGUMENT, CONSTANT, CELL, GLOBAL, ATTRIBUTE, ADD, SUBTRACT, MULTIPLY, DIVIDE, CALL };
+
+typedef struct {
+  PyObject *object; /* borrowed, or NULL for a number */
+  long number;
+} Operand;
+
+static inline bool load(PyObject *value, Operand *out) {
+  int overflow = 0;
+  if (value && PyLong_CheckExact(value)) *out = (Operand){NULL, PyLong_AsLongAndOverflow(value, &overflow)};
+  else out->object = value;
+  return value && !overflow;
+}
+
+/* Takes the operands that end at `right`, and leaves the result in the first. */
+static inline bool calculate(enum GridStep step, Operand *right) {
+  long *result = &right[-1].number, x = *result, y = right->number;
+  if (right[-1].object || right->object) return false;
+  if (step == ADD) return !__builtin_add_overflow(x, y, result);
+  if (step == SUBTRACT) return !__builtin_sub_overflow(x, y, result);
+  if (step == MULTIPLY) return !__builtin_mul_overflow(x, y, result);
+  if (x < 0 || y <= 0) return false;
+  if (step == DIVIDE) return *result = x / y, true;
+  PyObject *callee = right[-2].object;
+  right[-2] = (Operand){NULL, x / y + (x % y != 0)};
+  return callee == hooks.cdiv || callee == hooks.stock_cdiv;
+}
+
+/* Does a grid function's arithmetic with no Python frame. False if it meets anything but ints, modules and `cdiv`, or
+ * if the grid is out of range. Nothing has then happened, and the function is called. */
+static bool run_steps(PyObject *steps, PyObject *function, Call *call, const long limits[3], long out[3]) {
+  if (steps == Py_None) return false;
+  const char *codes = PyBytes_AS_STRING(PyTuple_GET_ITEM(steps, 0));
+  Py_ssize_t count = PyTuple_GET_SIZE(steps) - 1;
+  PyObject *globals = PyFunction_GET_GLOBALS(function), *closure = PyFunction_GET_CLOSURE(function);
+  Operand stack[count + 1], *top = stack;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *given = PyTuple_GET_ITEM(steps, 1 + i);
+    bool done;
+    switch (codes[i]) {
+      case ARGUMENT: done = load(call->bound[PyLong_AsSsize_t(given)], ++top); break;
+      case CONSTANT: done = load(given, ++top); break;
+      case CELL: done = load(PyCell_GET(PyTuple_GET_ITEM(closure, PyLong_AsSsize_t(given))), ++top); break;
+      case GLOBAL: done = PyDict_CheckExact(globals) && load(PyDict_GetItem(globals, given), ++top); break;
+      case ATTRIBUTE:
+        done = top->object && PyModule_CheckExact(top->object) &&
+               load(PyDict_GetItem(PyModule_GetDict(top->object), given), top);
+        break;
+      default:
+        done = calculate(codes[i], top);
+        top -= codes[i] == CALL ? 2 : 1;
+    }
+    if (!done) return false;
   }
-  return reads;
+  for (int axis = 0; axis < 3; axis++) {
+    Operand size = axis < top - stack ? stack[1 + axis] : (Operand){NULL, 1};
+    if (size.object || size.number < 0 || size.number > limits[axis]) return false;
+    out[axis] = size.number;
+  }
+  return true;
 }
 
 static inline Py_ssize_t position_at(PyObject *reads, Py_ssize_t i) {
@@ -66,8 +128,8 @@ static PyObject *only_arguments(Node *node, Call *call, PyObject *reads) {
 
 /* A dict of every argument would cost more than the rest of the launch, and most grid functions read one or two. */
 static PyObject *call_grid_function(Node *node, Call *call) {
-  PyObject *reads = grid_reads(node, call->grid);
-  if (!reads) return NULL;
+  bool is_analyzed = PyFunction_Check(call->grid) && PyFunction_GET_CODE(call->grid) == node->grid_code;
+  PyObject *reads = Py_NewRef(is_analyzed ? node->grid_reads : Py_None);
   PyObject *meta = reads == Py_None ? every_argument(node, call) : only_arguments(node, call, reads);
   PyObject *grid = meta ? PyObject_CallOneArg(call->grid, meta) : NULL;
   Py_XDECREF(meta);
@@ -101,6 +163,12 @@ PyObject *evaluate_formula(PyObject *module, PyObject *const *args, Py_ssize_t c
 }
 
 int find_grid(Node *node, Entry *entry, Call *call, long out[3]) {
+  if (PyTuple_CheckExact(call->grid) && read_plain_grid(call->grid, entry->limits, out)) return 0;
+  if (PyFunction_Check(call->grid)) {
+    PyObject *code = PyFunction_GET_CODE(call->grid);
+    if (code != node->grid_code && analyze(node, code) < 0) return -1;
+    if (code == node->grid_code && run_steps(node->grid_steps, call->grid, call, entry->limits, out)) return 0;
+  }
   PyObject *grid = is_formula(call->grid)         ? grid_from(call->grid, node->positions, call->bound)
                    : PyCallable_Check(call->grid) ? call_grid_function(node, call)
                                                   : Py_NewRef(call->grid);

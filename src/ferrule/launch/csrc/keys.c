@@ -117,14 +117,16 @@ static inline int read_integer(PyObject *value, Integer *out) {
   return PyErr_Occurred() ? decline_on_error() : DONE;
 }
 
+static inline int put_integer(Call *call, PyObject *value, bool keep_one) {
+  Integer integer;
+  TRY(read_integer(value, &integer));
+  if (integer.bytes == 1 && !keep_one) return put_word(call, TAG_ONE);
+  return put_parameter(call, integer.width | (integer.bytes % 16 || keep_one ? 0 : ALIGNED), integer.bytes);
+}
+
 static int put_inferred(Call *call, PyObject *value, bool keep_one, Reading *kept, int depth) {
-  if (PyLong_Check(value)) {
-    if (PyBool_Check(value)) return put_parameter(call, TAG_BOOL, value == Py_True);
-    Integer integer;
-    TRY(read_integer(value, &integer));
-    if (integer.bytes == 1 && !keep_one) return put_word(call, TAG_ONE);
-    return put_parameter(call, integer.width | (integer.bytes % 16 || keep_one ? 0 : ALIGNED), integer.bytes);
-  }
+  if (PyBool_Check(value)) return put_parameter(call, TAG_BOOL, value == Py_True);
+  if (PyLong_Check(value)) return put_integer(call, value, keep_one);
   if (value == Py_None) return put_word(call, TAG_NONE);
   if (PyTuple_Check(value)) {
     if (depth == MAX_NESTING) return DECLINED;
@@ -178,6 +180,10 @@ static int put_annotated_float(Call *call, PyObject *value, enum Kind kind) {
 
 static int put_argument(Call *call, PyObject *value, uint8_t declared, Reading *kept) {
   enum Kind kind = declared & ~KEEP_ONE;
+  if (kind == KIND_INFERRED) { /* most arguments are of these two classes, and need no further call */
+    if (PyLong_CheckExact(value)) return put_integer(call, value, declared & KEEP_ONE);
+    if (Py_IS_TYPE(value, latest_class.type)) return put_tensor(call, latest_class.accessors, value, kept);
+  }
   switch (kind) {
     case KIND_INFERRED:
       return put_inferred(call, value, declared & KEEP_ONE, kept, 0);

@@ -20,12 +20,6 @@ static int set_keyword(Call *call, PyObject *keyword, PyObject *value, bool may_
   return 0;
 }
 
-static PyObject *positional_tuple(Call *call) {
-  PyObject *tuple = PyTuple_New(call->arg_count);
-  for (Py_ssize_t i = 0; tuple && i < call->arg_count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(call->args[i]));
-  return tuple;
-}
-
 /* Adds the keywords to `dict`, which it steals. Triton's layers see `grid` and `warmup` among them. */
 static PyObject *with_keywords(PyObject *dict, Call *call, bool with_grid) {
   if (!dict) return NULL;
@@ -50,7 +44,7 @@ static PyObject *arguments_by_name(PyObject *layer, Call *call) {
 }
 
 static PyObject *enter_inner(PyObject *layer, Call *call) {
-  const Sighting *seen = recall_layer(layer);
+  const CachedLayer *seen = cached_layer(layer);
   PyObject *inner = seen && seen->inner ? Py_NewRef(seen->inner) : PyObject_GetAttr(layer, name.fn), *result = NULL;
   if (inner && !Py_EnterRecursiveCall(" in a kernel's decorators")) {
     result = enter_layer(inner, call);
@@ -100,7 +94,7 @@ static PyObject *look_up(PyObject *layer, Node *node, Call *call, enum Role role
   call->described_by = entry ? node : NULL;
   if (entry || PyErr_Occurred()) return (PyObject *)entry;
   PyObject *key = status == DONE ? key_of(call) : Py_NewRef(Py_None);
-  PyObject *args = key ? positional_tuple(call) : NULL;
+  PyObject *args = key ? tuple_of(call->args, call->arg_count) : NULL;
   PyObject *kwargs = args ? with_keywords(PyDict_New(), call, false) : NULL, *result = NULL;
   if (kwargs)
     result = PyObject_CallMethodObjArgs((PyObject *)node, name.miss, layer, key, args, kwargs, call->grid,
@@ -137,7 +131,9 @@ static int repeat_hook(Entry *entry, Call *call) {
 }
 
 static PyObject *run_config(PyObject *layer, Entry *entry, Call *call) {
-  if (PyObject_SetAttr(layer, name.best_config, entry->result) < 0) return NULL;
+  const CachedLayer *seen = cached_layer(layer);
+  bool is_set = seen && seen->best_config == entry->result;
+  if (!is_set && PyObject_SetAttr(layer, name.best_config, entry->result) < 0) return NULL;
   /* Python has checked that the caller passes none of these. */
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(entry->names); i++)
     if (set_keyword(call, PyTuple_GET_ITEM(entry->names, i), PyTuple_GET_ITEM(entry->values, i), false) < 0)
@@ -235,13 +231,13 @@ static PyObject *run_as(enum Role role, PyObject *layer, Call *call) {
   }
   Node *node = node_of(layer, role);
   if (!node) return NULL;
-  note_layer(layer, node, role);
+  cache_layer(layer, node, role);
   return run_node(role, layer, node, call);
 }
 
 /* If a layer's `run` was overridden, on its class or its instance, calls that method. */
 static PyObject *enter_layer(PyObject *layer, Call *call) {
-  const Sighting *seen = recall_layer(layer);
+  const CachedLayer *seen = cached_layer(layer);
   if (seen) return run_node(seen->role, layer, (Node *)Py_NewRef(seen->node), call);
   PyObject *run = PyObject_GetAttr(layer, name.run), *role = NULL, *result = NULL;
   if (!run) return NULL;

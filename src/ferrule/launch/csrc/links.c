@@ -6,10 +6,10 @@
  */
 #include "native.h"
 
-enum { SIGHTINGS = 251 };
-static Sighting sightings[SIGHTINGS];
+enum { CACHED_LAYERS = 251 };
+static CachedLayer cached_layers[CACHED_LAYERS];
 
-static inline Sighting *sighting_of(PyObject *layer) { return &sightings[(uintptr_t)layer / 16 % SIGHTINGS]; }
+static inline CachedLayer *slot_of(PyObject *layer) { return &cached_layers[(uintptr_t)layer / 16 % CACHED_LAYERS]; }
 
 /* The version of the layer's dict, or 0 if edits cannot be detected. No two dicts ever have the same version. */
 static inline uint64_t attributes_version(PyObject *layer) {
@@ -21,23 +21,26 @@ static inline uint64_t attributes_version(PyObject *layer) {
 }
 
 /* The cached lookup of a layer, or NULL if the layer or its class has changed. Valid until Python code next runs. */
-const Sighting *recall_layer(PyObject *layer) {
-  Sighting *seen = sighting_of(layer);
+const CachedLayer *cached_layer(PyObject *layer) {
+  CachedLayer *seen = slot_of(layer);
   bool same = seen->layer == layer && seen->type_version == Py_TYPE(layer)->tp_version_tag &&
               seen->dict_version == attributes_version(layer);
   return same ? seen : NULL;
 }
 
 /* Caches a layer's lookup, unless an attribute is computed or the instance overrides `run`. */
-void note_layer(PyObject *layer, Node *node, enum Role role) {
+void cache_layer(PyObject *layer, Node *node, enum Role role) {
   PyTypeObject *type = Py_TYPE(layer);
   uint64_t version = type->tp_getattro == PyObject_GenericGetAttr ? attributes_version(layer) : 0;
   if (!version || _PyType_Lookup(type, name.fn) || _PyType_Lookup(type, name._ferrule_node)) return;
   PyObject *dict = *_PyObject_GetDictPtr(layer), *run = _PyType_Lookup(type, name.run);
   PyObject *found = run && PyFunction_Check(run) ? PyDict_GetItem(hooks.roles, run) : NULL;
+  bool sets_plainly = type->tp_setattro == PyObject_GenericSetAttr && !_PyType_Lookup(type, name.best_config);
+  PyObject *best_config = sets_plainly ? PyDict_GetItem(dict, name.best_config) : NULL;
   if (found && PyLong_AsLong(found) == role && type->tp_version_tag && !PyDict_GetItem(dict, name.run) &&
       PyDict_GetItem(dict, name._ferrule_node) == (PyObject *)node)
-    *sighting_of(layer) = (Sighting){layer, PyDict_GetItem(dict, name.fn), node, role, type->tp_version_tag, version};
+    *slot_of(layer) =
+        (CachedLayer){layer, PyDict_GetItem(dict, name.fn), best_config, node, role, type->tp_version_tag, version};
 }
 
 /* A new reference to the linked binary entry, with the call bound for it, or NULL. The caller has just checked the

@@ -5,14 +5,14 @@ static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {
   static char *spelling[] = {"missing", "roles", "attach", "accessors", "read_object", "constant_token",
                              "known_tokens", "current_device", "deterministic", "interceptors",
                              "grad_enabled", "advance_versions", "advance_unread", "descriptor_type",
-                             "formula_type", NULL};
+                             "formula_type", "cdiv", "stock_cdiv", NULL};
   Hooks given;
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!OOOOO!OOO!OOOOO", spelling, &given.missing, &PyDict_Type,
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OO!OOOOO!OOO!OOOOOOO", spelling, &given.missing, &PyDict_Type,
                                    &given.roles, &given.attach, &given.accessors, &given.read_object,
                                    &given.constant_token, &PyDict_Type, &given.known_tokens, &given.current_device,
                                    &given.deterministic, &PyTuple_Type, &given.interceptors, &given.grad_enabled,
                                    &given.advance_versions, &given.advance_unread, &given.descriptor_type,
-                                   &given.formula_type))
+                                   &given.formula_type, &given.cdiv, &given.stock_cdiv))
     return NULL;
   for (PyObject **hook = (PyObject **)&given; hook < (PyObject **)(&given + 1); hook++) Py_INCREF(*hook);
   hooks = given;
@@ -39,15 +39,22 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
+/* A slot wrapper of `object`. Any class that takes it as __getitem__ gets `with_grid` itself for its subscript slot. */
+static PyObject *subscript_wrapper(void) {
+  PyObject *model = PyObject_GetAttrString((PyObject *)&PyDictProxy_Type, "__getitem__");
+  if (!model) return NULL;
+  PyObject *wrapper = PyDescr_NewWrapper(&PyBaseObject_Type, ((PyWrapperDescrObject *)model)->d_base, with_grid);
+  Py_DECREF(model);
+  return wrapper;
+}
+
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "ferrule.launch._native", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
 #define INTERN(text) if (!(name.text = PyUnicode_InternFromString(#text))) return NULL;
   NAMES(INTERN)
   PyObject *module = PyModule_Create(&definition);
-  /* A method of `object`, so that any class can use it as __getitem__ with no Python frame in between. */
-  static PyMethodDef getitem = {"__getitem__", with_grid, METH_O};
-  PyObject *method = module ? PyDescr_NewMethod(&PyBaseObject_Type, &getitem) : NULL;
+  PyObject *method = module ? subscript_wrapper() : NULL;
   if (!method || PyModule_AddObjectRef(module, "with_grid", method) < 0 || PyType_Ready(&LaunchType) < 0 ||
       PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &NodeType) < 0 ||
       PyModule_AddType(module, &RouteType) < 0 || PyModule_AddType(module, &PlanType) < 0 ||

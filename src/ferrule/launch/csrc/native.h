@@ -107,6 +107,7 @@ typedef struct {
   bool with_constants; /* whether an operator's key has the values of all but tensors and floats */
   PyObject *general;   /* of an operator: a list of entries with general plans for each kind of call */
   PyObject *grid_code, *grid_reads; /* the latest grid function's code, and the positions that it reads or None */
+  PyObject *grid_steps;             /* its arithmetic, as `steps_of` in launch/grid_functions.py gives it */
   PyObject *grid_meta, *grid_values; /* its last dict, if that holds only ints, and those ints as a tuple */
 } Node;
 
@@ -188,18 +189,18 @@ typedef struct {
 
 /* A cached lookup of a layer's attributes. The references are borrowed from its dict, and live as long. */
 typedef struct {
-  PyObject *layer, *inner;
+  PyObject *layer, *inner, *best_config;
   Node *node;
   enum Role role;
   unsigned type_version;
   uint64_t dict_version;
-} Sighting;
+} CachedLayer;
 
 /* Python's side, set once by configure(). */
 typedef struct {
   PyObject *missing, *roles, *attach, *accessors, *read_object, *constant_token, *known_tokens;
   PyObject *current_device, *deterministic, *interceptors, *grad_enabled, *advance_versions, *advance_unread;
-  PyObject *descriptor_type, *formula_type;
+  PyObject *descriptor_type, *formula_type, *cdiv, *stock_cdiv;
 } Hooks;
 extern Hooks hooks;
 extern PyTypeObject EntryType, NodeType, LaunchType, RouteType, PlanType;
@@ -255,6 +256,12 @@ static inline bool is_immutable(PyObject *value) {
          PyUnicode_CheckExact(value);
 }
 
+static inline PyObject *tuple_of(PyObject *const *items, Py_ssize_t count) {
+  PyObject *tuple = PyTuple_New(count);
+  for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(items[i]));
+  return tuple;
+}
+
 static inline bool is_formula(PyObject *grid) { return (PyObject *)Py_TYPE(grid) == hooks.formula_type; }
 
 /* hooks.c */
@@ -266,6 +273,8 @@ PyObject *run_layer(PyObject *module, PyObject *arguments);
 PyObject *launch_with_tail(PyObject *launch, PyObject *const *args, Py_ssize_t count, PyObject *keywords, Tail *tail);
 
 /* tensors.c */
+/* The last class for which `accessors_of` found accessors. */
+extern struct TensorClass { PyTypeObject *type; const Accessors *accessors; } latest_class;
 const Accessors *accessors_of(PyTypeObject *type); /* NULL for any other class, or with an exception */
 int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading);
 int read_address(PyObject *value, uint64_t *address);
@@ -317,8 +326,8 @@ PyObject *guards_beyond(Entry *entry, Entry *checked);
 Entry *find_entry(Node *node, Call *call);
 
 /* links.c */
-const Sighting *recall_layer(PyObject *layer);
-void note_layer(PyObject *layer, Node *node, enum Role role);
+const CachedLayer *cached_layer(PyObject *layer);
+void cache_layer(PyObject *layer, Node *node, enum Role role);
 Entry *follow_link(Entry *config, Node *node, Call *call);
 Entry *find_and_link(Entry *config, Node *node, Call *call);
 

@@ -254,8 +254,7 @@ PyObject *run_operands(PyObject *module, PyObject *const *args, Py_ssize_t count
   int status = describe_operands(&call, node, &sizes);
   PyObject *result = status == DONE ? run_known(node, &call, &sizes) : NULL;
   if (result || PyErr_Occurred()) return result;
-  PyObject *operands = PyTuple_New(count);
-  for (Py_ssize_t i = 0; operands && i < count; i++) PyTuple_SET_ITEM(operands, i, Py_NewRef(args[i]));
+  PyObject *operands = tuple_of(args, count);
   if (operands) result = miss(node, &call, status == DONE, operands, NULL);
   Py_XDECREF(operands);
   return result;

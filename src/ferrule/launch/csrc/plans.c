@@ -36,10 +36,8 @@ static PyObject *run_step(Step *step, PyObject *const *const *sources) {
   PyObject *values[step->count];
   for (Py_ssize_t i = 0; i < step->count; i++) values[i] = value_at(sources, step->references[i]);
   Py_ssize_t count = step->count - 1 - (step->keywords ? PyTuple_GET_SIZE(step->keywords) : 0);
-  if (values[0] != Py_None) return launch_with_tail(values[0], values + 1, count, step->keywords, &step->tail);
-  PyObject *tuple = PyTuple_New(count);
-  for (Py_ssize_t i = 0; tuple && i < count; i++) PyTuple_SET_ITEM(tuple, i, Py_NewRef(values[1 + i]));
-  return tuple;
+  if (values[0] == Py_None) return tuple_of(values + 1, count);
+  return launch_with_tail(values[0], values + 1, count, step->keywords, &step->tail);
 }
 
 static int advance_version(PyObject *tensor) {

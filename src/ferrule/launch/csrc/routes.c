@@ -37,9 +37,7 @@ static bool is_number(PyObject *value) {
 }
 
 static PyObject *call_original(Route *self, PyObject *given, PyObject *keywords) {
-  PyObject *args = PyTuple_New(PyTuple_GET_SIZE(given)), *result = NULL;
-  for (Py_ssize_t i = 0; args && i < PyTuple_GET_SIZE(given); i++)
-    PyTuple_SET_ITEM(args, i, Py_NewRef(PyTuple_GET_ITEM(given, i)));
+  PyObject *args = tuple_of(PySequence_Fast_ITEMS(given), PyTuple_GET_SIZE(given)), *result = NULL;
   PyObject *kwargs = args && keywords ? PyDict_Copy(keywords) : NULL;
   bool failed = !args || (keywords && !kwargs), before = inside;
   inside = true;

@@ -174,7 +174,7 @@ PyTypeObject EntryType = {
 #define NODE_REFERENCES(each) \
   each(self->names); each(self->positions); each(self->kinds); each(self->defaults); each(self->key_positions); \
   each(self->buckets); each(self->table); each(self->last); each(self->grid_code); each(self->grid_reads); \
-  each(self->grid_meta); each(self->grid_values); each(self->general)
+  each(self->grid_steps); each(self->grid_meta); each(self->grid_values); each(self->general)
 
 static int node_traverse(Node *self, visitproc visit, void *arg) {
   NODE_REFERENCES(Py_VISIT);

@@ -3,6 +3,7 @@
 
 enum { SLOTS = 8 };
 static struct { PyTypeObject *type; PyObject *table; } known[SLOTS];
+struct TensorClass latest_class;
 
 const Accessors *accessors_of(PyTypeObject *type) {
   static unsigned next;
@@ -15,12 +16,15 @@ const Accessors *accessors_of(PyTypeObject *type) {
     PyObject *evicted[] = {(PyObject *)known[slot].type, known[slot].table};
     known[slot].type = (PyTypeObject *)Py_NewRef(type);
     known[slot].table = table;
+    latest_class.type = NULL;
     Py_XDECREF(evicted[1]);
     Py_XDECREF(evicted[0]);
   }
   PyObject *table = known[slot].table;
   bool usable = PyBytes_Check(table) && PyBytes_GET_SIZE(table) == sizeof(Accessors);
-  return usable ? (const Accessors *)PyBytes_AS_STRING(table) : NULL;
+  if (!usable) return NULL;
+  latest_class = (struct TensorClass){type, (const Accessors *)PyBytes_AS_STRING(table)};
+  return latest_class.accessors;
 }
 
 int read_tensor(const Accessors *get, PyObject *tensor, Reading *reading) {
