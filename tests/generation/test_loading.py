@@ -193,34 +193,41 @@ def test_quantize_rounds_a_vision_tower(tmp_path):
     assert_same_bits(load(tmp_path / "second").state_dict(), model.state_dict())
 
 
-def test_layers_replaced_by_hand_are_loaded_again(tmp_path):
-    mlp = (model := tiny.build("llama", **SIZES)).model.layers[1].mlp
-    for name, format in (("gate_proj", "nvfp4"), ("up_proj", "int4"), ("down_proj", "nvfp4")):
+@pytest.mark.parametrize("formats", [("int4",), ("nvfp4", "int4", "fp8")])
+def test_layers_replaced_by_hand_are_saved_with_their_config(tmp_path, formats):
+    mlp = (model := tiny.build("llama", torch.bfloat16, **WHOLE_GROUPS)).model.layers[1].mlp
+    for name, format in zip(("gate_proj", "up_proj", "down_proj"), formats, strict=False):
         setattr(mlp, name, quant.Linear.from_linear(getattr(mlp, name), format))
     model.save_pretrained(tmp_path / "first", max_shard_size="100KB")
+    assert not hasattr(model.config, "quantization_config")
     again = load(tmp_path / "first")
     assert_same_bits(again.state_dict(), model.state_dict())
-    check_logits(again, model, 1e-5)
     check_saving(again, tmp_path / "second")
-    with pytest.raises(ArgumentError, match=r"layers\.1\.mlp\.down_proj is quantized already"):
+    with pytest.raises(ArgumentError, match="is quantized already"):
         load(tmp_path / "first", quantize="int4")
+    pytest.importorskip("compressed_tensors")
+    check_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "first"), again, 0.03)
 
 
-@pytest.mark.parametrize("quantizes_input", [False, True])
-def test_an_fp8_layer_replaced_by_hand_needs_its_config(tmp_path, quantizes_input):
-    mlp = (model := tiny.build("llama", **SIZES)).model.layers[1].mlp
-    mlp.up_proj = layer = quant.Linear.from_linear(mlp.up_proj, "fp8")
-    if not quantizes_input:  # the tensors are the same
-        next(iter(layer.quantization_config["config_groups"].values()))["input_activations"] = None
-        mlp.up_proj = quant.Linear.from_checkpoint(layer.state_dict(), layer.quantization_config)
-    model.save_pretrained(tmp_path / "first")
-    with pytest.raises(ArgumentError, match=r"layers\.1\.mlp\.up_proj\. .*Pass a `config`"):
-        load(tmp_path / "first")
+def test_the_saved_config_follows_changes_to_a_loaded_model(tmp_path):
+    (plain := tiny.build("qwen2", **SIZES)).save_pretrained(tmp_path / "first")
+    model = load(tmp_path / "first", quantize="int4")
+    model.lm_head = quant.Linear.from_linear(model.lm_head, "fp8")  # which was tied to the embedding
+    model.model.layers[0].mlp.up_proj = plain.model.layers[0].mlp.up_proj
+    check_saving(model, tmp_path / "second")
+    saved = json.loads((tmp_path / "second" / "config.json").read_text())
+    assert saved["quantization_config"]["ignore"] == ["model.layers.0.mlp.up_proj"] and not saved["tie_word_embeddings"]
+
+
+def test_saving_layers_that_no_config_describes_is_refused(tmp_path):
+    mlp = (model := tiny.build("qwen2", **SIZES)).model.layers[1].mlp
+    mlp.up_proj = quant.Linear.from_checkpoint(*MAKERS["awq"](N=96, K=64)[:2])
+    with pytest.raises(UnsupportedError, match=r"does not describe model\.layers\.1\.mlp\.up_proj"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
     model.config.quantization_config = mlp.up_proj.quantization_config
-    model.save_pretrained(tmp_path / "second")
-    for again in (load(tmp_path / "first", config=model.config), load(tmp_path / "second")):
-        assert_same_bits(again.state_dict(), model.state_dict())
-        check_logits(again, model, 1e-5)
+    model.save_pretrained(tmp_path)
+    check_logits(load(tmp_path), model)
 
 
 def test_low_bit_tensors_never_load_as_plain_ones(tmp_path):
@@ -234,29 +241,24 @@ def test_low_bit_tensors_never_load_as_plain_ones(tmp_path):
         load(folder)
     tensors = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items() if "scale" not in key}
     write(folder, tensors, quantization_config=None)
-    with pytest.raises(ArgumentError, match=r"layers\.0\.self_attn\.q_proj\. .*weight in torch\.float8_e4m3fn"):
+    with pytest.raises(ArgumentError, match=r"down_proj\.weight is a low-bit tensor.*no quantization_config"):
         load(folder)
     write(folder, tensors, quantization_config={"quant_method": "novel"})
     with pytest.raises(UnsupportedError, match=r"down_proj\.weight is a low-bit tensor.*'novel'"):
         load(folder)
 
 
-@pytest.mark.parametrize("is_lowbit", [False, True])
-def test_an_adapter_loads_or_the_error_says_how(tmp_path, is_lowbit):
+@pytest.mark.parametrize(("format", "quantize"), [(None, None), ("awq", None), (None, "fp8")])
+def test_an_adapter_on_all_linear_layers_is_saved_and_loaded(tmp_path, format, quantize):
     peft = pytest.importorskip("peft")
-    base, adapter, custom = tmp_path / "base", tmp_path / "adapter", {quant.Linear: peft.tuners.lora.Linear}
-    lowbit_checkpoint(base, "awq") if is_lowbit else tiny.build("qwen2").save_pretrained(base)
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    config._register_custom_module(custom)
-    (model := peft.get_peft_model(load(base), config).eval()).save_pretrained(adapter)
-    if is_lowbit:
-        with pytest.raises(UnsupportedError, match=r"adapter for the low-bit model .*PeftModel\.from_pretrained"):
-            load(adapter)
-        (config := peft.PeftConfig.from_pretrained(adapter))._register_custom_module(custom)
-        again = peft.PeftModel.from_pretrained(load(base), adapter, config=config)
-    else:
-        again = ferrule.from_pretrained(adapter, device_map="cpu")
-    check_logits(again, model)
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    lowbit_checkpoint(base, format) if format else tiny.build("qwen2").save_pretrained(base)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    (model := peft.get_peft_model(load(base, quantize=quantize), config).eval()).save_pretrained(adapter)
+    assert sum("lora_A" in name for name, _ in model.named_parameters()) == 2 * 7
+    check_logits(again := ferrule.from_pretrained(adapter, quantize=quantize, device_map="cpu"), model)
+    again.save_pretrained(tmp_path / "again")
+    check_logits(peft.PeftModel.from_pretrained(load(base, quantize=quantize), tmp_path / "again"), model)
 
 
 def test_the_forward_leaves_low_bit_layers_unfused(tmp_path, monkeypatch):

@@ -199,7 +199,11 @@ def test_bad_groups_and_calls_are_refused():
         (lambda: layer(torch.ones(2, 72), torch.tensor([2])), "offsets are for experts"),
         (lambda: layer(torch.ones(72, device="meta")), "'x' is on meta"),
         (lambda: quant.Linear.from_linear(nn.Linear(2, 2), "int3"), "no format 'int3'"),
-        (lambda: quant.Linear.from_linear(layer, "int4"), "must be a torch.nn.Linear"),
+        (lambda: quant.Linear.from_linear(layer, "int4"), "quantized already"),
+        (lambda: quant.Linear.from_linear(nn.ReLU(), "int4"), "must be a torch.nn.Linear"),
+        (lambda: layer.weight + 1, "only a shape and a device"),
+        (lambda: setattr(layer.weight, "data", torch.ones(1)), "only a shape and a device"),
+        (lambda: setattr(layer, "weight", nn.Parameter(torch.ones(1))), "cannot be assigned"),
     ]:
         with pytest.raises(ferrule.FerruleError, match=message):
             call()

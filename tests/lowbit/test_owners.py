@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import ferrule
 from ferrule import quant
 from tests.lowbit.checkpoints import assert_same_bits, error, mxfp4
 
@@ -98,8 +99,10 @@ def test_gpt_oss_experts_as_transformers_unpacks_them():
 def test_peft_puts_lora_on_the_layer():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["0", "1"])
-    config._register_custom_module({quant.Linear: peft.tuners.lora.Linear})
     layers = [quant.Linear.from_linear(torch.nn.Linear(32, 32, bias=False), format) for format in ("fp8", "int4")]
     model = peft.get_peft_model(torch.nn.Sequential(*layers, torch.nn.Linear(32, 4)), config)
     model(torch.randn(4, 32)).square().sum().backward()
     assert [bool(each.grad.any()) for name, each in model.named_parameters() if "lora_B" in name] == [True, True]
+    for safe_merge in (False, True):
+        with pytest.raises(ferrule.FerruleError, match="To merge an adapter"):
+            model.merge_and_unload(safe_merge=safe_merge)

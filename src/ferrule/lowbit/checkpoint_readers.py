@@ -241,7 +241,7 @@ def _with_bias(schema: Schema, tensors: Tensors, name: str) -> Schema:
     return _with(schema, Field(name, "bias", FLOATS, schema.weight.shape[:-1]))
 
 
-_READERS = {
+READERS = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
@@ -255,7 +255,7 @@ def read_schema(tensors: Tensors, config: Config) -> Schema:
     """Raises unless the tensors are exactly those that the config describes."""
     tensors, config = section("tensors", tensors), section("quantization_config", config)
     is_modelopt = "quantization" in config or "quant_algo" in config  # its own file names no method
-    reader = _READERS[option(config, "quant_method", _READERS, "modelopt" if is_modelopt else None)]
+    reader = READERS[option(config, "quant_method", READERS, "modelopt" if is_modelopt else None)]
     schema = _with_bias(reader(tensors, config), tensors, "bias")
     schema.check(tensors)
     return schema

@@ -14,8 +14,10 @@ from ferrule.lowbit.activation_formats import Parts
 from ferrule.lowbit.checkpoint_readers import read_schema
 from ferrule.lowbit.checkpoint_schema import OWNER, Tensors, sizes_of
 from ferrule.lowbit.joined_linear import JoinedLinear, Whole
+from ferrule.lowbit.model_config import describe_when_saved
 from ferrule.lowbit.products import Packed
 from ferrule.lowbit.round_to_nearest import QUANTIZERS
+from ferrule.lowbit.weight_stand_in import WeightStandIn
 from ferrule.quant.checks import FLOATS, check_dtype, check_tensor, chosen
 from ferrule.torch_api.modules import ConversionAware, load_pre_hooks
 
@@ -39,13 +41,18 @@ def _members(layers: Any) -> list["Linear"]:
     return members
 
 
-class Linear(ConversionAware):
-    """A linear layer with a frozen low-bit weight. Make one with `from_checkpoint` or `from_linear`."""
+class Linear(ConversionAware, nn.Linear):
+    """A linear layer with a frozen low-bit weight. Make one with `from_checkpoint` or `from_linear`.
 
-    bias: nn.Parameter | None
+    It is an `nn.Linear`, because PEFT finds the layers to adapt by that class.
+    """
+
+    bias: nn.Parameter | None  # type: ignore[assignment]
+    _is_hf_initialized = True  # or transformers would reset the bias
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], quantization_config: Mapping[str, Any]) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        describe_when_saved(Linear)
         self._schema = read_schema(tensors, quantization_config)
         self.quantization_config = copy.deepcopy(dict(quantization_config))
         self.out_features, self.in_features = self._schema.weight.shape[-2:]
@@ -64,6 +71,8 @@ class Linear(ConversionAware):
         """Rounds a plain layer's weight to "fp8", "int4" or "nvfp4"."""
         if not isinstance(linear, nn.Linear):
             raise ArgumentError(f"{OWNER}: 'linear' must be a torch.nn.Linear, not {type(linear).__name__}.")
+        if isinstance(linear, Linear):
+            raise ArgumentError(f"{OWNER}: 'linear' is quantized already, in {linear._schema.format}.")
         quantize = chosen(OWNER, "format", format.lower() if isinstance(format, str) else format, QUANTIZERS)
         check_tensor(OWNER, "weight", linear.weight, FLOATS)
         sizes_of({"weight": linear.weight}, "weight", 2)
@@ -87,8 +96,13 @@ class Linear(ConversionAware):
         return JoinedLinear(_members([layer for layers in each for layer in layers]), len(each))
 
     @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """It has the weight's shape and device, but no values: `dequantize` gives those."""
+        return WeightStandIn(self._schema.weight.shape, self.qweight)
+
+    @property
     def qweight(self) -> torch.Tensor:
-        """The packed weight, in its in-memory order. PEFT finds a layer's device by this name."""
+        """The packed weight, in its in-memory order."""
         return self.get_buffer("_data")
 
     def forward(self, x: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
@@ -112,9 +126,13 @@ class Linear(ConversionAware):
     def __setattr__(self, name: str, value: Any) -> None:
         """The checkpoint's names are no attributes, so `functional_call` or an assignment would change nothing."""
         fields = self._schema.fields if isinstance(value, torch.Tensor) and name != "bias" else ()
-        if any(name == field.name for field in fields):
+        if name == "weight" or any(name == field.name for field in fields):
             raise ArgumentError(f"{OWNER}: {name!r} is held repacked, and cannot be assigned. Use load_state_dict.")
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        describe_when_saved(Linear)
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -1,6 +1,5 @@
 """Quantizes a plain weight, without calibration, into a checkpoint of compressed-tensors' kind."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -63,14 +62,3 @@ def _nvfp4(weight: torch.Tensor) -> Checkpoint:
 
 
 QUANTIZERS = {"fp8": _fp8, "int4": _int4, "nvfp4": _nvfp4}
-
-
-def config_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any] | None:
-    """The config of the quantizer that writes tensors of these names, if one does.
-
-    FP8 tensors have none, since they do not say whether the layer quantizes its input.
-    """
-    names = tensors.keys() - {"bias", "weight_shape"}
-    if names == {"weight_packed", "weight_scale", "weight_zero_point"}:
-        return _INT4_CONFIG
-    return _NVFP4_CONFIG if names == {"weight_packed", "weight_scale", "weight_global_scale"} else None

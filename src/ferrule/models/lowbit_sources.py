@@ -1,6 +1,5 @@
 """Where a model's low-bit modules come from: a low-bit checkpoint, or a plain one that is rounded as it is read."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,14 +10,13 @@ from ferrule.decoder.lowbit_experts import PROJECTIONS, STACKS, ExpertList, Stac
 from ferrule.decoder.model_families import ACTIVATIONS
 from ferrule.errors import ArgumentError, FerruleError, OperandError, UnsupportedError
 from ferrule.lowbit.linear_module import Linear
-from ferrule.lowbit.round_to_nearest import config_of
+from ferrule.lowbit.model_config import config_for, layer_config
+from ferrule.lowbit.round_to_nearest import QUANTIZERS
 from ferrule.models.checkpoint import Checkpoint
+from ferrule.quant.checks import chosen
 
 OWNER = "ferrule.from_pretrained"
 _ROUTERS = ".gate", ".router", ".shared_expert_gate"
-# transformers drops some scales of rounded experts, or all of their tensors, and only warns of an unknown quant_method.
-# It does refuse an unknown status, and shows it in the error.
-_EXPERTS_STATUS = "experts need ferrule.from_pretrained"
 
 
 class _Layer(NamedTuple):
@@ -78,23 +76,6 @@ class Source(ABC):
         return ExpertList(experts, gate)
 
 
-def _layer_config(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    """Applies what a config says about layers by name: GPTQ's overrides, and compressed-tensors' targets."""
-    if overrides := config.get("dynamic"):
-        found = (each for key, each in overrides.items() if re.match(key.removeprefix("+:"), name))
-        return {**config, **next(found, {}), "dynamic": None}
-    groups = config.get("config_groups")
-    is_compressed = str(config.get("quant_method")).lower() == "compressed-tensors"
-    if is_compressed and isinstance(groups, Mapping) and len(groups) > 1:
-        targets = [(target, key) for key, group in groups.items() for target in group.get("targets", ())]
-        keys = [key for target, key in targets if target == name]
-        keys += [key for target, key in targets if target.startswith("re:") and re.match(target[3:], name)]
-        keys += [key for target, key in targets if target == "Linear"]
-        if keys:
-            return {**config, "config_groups": {keys[0]: groups[keys[0]]}}
-    return config
-
-
 class Stored(Source):
     """The tensors say which layers are low-bit, so no format's list of ignored layers has to be read."""
 
@@ -122,13 +103,10 @@ class Stored(Source):
     def saved_config(self, model: nn.Module) -> dict[str, Any]:
         return dict(self._config)
 
-    def _config_for(self, name: str, tensors: dict[str, Tensor]) -> Mapping[str, Any]:
-        return _layer_config(self._config, name)
-
     def _linear(self, layer: _Layer, tensors: dict[str, Tensor], like: Tensor) -> Linear:
         tensors = {key: each.to(like.device) for key, each in tensors.items()}
         try:
-            linear = Linear.from_checkpoint(tensors, self._config_for(layer.name, tensors))
+            linear = Linear.from_checkpoint(tensors, layer_config(self._config, layer.name))
         except FerruleError as error:
             raise type(error)(f"{OWNER}: cannot load {layer.name}. {error}") from None
         layer.check((linear.out_features, linear.in_features), linear.bias is not None)
@@ -148,27 +126,12 @@ class Stored(Source):
         return StackedExperts(stacks[0], stacks[1], gate, count)
 
 
-class Recognized(Stored):
-    """4-bit layers from `quant.Linear.from_linear`, which a plain model saves without a config."""
-
-    def __init__(self) -> None:
-        super().__init__({})
-
-    def _config_for(self, name: str, tensors: dict[str, Tensor]) -> Mapping[str, Any]:
-        if (config := config_of(tensors)) is None:
-            found = ", ".join(f"{key} in {each.dtype}" for key, each in tensors.items())
-            raise ArgumentError(
-                f"It has low-bit tensors ({found}), but the model's config has no quantization_config. "
-                "Pass a `config` that has one, such as the saved layer's `quantization_config`."
-            )
-        return config
-
-
 class Rounded(Source):
     """Rounds every linear layer and expert, but for the head and the routers."""
 
     def __init__(self, format: str) -> None:
-        self._format = format
+        self._format = format.lower() if isinstance(format, str) else format
+        chosen(OWNER, "quantize", self._format, QUANTIZERS)
 
     def select(self, model: Any, checkpoint: Checkpoint) -> dict[str, int]:
         if lowbit := checkpoint.lowbit_modules():
@@ -188,10 +151,7 @@ class Rounded(Source):
         return found
 
     def saved_config(self, model: nn.Module) -> dict[str, Any]:
-        first = next(each for each in model.modules() if isinstance(each, Linear))
-        plain = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
-        status = _EXPERTS_STATUS if any(isinstance(each, ExpertList) for each in model.modules()) else "compressed"
-        return {**first.quantization_config, "ignore": plain, "quantization_status": status}
+        return config_for(model, Linear) or {}
 
     def _linear(self, layer: _Layer, tensors: dict[str, Tensor], like: Tensor) -> Linear:
         layer.check(tuple(tensors["weight"].shape) if "weight" in tensors else (), "bias" in tensors)

@@ -10,6 +10,8 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ferrule.lowbit.linear_module import Linear
+from ferrule.lowbit.model_config import mark_as_loaded
 from ferrule.models.checkpoint import Checkpoint
 from ferrule.models.lowbit_sources import Source
 
@@ -71,3 +73,4 @@ class _Quantizer(HfQuantizer):
         del model.config.quantization_config
         if saved := request.source.saved_config(model):
             model.config.quantization_config = saved
+        mark_as_loaded(model, Linear)
