@@ -285,6 +285,36 @@ def test_state_that_cannot_be_followed_is_read_every_time(monkeypatch):
     assert answers == [False]
 
 
+def test_a_librarys_state_is_read_every_time(tmp_path, request, warnings_logged):
+    request.addfinalizer(lambda: torch.set_anomaly_enabled(False))
+    name, thread, flag = threading.current_thread().name, threading.current_thread, tmp_path / "flag"
+    request.addfinalizer(lambda: setattr(thread(), "name", name))
+    flag.write_text("on")
+    path = str(flag)
+    for check, change, cause in (
+        (lambda: not torch.is_anomaly_enabled(), lambda: torch.set_anomaly_enabled(True), "torch.is_anomaly_enabled()"),
+        (lambda: thread().name == name, lambda: setattr(thread(), "name", "other"), "thread()"),
+        (lambda: read_flag(path) == "on", lambda: flag.write_text("off"), "open"),
+    ):
+        judge = judged_by(check)
+        assert judge(X)
+        change()
+        assert not judge(X) and cause in warnings_logged()[-1]
+
+
+def read_flag(path):
+    with open(path) as file:
+        return file.read()
+
+
+def test_a_check_of_the_current_gpu_follows_it(standin):
+    standin.capabilities[1] = 8, 0
+    judge = judged_by(lambda: ferrule.device().architecture == "sm_90")
+    assert judge(X)
+    standin.set_device(1)
+    assert not judge(X)
+
+
 def test_an_ordinary_check_is_asked_once(decided, warnings_logged):
     logger, dtypes, pair, hopper = logging.getLogger("ops"), {torch.float32}, Pair(1, 8), ferrule.device("sm_90")
 

@@ -1,7 +1,10 @@
 import functools
+import re
 
 import pytest
+import torch
 
+import ferrule
 from ferrule.triton_api.code import code_of, describe
 from tests.launch.helpers import define
 
@@ -67,3 +70,48 @@ def test_a_function_may_capture_itself():
         return n and countdown(n - 1)
 
     assert "countdown" in describe(countdown)
+
+
+IN_PLACE = """
+class Base:
+    SIZE, _PRIVATE, SIZES = tl.constexpr(2), tl.constexpr(2), [2]
+    class Inner:
+        SIZE = tl.constexpr(2)
+class Options(Base): ...
+class Holder: ...
+TABLE, HELD = {{"sizes": [2]}}, Holder()
+HELD.size = 2
+@triton.constexpr_function
+def size():
+    return {}
+def kernel(x, PASSED: tl.constexpr):
+    tl.store(x, size() + PASSED.SIZE + cdiv(0, 1))
+class Passed:
+    SIZE = 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("read", "edit"),
+    [
+        ("Options.SIZE", "Base.SIZE = tl.constexpr(3)"),
+        ("Options.SIZE", "Options.SIZE = tl.constexpr(3)"),
+        ("Options._PRIVATE", "Base._PRIVATE = tl.constexpr(3)"),
+        ("Options.SIZES[0]", "Base.SIZES[0] = 3"),
+        ("Options.Inner.SIZE", "Base.Inner.SIZE = tl.constexpr(3)"),
+        ("TABLE['sizes'][-1]", "TABLE['sizes'].append(3)"),
+        ("HELD.size", "HELD.size = 3"),
+        ("2", "Passed.SIZE = 1"),
+    ],
+)
+def test_a_value_that_is_changed_in_place_gets_another_binary(standin, read, edit):
+    scope, x = define(IN_PLACE.format(read), {"cdiv": ferrule.cdiv}), standin.tensor(1, dtype=torch.int32)
+    kernel = ferrule.jit(scope["kernel"])
+
+    def stored():
+        binaries = [kernel[(1,)](x, scope["Passed"]) for _ in range(2)]
+        return [int(re.search(r"constant (\d+) : i32", each.asm["ttir"])[1]) for each in binaries]
+
+    assert stored() == [2, 2]
+    exec(edit, scope)
+    assert stored() == [3, 3]

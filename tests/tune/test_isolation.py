@@ -3,9 +3,11 @@
 import functools
 import gc
 import itertools
+import operator
 import os
 import signal
 import weakref
+from types import ModuleType
 
 import numpy
 import pytest
@@ -125,17 +127,39 @@ def test_what_a_hook_closes_over_is_written_once(closed_over, warnings_logged):
     assert target.tolist() == [2, 2, 1, 1] and torch.equal(out, 2 * x) and not warnings_logged()
 
 
-@pytest.mark.parametrize("way", ["kernel", "numpy", "array"])
+@pytest.mark.parametrize("way", ["kernel", "numpy", "array", "deep", "inner", "module", "class", "keyword"])
 def test_a_hook_that_writes_past_pytorch_is_not_tuned(way, warnings_logged):
     other, kernel = torch.zeros(1), ferrule.jit(add_one.fn)
-    array = other.numpy()
+    array, module = other.numpy(), ModuleType("state")
+    module.array, nest = array, [[[[[array]]]]]
+
+    class State:
+        held = array
+
     hooks = {
         "kernel": lambda arguments: kernel[(1,)](other),
         "numpy": lambda arguments: numpy.add(other.numpy(), 1, out=other.numpy()),
         "array": functools.partial(lambda held, arguments: numpy.add(held, 1, out=held), array),
+        "deep": lambda arguments: operator.iadd(nest[0][0][0][0][0], 1),
+        "inner": lambda arguments: [operator.iadd(each.numpy(), 1) for each in [other]],
+        "module": lambda arguments: operator.iadd(module.array, 1),
+        "class": lambda arguments: operator.iadd(State().held, 1),
+        "keyword": lambda arguments, *, held=array: operator.iadd(held, 1),
     }
     assert (Rig(configs=blocks(16, 64, pre_hook=hooks[way])).run(4), other) == (16, 1)
     assert "closes over" in warnings_logged()[0]
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_hook_draws_random_numbers_for_one_launch(own_generator):
+    generator, x, out = torch.Generator() if own_generator else None, torch.zeros(4), torch.zeros(4)
+    seed = (generator or torch.default_generator).manual_seed
+    seed(5)
+    expected = [torch.empty(4).normal_(generator=generator) for _ in range(2)]
+    seed(5)
+    rig = Rig(configs=blocks(16, 64, pre_hook=lambda arguments: arguments["x"].normal_(generator=generator)))
+    for numbers in expected:
+        assert rig(x, out, 4) == 64 and torch.equal(out, 2 * numbers)
 
 
 @triton.jit

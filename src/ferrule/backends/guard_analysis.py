@@ -5,20 +5,21 @@ at worst made again. `beyond` names state that no guard can follow: the checks t
 """
 
 import contextlib
-import dis
 import enum
 import functools
-import gc
 import importlib.util
+import inspect
 import itertools
 import sys
 from collections.abc import Iterable
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple, cast
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, cast
 
 import torch
 
 from ferrule.backends.binding import SCALARS, SINGLETONS, fingerprint
+from ferrule.bytecode import class_dict, closure_of, names_in
+from ferrule.hardware.runtime import gpu_count
 from ferrule.triton_api.guards import Guard, all_hold, watch, watch_size
 
 # Each guard costs the fast path a few nanoseconds.
@@ -32,10 +33,26 @@ _UNFOLLOWED = frozenset(
     """
     __dict__ attrgetter current_device current_stream environ get_autocast_dtype get_autocast_gpu_dtype
     get_default_device get_default_dtype get_float32_matmul_precision get_num_threads getenv is_autocast_enabled
-    is_current_stream_capturing is_inference_mode_enabled mem_get_info memory_allocated memory_reserved
+    is_current_stream_capturing is_inference_mode_enabled mem_get_info memory_allocated memory_reserved open
     """.split()  # noqa: SIM905
 )
-_STATEFUL_MODULES = ("os.", "posix.", "random.", "time.", "torch.backends.", "torch.distributed.", "triton.knobs.")
+_STATEFUL_MODULES = (
+    *("os.", "pathlib.", "posix.", "shutil.", "socket.", "subprocess.", "time."),
+    *("numpy.random.", "random.", "secrets.", "torch.backends.", "torch.distributed.", "triton.knobs."),
+)
+# A library function without arguments can only answer from state. For these that state is constant, or is followed.
+_STEADY_QUERIES = frozenset(
+    """
+    are_deterministic_algorithms_enabled current device_count get_arch_list is_available is_compiling
+    is_dynamo_compiling is_grad_enabled machine settings system
+    """.split()  # noqa: SIM905
+)
+# These answer for the current GPU, which cannot change where there is just one.
+_DEVICE_QUERIES = frozenset(
+    """
+    default_device device get_device_capability get_device_name get_device_properties is_bf16_supported
+    """.split()  # noqa: SIM905
+)
 # Libraries whose objects never change in a way that affects a check, and classes with all their state in `__dict__`.
 _INERT = ("logging.", "packaging.", "re.", "triton.language.", "typing.")
 _TRANSPARENT = frozenset(
@@ -60,43 +77,18 @@ def is_library(module: Any) -> bool:
     return name == "ferrule" or f"{name}.".startswith(_LIBRARIES) or name.partition(".")[0] in sys.stdlib_module_names
 
 
-class Mentions(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]  # includes string constants, which may be passed to `getattr`
-    imports: frozenset[str]
-    computes_names: bool
-
-
-def _spells_its_name(steps: list[dis.Instruction]) -> bool:
-    """For the instructions after `getattr`: whether the second argument is a literal."""
-    rest = list(itertools.dropwhile(lambda step: step.opname == "LOAD_ATTR", steps[1:]))
-    given = list(itertools.takewhile(lambda step: step.opname.startswith(("LOAD", "BUILD_LIST", "BUILD_MAP")), rest))
-    if not given or given[0].opname != "LOAD_CONST" or isinstance(steps[0].argval, tuple):  # two loads in one
+def _reads_library_state(function: FunctionType, path: tuple[str, ...]) -> bool:
+    """Whether the function's call of this dotted name, without arguments, asks a library for state that can change."""
+    scope = function.__globals__ | closure_of(function)
+    callee = scope.get(path[0], sys.modules.get(path[0]) if path[0] in names_in(function.__code__).imports else None)
+    for name in path[1:]:
+        if not isinstance(callee, ModuleType | type):  # an object's state is guarded, or the object is refused
+            return False
+        callee = inspect.getattr_static(callee, name, None)
+    if not inspect.isroutine(callee) or not is_library(getattr(callee, "__module__", None) or "builtins"):
         return False
-    return "CALL" in rest[len(given)].opname and rest[len(given)].arg in (2, 3)
-
-
-@functools.lru_cache(maxsize=4096)
-def mentions(code: CodeType) -> Mentions:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    names, attributes, imports, computes = set(), set(), set(), False
-    for at, step in enumerate(steps):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names.add(step.argval)
-            computes |= step.argval in ("globals", "vars")
-            computes |= step.argval in ("getattr", "hasattr") and not _spells_its_name(steps[at + 1 :])
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            attributes.add(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            imports.add("." * steps[at - 2].argval + step.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = mentions(constant)
-            names, attributes, imports = names | inner.globals, attributes | inner.attributes, imports | inner.imports
-            computes |= inner.computes_names
-        elif isinstance(constant, str):
-            attributes.add(constant)
-    return Mentions(frozenset(names), frozenset(attributes), frozenset(imports), computes)
+    name = getattr(callee, "__name__", path[-1])
+    return gpu_count() > 1 if name in _DEVICE_QUERIES else name not in _STEADY_QUERIES
 
 
 class GuardSet:
@@ -163,7 +155,7 @@ class GuardSet:
     def _open_class(self, cls: type) -> None:
         for base in cls.__mro__:
             if not is_library(base.__module__):
-                self._open(gc.get_referents(vars(base))[0])  # the dict behind the proxy
+                self._open(class_dict(base))
 
     def _visit(self, value: Any) -> None:
         cls = type(value)
@@ -195,7 +187,9 @@ class GuardSet:
             owner, name = getattr(value, "__self__", None), getattr(value, "__name__", "")
             if hasattr(type(owner), name):  # a method, such as `TABLE.get`
                 self._pending.append(owner)
-            self._visit_library(getattr(value, "__module__", None), name)
+            self._visit_library(module := getattr(value, "__module__", None), name)
+            if isinstance(value, BuiltinFunctionType) and module and not is_library(module):
+                self._give_up(f"the extension function {module}.{name}")
         elif cls.__name__ != "_tuplegetter":  # a named tuple's field
             self._visit_object(value)
 
@@ -225,7 +219,7 @@ class GuardSet:
         return None
 
     def _visit_function(self, function: FunctionType) -> None:
-        space, used = function.__globals__, mentions(function.__code__)
+        space, used = function.__globals__, names_in(function.__code__)
         if is_library(space.get("__name__")):
             return self._visit_library(space.get("__name__"), function.__name__)
         self._words |= used.attributes
@@ -235,6 +229,9 @@ class GuardSet:
             self._give_up("an object's id")
         if used.computes_names:
             self._give_up(f"an attribute whose name {function.__name__} computes")
+        for path in sorted(used.bare_calls):
+            if _reads_library_state(function, path):
+                self._give_up(f"{'.'.join(path)}()")
         self._open(vars(function))
         self._pending += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for name in used.globals:

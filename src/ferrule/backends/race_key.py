@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from ferrule.backends.binding import SINGLETONS, Parameters, leaves, records_gradients
-from ferrule.backends.guard_analysis import is_library, mentions
+from ferrule.backends.guard_analysis import is_library
 from ferrule.backends.rules import Rules
+from ferrule.bytecode import closure_of, globals_of, names_in
 from ferrule.errors import SettingError
 from ferrule.hardware.runtime import Device
 from ferrule.launch.layers import base_function
@@ -19,7 +20,6 @@ from ferrule.store.records import Family, Problem, to_json
 from ferrule.triton_api import KernelInterface
 from ferrule.triton_api.binaries import compiler_build
 from ferrule.triton_api.code import code_of, describe, digest_of
-from ferrule.triton_api.guards import watch
 from ferrule.triton_api.references import as_jit_callable
 from ferrule.tune.buckets import Bucket, is_finite_number, resolve_buckets
 from ferrule.tune.candidates import plain
@@ -101,13 +101,12 @@ def _named_by(values: Iterable[Any], words: frozenset[str], found: dict[Any, Any
         if isinstance(value, functools.partial):
             _named_by([value.func], words, found)
         elif isinstance(value, MethodType):
-            own = mentions(value.__func__.__code__).attributes if isinstance(value.__func__, FunctionType) else words
+            own = names_in(value.__func__.__code__).attributes if isinstance(value.__func__, FunctionType) else words
             _named_by([value.__func__, value.__self__], own, found)
         elif isinstance(value, FunctionType):
             if not is_library(value.__globals__.get("__name__")):
-                used = mentions(value.__code__)
-                named = [*map(value.__globals__.get, used.globals), *(watch(c)[2] for c in value.__closure__ or ())]
-                _named_by(named, used.attributes, found)
+                named = [*globals_of(value).values(), *closure_of(value).values()]
+                _named_by(named, names_in(value.__code__).attributes, found)
         elif not (isinstance(value, ModuleType) and is_library(value.__name__)):
             members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
             _named_by(map(members.get, words), words, found)

@@ -16,7 +16,7 @@ from ferrule.store.transient import is_transient_error
 from ferrule.tune import timers
 from ferrule.tune.candidates import Candidate
 from ferrule.tune.crash_log import CrashLog
-from ferrule.tune.isolation import on_trial
+from ferrule.tune.isolation import on_trial, rewind
 from ferrule.tune.scratch import CannotTuneError, MemoryBudget, Scratch
 
 # A run's return values and writable arguments, by name.
@@ -114,7 +114,7 @@ class Trials:
         self._stack.__exit__(*exception)
 
     def _release(self) -> None:
-        self._rewind_generators()
+        rewind(self._random)
         self._scratch.release()
         vars(self).pop("timer", None)
 
@@ -122,14 +122,9 @@ class Trials:
     def timer(self) -> timers.Timer:
         return timers.make_timer(self._device)
 
-    def _rewind_generators(self) -> None:
-        for generator, state in self._random:
-            if not torch.equal(generator.get_state(), state):
-                generator.set_state(state)
-
     def restore(self) -> None:
         self._scratch.reset()
-        self._rewind_generators()
+        rewind(self._random)
 
     def _fresh(self) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
         """New copies of the arguments: positional, keyword, and all by name."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ferrule.bytecode import closure_of
 from ferrule.codegen import operands
 from ferrule.codegen.operator import Operator
 from ferrule.errors import ExportError, FerruleError
@@ -61,7 +62,7 @@ def _meaning(function: Any) -> object:
     if isinstance(function, functools.partial):
         return _meaning(function.func), describe((function.args, function.keywords))
     if isinstance(function, FunctionType):
-        held = grid_formulas.closed_over(function), function.__defaults__, function.__kwdefaults__
+        held = closure_of(function), function.__defaults__, function.__kwdefaults__
         return _spelling(function.__code__), function.__module__, describe(held)
     return function
 

@@ -18,7 +18,7 @@ from ferrule.errors import ArgumentError, ArgumentOverflowError
 from ferrule.settings import current
 from ferrule.triton_api import VERSION, CompiledKernel, GPUTarget, JITFunction, knobs
 from ferrule.triton_api.binary_loader import keep_loaded
-from ferrule.triton_api.code import code_of, describe, digest_of
+from ferrule.triton_api.code import class_constants, code_of, describe, digest_of
 from ferrule.triton_api.disk_cache import has_binary, open_without_listings, prepare_disk_cache
 from ferrule.triton_api.driver import implicit_options
 from ferrule.triton_api.guards import Guard, watch
@@ -30,13 +30,15 @@ _NameHint = namedtuple("_NameHint", ["constants", "signature"])
 _warmed: dict[tuple[int, str], CompiledKernel] = {}
 
 
-def _unhashed_code(constants: Iterable[Any], nested: bool = False) -> Iterator[str]:
-    """Hashes for the code of passed jit functions that Triton misses. Inside a tuple it hashes only their names."""
-    for value in constants:
+def _unhashed_code(values: Iterable[Any], nested: bool = False) -> Iterator[str]:
+    """Hashes for passed code that Triton misses. It hashes only the name of a class, or of a function in a tuple."""
+    for value in values:
         if isinstance(value, tuple | constexpr):
             yield from _unhashed_code(value if isinstance(value, tuple) else [value.value], nested=True)
         elif function := as_jit_callable(value):
             yield from filter(None, (code_of(function).salt, nested and function.cache_key))
+        elif constants := class_constants(value):
+            yield digest_of(describe(constants))
 
 
 def make_source(salt: str, fn: JITFunction, *specialization: Any) -> Any:

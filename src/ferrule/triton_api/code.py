@@ -10,25 +10,25 @@ import enum
 import functools
 import hashlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import triton.language as tl
 
+from ferrule.bytecode import class_dict, closure_of
 from ferrule.errors import ArgumentError
 from ferrule.locks import Lock
 from ferrule.triton_api import JITCallable
-from ferrule.triton_api.guards import Guard, all_hold, watch
+from ferrule.triton_api.binary_loader import keep_loaded
+from ferrule.triton_api.guards import Guard, all_hold, watch, watch_size
 from ferrule.triton_api.references import Reference, as_jit_callable, belongs_to_triton, inlined_scope, references
 
 MAX_NESTING = 32
 _MAX_WRAPPING = 6  # a function may capture itself
 
 _lock = Lock()
-# A captured CUDA graph may still launch these, and from Triton 3.8 dropping one unloads it.
-_retired: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -61,21 +61,73 @@ def _constants(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 def _captured(fn: FunctionType, depth: int) -> list[tuple[str, Any]]:
     """The closure values and defaults that tell apart the functions of one factory."""
-    cells = {name: watch(cell)[2] for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)}
     defaults = {str(position): value for position, value in enumerate(fn.__defaults__ or ())}
-    captured = {**cells, **defaults, **(fn.__kwdefaults__ or {})}
+    captured = {**closure_of(fn), **defaults, **(fn.__kwdefaults__ or {})}
     wrapped = [(name, value) for name, value in captured.items() if isinstance(value, FunctionType)]
     return _constants(captured) + (wrapped if depth < _MAX_WRAPPING else [])
 
 
-def _class_constants(value: Any) -> list[tuple[str, Any]]:
+def _is_users_class(value: Any) -> bool:
+    return isinstance(value, type) and value.__module__ != "builtins" and not belongs_to_triton(value)
+
+
+def _members(cls: type) -> dict[str, Any]:
+    return {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+
+
+def class_constants(value: Any) -> list[tuple[str, Any]]:
     """The constants that a kernel could read from a user's class or enum. Triton's hash covers none of them."""
-    if not isinstance(value, type) or belongs_to_triton(value):
+    if not _is_users_class(value):
         return []
     if issubclass(value, enum.Enum):
         return list(value.__members__.items())
-    members = {name: member for base in reversed(value.__mro__) for name, member in vars(base).items()}
-    return _constants({name: member for name, member in members.items() if not name.startswith("_")})
+    return _constants({name: member for name, member in _members(value).items() if not name.startswith("_")})
+
+
+def _other_attributes(value: Any, names: frozenset[str]) -> Iterator[tuple[str, Any]]:
+    """The data among these attributes of a class that `class_constants` lacks: private, mutable, or an inner class."""
+    if names and _is_users_class(value):
+        members = _members(value)
+        for name in sorted(names.intersection(members).difference(dict(class_constants(value)))):
+            member = members[name]
+            if _is_constant(member) or isinstance(member, type) or not (callable(member) or hasattr(member, "__get__")):
+                yield name, member
+                yield from _other_attributes(member, names - {name})
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """The attributes that describe a dataclass, or an object without a `repr` of its own. None for any other."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    is_plain = inspect.getattr_static(type(value), "__repr__") is object.__repr__
+    return getattr(value, "__dict__", None) if is_plain else None
+
+
+def _contents_guards(value: Any, attributes: frozenset[str] = frozenset()) -> Iterator[Guard]:
+    """Guards that hold until a list, a dict, an object or a class is changed in place."""
+    items: Iterable[Any] = ()
+    if isinstance(value, tuple):
+        items = value
+    elif isinstance(value, tl.constexpr):
+        yield watch(vars(value), "value")
+        items = [value.value]
+    elif isinstance(value, list | dict):
+        entries = value if isinstance(value, dict) else dict(enumerate(value))
+        yield from (watch_size(value), *(watch(value, key) for key in entries if key is not None))
+        items = entries.values()
+    elif _is_users_class(value) and not issubclass(value, enum.Enum):
+        data = {name: each for name, each in class_constants(value) if not as_jit_callable(each)}
+        data |= _other_attributes(value, attributes)
+        # A base that lacks the name is watched too, since it may come to override it.
+        yield from (watch(class_dict(base), name) for base in filter(_is_users_class, value.__mro__) for name in data)
+        for name, member in data.items():
+            yield from _contents_guards(member, attributes - {name})
+    elif _is_users_class(type(value)) and not (as_jit_callable(value) or hasattr(value, "data_ptr")):
+        fields = _fields(value) or {}
+        yield from (watch(vars(value), name) for name in fields if hasattr(value, "__dict__"))
+        items = fields.values()
+    for item in items:
+        yield from _contents_guards(item)
 
 
 class _Reader:
@@ -112,12 +164,12 @@ class _Reader:
         text = f"{'.'.join(reference.path)}={self.value(value)}"
         if isinstance(value, ModuleType) and value.__name__ in ("triton", "triton.language"):
             return text
-        self.guards += reference.steps
-        if isinstance(value, tl.constexpr):
-            self.guards.append(watch(vars(value), "value"))
+        others = list(_other_attributes(value, reference.attributes))
+        text += self.value(others) if others else ""
+        self.guards += [*reference.steps, *_contents_guards(value, reference.attributes)]
         plain_constant = isinstance(value, tl.constexpr) and len(reference.path) == 1 and not callable(value.value)
         under_own_name = getattr(value, "__name__", None) == reference.path[-1]
-        if not (plain_constant or isinstance(value, JITCallable) or under_own_name) or _class_constants(value):
+        if not (plain_constant or isinstance(value, JITCallable) or under_own_name) or class_constants(value) or others:
             self.hidden_from_triton.append(text)
         return text
 
@@ -151,14 +203,12 @@ class _Reader:
         if isinstance(value, MethodType):
             return kind + inner((value.__func__, _constants(getattr(value.__self__, "__dict__", {}))))
         if isinstance(value, type):
-            members = [*getattr(value, "hash_attrs", ()), *_class_constants(value)]
+            members = [*getattr(value, "hash_attrs", ()), *class_constants(value)]
             return f"{value.__qualname__}{getattr(value, '_fields', '')}{inner(members)}"
         if hasattr(value, "data_ptr"):
             return f"tensor({value.dtype}, {tuple(getattr(value, 'shape', ()))})"
-        if dataclasses.is_dataclass(value):
-            return kind + inner([getattr(value, field.name) for field in dataclasses.fields(value)])
-        if inspect.getattr_static(type(value), "__repr__") is object.__repr__ and hasattr(value, "__dict__"):
-            return kind + inner(vars(value))
+        if (fields := _fields(value)) is not None:
+            return kind + inner(list(fields.values()) if dataclasses.is_dataclass(value) else fields)
         return f"{kind}({value!r})"
 
 
@@ -170,7 +220,8 @@ def describe(value: Any) -> str:
 
 def _drop_binaries(fn: JITCallable) -> None:
     for binaries, *_ in getattr(fn, "device_caches", {}).values():
-        _retired.extend(binaries.values())
+        for binary in binaries.values():
+            keep_loaded(binary)  # a captured CUDA graph may still launch it
         binaries.clear()
 
 

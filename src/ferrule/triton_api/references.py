@@ -21,6 +21,7 @@ class Reference:
 
     path: tuple[str, ...]
     steps: tuple[Guard, ...]
+    attributes: frozenset[str]  # those that the source goes on to read, as `SIZE` in `Options.SIZE`
 
     @property
     def value(self) -> Any:
@@ -153,7 +154,8 @@ def references(fn: JITCallable) -> list[Reference]:
             getattr(module, path[len(steps)], None)  # a lazy module fills its dict on first access
             steps.append(watch(vars(module), path[len(steps)]))
         if steps[-1][2] is not MISSING:
-            found[path[: len(steps)]] = Reference(path[: len(steps)], tuple(steps))
+            name, rest = path[: len(steps)], frozenset(path[len(steps) :])
+            found[name] = Reference(name, tuple(steps), rest | found[name].attributes if name in found else rest)
     return list(found.values())
 
 

@@ -1,6 +1,5 @@
 """Buckets: which values of a key argument share one tuning."""
 
-import contextlib
 import functools
 import inspect
 import math
@@ -9,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ferrule.bytecode import closure_of
 from ferrule.errors import SettingError, suggest
 from ferrule.triton_api.code import describe, digest_of
 
@@ -65,9 +65,7 @@ def fingerprint(function: Any) -> str:
         *(getattr(function, "__defaults__", None) or ()),
         *(getattr(function, "__kwdefaults__", None) or {}).values(),
     ]
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            bound.append(cell.cell_contents)
+    bound += closure_of(function).values() if hasattr(function, "__closure__") else ()
     body = inspect.unwrap(getattr(function, "__func__", function))
     name = describe(body) if inspect.isfunction(body) else getattr(body, "__qualname__", type(body).__qualname__)
     return digest_of(name, [value for value in bound if is_finite_number(value)])[:12]

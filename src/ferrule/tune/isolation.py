@@ -3,23 +3,24 @@
 import contextlib
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from ferrule.bytecode import closure_of, globals_of, names_in
 from ferrule.launch import activity
 from ferrule.launch.tensors import has_memory
 from ferrule.torch_api import modes
 from ferrule.torch_api.operators import schema_of
 from ferrule.torch_api.tensor_kinds import storage_id, tree_leaves, tree_map_only
 from ferrule.triton_api import KernelInterface
-from ferrule.triton_api.guards import watch
 from ferrule.tune.scratch import CannotTuneError, Scratch, within_memory
 
-_MAX_DEPTH = 4
+_LIBRARIES = sys.stdlib_module_names | {"ferrule", "numpy", "torch", "triton"}
 _T = TypeVar("_T")
 
 
@@ -48,11 +49,30 @@ def on_trial() -> Iterator[None]:
         activity.on_trial.remove(threading.get_ident())
 
 
-class CopyOnWrite(modes.EagerDispatchMode):
-    """Runs a user's hook with its PyTorch writes redirected to scratch, including writes to tensors that it closes
-    over.
+def rewind(states: Iterable[tuple[torch.Generator, torch.Tensor]]) -> None:
+    for generator, state in states:
+        if not torch.equal(generator.get_state(), state):
+            generator.set_state(state)
 
-    Without scratch, such a write raises CannotTuneError.
+
+@contextlib.contextmanager
+def _rewinding(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+    """Puts back the state of any generator that this operator may draw from."""
+    generators = []
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+        generators = given or [torch.default_generator, *torch.cuda.default_generators]
+    states = [(generator, generator.get_state()) for generator in generators]
+    try:
+        yield
+    finally:
+        rewind(states)
+
+
+class CopyOnWrite(modes.EagerDispatchMode):
+    """Runs a user's hook with its PyTorch writes redirected to scratch, and its random draws undone.
+
+    That includes writes to tensors that it closes over. Without scratch, such a write raises CannotTuneError.
     """
 
     def __init__(self, scratch: Scratch | None) -> None:
@@ -87,7 +107,8 @@ class CopyOnWrite(modes.EagerDispatchMode):
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda t: scratch.private(t) if has_memory(t) else t, (args, kwargs)
             )
-        result = func(*args, **kwargs)
+        with _rewinding(func, args, kwargs):
+            result = func(*args, **kwargs)
         if scratch and func.is_view:
             for view in filter(torch.is_tensor, tree_leaves(result)):
                 scratch.follow(view)
@@ -108,32 +129,47 @@ def without_writes(function: Callable[..., _T], *args: Any) -> _T | None:
     return None
 
 
-def _reachable(value: Any, names: set[str], depth: int = 0) -> Iterator[Any]:
-    """The objects that a function can reach through the names in its code. The names are added to `names`."""
-    yield value
-    inner: list[Any] = []
-    if isinstance(value, functools.partial):
-        inner = [value.func, *value.args, *value.keywords.values()]
-    elif inspect.ismethod(value):
-        inner = [value.__func__, value.__self__]
-    elif inspect.isfunction(value):
-        names.update(value.__code__.co_names)
-        inner = [value.__globals__.get(name) for name in value.__code__.co_names]
-        inner += [*(watch(cell)[2] for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
-    elif isinstance(value, dict | list | tuple):
-        inner = list(value.values() if isinstance(value, dict) else value)
-    elif hasattr(value, "__dict__") and not (inspect.ismodule(value) or isinstance(value, type | KernelInterface)):
-        if callable(value):
-            yield from _reachable(type(value).__call__, names, depth + 1)
-        inner = [member for name, member in vars(value).items() if name in names]
-    for item in inner if depth < _MAX_DEPTH else ():
-        yield from _reachable(item, names, depth + 1)
+def _is_users(module: object) -> bool:
+    """False for a library's module, whose functions reach tensors only through their arguments."""
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _reachable(hook: Callable[..., Any]) -> tuple[list[Any], set[str]]:
+    """The objects that a hook can reach through the names in its code and its helpers', and those attribute names."""
+    found: dict[int, Any] = {}
+    names, namespaces, pending = {"__call__"}, list[Mapping[str, Any]](), list[Any]([hook])
+    while pending:
+        if id(value := pending.pop()) not in found:
+            found[id(value)] = value
+            if isinstance(value, functools.partial):
+                pending += [value.func, value.args, value.keywords]
+            elif inspect.ismethod(value):
+                pending += [value.__func__, value.__self__]
+            elif isinstance(value, staticmethod | classmethod):
+                pending.append(value.__func__)
+            elif inspect.isfunction(value):
+                pending += [*closure_of(value).values(), value.__defaults__, value.__kwdefaults__]
+                if _is_users(value.__globals__.get("__name__")):
+                    names |= names_in(value.__code__).attributes
+                    pending += globals_of(value).values()
+            elif isinstance(value, dict | list | tuple):
+                pending += value.values() if isinstance(value, dict) else value
+            elif isinstance(value, type):
+                namespaces += [vars(base) for base in value.__mro__ if _is_users(base.__module__)]
+            elif inspect.ismodule(value):
+                namespaces += [vars(value)] * _is_users(value.__name__)
+            elif hasattr(value, "__dict__") and not isinstance(value, KernelInterface):
+                namespaces.append(vars(value))
+                pending.append(type(value))
+        if not pending:  # a helper that was found later may name more of an earlier object
+            members = (each[name] for each in namespaces for name in names & each.keys())
+            pending += [member for member in members if id(member) not in found]
+    return list(found.values()), names
 
 
 def check_hook(hook: Callable[..., Any]) -> None:
     """Raises CannotTuneError for a hook that may write the caller's memory where CopyOnWrite would not see it."""
-    names: set[str] = set()
-    found = list(_reachable(hook, names))
+    found, names = _reachable(hook)
     bypasses = "numpy" in names or any(isinstance(value, KernelInterface) for value in found)
     if any(isinstance(value, np.ndarray) or (bypasses and isinstance(value, torch.Tensor)) for value in found):
         raise CannotTuneError(

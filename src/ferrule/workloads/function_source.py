@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from ferrule.backends.guard_analysis import mentions
 from ferrule.triton_api.code import digest_of
 
 
@@ -44,10 +43,6 @@ def source_of(function: FunctionType) -> str:
     if found is None:
         raise UnrecordableError(f"the source of {function.__qualname__} cannot be found")
     return ast.unparse(found)
-
-
-def global_names(code: CodeType) -> list[str]:
-    return sorted(mentions(code).globals)
 
 
 def make_function(source: str, line: int, cells: Sequence[str], scope: dict[str, Any]) -> FunctionType:

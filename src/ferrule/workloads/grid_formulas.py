@@ -4,7 +4,6 @@ Most grid functions close over the caller's variables. A variable counts as an a
 number with that parameter's name and value. Any other variable may or may not depend on the arguments.
 """
 
-import contextlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -13,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ferrule.bytecode import closure_of, globals_of
 from ferrule.triton_api import STOCK_PRUNE, Autotuner, JITFunction
 from ferrule.workloads.decoding import Decoder
 from ferrule.workloads.encoding import Encoder
-from ferrule.workloads.function_source import global_names
 from ferrule.workloads.tensor_specs import Layouts
 
 _LIBRARIES = sys.stdlib_module_names | {"ferrule", "numpy", "torch", "triton"}
@@ -34,19 +33,8 @@ def _defaults(function: FunctionType) -> dict[str, Any]:
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
-def closed_over(function: FunctionType) -> dict[str, Any]:
-    """The function's closure variables by name, without the unassigned ones."""
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            found[name] = cell.cell_contents
-    return found
-
-
 def _captured(function: FunctionType) -> dict[str, Any]:
-    scope = function.__globals__
-    used = {name: scope[name] for name in global_names(function.__code__) if name in scope}
-    return used | closed_over(function) | _defaults(function)
+    return globals_of(function) | closure_of(function) | _defaults(function)
 
 
 def _is_fixed(value: Any, within: tuple[Any, ...]) -> bool:

@@ -12,8 +12,8 @@ import torch
 from ferrule.bundles.tracing.paths import current
 from ferrule.bundles.tracing.statements import Block, refusal_of
 from ferrule.fusion import backend, decompositions, region_kernels
-from ferrule.fusion.graph import Node
-from ferrule.fusion.regions import Region
+from ferrule.fusion.graph import Node, Region
+from ferrule.fusion.region_specs import spec_of
 from ferrule.fusion.schedules import replaced
 from ferrule.op import bridge
 from ferrule.op.random_keys import KEY_BOUND, draw_key, drawing_from
@@ -130,7 +130,7 @@ class _Run:
         for step in self._capture.steps:
             if isinstance(step, Region):
                 operands = self._symbolic((step.inputs, step.outputs))
-                current().aside(functools.partial(_launch, region_kernels.spec_of(step), *operands))
+                current().aside(functools.partial(_launch, spec_of(step), *operands))
             elif _is_key(step):
                 self._bases[self._capture.fakes[step].untyped_storage()] = draw_key("dropout", DEVICE, None)
             elif _is_operator(step):

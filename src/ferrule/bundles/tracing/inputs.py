@@ -11,6 +11,7 @@ import torch
 
 from ferrule.attention.wrapper import Wrapper
 from ferrule.bundles.parameters import ELEMENTS, MAX_RANK, Parameter
+from ferrule.bytecode import closure_of
 from ferrule.codegen.dtypes import short_name
 from ferrule.errors import ExportError
 from ferrule.launch.arguments import is_descriptor
@@ -20,7 +21,6 @@ from ferrule.symbolic.proxies import SymbolicTensor, lies_as, row_major
 from ferrule.symbolic.symbols import Symbol, Unsigned, every, is_symbol, require
 from ferrule.triton_api import TensorWrapper, sources
 from ferrule.triton_api.code import MAX_NESTING, describe
-from ferrule.workloads.grid_formulas import closed_over
 
 # An example's tensors lie this far apart. Only their alignment is kept.
 _SPACING = 1 << 48
@@ -60,7 +60,7 @@ def evaluated(value: Any, example: Values) -> Any:
     elif is_descriptor(value):
         value = value.base, value.shape, value.strides, value.block_shape
     elif isinstance(value, FunctionType):  # a grid
-        value = [each for each in closed_over(value).values() if isinstance(each, numbers.Real)]
+        value = [each for each in closure_of(value).values() if isinstance(each, numbers.Real)]
     if isinstance(value, tuple | list | dict):
         return [evaluated(each, example) for each in (value.items() if isinstance(value, dict) else value)]
     value = evaluate(value.node, example) if is_symbol(value) else value

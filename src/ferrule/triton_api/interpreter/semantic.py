@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle
 
+from ferrule.bytecode import closure_of
 from ferrule.triton_api.interpreter import formats
 from ferrule.triton_api.interpreter.faults import Divergent
 
@@ -121,8 +122,7 @@ def _cut(rows: Handles, part: slice) -> list[TensorHandle]:
 
 def _with_ufunc(method: str, body: Any, dtype: tl.dtype, row: TensorHandle) -> TensorHandle | None:
     """Fold with numpy if the combine function, which Triton hands over only inside a closure, is one of its own."""
-    cell = dict(zip(body.__code__.co_freevars, body.__closure__, strict=True)).get("combine_fn")
-    combine = tl.core._unwrap_if_constexpr(cell.cell_contents) if cell else None
+    combine = tl.core._unwrap_if_constexpr(closure_of(body).get("combine_fn"))
     name = getattr(combine, "__name__", "")
     if name not in _UFUNCS or combine is not getattr(tl.standard, name, None):
         return None
