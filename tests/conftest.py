@@ -2,6 +2,7 @@ import functools
 import gc
 import logging
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -68,6 +69,14 @@ def cache_dir(private_environment, tmp_path, monkeypatch):
     monkeypatch.setattr(log, "_warned", {})
     with ferrule.settings(cache_dir=folder):
         yield folder
+
+
+@pytest.fixture
+def ctrl_c():
+    """SIGINT interrupts this process and those that it starts. A background job begins with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -80,10 +80,7 @@ def test_a_slow_trial_that_is_asked_to_stop_is_not_blamed(warnings_logged, cache
     assert (Rig().run(40), warnings_logged()) == (64, [])
 
 
-def test_ctrl_c_in_a_slow_trial_blames_nothing(cache_dir, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-
+def test_ctrl_c_in_a_slow_trial_blames_nothing(cache_dir, ctrl_c):
     def interrupted(meta):
         return (wait_for("hung", cache_dir), kill(signal.SIGINT)) if meta["BLOCK"] == 64 else largest(meta)
 

@@ -249,6 +249,7 @@ def is_running(pid):
     return False
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_progress_on_a_terminal_and_resuming_after_ctrl_c(recording, file, tmp_path, cache_dir, monkeypatch):
     workload = Gated(recording, tmp_path, monkeypatch, keys=2, free=5)
     screen, terminal = pty.openpty()
