@@ -128,6 +128,15 @@ def test_damage_and_a_folder_that_cannot_be_made_are_misses(is_hit, cache_dir, t
         assert not is_hit(function, x)
 
 
+@pytest.mark.parametrize("code", ["open({!r}, 'w').close()", "torch.save(1, {!r})", "(math := torch).sym_not(1)"])
+def test_stored_guards_run_no_code(is_hit, monkeypatch, tmp_path, code):
+    def function(x):
+        return x.cumsum(0)
+
+    monkeypatch.setattr(graph_keys.Sizes, "guards", lambda _: f"not {code.format(str(tmp_path / 'made'))}")
+    assert not any(is_hit(function, torch.ones(2)) for _ in range(2)) and not (tmp_path / "made").exists()
+
+
 def test_the_oldest_files_are_dropped(is_hit, cache_dir, monkeypatch):
     monkeypatch.setattr(graph_cache, "MOST_FILES", 2)
     for rank in (1, 2, 3):

@@ -1,7 +1,9 @@
 """All that AOTAutograd's trace of one of Dynamo's graphs depends on, for a disk cache's key and guards."""
 
+import ast
 import inspect
 import logging
+import re
 from typing import Any
 
 import torch
@@ -77,6 +79,20 @@ def describe(module: GraphModule) -> list[Any] | None:
     return [module.code, names, list(map(_facts, inputs)), _global_state()]
 
 
+def _is_arithmetic(guards: str) -> bool:
+    """PyTorch evaluates guards as Python, and stored ones must not be able to run anything else."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    def is_harmless(node: ast.AST) -> bool:
+        if isinstance(node, ast.Attribute):
+            return bool(re.fullmatch(r"math\.[a-z]\w*|torch\._?sym_\w+", ast.unparse(node)))
+        if isinstance(node, ast.Name):
+            return node.id in (*SYMPY_INTERP, "L", "abs", "float", "int", "max", "min", "round")
+        return not isinstance(node, ast.Lambda | ast.Store)  # which could give a name another meaning
+
+    return all(map(is_harmless, ast.walk(ast.parse(guards, mode="eval"))))
+
+
 class Sizes:
     """The symbols in a graph's inputs. Make it before tracing, which may replace some."""
 
@@ -100,6 +116,8 @@ class Sizes:
             return None
 
     def meet(self, guards: str) -> bool:
+        if not _is_arithmetic(guards):
+            raise ValueError("its guards are more than arithmetic")
         return bool(self._environment.evaluate_guards_expression(guards, list(map(example_of, self._symbols.values()))))
 
     def install(self, guards: str) -> None:
