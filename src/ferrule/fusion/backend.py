@@ -24,9 +24,8 @@ from ferrule.fusion import (
     tangents,
 )
 from ferrule.fusion.explanations import FusionExplanation, Step
-from ferrule.fusion.graph import Graph, Node
+from ferrule.fusion.graph import Graph, Node, Region
 from ferrule.fusion.graph_cache import Compiled
-from ferrule.fusion.regions import Region
 from ferrule.fusion.schedules import Schedule, Slot
 from ferrule.fusion.tangents import Absent
 from ferrule.launch.plans import LaunchPlan
@@ -205,12 +204,8 @@ def _compiled(module: GraphModule, inputs: Sequence[Any]) -> Any:
     try:
         trace = aot.trace(module, inputs, decompositions.table(), *run)
     except (RuntimeError, ZeroDivisionError) as error:
-        if type(error) not in (
-            RuntimeError,
-            NotImplementedError,
-            ZeroDivisionError,
-        ):  # Dynamo acts on its own subclasses
-            raise
+        if type(error) not in (RuntimeError, NotImplementedError, ZeroDivisionError):
+            raise  # Dynamo acts on its own subclasses
         return _eager(module, "PyTorch cannot trace it: " + str(error).partition("\n")[0])
     if trace.backward:
         aot.guard_divisors(trace.backward)

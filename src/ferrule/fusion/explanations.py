@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ferrule.backends.dispatcher import Explanation
-from ferrule.fusion import region_kernels
-from ferrule.fusion.graph import Node
-from ferrule.fusion.regions import Region
+from ferrule.fusion.graph import Node, Region
+from ferrule.fusion.region_specs import spec_of
 from ferrule.fusion.scatters import ScatterSpec
 
 _MOST_GRAPHS = 4096
@@ -51,7 +50,7 @@ recent = _Recent()
 
 def _step(step: Node | Region) -> Step:
     if isinstance(step, Region):
-        spec = region_kernels.spec_of(step)
+        spec = spec_of(step)
         kernels = [spec.at_once] if spec.at_once else spec.in_turn
         source = "\n\n".join(
             "\n    ".join([f"def {x.name}({', '.join(x.parameters)}):", *x.statements]) for x in kernels

@@ -128,7 +128,7 @@ def align(graph: Graph) -> None:
         if not (is_view and view.args[0].kind in ("pointwise", "join") and (frame := _frame_of(view, graph))):
             continue
         work, readers = _work_around(view.args[0], users), [each for each in users[view] if each and each.has_operands]
-        is_elementwise = all(each.kind in ("pointwise", "free") for each in work)  # which `views.hoist` moves
+        is_elementwise = all(each.kind in ("pointwise", "free") for each in work)  # which `view_motion.hoist` moves
         if not readers or work.intersection(readers) or is_elementwise or not all(map(frame.suits, work)):
             continue
         if isinstance(frame, _Groups):

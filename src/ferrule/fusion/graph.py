@@ -109,10 +109,10 @@ class Region(NamedTuple):
     outputs: tuple[Node, ...]
     shape: Shape  # the iteration space
     rows: Rows
-    product: "Product | None" = None  # then the nodes are a matmul and those of its neighbours
+    matmul: "MatmulParts | None" = None  # then the nodes are a matmul and those of its neighbours
 
 
-class Product(NamedTuple):
+class MatmulParts(NamedTuple):
     prologue: Region | None
     result: Node  # the matmul, or the view of it that the epilogue reads
     has_bias: bool

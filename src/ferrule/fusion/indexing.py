@@ -20,6 +20,7 @@ from ferrule.fusion.graph import (
     unsqueezed,
     view_of,
 )
+from ferrule.op.random_keys import KEY_BOUND
 
 aten = torch.ops.aten
 _RANGE = "cast({{index}}, tl.int64) * {step} + {start}"
@@ -68,7 +69,7 @@ def dropout(graph: Graph, meta: Meta, x: Node, p: Any, train: bool | None) -> tu
     if train is False or type(p) not in (int, float) or not 0 < p < 1 or x.kind == "constant":
         raise Unfusible("it drops all or nothing, or its probability is known only at run time")
     key_meta = Meta((), torch.int64, meta.device, ())
-    key = Node("torch", "randint", key_meta, aten.randint.default, (2**63 - 1, ()), {"device": meta.device})
+    key = Node("torch", "randint", key_meta, aten.randint.default, (KEY_BOUND, ()), {"device": meta.device})
     key.reason = "it draws dropout's key, for another mask than eager's with the same seed"
     keeps = f"random_word({{0}}, {{index}}) >= tl.full((), {int(p * 2**32)}, tl.uint32)"
     mask = _indexed(graph, "dropout_mask", meta._replace(dtype=torch.bool), keeps, key)

@@ -6,7 +6,7 @@ import torch
 
 from ferrule.codegen.dtypes import FP8
 from ferrule.fusion import scalars
-from ferrule.fusion.graph import Node, Product, Region, Rows, Users, view_of
+from ferrule.fusion.graph import MatmulParts, Node, Region, Rows, Users, view_of
 from ferrule.gemm.inference import MAX_OPERANDS, PROLOGUE_OPERANDS
 from ferrule.quant.checks import FLOATS
 
@@ -78,7 +78,7 @@ def attach(steps: list[Node | Region], users: Users) -> list[Node | Region]:
         inputs = (b, *bias, *(before.inputs if before else [a]), *trailing)
         nodes = (*(before.nodes if before else ()), matmul, *(after.nodes if after else ()))
         outputs = after.outputs if after else (matmul,)
-        parts = Product(before, product, bool(bias), after)
+        parts = MatmulParts(before, product, bool(bias), after)
         new.append(Region(nodes, inputs, outputs, product.tensor.shape, Rows(), parts))
         replaced |= {id(each): [] for each in absorbed if each} | {id(after or matmul): new}
         for node in nodes:

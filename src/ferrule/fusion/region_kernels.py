@@ -21,7 +21,6 @@ from ferrule.fusion import scalars
 from ferrule.fusion.matmul_race import FusedMatmul
 from ferrule.fusion.quick_math import peak_and_total
 from ferrule.fusion.region_specs import KernelSpec, PassSpec, RegionSpec, Result
-from ferrule.fusion.region_specs import spec_of as spec_of
 from ferrule.math.arithmetic import larger, smaller
 from ferrule.op.layout import broadcast, packed_strides
 from ferrule.op.plan_cache import RecordedFunction

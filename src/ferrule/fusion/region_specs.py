@@ -12,7 +12,7 @@ import torch
 from ferrule.codegen.dtypes import triton_name
 from ferrule.codegen.rows.persistent import Features
 from ferrule.fusion import scalars
-from ferrule.fusion.graph import Node, Product, Region, broadcast_shape, in_dependency_order
+from ferrule.fusion.graph import MatmulParts, Node, Region, broadcast_shape, in_dependency_order
 from ferrule.triton_api.code import digest_of
 
 _ALONG_ROWS = {"sum": "row_sum({}, mask)", "amax": "row_max({}, mask)", "amin": "row_max({} * -1.0, mask) * -1.0"}
@@ -271,8 +271,8 @@ class _InTurn:
         self._add(KernelSpec(node.name, reads, 0, False, (text,), (), "lookup", node.dims), [node])
 
 
-def _with_matmul(region: Region, product: Product) -> RegionSpec:
-    before, result, has_bias, after = product
+def _with_matmul(region: Region, parts: MatmulParts) -> RegionSpec:
+    before, result, has_bias, after = parts
     prologue, epilogue = (each and spec_of(each) for each in (before, after))
     kernels = tuple(each.in_turn[0] for each in (prologue, epilogue) if each)
     spec = MatmulSpec(
@@ -289,8 +289,8 @@ def _with_matmul(region: Region, product: Product) -> RegionSpec:
 
 
 def spec_of(region: Region) -> RegionSpec:
-    if region.product:
-        return _with_matmul(region, region.product)
+    if region.matmul:
+        return _with_matmul(region, region.matmul)
     in_turn = _InTurn(region)
     outputs = tuple(map(in_turn.values.index, region.outputs))
     return RegionSpec(len(region.inputs), tuple(in_turn.kernels), outputs, *_at_once(region))

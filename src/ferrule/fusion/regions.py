@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ferrule.codegen.schema import MAX_OPERANDS
 from ferrule.fusion import matmuls
-from ferrule.fusion.graph import Graph, Node, Rows, Shape, Users, in_dependency_order, nodes_in
-from ferrule.fusion.graph import Region as Region
+from ferrule.fusion.graph import Graph, Node, Region, Rows, Shape, Users, in_dependency_order, nodes_in
 
 # Beyond this, a kernel's compile time and registers grow faster than its savings.
 MOST_NODES = 96

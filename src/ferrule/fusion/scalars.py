@@ -12,13 +12,7 @@ import triton.language as tl
 from ferrule import ops
 from ferrule.codegen import emit
 from ferrule.codegen.dtypes import FP8, triton_name
-from ferrule.codegen.rows.within_blocks import (
-    group_max,
-    group_sum,
-    look_up,
-    row_max,
-    row_sum,
-)
+from ferrule.codegen.rows.within_blocks import group_max, group_sum, look_up, row_max, row_sum
 from ferrule.errors import FerruleError
 from ferrule.fusion.quick_math import e4m3_codes, quick_silu_backward, quick_tanh, shared_div
 from ferrule.math.philox import random_word
@@ -31,16 +25,8 @@ from ferrule.triton_api.interpreter.graph_tracer import tracing
 
 _HELPERS = (
     *(row_sum, row_max, group_sum, group_max, look_up),
-    *(
-        random_word,
-        one_exponential,
-        exponentials_of_vectors,
-        quick_exp,
-        quick_silu_backward,
-        quick_tanh,
-        shared_div,
-        e4m3_codes,
-    ),
+    *(random_word, one_exponential, exponentials_of_vectors),
+    *(quick_exp, quick_silu_backward, quick_tanh, shared_div, e4m3_codes),
 )
 
 

@@ -9,9 +9,8 @@ import torch
 
 from ferrule.fusion import combos, explanations, region_kernels, scatters
 from ferrule.fusion.explanations import Step
-from ferrule.fusion.graph import Graph, Node, nodes_in
+from ferrule.fusion.graph import Graph, Node, Region, nodes_in
 from ferrule.fusion.matmul_race import FusedMatmul
-from ferrule.fusion.regions import Region
 from ferrule.launch.plans import LaunchPlan
 from ferrule.torch_api.capture import without_python
 
