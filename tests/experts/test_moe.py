@@ -10,6 +10,7 @@ from ferrule import FerruleError
 from ferrule.experts import token_tiles
 from tests import targets
 from tests.experts.layers import Shape, assert_close, expected, random_layer, with_tile
+from tests.launch.helpers import python_calls
 from tests.ops.selection import some
 
 BACKENDS = ["torch", "triton"]
@@ -82,6 +83,18 @@ def test_the_tiles_race(monkeypatch, warnings_logged):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # the interpreter is offered only one tile
     check_race(torch.float16, "cpu")
     assert not warnings_logged()
+
+
+def test_a_warm_call_is_not_planned_in_python(monkeypatch):
+    """With two tiles to choose from, which no launch plan can express."""
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    with ferrule.settings(mode="deterministic"):
+        for tokens in (2, 2, 3):
+            arguments, options = random_layer(Shape(tokens, 4, 1, 32, 16), torch.float16, biased=True)
+            with python_calls() as calls:
+                found = ferrule.moe(*arguments, **options)
+    assert_close(found, expected(*arguments, **options))
+    assert token_tiles.launch_with_tile.__code__ not in calls
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import ferrule
 from ferrule import ops
+from ferrule.ops.scatter_gather import add_rows
 from tests.ops.indexing import CALLS, check_random_call, deterministic, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -56,6 +57,21 @@ def test_an_embeddings_gradient_is_summed_in_fp32(by_frequency):
     expected = with_gradients(F.embedding, (index.cpu(), weight.cpu().double()), options)
     found = with_gradients(ops.embedding, (index, weight), options)
     assert_close([each.cpu().double() for each in found], expected, rtol=2**-8, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "count", "dtype"),
+    [(2, 768, 20_001, torch.bfloat16), (5000, 77, 300_000, torch.float32), (70, 200, 13, torch.float64)],
+)
+def test_sums_of_wide_rows_lose_no_term_and_repeat(rows, width, count, dtype):
+    index, terms = _skewed(rows, count), torch.randint(-9, 9, (count, width), device=DEVICE).float()
+    add_rows(table := torch.ones(rows, width, device=DEVICE, dtype=dtype), index, terms.to(dtype))
+    assert torch.equal(table, terms.new_ones(rows, width).index_add(0, index, terms).to(dtype))
+    grad, embedded = torch.randn_like(terms, dtype=dtype), ops.embedding(index, table.requires_grad_())
+    first, *others = (torch.autograd.grad(embedded, table, grad, retain_graph=True)[0] for _ in range(4))
+    assert all(torch.equal(first, each) for each in others)
+    exact = grad.new_zeros(rows, width, dtype=torch.float64).index_add(0, index, grad.double())
+    assert_close(first.double(), exact, rtol=2**-8, atol=1e-3)
 
 
 def test_many_tensors_at_every_alignment():

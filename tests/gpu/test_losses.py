@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import ferrule
 from ferrule import ops
 from tests.ops import losses
 from tests.ops.losses import BF16, FP16, FP32, eager_linear_loss, layer, with_gradients
@@ -37,6 +38,22 @@ def test_group_norm(seed):
 @pytest.mark.parametrize("name", losses.ACCURACY)
 def test_as_accurate_as_eager(name):
     losses.check_as_accurate_as_eager(name, (4096, 1024, 32_000), DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_tokens_loss_is_batch_invariant(dtype):
+    torch.manual_seed(0)
+    (x, weight, bias), target = layer(1500, 2048, 1001, dtype, DEVICE), losses.frequent_targets(1500, 1001, DEVICE)
+
+    def loss(part):
+        return ops.linear_cross_entropy(x[part], weight, target[part], bias=bias, reduction="none", dtype=FP32)
+
+    usual = loss(slice(None))
+    x.requires_grad_()
+    with ferrule.settings(batch_invariant=True):
+        whole = loss(slice(None))
+        assert all(torch.equal(loss(part), whole[part]) for part in (slice(7, 8), slice(900, 940)))
+    assert_close(whole, usual, rtol=2**-6, atol=2**-6)
 
 
 def test_backward_twice():
@@ -106,7 +123,8 @@ def test_a_target_out_of_range_fails_an_assertion(call, run_python):
     """In a process of its own, whose context the assertion ruins."""
     source = f"""
         import torch
-        from ferrule import ops
+        import ferrule
+from ferrule import ops
 
         x = torch.ones(2, 2, device="cuda")
         for index in (-100, 2):

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import ferrule
 from ferrule import ops
 from ferrule.errors import OperandError, UnsupportedError
+from ferrule.ops import row_sums
 from ferrule.ops.scatter_gather import add_rows
 
 from .indexing import CALLS, check_random_call, deterministic, with_gradients
@@ -37,6 +38,25 @@ def test_segments_that_span_chunks(width):
     input, source = (torch.randint(-99, 99, (rows, width), generator=generator).float() for rows in (8, len(index)))
     with ferrule.settings(mode="deterministic"):
         assert torch.equal(ops.index_add(input, 0, index, source), input.index_add(0, index, source))
+
+
+def test_wide_rows_whose_segments_span_chunks(monkeypatch):
+    """With chunks of 4, segments start and end at each place in a chunk. The longest has more heads than a tile."""
+    monkeypatch.setattr(row_sums, "_CHUNK", 4)
+    monkeypatch.setattr(row_sums, "_PARTIALS_TILE", (2, 128))
+    generator, lengths = torch.Generator().manual_seed(0), torch.tensor([4, 3, 1, 0, 6, 15, 2, 1, 5])
+    index = torch.arange(9).repeat_interleave(lengths)[torch.randperm(37, generator=generator)]
+    table, rows = (torch.randint(-99, 99, (count, 70), generator=generator).float() for count in (9, 37))
+    with ferrule.settings(verify=True):  # a change of settings drops the plans
+        for padding_idx in (None, 5):
+            args = index[None], table, padding_idx
+            assert_close(with_gradients(ops.embedding, args, {}), with_gradients(F.embedding, args, {}))
+        expected = table.index_add(0, index, rows + 0.25).bfloat16()
+        add_rows(table := table.bfloat16(), index, rows + 0.25)
+        assert torch.equal(table, expected)
+        monkeypatch.setattr("ferrule.ops.indexed_reference.check_range", lambda *_: None)
+        with pytest.raises(ferrule.FerruleError, match="assertion failed: an index is out of range"):
+            add_rows(table, torch.tensor([0, 2**32]), rows[:2])
 
 
 def test_ordered_sums_are_rounded_once():

@@ -7,6 +7,7 @@ import torch
 
 import ferrule
 from ferrule import ops
+from ferrule.ops.scatter_gather import add_rows
 from tests.launch.helpers import library_calls, python_calls
 from tests.op.test_general_plans import compare
 from tests.targets import collecting
@@ -86,6 +87,11 @@ def test_general_plans_launch_what_python_would(name):
     leaves = [[x for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor)] for args, _ in drawn]
     by_tensors = {id(tensors[0]): each for tensors, each in zip(leaves, drawn, strict=True)}
     compare(call, leaves)
+
+
+def test_general_plans_for_sums_of_wide_rows():
+    calls = [(new(50, 64), index(count), new(count, 64)) for count in (40, 48, 56, 9, 1500, 1600, 1700, 9000, 12)]
+    assert compare(add_rows, calls) < len(calls)
 
 
 @pytest.mark.versions

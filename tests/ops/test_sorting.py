@@ -40,6 +40,14 @@ def test_any_length_and_k(dtype, small_tiles):
         orders.check(orders.awkward((1 + (length < 130), length), dtype, seed), k, descending=rng.random() < 0.5)
 
 
+@pytest.mark.parametrize("ways", [2, 4])
+@pytest.mark.parametrize("k", [None, 20])
+def test_merges_of_several_passes(ways, k, small_tiles, monkeypatch):
+    """Of the six runs, the last is short. Four at a time, the second merge lacks two."""
+    monkeypatch.setattr(planner, "_WIDE_MERGE", ways)
+    orders.check(orders.awkward((1, 85), torch.float32), k)
+
+
 @pytest.mark.parametrize(("k", "descending"), some([(k, d) for k in (1, 5, 12) for d in (False, True)], 2, "adverse"))
 def test_the_best_elements_in_one_group(k, descending, small_tiles):
     orders.check(orders.adverse_rows(203, torch.float32), k, descending=descending)

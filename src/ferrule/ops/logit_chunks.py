@@ -19,8 +19,9 @@ from ferrule.ops.arithmetic import addcmul, mul
 from ferrule.ops.class_indices import put
 from ferrule.ops.loss_kernels import Criterion, Rows
 from ferrule.ops.scatter_gather import add_rows
+from ferrule.settings import current
+from ferrule.symbolic import trace
 from ferrule.symbolic.symbols import maximum, minimum
-from ferrule.symbolic.trace import current
 from ferrule.triton_api.host_math import cdiv
 
 # The most chunks of tokens whose gradients are summed in bf16.
@@ -60,6 +61,9 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
 
 def _logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = input.new_empty(len(input), _aligned(len(weight)))[:, : len(weight)]
+    if input.is_cuda and current().batch_invariant:  # cuBLAS chooses its order of summation by the number of rows
+        matmul(input, weight.T, bias=bias, out=out)
+        return out
     return torch.mm(input, weight.T, out=out) if bias is None else torch.addmm(bias, input, weight.T, out=out)
 
 
@@ -83,7 +87,7 @@ def _measure_in_export(criterion: Criterion, rows: Rows, input: Tensor, weight: 
             criterion._replace(target=criterion.target[chunk]).measure(rows.part(chunk), logits[..., None])
 
     for number in range(CHUNKS):
-        current().aside(functools.partial(run, number * length))
+        trace.current().aside(functools.partial(run, number * length))
 
 
 def _choose_seed(seed: Tensor, criterion: Criterion, denominator: Tensor | None, dtype: torch.dtype) -> None:

@@ -27,10 +27,8 @@ def _cleaned(scores: Tensor, probs: bool) -> Tensor:
 
 def _masses(logits: Tensor, temperature: Option) -> Tensor:
     maximum = logits.amax(1, keepdim=True).clamp(min=-LARGEST_LOGIT.value)
-    return (
-        (logits - maximum)
-        / _column(temperature, logits).nan_to_num().clamp(MIN_TEMPERATURE.value, MAX_TEMPERATURE.value)
-    ).exp()
+    divisor = _column(temperature, logits).nan_to_num().clamp(MIN_TEMPERATURE.value, MAX_TEMPERATURE.value)
+    return ((logits - maximum) / divisor).exp()
 
 
 def softmax(out: Tensor, logits: Tensor, temperature: Option) -> None:
