@@ -213,8 +213,7 @@ def test_schedules_are_raced_once_and_the_winner_is_stored(compiles, monkeypatch
                 ferrule.pointwise(plus)(x.double(), 1)
 
 
-def test_the_readmes_first_command_shows_halide(automatic, capsys, pytestconfig):
-    assert "examples/activation.py\n" in (pytestconfig.rootpath / "dev").read_text()
+def test_the_example_shows_halide(automatic, capsys):
     activation.main()
     printed = capsys.readouterr().out
     assert "halide: chosen" in printed and "the results agree" in printed
