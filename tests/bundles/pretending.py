@@ -9,6 +9,7 @@ import triton
 from ferrule.bundles import foreign
 from ferrule.bundles.tracing import allocations, paths
 from ferrule.launch import plans
+from ferrule.triton_api import binary_loader
 
 _kept = []  # so that no two allocations have one address
 
@@ -47,6 +48,8 @@ def pretend(standin, patch):
         memory = real_empty(size + 256, dtype=torch.uint8)
         return placed(memory[-memory.data_ptr() % 256 :], device)
 
+    # The stand-in names a binary by all its bytes, and tests compare a bundle's binaries with Python's.
+    patch(binary_loader, "without_source_folders", lambda binary: bytes(binary.kernel))
     patch(foreign, "allocate", allocate)
     patch(torch, "empty", empty)
     patch(plans, "allocator", allocator)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -180,3 +181,15 @@ def test_the_command_takes_a_module_a_file_or_a_workload(tmp_path, monkeypatch):
         (tmp_path / "bundle/manifest.json", "is not a file of the format 'ferrule workload'"),
     ]:
         assert message in refuse("export", source, *options)
+
+
+def test_a_bundle_does_not_say_where_its_sources_were(tmp_path):
+    (home := tmp_path / "zoë's secret").mkdir()
+    (home / "private.py").write_text(
+        "import ferrule, triton.language as tl\n@ferrule.jit(debug=True)\ndef total(x, n):\n"
+        "    tl.device_assert(n > 0)\n    tl.store(x, tl.sum(tl.load(x + tl.arange(0, 4))))\n"
+    )
+    example = ferrule.Example(runpy.run_path(home / "private.py")["total"], torch.ones(4), 1)
+    folder = ferrule.export(example, tmp_path / "bundle", targets="sm_90").folder
+    everything = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert b"/private.py" in everything and b"secret" not in everything and b"site-packages" not in everything

@@ -71,20 +71,23 @@ def test_the_general_product_falls_back_on_a_config_that_fits(standin, bundled, 
 def test_an_operator_checks_what_it_checks_in_python(standin, bundled):
     x = standin.tensor(6, 8)
     axpy = bundled(ferrule.Example(cases.axpy, x, x[0], 2.0, out=x)).axpy
-    whole = standin.tensor(56)
+    whole, wide = standin.tensor(56), standin.tensor(11, 16)
     for arguments, message in [
         ((x, standin.tensor(7), 2.0, 1, x), "of 'y' does not broadcast with the shape"),
         ((x, whole[:8], 2.0, 1, x[:5]), "'out0' must have the shape of the result"),
         ((x, whole[:8], 2.0, 1, x[:1].expand(6, 8)), "more than one element of 'out0'"),
         ((whole[:48].view(6, 8), x[0], 2.0, 1, whole[8:].view(6, 8)), "'out0' overlaps 'x'"),
         ((x, x[0], 2.0, 1, x), "'out0' overlaps 'y'"),
+        ((wide[:6, :8], x[0], 2.0, 1, wide[:6, 4:12]), "'out0' overlaps 'x'"),
+        ((wide[:6, :8], x[0], 2.0, 1, wide[5:, :8]), "'out0' overlaps 'x'"),
         ((x, whole[:8], 2.0, -1, x), r"SIGN is compiled in, and this branch has it only as 1 \(it is -1\)"),
     ]:
         with pytest.raises(ArgumentError, match=message):
             axpy(*arguments)
     assert not standin.take()
-    axpy(x, whole[:8], 2.0, 1, x)
-    assert len(standin.take()) == 1
+    for given, out in [(x, x), (wide[:6, :8], wide[:6, 8:]), (wide[:6, ::2], wide[:6, 1::2])]:
+        axpy(given, whole[:8], 2.0, 1, out)
+        assert len(standin.take()) == 1
 
 
 def test_a_split_row_gets_pythons_two_launches(standin, bundled):

@@ -63,7 +63,7 @@ def _coincide(output: Region, other: Region) -> bool:
     return same_start and all(size == 1 or one == two for size, one, two in steps)
 
 
-def _alternate(one: Region, other: Region, period: int) -> bool:
+def alternate(one: Region, other: Region, period: int) -> Any:
     """Whether they take separate parts of each row, as slices of a fused QKV do. Unlike NumPy, this takes symbols."""
 
     def within_a_period(region: Region) -> Span:
@@ -74,12 +74,12 @@ def _alternate(one: Region, other: Region, period: int) -> bool:
 
     (start, end), (other_start, other_end) = within_a_period(one), within_a_period(other)
     distance = (other_start - start) % period
-    return bool((end - start <= distance) & (distance + other_end - other_start <= period))
+    return (end - start <= distance) & (distance + other_end - other_start <= period)
 
 
 def _intersect(one: Region, other: Region) -> bool:
     periods = (abs(stride) * one.itemsize for size, stride in zip(*one.view, strict=True) if size > 1 and stride != 0)
-    if not overlaps(one.span(), [other.span()]) or any(_alternate(one, other, each) for each in periods):
+    if not overlaps(one.span(), [other.span()]) or any(alternate(one, other, each) for each in periods):
         return False
     return _share_memory(one.outline(), other.outline())
 

@@ -1,6 +1,8 @@
 """Loads a binary on the current device, and launches it through Triton's launcher."""
 
+import codecs
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +14,9 @@ from ferrule.triton_api import CompiledKernel, OutOfResources, descriptor_argume
 _TENSOR_MEMORY_COLUMNS = 512
 # Above this, Triton adds a launch attribute that the native launcher does not have.
 _LARGEST_PLAIN_SHARED_MEMORY = 228 * 1024
+
+# A shorter one, such as /tmp, tells nothing, and might match instructions by chance.
+_SHORTEST_PRIVATE_FOLDER = 6
 
 _lock = Lock()
 _metadata_classes: dict[tuple[str, ...], Any] = {}
@@ -147,6 +152,17 @@ def portable_record(binary: CompiledKernel) -> dict[str, Any]:
             {"type": "descriptor", **forms[at]} if at in forms else {"type": name} for at, name in enumerate(types)
         ],
     }
+
+
+def without_source_folders(binary: CompiledKernel) -> bytes:
+    """The cubin, with the folders in its line table and its assertions overwritten by `.////`, of the same length."""
+    image = bytes(binary.kernel)
+    paths = re.findall(rb'^\s*\.file\s+\d+ "(.*)"', binary.asm["ptx"].encode(), re.MULTILINE)
+    folders = {os.path.dirname(form) for path in paths for form in (path, codecs.escape_decode(path)[0])}
+    for folder in sorted(folders, key=len, reverse=True):
+        if len(folder) >= _SHORTEST_PRIVATE_FOLDER:
+            image = re.sub(re.escape(folder) + rb"(?=[/\0])", b".".ljust(len(folder), b"/"), image)
+    return image
 
 
 def build_launcher(binary: CompiledKernel) -> None:

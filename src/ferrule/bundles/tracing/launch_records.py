@@ -1,5 +1,6 @@
 """A binary that a program launches, from the start of its compile to its launch record."""
 
+import functools
 import zlib
 from hashlib import sha256
 from typing import Any
@@ -51,10 +52,11 @@ class Binary:
             raise OutOfResources(compiled.metadata.shared, self._shared_memory, "shared memory")
         return compiled
 
-    @property
+    @functools.cached_property
     def image(self) -> bytes:
+        """A bundle goes to others, so its binaries do not say where the sources were."""
         assert self._compiled
-        return bytes(self._compiled.kernel)
+        return binary_loader.without_source_folders(self._compiled)
 
     def record(self) -> dict[str, Any]:
         """The launch record, as in a manifest. docs/reference/formats.md has the fields."""

@@ -13,10 +13,11 @@ from ferrule.op.buffers import tensor_behind
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred
 from ferrule.op.layout import View, spread_strides
+from ferrule.op.overlap import Region, alternate
 from ferrule.op.plan_cache import RecordedFunction
 from ferrule.op.rehearsal import replay
 from ferrule.symbolic.proxies import SymbolicTensor, allocate, lies_as
-from ferrule.symbolic.symbols import every, never, pinned, require, some
+from ferrule.symbolic.symbols import every, never, pinned, require, select, some
 from ferrule.symbolic.trace import Inexpressible
 
 
@@ -40,16 +41,28 @@ def _outputs(call: Inferred) -> list[Any]:
     return outputs
 
 
+def _end(x: SymbolicTensor) -> Any:
+    """The address after the last element. C++ takes no negative strides."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr() + (last + 1) * x.itemsize
+
+
 def _require_no_overlap(definition: Definition[Any], call: Inferred, written: int, other: int) -> None:
-    """Views with gaps may interleave, which takes a search to detect. As in PyTorch, such views pass."""
+    """Views whose address ranges meet pass only if they take separate parts of each row, or alias exactly."""
     out, x = call.values[written], call.values[other]
     a, b = out.data_ptr(), x.data_ptr()
-    if (a < b + x.nbytes) & (b < a + out.nbytes):
-        meets = ((a == b) | (out.contiguity() & x.contiguity())) & (x.numel() > 0) & (out.numel() > 0)
+    if (a < _end(x)) & (b < _end(out)):
+        ours, theirs = (
+            Region("", each.data_ptr(), each.itemsize, View(each.shape, each.stride())) for each in (out, x)
+        )
+        periods = (select(stride > 0, stride, 1) * out.itemsize for stride in out.stride())
+        apart = (x.numel() == 0) | (out.numel() == 0) | some(alternate(ours, theirs, period) for period in periods)
         if other in definition.aliasable(call, written - len(call.inputs)) and x.itemsize == out.itemsize:
             strides = spread_strides(View(x.shape, x.stride()), out.ndim)
-            meets &= never((a == b) & lies_as(out.shape, out.stride(), strides[len(strides) - out.ndim :]))
-        require(never(meets), f"{call.operator}: {call.names[written]!r} overlaps {call.names[other]!r}")
+            apart |= (a == b) & lies_as(out.shape, out.stride(), strides[len(strides) - out.ndim :])
+        require(
+            apart, f"{call.operator}: {call.names[written]!r} overlaps {call.names[other]!r}, or interleaves with it"
+        )
 
 
 def _require_apart(definition: Definition[Any], call: Inferred) -> None:
