@@ -11,7 +11,9 @@ _TABLE = Path("/proc/self/mounts")
 # Mount options of NFS, Lustre, OCFS2, GFS2 and SMB.
 _LOCAL_LOCK_OPTIONS = {"nolock", "local_lock=all", "localflock", "localflocks", "nobrl"}
 # These lock locally, at least by default, and no option in the table says so.
-_LOCAL_LOCK_TYPES = {"beegfs", "fuse.sshfs", "fuse.s3fs", "fuse.gcsfuse", "fuse.rclone"}
+_LOCAL_LOCK_TYPES = {"beegfs", "fuse"}
+# The FUSE file systems that pass locks to their server, or that cover a local disk.
+_SAFE_FUSE_TYPES = {"fuse.ceph-fuse", "fuse.glusterfs", "fuse.juicefs", "fuse.fuse-overlayfs", "fuse.squashfuse"}
 
 
 def has_local_locks(folder: Path, lock: LockKind) -> bool:
@@ -26,5 +28,6 @@ def has_local_locks(folder: Path, lock: LockKind) -> bool:
         point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))
         if real.is_relative_to(point) and len(point.parts) >= depth:  # a later mount hides an earlier one
             depth = len(point.parts)
-            found = kind in _LOCAL_LOCK_TYPES or not local_options.isdisjoint(options.split(","))
+            by_type = kind.partition(".")[0] in _LOCAL_LOCK_TYPES and kind not in _SAFE_FUSE_TYPES
+            found = by_type or not local_options.isdisjoint(options.split(","))
     return found
