@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -151,6 +152,17 @@ def check_distribution(model, eager, **options):
     wanted, tokens = reference.scores[0][0].softmax(0), drawn[drawn[:, -2] == prefix[-1], -1]
     found = tokens.bincount(minlength=len(wanted)) / len(tokens)
     assert ((found - wanted).abs() <= 4 * (wanted / len(tokens)).sqrt()).all() and not counts_of(model).fell_back
+
+
+def check_nan_logits(model, eager):
+    weight = model.model.norm.weight.detach()
+    weight[0] = torch.nan
+    for options in ({}, {"top_k": 0}, {"eos_token_id": 0, "min_new_tokens": 12}, {"suppress_tokens": [0]}):
+        with pytest.raises(RuntimeError, match="logits were NaN"):
+            model.generate(**batch(model), do_sample=True, **options)
+    assert not model.generate(**batch(model), max_new_tokens=2)[:, -2:].any()  # argmax gives the first NaN
+    weight.copy_(eager.model.norm.weight.detach())
+    same(model, eager, do_sample=True, top_k=1)
 
 
 def check_seeds(model):

@@ -36,15 +36,7 @@ def test_the_norms_run_on_halide_when_asked(monkeypatch):
 
 
 def test_sampling_from_nan_logits_raises_and_leaves_the_model_usable(either_loop):
-    model, eager = pair()
-    weight = model.model.norm.weight.detach()
-    weight[0] = torch.nan
-    for options in ({}, {"top_k": 0}, {"eos_token_id": 0, "min_new_tokens": 12}, {"suppress_tokens": [0]}):
-        with pytest.raises(RuntimeError, match="logits were NaN"):
-            model.generate(**batch(model), do_sample=True, **options)
-    assert not model.generate(**batch(model), max_new_tokens=2)[:, -2:].any()  # argmax gives the first NaN
-    weight.copy_(eager.model.norm.weight.detach())
-    same(model, eager, do_sample=True, top_k=1)
+    scenarios.check_nan_logits(*pair())
 
 
 def test_smollm2_gives_transformers_tokens():

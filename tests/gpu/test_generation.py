@@ -50,6 +50,10 @@ def test_sampling():
     scenarios.check_distribution(*pair(), min_p=0.3, repetition_penalty=1.5)
 
 
+def test_nan_logits():
+    scenarios.check_nan_logits(*pair())
+
+
 def test_batch_invariance():
     scenarios.check_batch_invariance(pair()[0], do_sample=True)
 
