@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ferrule
 from benchmarks import fusion_cases, fusion_patterns
-from ferrule.fusion import matmul_race, scalars
+from ferrule.fusion import matmul_race, region_kernels, scalars
 
 from .programs import seeded
 
@@ -52,6 +52,22 @@ def a_norm_shares_ropes_kernel_across_a_transpose(device):
     assert kinds(explanation.forward) == ["generated"]
     assert kinds(explanation.backward) == ["generated"] * 2 and set(explanation.backward[1].operators) == {"cat"}
     assert ferrule.fuse(rope)(*inputs).mul_(2).stride() == rope(*inputs).stride()
+
+
+def one_pass_reads_views_that_pytorch_never_makes(device):
+    def normalized(x, weight, bias):
+        kept = x.shape[-1] - 3
+        part = x[1:, -kept:] * weight[3:] + bias[:-1].unsqueeze(1)
+        return part / part.square().sum(-1, keepdim=True)
+
+    fused, planned = ferrule.fuse(normalized), []
+    with ferrule.settings(cpu_backend="interpreter"), torch.no_grad():
+        for rows, width in [(4, 11), (6, 13), (5, 15), (5, 15)]:
+            x, weight, bias = randn(device, (rows, width), (width,), (rows,))
+            with mock.patch.object(region_kernels, "run", wraps=region_kernels.run) as run:
+                assert_close(fused(x, weight, bias), normalized(x, weight, bias))
+            planned.append(run.called)
+    assert planned[0] and not planned[-1]
 
 
 def each_part_of_a_cat_is_written_by_its_own_work(device):
@@ -168,6 +184,7 @@ def a_matmul_runs_either_way_and_says_which(device):
 
 SCENARIOS = [
     a_norm_shares_ropes_kernel_across_a_transpose,
+    one_pass_reads_views_that_pytorch_never_makes,
     each_part_of_a_cat_is_written_by_its_own_work,
     an_embedding_is_read_by_the_norm_after_it,
     a_lookups_backward_is_ferrules,

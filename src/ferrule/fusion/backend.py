@@ -12,6 +12,7 @@ from ferrule.fusion import (
     decompositions,
     explanations,
     extra_guards,
+    folded_views,
     graph_autograd,
     graph_cache,
     importer,
@@ -86,7 +87,7 @@ class _Runner:
                 precompiling.start(self._compiled.backwards[absent], values)
             elif self._is_new and not self._compiled.convention:
                 precompiling.start(self._compiled.backwards[absent], values)
-            plan = schedules.plan_for(self._compiled.backwards[absent])
+            plan = schedules.plan_for(folded_views.fold(self._compiled.backwards[absent]))
         if len(self._backwards) >= graph_cache.MOST_BACKWARDS:
             self._backwards.clear()
         self._backwards[absent] = plan
@@ -98,7 +99,7 @@ class _Runner:
         precompiling.wait_until_prepared()
         if self._is_new:
             precompiling.start(compiled.forward, values, compiled.backwards.get(self._complete), compiled.convention)
-        self.run_forward = plan = schedules.plan_for(compiled.forward)
+        self.run_forward = plan = schedules.plan_for(folded_views.fold(compiled.forward))
         with expecting_new_sizes():
             return plan(values)
 

@@ -179,7 +179,7 @@ def _in_one_pass(kernel: KernelSpec, spec: PassSpec, inputs: Sequence[Any]) -> l
     return outputs
 
 
-def _run(spec: RegionSpec, *inputs: Any) -> tuple[torch.Tensor, ...]:
+def run(spec: RegionSpec, *inputs: Any) -> tuple[torch.Tensor, ...]:
     if spec.at_once and spec.one_pass and (found := _in_one_pass(spec.at_once, spec.one_pass, inputs)):
         return tuple(found)
     values = list(inputs)
@@ -194,4 +194,4 @@ def function_for(spec: RegionSpec) -> Callable[..., tuple[torch.Tensor, ...]]:
     """Takes the region's inputs, and returns a tuple of its outputs."""
     if spec.matmul:
         return FusedMatmul(spec.matmul, function_for)
-    return RecordedFunction(spec.in_turn[-1].name, functools.partial(_run, spec), spec.inputs, constants=())
+    return RecordedFunction(spec.in_turn[-1].name, functools.partial(run, spec), spec.inputs, constants=())

@@ -87,6 +87,12 @@ def replaced(kind: type, replace: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
+def slots_in(value: Any) -> list[Slot]:
+    found = list[Slot]()
+    replaced(Slot, found.append, value)
+    return found
+
+
 def _may_be_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return bool(node.args[0].kind == "free")
@@ -173,9 +179,7 @@ def plan_for(schedule: Schedule) -> Callable[[list[Any]], list[Any]]:
     def passed(value: Any) -> Any:
         if isinstance(value, Slot):
             return values[value.index]
-        found = list[Slot]()
-        replaced(Slot, found.append, value)
-        if not found:
+        if not slots_in(value):
             return value
         if isinstance(value, dict):
             return plan.call(dict, tuple((key, passed(each)) for key, each in value.items()))

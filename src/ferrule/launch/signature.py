@@ -11,7 +11,7 @@ from ferrule.triton_api.guards import MISSING
 _KINDS = ["", "constexpr", "*", "u1", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"]
 _KINDS += ["fp16", "bf16", "fp32", "fp64", "unsupported"]
 _KEEP_ONE = 0x80
-INFERRED, CONSTEXPR = _KINDS.index(""), _KINDS.index("constexpr")
+INFERRED, CONSTEXPR, SIZE = map(_KINDS.index, ("", "constexpr", "i64"))
 
 
 def _kind(parameter: Any, declared: inspect.Parameter) -> int:

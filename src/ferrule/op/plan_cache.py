@@ -118,24 +118,27 @@ class RecordedFunction(PlanCache):
         count: int,
         constants: Collection[int] | None = None,
         outputs: int = 0,
+        sizes: Collection[int] = (),
     ) -> None:
         """The cache key has the values of the `constants`. By default they are all but the tensors and the floats.
 
         It also has the overlaps of the last `outputs` operands, for `check`. Pass those by `native.run_operands`.
+        The `sizes` are ints that the function may compute with, and that a general plan takes as it does a shape.
         """
-        kinds = bytes(signature.CONSTEXPR if at in (constants or ()) else signature.INFERRED for at in range(count))
+        declared = dict.fromkeys(constants or (), signature.CONSTEXPR) | dict.fromkeys(sizes, signature.SIZE)
+        kinds = bytes(declared.get(at, signature.INFERRED) for at in range(count))
         super().__init__(list(map(str, range(count))), {}, kinds, [None] * count, count - outputs)
         if constants is None:
             self.key_constants()
-        self.name, self.function, self._constants = name, function, constants
+        self.name, self.function, self._constants, self._sizes = name, function, constants, sizes
 
     def check(self, operands: Sequence[Any]) -> None:
         """May refuse a call. It runs on a miss, and its branches become conditions of a general plan."""
 
     def _record(self, operands: Sequence[Any]) -> native.Plan:
         varying = (float,) if self._constants is None else (bool, int, float)
-        numbers = [at for at, x in enumerate(operands) if type(x) in varying and at not in (self._constants or ())]
-        with (recording := FunctionRecording(operands, numbers)).activated():
+        numbers = [at for at, x in enumerate(operands) if type(x) in varying and self.kinds[at] == signature.INFERRED]
+        with (recording := FunctionRecording(operands, numbers, self._sizes)).activated():
             self.check(recording.values)
             plan = recording.record(self.function)
             plan.conditions.append((torch.is_grad_enabled, torch.is_grad_enabled()))

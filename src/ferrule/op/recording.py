@@ -17,18 +17,21 @@ from ferrule.symbolic.expressions import Node, Values, apply, constant, evaluate
 from ferrule.symbolic.proxies import SymbolicTensor, unsupported
 from ferrule.symbolic.symbols import Symbol, is_symbol, mapped
 from ferrule.symbolic.trace import Inexpressible, Trace, active
+from ferrule.torch_api.tensor_kinds import reinterpret
 
 
 class Recording(Trace):
-    """`values` is the call's operands, with a symbolic tensor for each tensor."""
+    """`values` is the call's operands, with a symbolic tensor for each tensor, and a symbol for each of the `sizes`."""
 
-    def __init__(self, operands: Sequence[Any]) -> None:
+    def __init__(self, operands: Sequence[Any], sizes: Collection[int] = ()) -> None:
         super().__init__()
         self._known: Values = {}
         self._conditions: dict[Node, None] = {}
         addresses = [variable(f"address {position}") for position in range(len(operands))]
         self.program = Program([], self._conditions)
-        self.values = tuple(map(self._proxy, addresses, operands))
+        self.values: tuple[Any, ...] = tuple(
+            self._input(each) if at in sizes else self._proxy(addresses[at], each) for at, each in enumerate(operands)
+        )
         self.program.inputs += addresses
         for address, operand in zip(addresses, operands, strict=True):
             if isinstance(operand, torch.Tensor):
@@ -90,8 +93,8 @@ class FunctionRecording(Recording):
     The plan's cache key has neither addresses nor the values of the `numbers`, so the function can only pass them on.
     """
 
-    def __init__(self, operands: Sequence[Any], numbers: Collection[int]) -> None:
-        super().__init__(operands)
+    def __init__(self, operands: Sequence[Any], numbers: Collection[int], sizes: Collection[int] = ()) -> None:
+        super().__init__(operands, sizes)
         self.values = tuple(
             Symbol(variable(f"number {at}", type(each))) if at in numbers else each
             for at, each in enumerate(self.values)
@@ -139,6 +142,14 @@ class FunctionRecording(Recording):
         if isinstance(value, dict):
             return {name: mapped(reference, each) for name, each in value.items()}
         return mapped(reference, value)
+
+    def shifted(self, view: Any, base: Any, offset: Any) -> Any:
+        """Stands for a view that starts `offset` elements into `base`. It does not share the base's version counter."""
+        layout = tuple(view.shape), view.stride()
+        source = self._plan.call(reinterpret, self._referenced(base, as_pointer=True), *layout, offset)
+        tensor = self._new(source, *layout, view.dtype, view.device)
+        tensor.negated = view.negated
+        return tensor
 
     def allocate(self, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
         return self._new(self._plan.allocate(shape, strides, dtype, device), shape, strides, dtype, device)

@@ -20,6 +20,8 @@ is_batched = torch._C._functorch.is_legacy_batchedtensor  # as `is_grads_batched
 neg_view = torch._neg_view
 set_neg = torch._C._set_neg
 set_conj = torch._C._set_conj
+# Takes a tensor, a shape, strides and an offset from its first element. It skips the dispatcher and tracks no view.
+reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 

@@ -75,8 +75,14 @@ int put_option(Call *call, PyObject *value) {
 
 static int put_operand(Call *call, Node *node, Py_ssize_t position, Sizes *sizes) {
   PyObject *value = call->bound[position];
-  if (PyBytes_AS_STRING(node->kinds)[position] == KIND_CONSTEXPR) return put_option(call, value);
+  enum Kind kind = PyBytes_AS_STRING(node->kinds)[position];
+  if (kind == KIND_CONSTEXPR) return put_option(call, value);
   enum Tag tag = tag_of_number(value);
+  if (kind == KIND_I64) { /* a variable of general plans, as a tensor's sizes are */
+    if (tag != TAG_I64 || sizes->input_count == MAX_WORDS) return DECLINED;
+    sizes->inputs[sizes->input_count++] = PyLong_AsLongLong(value);
+    return DONE;
+  }
   if (tag == TAG_FLOAT || (tag != TAG_ABSENT && !node->with_constants)) return put_word(call, tag);
   /* A lookup of a static type, such as str or torch.dtype, would evict a tensor class from the accessor cache. */
   bool heap = PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE);
