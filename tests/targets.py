@@ -19,7 +19,7 @@ from ferrule.quant import fp4, fp8, tensor
 TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 KERNELS = [
     *[(kernel_arguments, "merge_splits"), (kernel_configs, "tuned_attend"), (planner, "merge_splits")],
-    (device_schedule, "schedule_batch"),
+    *[(device_schedule, "schedule_batch"), (planner, "check_offsets")],
     *[(fp4, "quantize_fp4"), (fp8, "quantize_fp8"), (tensor, "dequantize_fp4")],
 ]
 KERNEL_MAKERS = [

@@ -31,9 +31,10 @@ def split_k(bench, M):
 
 
 def grouped(bench, M):
-    a, b = bench.random(M, 64), bench.random(2, N, 64).mT
-    offsets = torch.tensor([3, M], device=bench.device)
-    return a, b, {"offsets": offsets}, lambda: torch.cat([wide(a[:3]) @ wide(b[0]), wide(a[3:]) @ wide(b[1])])
+    """With three groups, all of SIZES have one token tile."""
+    a, b = bench.random(M, 64), bench.random(3, N, 64).mT
+    offsets = torch.tensor([3, 3, M], device=bench.device)
+    return a, b, {"offsets": offsets}, lambda: torch.cat([wide(a[:3]) @ wide(b[0]), wide(a[3:]) @ wide(b[2])])
 
 
 def fp8(bench, M):

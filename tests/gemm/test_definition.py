@@ -142,9 +142,17 @@ def test_a_prologue_is_fused_for_few_rows(rows, invariant, is_fused):
     assert any(each.arguments.get("NORM") for each in launches) is is_fused
 
 
-def test_offsets_out_of_order_or_range_write_nothing_outside():
+@pytest.mark.parametrize("backend", ["torch", "portable"])
+def test_counts_in_place_of_offsets_are_refused_before_any_write(backend):
+    out = torch.zeros(4, 6)
+    with pytest.raises(ferrule.FerruleError, match="'offsets' decrease"):
+        matmul(A, B.expand(3, 32, 6), offsets=torch.tensor([1, 2, 1]), out=out, backend=backend)
+    assert not out.any()
+
+
+def test_offsets_out_of_range_write_nothing_outside():
     room = torch.zeros(6, 6)
-    matmul(A, B.expand(3, 32, 6), offsets=torch.tensor([-5, 90, 2]), out=room[1:5])
+    matmul(A, B.expand(3, 32, 6), offsets=torch.tensor([-5, 2, 90]), out=room[1:5])
     assert not room[[0, 5]].any()
 
 

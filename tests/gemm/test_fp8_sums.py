@@ -50,8 +50,9 @@ def compiled(target, path):
     M, options = long_sums.PATHS[path]
     with pretending(target) as launches:
         long_sums.multiply(*long_sums.factors(M, 256, 1024, "cpu"), **options)
-    config = long_sums.longest_step(launches[0].configs(target))
-    return config, launches[0].compile(target, config)
+    [launch] = (each for each in launches if "BK" in each.kernel.arg_names)
+    config = long_sums.longest_step(launch.configs(target))
+    return config, launch.compile(target, config)
 
 
 @pytest.mark.versions

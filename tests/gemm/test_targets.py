@@ -125,7 +125,7 @@ def test_a_gpu_without_tf32_compiles_other_dtypes():
 def test_the_token_tile_follows_the_tokens_of_an_expert():
     tiles = [planner.token_tile(tokens, 8) for tokens in (1, 48, 64, 100, 190, 384, 400, 10**6)]
     assert tiles == [8, 8, 16, 16, 32, 64, 128, 128]
-    [launch] = launches_of(zeros(190, 64), zeros(8, 64, 16), offsets=zeros(8, dtype=torch.int32))
+    _, launch = launches_of(zeros(190, 64), zeros(8, 64, 16), offsets=zeros(8, dtype=torch.int32))
     assert launch.named("BM") == 32
 
 

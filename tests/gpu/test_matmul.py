@@ -195,3 +195,20 @@ def test_a_graph_replays_with_new_values_and_groups(bench):
 
 def test_torch_compile(bench):
     tracing.check_compiled(bench, "aot_eager")
+
+
+def test_decreasing_offsets_fail_a_device_assertion(run_python):
+    source = """
+        import torch
+        import ferrule
+
+        ferrule.settings(mode="deterministic")
+        a, b = torch.zeros(4, 32, device="cuda"), torch.zeros(3, 32, 16, device="cuda")
+        for last in (4, 1):
+            ferrule.matmul(a, b, offsets=torch.tensor([1, 2, last], device="cuda"))
+            torch.cuda.synchronize()
+            print("passed", last, flush=True)
+    """
+    done = run_python(source, check=False)
+    assert done.returncode and "passed 4" in done.stdout and "passed 1" not in done.stdout
+    assert "'offsets' decrease" in done.stdout + done.stderr

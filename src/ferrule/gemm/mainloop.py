@@ -136,9 +136,8 @@ def pointer_mainloop(
     BM: tl.constexpr = a.shape[0]
     BN: tl.constexpr = b.shape[0]
     PACKING: tl.constexpr = 2 if FP4_BLOCK else 1
-    DOT_K: tl.constexpr = (
-        min(BK, PROMOTION_INTERVAL) if PROMOTES or block_scales is not None else BK
-    )  # the K of one dot
+    # The K of one dot.
+    DOT_K: tl.constexpr = min(BK, PROMOTION_INTERVAL) if PROMOTES or block_scales is not None else BK
     DOTS: tl.constexpr = BK // DOT_K
     STEP: tl.constexpr = SLICES * DOT_K
     EVEN_K: tl.constexpr = K_MULTIPLE % (DOTS * STEP) == 0

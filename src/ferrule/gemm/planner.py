@@ -12,6 +12,7 @@ from ferrule.gemm import descriptors, spaces
 from ferrule.gemm.inference import FIXED_INPUTS
 from ferrule.gemm.problems import GemmProblem, Matrices
 from ferrule.gemm.template import merge_splits, multiply
+from ferrule.gemm.tile_scheduler import check_offsets
 from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import contiguous_strides
@@ -246,6 +247,8 @@ class GemmPlan:
         block_scales = plan.call(as_bytes, inputs[_BLOCK_SCALES]) if problem.packing else inputs[_BLOCK_SCALES]
         if self._widens:
             a, b = (plan.call(as_bytes, x) if each.dtype in FP8 else x for x, each in ((a, problem.a), (b, problem.b)))
+        if problem.grouped:
+            plan.launch(check_offsets, (1,), inputs[_OFFSETS], problem.sizes[0], sanitize_overflow=False)
         parts = None
         if self._splits > 1:
             parts = plan.allocate(self._parts_shape, contiguous_strides(self._parts_shape), torch.float32, self._device)

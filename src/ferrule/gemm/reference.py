@@ -15,10 +15,12 @@ import torch
 from ferrule.codegen.definition import Elementwise
 from ferrule.codegen.planner import Planner
 from ferrule.codegen.schema import make_schema
+from ferrule.errors import OperandError
 from ferrule.gemm import epilogues
 from ferrule.gemm.inference import FIXED_INPUTS
 from ferrule.gemm.problems import Extra, GemmProblem
 from ferrule.gemm.quantized import QuantizedWeight, dequantize_rows
+from ferrule.gemm.tile_scheduler import DECREASING_OFFSETS
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import Ints
 from ferrule.quant.reference import unpack_fp4
@@ -161,6 +163,8 @@ class TorchPlan:
     ) -> int:
         """Returns the first row that belongs to no group."""
         shape, start = (*self._problem.sizes, *accumulator.shape), 0
+        if (inputs[_OFFSETS].diff() < 0).any():
+            raise OperandError(f"{DECREASING_OFFSETS.value}.")
         accumulator.zero_()
         for group, end in enumerate(inputs[_OFFSETS].clamp(0, len(a)).tolist()):
             if end > start:

@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from ferrule.kernel.decorators import jit
+
 _GROUP_M = tl.constexpr(8)
+DECREASING_OFFSETS = tl.constexpr("matmul: 'offsets' decrease. Pass each group's end: the cumsum of the counts")
 
 
 @triton.jit
@@ -23,6 +26,15 @@ def swizzle_tile(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tl.
     height = tl.minimum(tiles_m - first_m, _GROUP_M)
     within = tile % (_GROUP_M * tiles_n)
     return first_m + within % height, within // height
+
+
+@jit(do_not_specialize=["groups"], debug=True)  # Without `debug`, Triton drops assertions.
+def check_offsets(offsets: tl.tensor, groups: tl.tensor) -> None:
+    """A kernel of its own, because an assertion makes ptxas serialize a kernel's wgmmas."""
+    for first in range(1, groups, 256):
+        group = first + tl.arange(0, 256)
+        start, end = tl.load(offsets + group - 1, group < groups, 0), tl.load(offsets + group, group < groups, 0)
+        tl.device_assert(start <= end, DECREASING_OFFSETS)
 
 
 @triton.jit
