@@ -110,7 +110,7 @@ def look_ups(url: str, problems: list[Problem], folder: Path) -> dict[str, float
     database.engine.dispose()
     with ferrule.settings(db_url=url, cache_dir=folder, disable_caches=False):
         for family in families:
-            current_store().recall(family)
+            current_store().read_family(family)
         found["the store's history"] = _median_us(current_store().history, near)
     return found
 

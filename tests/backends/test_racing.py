@@ -364,7 +364,7 @@ def test_a_device_fault_names_the_back_end(clock, standin):
     def fault(x, out):
         standin.fault = "CUDA error: an illegal memory access was encountered"
 
-    with pytest.raises(TuningError, match="contest: The back end 'bad' caused a device fault"):
+    with pytest.raises(TuningError, match="contest: the back end 'bad' caused a device fault"):
         field(clock, {"good": (1, lambda x, out: None), "bad": (1, fault)})(standin.tensor(8))
 
 

@@ -214,9 +214,9 @@ def test_a_fault_at_the_end_of_a_file_undoes_all_of_it(db_url, file_of):
 def test_a_machines_copy_of_a_server_sees_an_import(postgres, file_of, cache_dir):
     with ferrule.settings(db_url=postgres.new_database()):
         store({problem(): history(64)})
-        assert current_store().recall(family()).winners == {problem(): history(64).winner}
+        assert current_store().read_family(family()).winners == {problem(): history(64).winner}
         succeed("db", "import", "--replace", file_of({problem(): history(32, {32: 1.0})}))
-        current_store().recall(family())
+        current_store().read_family(family())
     assert stored(cache_dir / "tuning.db") == {problem(): history(32, {32: 1.0, 64: 10.0})}
 
 

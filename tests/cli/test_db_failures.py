@@ -110,7 +110,7 @@ def test_a_busy_database_is_waited_for_while_others_get_through(cache_dir, file,
             holder.rollback()
         return next(looks)
 
-    monkeypatch.setattr(engines, "_last_write", last_write)
+    monkeypatch.setattr(engines, "last_write", last_write)
     with contextlib.closing(holder):
         for arguments in (["list"], ["import", file], ["prune", "--older-than", 0]):
             holder.rollback()

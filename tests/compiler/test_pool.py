@@ -124,7 +124,7 @@ def test_forking_ahead_keeps_the_reason_why_no_worker_can_start(tmp_path, monkey
     monkeypatch.setattr(pool, "start_thread", lambda name, mind: True)
     workers = pool.Pool()
     workers.start(expected=2)
-    workers._mind()  # to its end, which comes once nothing is left to wait for
+    workers._supervise()  # to its end, which comes once nothing is left to wait for
     kind, why = workers.submit(()).result()
     assert kind == "unfit" and "no-python" in why
 

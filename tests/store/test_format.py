@@ -43,8 +43,8 @@ def test_a_sample_opens_whole(tmp_path, version):
     database = Database(load(version, tmp_path / "sample.db"))
     history = database.history(PROBLEM)
     assert history.winner == WINNER and history.timings == {timing.config: timing for timing in TIMINGS}
-    assert database.recall(FAMILY).winners == {PROBLEM: WINNER}
-    assert set().union(*database.recall(FAMILY).verdicts.values()) == {TIMINGS[1], TIMINGS[-1]}
+    assert database.read_family(FAMILY).winners == {PROBLEM: WINNER}
+    assert set().union(*database.read_family(FAMILY).verdicts.values()) == {TIMINGS[1], TIMINGS[-1]}
     assert database.examine() == 1
 
 
@@ -60,7 +60,7 @@ def test_an_older_database_gains_the_current_tables(tmp_path):
 
 def test_an_older_database_that_is_read_only_opens_as_it_is(tmp_path):
     before = (older := load(1, tmp_path / "older.db")).read_bytes()
-    assert Database(f"sqlite:///file:{older}?mode=ro&uri=true").recall(FAMILY).winners == {PROBLEM: WINNER}
+    assert Database(f"sqlite:///file:{older}?mode=ro&uri=true").read_family(FAMILY).winners == {PROBLEM: WINNER}
     assert older.read_bytes() == before
 
 

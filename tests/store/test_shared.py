@@ -184,7 +184,7 @@ def test_a_config_that_ended_a_process_in_an_outage_stays_fatal(machine, url):
     for name in "ab":
         with machine(name):
             assert [
-                t.config for each in current.current_store().recall(PROBLEM.family).verdicts.values() for t in each
+                t.config for each in current.current_store().read_family(PROBLEM.family).verdicts.values() for t in each
             ] == ['{"A":2}']
 
 

@@ -49,7 +49,7 @@ def test_the_first_call_grows_the_table_of_open_files(monkeypatch):
         return int(re.search(r"FDSize:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
     before, limits = table(), resource.getrlimit(resource.RLIMIT_NOFILE)
-    monkeypatch.setattr(compile_fallback, "_DESCRIPTORS", 2 * before)
+    monkeypatch.setattr(compile_fallback, "_OPEN_FILES", 2 * before)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2 * before), limits[1]))
     try:
         Rig()(x := torch.ones(64), x, 64)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 import ferrule
 from ferrule.errors import SettingError
-from ferrule.tune.buckets import align32, fingerprint, log
+from ferrule.tune.buckets import align32, function_digest, log
 
 from .rig import Rig, blocks, count, single, smallest
 
@@ -101,7 +101,7 @@ def test_a_function_is_known_by_its_code_and_numbers_not_its_address():
     makers = [Step, lambda n: Step(n).__call__, lambda n: functools.partial(divide, n), lambda n: lambda v, k=n: v // k]
     for make in makers:
         first, again, other = make(8), make(8), make(16)
-        assert fingerprint(first) == fingerprint(again) != fingerprint(other)
+        assert function_digest(first) == function_digest(again) != function_digest(other)
 
 
 def dividing(configs, arguments, **kwargs):

@@ -181,7 +181,7 @@ def test_a_winner_that_the_second_to_finish_found_wrong_does_not_stand(saved_ear
     if saved_earlier:
         store.record(PROBLEM, [verdicts.pop()])
     assert store.record(PROBLEM, verdicts, second) == second
-    assert store.recall(PROBLEM.family).verdicts == {PROBLEM: [Timing(first.config, "rejected")]}
+    assert store.read_family(PROBLEM.family).verdicts == {PROBLEM: [Timing(first.config, "rejected")]}
 
 
 def test_a_process_that_can_start_no_thread_still_takes_a_lease(monkeypatch):

@@ -35,7 +35,7 @@ from ferrule.tune.family_cache import FamilyCache
 from ferrule.tune.request import FOR_EVER, Selection, TuneRequest
 from ferrule.tune.selector import Selector, is_deterministic
 
-_ADVICE = "Mend one, or give dispatch tolerance= or scratch= if the difference is as intended."
+_ADVICE = "Fix one, or give dispatch tolerance= or scratch= if the difference is as intended."
 
 _serial = itertools.count()
 _live: "weakref.WeakValueDictionary[str, BackendSelector]" = weakref.WeakValueDictionary()

@@ -72,25 +72,25 @@ class DispatchTable(Table):
         guard_set = GuardSet(()) if unchecked else self._guard_set_of(seen)
         if call.place is None and any(isinstance(each, torch.Tensor) for _, each in all_leaves(call.arguments)):
             key = None  # meta tensors are checked against the current device, which the key lacks
-        if key is None or guard_set.beyond:
+        if key is None or guard_set.untracked:
             fitting, refusals = rules.sift(call)
-            beyond = self._culprit(seen) if key is None else guard_set.beyond
+            untracked = self._unkeyed_argument(seen) if key is None else guard_set.untracked
         else:
             keyed = [value for value in seen if isinstance(value, torch.Tensor)]
             with TensorReadTracker(keyed) as watch:
                 watched = is_function_mode_enabled()
                 fitting, refusals = rules.sift(call)
-            beyond = watch.beyond or guard_set.marked(keyed)
+            untracked = watch.untracked or guard_set.marked(keyed)
             if watch.read_gradients and not any(key[:8]):  # the key's first word says whether it has requires_grad
                 self.key_gradients()
                 key = None
             key = key if watched else None  # with torch function modes disabled, no read was tracked
         if not fitting:
             raise rules.refusal(call, refusals)
-        if beyond:
+        if untracked:
             log.warn_once(
-                ("undecided", rules.name, beyond),
-                f"{rules.name}: its checks run again on every call, because they read {beyond}. A decision is kept "
+                ("undecided", rules.name, untracked),
+                f"{rules.name}: its checks run again on every call, because they read {untracked}. A decision is kept "
                 "only if it rests on shapes, strides, dtypes, devices, alignment and values that cannot change.",
             )
         name, uses, verdicts, _ = BackendSelection(fitting[0])
@@ -102,7 +102,7 @@ class DispatchTable(Table):
         kept = tuple(value for value in seen if isinstance(value, SINGLETONS))
         guards, sets = (in_force, *verdicts, *guard_set.guards), tuple(guard_set.sets)
         entry = native.Entry(runner, guards, uses=uses, names=sets, values=kept)
-        self.remember(key if uses and not beyond else None, entry)
+        self.remember(key if uses and not untracked else None, entry)
         return runner
 
     def trace(self, *miss: Any) -> Callable[..., Any]:
@@ -116,7 +116,7 @@ class DispatchTable(Table):
         return self.rules.runner(fitting[0], fitting, call)
 
     @staticmethod
-    def _culprit(seen: list[Any]) -> str:
+    def _unkeyed_argument(seen: list[Any]) -> str:
         if not seen or isinstance(seen[-1], (torch.Tensor, *SINGLETONS)) or fingerprint(seen[-1]) is not None:
             return ""
         return f"an argument of type {type(seen[-1]).__name__}"

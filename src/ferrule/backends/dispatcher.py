@@ -44,9 +44,9 @@ class Dispatched:
     def __init__(self, declaration: Callable[..., Any], rules: Rules, options: RaceOptions | None = None) -> None:
         functools.update_wrapper(self, declaration)
         self._declaration, self._options = declaration, options
-        self._adopt(rules)
+        self._install(rules)
 
-    def _adopt(self, rules: Rules) -> None:
+    def _install(self, rules: Rules) -> None:
         selector = BackendSelector(rules, self._options, self._declaration) if self._options else None
         # A call reads only one of these attributes, once, and so never mixes old back ends with new.
         self._plan, self._decisions = (rules, selector), DispatchTable(rules, selector)
@@ -134,7 +134,7 @@ class Dispatcher(Dispatched):
                 if name in self.backends:
                     raise SettingError(f"{rules.name} already has a back end {name!r}. Give this one another name.")
                 added = Backend(name, function, needs, callback, defaults)
-                self._adopt(dataclasses.replace(rules, backends=(*rules.backends, added)))
+                self._install(dataclasses.replace(rules, backends=(*rules.backends, added)))
             return function
 
         return decorate
@@ -181,7 +181,7 @@ def dispatch(
     key        the arguments whose sizes and values decide which calls share a winner; by default all
     strategy   their buckets, as for `ferrule.autotune`
     writes     the arguments that an implementation may change; by default all
-    scratch    workspaces, whose contents are put back but not compared
+    scratch    workspaces, which trials get copies of, and whose contents are not compared
     tolerance  the relative difference within which results agree; by default it follows the dtypes
     """
 

@@ -1,7 +1,7 @@
 """Finds the state that checks can read besides their arguments, from their bytecode, and builds guards for it.
 
 Every name that the code loads is looked up on every object that it can reach. That over-approximates, so a decision is
-at worst made again. `beyond` names state that no guard can follow: the checks then run on every call.
+at worst made again. `untracked` names state that no guard can follow: the checks then run on every call.
 """
 
 import contextlib
@@ -94,24 +94,24 @@ def _reads_library_state(function: FunctionType, path: tuple[str, ...]) -> bool:
 class GuardSet:
     def __init__(self, roots: Iterable[Any], classes: Iterable[type] = ()) -> None:
         """`classes` are the arguments' classes, whose attributes and methods a check may use."""
-        self.beyond = ""
+        self.untracked = ""
         self.sets: list[tuple[set[Any], frozenset[Any]]] = []  # guards cannot watch these, so a copy is compared
         self._guards: dict[tuple[int, Any], Guard] = {}
-        self._words: set[str] = set(_IMPLICIT)
+        self._attributes: set[str] = set(_IMPLICIT)
         self._namespaces: dict[int, tuple[dict[str, Any], bool]] = {}  # each with whether it belongs to a library
         self._pending, reached, looked_up = list(roots), {}, set()
         for cls in classes:
             self._open_class(cls)
-        while self._pending and not self.beyond:
+        while self._pending and not self.untracked:
             value = self._pending.pop()
             if id(value) not in reached:
                 reached[id(value)] = value
                 self._visit(value)
             if not self._pending:
                 for at, (members, of_library) in self._namespaces.items():
-                    for word in [word for word in self._words if word in members and (at, word) not in looked_up]:
-                        looked_up.add((at, word))
-                        self._look_up(members, word, of_library)
+                    for name in [name for name in self._attributes if name in members and (at, name) not in looked_up]:
+                        looked_up.add((at, name))
+                        self._look_up(members, name, of_library)
         self._pending.clear()
         self._namespaces.clear()
         self.guards = tuple(self._guards.values())
@@ -124,12 +124,12 @@ class GuardSet:
         for tensor in tensors:
             for name, value in vars(tensor).items():
                 is_plain = type(value) in SCALARS or isinstance(value, SINGLETONS)
-                if name in self._words and not is_plain:
+                if name in self._attributes and not is_plain:
                     return f"a tensor's {name}"
         return ""
 
     def _give_up(self, what: str) -> None:
-        self.beyond = self.beyond or what
+        self.untracked = self.untracked or what
 
     def _keep(self, guard: Guard) -> None:
         self._guards[id(guard[0]), guard[1]] = guard
@@ -142,11 +142,11 @@ class GuardSet:
             self._keep(guard)
         self._pending.append(guard[2])
 
-    def _look_up(self, members: dict[str, Any], word: str, of_library: bool) -> None:
+    def _look_up(self, members: dict[str, Any], name: str, of_library: bool) -> None:
         if not of_library:
-            self._follow(members, word)
-        elif isinstance(members.get(word), ModuleType):
-            self._pending.append(members[word])
+            self._follow(members, name)
+        elif isinstance(members.get(name), ModuleType):
+            self._pending.append(members[name])
 
     def _open(self, members: dict[str, Any]) -> None:
         self._keep(watch_size(members))  # for a name that is not there yet
@@ -222,7 +222,7 @@ class GuardSet:
         space, used = function.__globals__, names_in(function.__code__)
         if is_library(space.get("__name__")):
             return self._visit_library(space.get("__name__"), function.__name__)
-        self._words |= used.attributes
+        self._attributes |= used.attributes
         if unfollowed := _UNFOLLOWED & (used.attributes | used.globals):
             self._give_up(min(unfollowed))
         if "id" in used.globals:

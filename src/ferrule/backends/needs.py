@@ -53,15 +53,15 @@ class Needs:
         return _unmet(place, self.targets, self.features, self.min_cuda)
 
 
-def _words(owner: str, option: str, value: Any) -> tuple[str, ...]:
-    words = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(word, str) for word in words):
+def _names(owner: str, option: str, value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, str) for name in names):
         raise SettingError(f"{owner}: {option} must be a name or a list of names, not {value!r}.")
-    return words
+    return names
 
 
 def read_needs(owner: str, targets: Any, features: Any, min_cuda: Any) -> Needs:
-    needs = Needs(None if targets is None else _words(owner, "targets", targets), _words(owner, "features", features))
+    needs = Needs(None if targets is None else _names(owner, "targets", targets), _names(owner, "features", features))
     if needs.targets == ():
         raise SettingError(f"{owner}: targets is empty, so it could never run. Leave it out to allow every device.")
     for target in needs.targets or ():

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from ferrule import log
-from ferrule.backends.trials import Trials
-from ferrule.backends.verification import MajorityVote, differentiable, name_of
+from ferrule.backends.trials import Trials, name_of
+from ferrule.backends.verification import MajorityVote, differentiable
 from ferrule.store.records import SUSPECT
 from ferrule.tune import final_race
 from ferrule.tune.bench import BlockingBench

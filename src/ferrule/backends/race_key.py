@@ -90,18 +90,20 @@ def problem_of(family: Family, options: RaceOptions, facts: tuple[Fact, ...]) ->
     return Problem(family, to_json(key), to_json(buckets), to_json(dtypes), to_json(constants))
 
 
-def _named_by(values: Iterable[Any], words: frozenset[str], found: dict[Any, Any]) -> None:
+def _named_by(values: Iterable[Any], attributes: frozenset[str], found: dict[Any, Any]) -> None:
     """Collect the objects that functions refer to by name. The contents of caches and lists are not followed, since
     they differ between runs and the digest must not."""
     for value in values:
-        mark = id(value) if isinstance(value, FunctionType) else (id(value), words)
+        mark = id(value) if isinstance(value, FunctionType) else (id(value), attributes)
         if mark in found:
             continue
         found[mark] = value
         if isinstance(value, functools.partial):
-            _named_by([value.func], words, found)
+            _named_by([value.func], attributes, found)
         elif isinstance(value, MethodType):
-            own = names_in(value.__func__.__code__).attributes if isinstance(value.__func__, FunctionType) else words
+            own = (
+                names_in(value.__func__.__code__).attributes if isinstance(value.__func__, FunctionType) else attributes
+            )
             _named_by([value.__func__, value.__self__], own, found)
         elif isinstance(value, FunctionType):
             if not is_library(value.__globals__.get("__name__")):
@@ -109,7 +111,7 @@ def _named_by(values: Iterable[Any], words: frozenset[str], found: dict[Any, Any
                 _named_by(named, names_in(value.__code__).attributes, found)
         elif not (isinstance(value, ModuleType) and is_library(value.__name__)):
             members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            _named_by(map(members.get, words), words, found)
+            _named_by(map(members.get, attributes), attributes, found)
 
 
 def _code(rules: Rules) -> str:

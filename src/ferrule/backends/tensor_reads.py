@@ -54,16 +54,16 @@ for _name in set(vars(int)) - {*vars(_Address), "__new__", "__getattribute__"}:
 
 
 class TensorReadTracker(TorchFunctionMode):
-    """`beyond` names the first tensor property that was read and is not in the cache key."""
+    """`untracked` names the first tensor property that was read and is not in the cache key."""
 
     def __init__(self, keyed: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._keyed = {id(tensor): tensor for tensor in keyed}
         self._addresses: list[_Address] = []
-        self.beyond, self.read_gradients = "", False
+        self.untracked, self.read_gradients = "", False
 
     def _report(self, what: str) -> None:
-        self.beyond = self.beyond or what
+        self.untracked = self.untracked or what
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

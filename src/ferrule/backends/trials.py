@@ -12,16 +12,20 @@ from ferrule.backends.race_key import RaceOptions
 from ferrule.backends.rules import BoundCall
 from ferrule.errors import TuningError, summarize
 from ferrule.hardware.runtime import Device
-from ferrule.store.transient import is_transient_error
 from ferrule.tune import timers
 from ferrule.tune.candidates import Candidate
 from ferrule.tune.crash_log import CrashLog
 from ferrule.tune.isolation import on_trial, rewind
 from ferrule.tune.scratch import CannotTuneError, MemoryBudget, Scratch
+from ferrule.tune.trials import check_device
 
 # A run's return values and writable arguments, by name.
 Outcome = dict[str, Any]
 RESULT = "the result"
+
+
+def name_of(candidate: Candidate) -> str:
+    return str(candidate.config.kwargs["backend"])
 
 
 def _cannot_change(value: Any) -> bool:
@@ -39,7 +43,7 @@ class _Attach(torch.autograd.Function):
         return held[0].data
 
 
-def _double(value: Any, made: dict[int, torch.Tensor], scratch: Scratch) -> Any:
+def _copied(value: Any, made: dict[int, torch.Tensor], scratch: Scratch) -> Any:
     """Copy an argument's containers and tensor objects, so that resizing, appending and version counters do not affect
     the caller's. Writable tensors are redirected to scratch."""
     if isinstance(value, torch.Tensor):
@@ -51,9 +55,9 @@ def _double(value: Any, made: dict[int, torch.Tensor], scratch: Scratch) -> Any:
             vars(made[id(value)]).update(vars(value))
         return made[id(value)]
     if type(value) is dict:
-        return {key: _double(item, made, scratch) for key, item in value.items()}
+        return {key: _copied(item, made, scratch) for key, item in value.items()}
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        return getattr(value, "_make", type(value))(_double(item, made, scratch) for item in value)
+        return getattr(value, "_make", type(value))(_copied(item, made, scratch) for item in value)
     if isinstance(value, list | dict):
         raise CannotTuneError(f"an argument of type {type(value).__name__} cannot be copied for trials")
     return value
@@ -129,7 +133,7 @@ class Trials:
     def _fresh(self) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
         """New copies of the arguments: positional, keyword, and all by name."""
         call = self._request
-        return _double((call.args, call.kwargs, call.arguments), {}, self._scratch)  # type: ignore[no-any-return]
+        return _copied((call.args, call.kwargs, call.arguments), {}, self._scratch)  # type: ignore[no-any-return]
 
     def before(self) -> Outcome:
         """The arguments that are compared, as the caller gave them."""
@@ -163,30 +167,23 @@ class Trials:
         return {**dict(leaves(RESULT, result)), **written}
 
     def _check_device(self, candidate: Candidate, raised: Exception) -> None:
+        if not isinstance(raised, TuningError):
+            return check_device(self._device, candidate, self._owner, "back end", repr(name_of(candidate)))
         try:
-            self._device.synchronize()
-        except Exception as error:
-            if is_transient_error(error):
-                raise
-            if isinstance(raised, TuningError):  # a tuning inside the back end has blamed one of its candidates
-                raise raised from error
-            candidate.drop("fatal", f"it broke the device in an earlier process: {summarize(error)}")
-            raise TuningError(
-                f"{self._owner}: The back end {candidate.config.kwargs['backend']!r} caused a device fault "
-                f"({summarize(error)}), after which this process cannot use the GPU. Run the program again: that "
-                "back end will be skipped."
-            ) from error
+            return self._device.synchronize()
+        except Exception as error:  # a tuning inside the back end has blamed one of its own candidates
+            raise raised from error
 
     def sample(self, order: Sequence[Candidate]) -> list[float]:
         """One timing for each candidate, in this order."""
-        doubles: list[Any] = []
+        copies: list[Any] = []
 
         def reset() -> None:
             self.restore()
-            doubles[:] = self._fresh()
+            copies[:] = self._fresh()
 
         def launch(candidate: Candidate) -> None:
             with self._autocast():
-                self._runners[candidate](*doubles[0], **doubles[1])
+                self._runners[candidate](*copies[0], **copies[1])
 
         return self.timer.time([(reset, functools.partial(launch, candidate)) for candidate in order])

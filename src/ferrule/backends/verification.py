@@ -9,30 +9,26 @@ import torch
 
 from ferrule.backends.binding import SCALARS, SINGLETONS, leaves
 from ferrule.backends.race_key import RaceOptions
-from ferrule.backends.trials import Outcome, Trials
+from ferrule.backends.trials import Outcome, Trials, name_of
 from ferrule.tune.candidates import Candidate
 from ferrule.tune.compare import CompareSpec, count_apart, tolerance_name, widest_tolerance
 from ferrule.tune.scratch import CannotTuneError
 
 
-def name_of(candidate: Candidate) -> str:
-    return str(candidate.config.kwargs["backend"])
-
-
-def _opened(outcome: Outcome) -> Outcome:
+def _flattened(outcome: Outcome) -> Outcome:
     """The outcome with its dataclasses flattened, so that it holds only dense tensors and scalars."""
-    opened: Outcome = {}
+    flattened: Outcome = {}
     for name, value in outcome.items():
         if isinstance(value, torch.Tensor):
-            opened[name] = value.detach() if value.layout == torch.strided else value.to_dense()
+            flattened[name] = value.detach() if value.layout == torch.strided else value.to_dense()
         elif isinstance(value, (*SCALARS, *SINGLETONS)):
-            opened[name] = value
+            flattened[name] = value
         elif dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            opened.update(_opened(dict(leaves(name, fields))))
+            flattened.update(_flattened(dict(leaves(name, fields))))
         else:
             raise CannotTuneError(f"{name} is of type {type(value).__name__}, which cannot be compared")
-    return opened
+    return flattened
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,7 +78,7 @@ class MajorityVote:
         wrong = count_apart(got, wanted, CompareSpec(wanted, None, self._tolerance(got.dtype), slack))
         return f"{wrong} of the {got.numel()} elements of {name} differ" if wrong else ""
 
-    def _dispute(self, got: Outcome, wanted: Outcome) -> str:
+    def _first_difference(self, got: Outcome, wanted: Outcome) -> str:
         if got.keys() != wanted.keys():
             return "the results have different parts"
         return next(filter(None, (self._difference(name, got[name], wanted[name]) for name in got)), "")
@@ -101,29 +97,33 @@ class MajorityVote:
             if not self._difference(name, tensor, answer[name])
         ]
 
-    def _hear(self, candidates: Sequence[Candidate], overwritten: Sequence[str]) -> tuple[list[Candidate], Outcome]:
+    def _vote(self, candidates: Sequence[Candidate], overwritten: Sequence[str]) -> tuple[list[Candidate], Outcome]:
         """Run the candidates, drop the outvoted, and return the majority with its result. In a tie, only the first back
         end that ran is returned."""
-        camps: list[tuple[list[Candidate], Outcome]] = []
+        groups: list[tuple[list[Candidate], Outcome]] = []
         for candidate in candidates:
             if (outcome := self._trials.run(candidate, overwritten)) is not None:
-                outcome = _opened(outcome)
-                camp = next((members for members, answer in camps if not self._dispute(outcome, answer)), None)
-                camps.append(([candidate], self._keep(outcome))) if camp is None else camp.append(candidate)
-        first = camps[:1]
-        camps.sort(key=lambda camp: -len(camp[0]))
-        if len(camps) > 1 and len(camps[0][0]) == len(camps[1][0]):
+                outcome = _flattened(outcome)
+                alike = (members for members, answer in groups if not self._first_difference(outcome, answer))
+                if group := next(alike, None):
+                    group.append(candidate)
+                else:
+                    groups.append(([candidate], self._keep(outcome)))
+        first = groups[:1]
+        groups.sort(key=lambda group: -len(group[0]))
+        if len(groups) > 1 and len(groups[0][0]) == len(groups[1][0]):
             self.disputed = True
             return first[0][0][:1], first[0][1]
-        for members, answer in camps[1:]:
-            majority, theirs = camps[0]
-            reason = f"it is outvoted by {' and '.join(map(name_of, majority))}: {self._dispute(answer, theirs)}"
+        for members, answer in groups[1:]:
+            majority, theirs = groups[0]
+            difference = self._first_difference(answer, theirs)
+            reason = f"it is outvoted by {' and '.join(map(name_of, majority))}: {difference}"
             for member in members:
                 member.drop("rejected", reason)
-        return camps[0] if camps else ([], {})
+        return groups[0] if groups else ([], {})
 
     def majority(self, candidates: Sequence[Candidate]) -> list[Candidate]:
-        agreed, answer = self._hear(candidates, ())
-        blind = self._already_right(answer) if len(agreed) > 1 else []
+        agreed, answer = self._vote(candidates, ())
+        unproven = self._already_right(answer) if len(agreed) > 1 else []
         del answer
-        return self._hear(agreed, blind)[0] if blind else agreed
+        return self._vote(agreed, unproven)[0] if unproven else agreed

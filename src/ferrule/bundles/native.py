@@ -13,23 +13,7 @@ from ferrule.symbolic.expressions import OPERATIONS
 
 ABI = 1
 # In the order of `ferrule_type` in runtime.h, and of `Opcode` in interpreter.cpp.
-_TYPES = [
-    "pointer",
-    "u1",
-    "i8",
-    "i16",
-    "i32",
-    "i64",
-    "u8",
-    "u16",
-    "u32",
-    "u64",
-    "fp16",
-    "bf16",
-    "fp32",
-    "fp64",
-    "descriptor",
-]
+_TYPES = "pointer u1 i8 i16 i32 i64 u8 u16 u32 u64 fp16 bf16 fp32 fp64 descriptor".split()  # noqa: SIM905
 _OPCODES = [*OPERATIONS, "require_equal", "require_less", "cases", "first", "reserve", "launch"]
 _FORM = ("rank", "may_round", "mapped", "mends", "swizzle", "element_size", "element_type")
 _MAX_BOX = 5

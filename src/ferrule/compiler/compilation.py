@@ -8,7 +8,8 @@ import weakref
 from concurrent.futures import CancelledError, Future
 
 from ferrule import log
-from ferrule.compiler.pool import Outcome, shared_pool, worker_environment
+from ferrule.compiler.pool import Outcome, shared_pool
+from ferrule.compiler.processes import worker_environment
 from ferrule.errors import summarize
 from ferrule.locks import Lock, after_fork
 from ferrule.triton_api import CompiledKernel, assembler, portable
@@ -46,14 +47,14 @@ def _send(request: Request) -> Future[Outcome]:
     if request.on_disk():
         return _nothing_to_do()
     try:
-        order = portable.dumps((request.target, request.order()))
+        job = portable.dumps((request.target, request.worker_arguments()))
     except Exception as error:
         return _settled("unfit", summarize(error))
     cache = os.path.abspath(prepare_disk_cache())  # the workers stay in the folder where they began
     environment = worker_environment()
     if assembler.came_too_late(request.target):
         del environment[assembler.VARIABLE]
-    future = shared_pool().submit((environment, list(sys.path), cache, installation_hash(), order))
+    future = shared_pool().submit((environment, list(sys.path), cache, installation_hash(), job))
     _under_way[key] = future
     future.add_done_callback(lambda _: _under_way.pop(key, None))
     return future

@@ -2,18 +2,16 @@
 
 import collections
 import contextlib
-import importlib
 import os
-import signal
 import socket
 import subprocess
-import sys
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from ferrule.compiler.processes import kill_group, killed_by, socket_pair, start_child, worker_environment
 from ferrule.errors import CompileError
 from ferrule.hardware import host
 from ferrule.locks import Lock, after_fork, start_thread
@@ -23,7 +21,8 @@ MEMORY_PER_WORKER = 1 << 30
 _START_SECONDS = 120.0
 _IDLE_SECONDS = 120.0
 
-# ("done" | "rejected", None), ("unfit", why) or ("failed", error)
+# ("done", None): the binary is in the disk cache. ("failed", error). ("rejected", None): the front end raised, and the
+# parent repeats the compile for the traceback. ("unfit", why): no worker can compile it, so the parent does.
 Outcome = tuple[str, Any]
 
 
@@ -35,26 +34,6 @@ def worker_limit() -> int:
     share = 2 * sharing if current().mode == "background" else sharing
     wanted = current().compile_workers or host.usable_cores() // share
     return max(1, min(wanted, host.available_memory() // sharing // MEMORY_PER_WORKER))
-
-
-def worker_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-
-
-def library_path() -> list[str]:
-    """The entries of `sys.path` that a worker needs. The script's folder is left out, as it could shadow modules."""
-    files = [importlib.import_module(name).__file__ or "" for name in ("triton", "ferrule", "cloudpickle")]
-    folders = {os.path.dirname(os.path.dirname(file)) for file in files}
-    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return [os.path.abspath(entry) for entry in sys.path if os.path.abspath(entry) in folders or entry in inherited]
-
-
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """A pair of sockets that block, even after `socket.setdefaulttimeout`."""
-    pair = socket.socketpair()
-    for end in pair:
-        end.setblocking(True)
-    return pair
 
 
 @dataclass
@@ -93,8 +72,8 @@ class Pool:
             self._sockets[1].setblocking(False)
             self._start_server()
             self._expected = 0 if self._broken else expected
-            if not start_thread("compile-pool", self._mind):
-                self._broken = "no thread could be started to mind the workers"
+            if not start_thread("compile-pool", self._supervise):
+                self._broken = "no thread could be started to supervise the workers"
                 self._stop()
 
     def submit(self, message: tuple[Any, ...]) -> Future[Outcome]:
@@ -112,28 +91,22 @@ class Pool:
     def _start_server(self) -> None:
         control, theirs = socket_pair()
         self._sockets[2:] = [control]
-        command = [sys.executable, "-P", "-m", "ferrule.compiler.worker", str(theirs.fileno()), str(os.getpid())]
-        # One thread, so that forking is safe. A new session, so that only the parent gets Ctrl-C.
+        # One thread, so that forking is safe.
         environment = {**worker_environment(), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        environment["PYTHONPATH"] = os.pathsep.join(library_path())
         try:
-            self._server = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
-            )
+            self._server = start_child("ferrule.compiler.worker", theirs, environment)
         except (OSError, TypeError) as error:
             self._broken = f"no worker could be started ({error})"
-        finally:
-            theirs.close()
 
-    def _mind(self) -> None:
+    def _supervise(self) -> None:
         while True:
-            self._hand_out()
+            self._assign_jobs()
             dues = [worker.due for worker in self._workers.values()]
             timeout = max(min(dues) - time.monotonic(), 0) if dues else 0 if self._broken else _IDLE_SECONDS
             ready = wait([self._sockets[0], *self._workers], timeout)
             for source in ready:
                 if isinstance(source, Connection):
-                    self._hear(source)
+                    self._receive(source)
                 else:
                     self._sockets[0].recv(4096)
             for connection, worker in list(self._workers.items()):
@@ -144,7 +117,7 @@ class Pool:
                 if not (ready or self._workers or self._queue):
                     return self._stop()
 
-    def _hand_out(self) -> None:
+    def _assign_jobs(self) -> None:
         idle = [connection for connection, worker in self._workers.items() if worker.pid and not worker.job]
         while idle and len(self._workers) > self._limit:
             self._end(idle.pop(), "")
@@ -177,15 +150,14 @@ class Pool:
         except OSError as error:
             self._broken = f"no worker could be started ({error})"
 
-    def _hear(self, connection: Connection) -> None:
+    def _receive(self, connection: Connection) -> None:
         worker = self._workers[connection]
         try:
             kind, detail = connection.recv()
         except Exception:
             kind, detail = "died", None
         if kind == "died":
-            how = f" of {signal.Signals(-detail).name}" if detail and -detail in signal.valid_signals() else ""
-            return self._end(connection, f"the compiler process died{how}")
+            return self._end(connection, f"the compiler process died{killed_by(detail)}")
         job, worker.job, worker.due = worker.job, None, time.monotonic() + _IDLE_SECONDS
         if kind == "ready":
             worker.pid = detail
@@ -197,8 +169,7 @@ class Pool:
         if worker.pid is None:
             self._broken = "the worker process did not start"
         elif not connection.poll():  # otherwise it has died already, and its pid may be reused
-            with contextlib.suppress(OSError):
-                os.killpg(worker.pid, signal.SIGKILL)
+            kill_group(worker.pid)
         connection.close()
         if worker.job:
             worker.job.future.set_result(("failed", CompileError(why)))
@@ -210,8 +181,8 @@ class Pool:
             self._server.wait()
 
     def close_sockets(self) -> None:
-        for line in self._sockets:
-            line.close()
+        for end in self._sockets:
+            end.close()
         for connection in self._workers:
             connection.close()
         self._sockets = []

@@ -13,9 +13,15 @@ import sys
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from ferrule.compiler.processes import kill_group
 from ferrule.errors import CompileError, summarize
 from ferrule.triton_api import CompilationError, CompileTimeAssertionFailure, knobs
-from ferrule.triton_api.binaries import UnfaithfulCopyError, adopt_installation_hash, compile_order, warm_up_compiler
+from ferrule.triton_api.binaries import (
+    UnfaithfulCopyError,
+    adopt_installation_hash,
+    compile_in_worker,
+    warm_up_compiler,
+)
 from ferrule.triton_api.portable import assume_target
 
 _PR_SET_PDEATHSIG = 1
@@ -32,7 +38,7 @@ def _sendable(error: Exception) -> Exception:
 
 
 def _compile(
-    environment: dict[str, str], path: list[str], cache: str, installation: str, order: bytes
+    environment: dict[str, str], path: list[str], cache: str, installation: str, job: bytes
 ) -> tuple[str, Any]:
     if environment != os.environ:
         os.environ.clear()
@@ -41,12 +47,12 @@ def _compile(
     vars(knobs.cache)["dir"] = cache
     adopt_installation_hash(installation)
     try:
-        target, arguments = pickle.loads(order)
+        target, arguments = pickle.loads(job)
     except Exception as error:
         return "unfit", summarize(error)
     assume_target(target)
     try:
-        compile_order(*arguments)
+        compile_in_worker(*arguments)
     except UnfaithfulCopyError as error:
         return "unfit", str(error)
     except Exception as error:
@@ -71,14 +77,9 @@ def _serve(connection: Connection) -> None:
         connection.send(reply)
 
 
-def _kill(worker: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(worker, signal.SIGKILL)
-
-
 def _reap(workers: dict[int, Connection]) -> None:
     while workers and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-        _kill(ended[0])
+        kill_group(ended[0])
         with contextlib.suppress(OSError), workers.pop(ended[0]) as connection:
             connection.send(("died", os.waitstatus_to_exitcode(ended[1])))
 
@@ -107,7 +108,7 @@ def main(control: socket.socket, parent: int) -> None:
             _reap(workers)
     finally:
         for worker in workers:
-            _kill(worker)
+            kill_group(worker)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import sqlalchemy as sql
 
 from ferrule.store import engines, tables
 from ferrule.store.lock_timeout import LockTimeout
-from ferrule.store.records import SUSPECT, Family, History, Knowledge, Problem, Timing, Winner
+from ferrule.store.records import SUSPECT, Family, FamilyResults, History, Problem, Timing, Winner
 from ferrule.store.row_decoding import stamp_in, timing_in, winner_in
 from ferrule.store.tables import leases, problems, timings
 from ferrule.store.tuning_results import is_text, mapping_fault
@@ -113,9 +113,9 @@ class Database:
         """A family's most recent problems, in one query. Timings are read only if `known` is given, and only for
         problems whose `updated` is not in it."""
         columns = [problems.c.id, *_KEY_COLUMNS, *_WINNER_COLUMNS, problems.c.updated]
-        incidents_first = sql.case((problems.c.id == Problem.of_crashes(family).id, 0), else_=1)
+        crashes_first = sql.case((problems.c.id == Problem.of_crashes(family).id, 0), else_=1)
         latest = sql.select(*columns).where(problems.c.family == family.id)
-        query = latest.order_by(incidents_first, problems.c.updated.desc()).limit(MAX_NEIGHBOURS)
+        query = latest.order_by(crashes_first, problems.c.updated.desc()).limit(MAX_NEIGHBOURS)
         if known is not None:
             heads = query.subquery()
             is_news = sql.and_(heads.c.id == timings.c.problem, heads.c.updated.not_in(list(known)))
@@ -131,7 +131,7 @@ class Database:
                 found[problem] = History(winner_in(winner, search, checked), measured, stamp_in(updated))
         return found
 
-    def recall(self, family: Family) -> Knowledge:
+    def read_family(self, family: Family) -> FamilyResults:
         rows = self._read(
             sql.select(*_KEY_COLUMNS, *TIMING_COLUMNS)
             .join_from(problems, timings, problems.c.id == timings.c.problem)
@@ -143,7 +143,7 @@ class Database:
             if problem and timing:
                 verdicts.setdefault(problem, []).append(timing)
         histories = self.histories(family).items()
-        return Knowledge({problem: history.winner for problem, history in histories if history.winner}, verdicts)
+        return FamilyResults({problem: history.winner for problem, history in histories if history.winner}, verdicts)
 
     def devices(self, compiler: str) -> list[str]:
         query = sql.select(problems.c.device).distinct().where(problems.c.compiler == compiler)
@@ -199,7 +199,7 @@ class Database:
         if histories:
             self._write(write)
 
-    def pardon(self, family: Family) -> None:
+    def clear_crashes(self, family: Family) -> None:
         """Forget which configs ended a process."""
         blamed = timings.c.status.in_(("fatal", "interrupted"))
         in_family = problems.c.family == family.id
@@ -210,16 +210,16 @@ class Database:
             connection.execute(timings.delete().where(blamed, timings.c.problem.in_(owners)))
 
     def claim(self, problem: Problem, holder: str, seconds: float, replaces: Callable[[str], bool]) -> bool:
-        """Take the problem's lease if it is free or expired, or if `replaces(holder)`. Otherwise nothing is written."""
+        """Take the problem's lease if it is free or expired, or if `replaces` accepts its present holder."""
         row = leases.c.problem == problem.id
         found = self._read(sql.select(leases.c.holder, is_live(self.engine)).where(row))
         if found and found[0][1] and found[0].holder != holder and not replaces(found[0].holder):
             return False
-        terms = {"holder": holder, "expires": lease_clock(self.engine) + seconds}
+        lease = {"holder": holder, "expires": lease_clock(self.engine) + seconds}
         if found:
-            change: sql.Executable = leases.update().where(row, leases.c.holder == found[0].holder).values(terms)
+            change: sql.Executable = leases.update().where(row, leases.c.holder == found[0].holder).values(lease)
         else:
-            change = leases.insert().values(problem=problem.id, **terms)
+            change = leases.insert().values(problem=problem.id, **lease)
         try:
             with self.engine.begin() as connection:
                 return connection.execute(change).rowcount != 0

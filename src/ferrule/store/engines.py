@@ -11,6 +11,7 @@ import sqlalchemy as sql
 
 from ferrule.settings import expand_home
 from ferrule.store import tables
+from ferrule.store.folder import last_write
 from ferrule.store.lock_timeout import LockTimeout
 
 LOCK_WAIT_SECONDS = 2
@@ -75,14 +76,10 @@ def create_engine(where: str | Path, *, in_steps: bool = False) -> sql.Engine:
     return sql.create_engine(url, connect_args=arguments, poolclass=sql.NullPool)
 
 
-def _last_write(file: str | None) -> int:
-    return os.stat(file).st_mtime_ns if file and os.path.exists(file) else 0
-
-
 def retry_while_locked(engine: sql.Engine, action: Callable[[], _T], lock_timeout: LockTimeout | None = None) -> _T:
     """SQLite has no queue for its lock, so a writer can starve. This retries while other writers make progress."""
     file, lock_timeout = file_of(engine.url), lock_timeout or LockTimeout(_QUEUE_SECONDS)
-    last_write, since = _last_write(file), time.monotonic()
+    written, since = last_write(file), time.monotonic()
     while True:
         started = time.monotonic()
         try:
@@ -92,8 +89,8 @@ def retry_while_locked(engine: sql.Engine, action: Callable[[], _T], lock_timeou
                 raise
             time.sleep(0.001)  # SQLite refuses at once where waiting could deadlock
             now = time.monotonic()
-            if (latest := _last_write(file)) != last_write:
-                last_write, since = latest, now
+            if (latest := last_write(file)) != written:
+                written, since = latest, now
             if not lock_timeout.spend(now - started) or now - since >= LOCK_WAIT_SECONDS:
                 raise
 

@@ -16,9 +16,10 @@ _DATABASE = "tuning.db"
 _HOSTS = "hosts"
 
 
-def _last_write(file: Path) -> int:
+def last_write(file: str | Path | None) -> int:
+    """The modification time, or 0 if there is no such file."""
     try:
-        return file.stat().st_mtime_ns
+        return os.stat(file).st_mtime_ns if file else 0
     except OSError:
         return 0
 
@@ -26,16 +27,16 @@ def _last_write(file: Path) -> int:
 def _databases(folder: Path) -> list[Path]:
     """The shared database and the per-machine databases, most recently written first."""
     found = [folder / _DATABASE, *folder.glob(f"{_HOSTS}/*/{_DATABASE}")]
-    return sorted(filter(_last_write, found), key=_last_write, reverse=True)
+    return sorted(filter(last_write, found), key=last_write, reverse=True)
 
 
 def _copied_whole(source: Path, copy: Path) -> bool:
     """Copy a database. False if another machine wrote it meanwhile, as its journal or modification time shows."""
-    before, journal = _last_write(source), f"{source}-journal"
+    before, journal = last_write(source), f"{source}-journal"
     with contextlib.suppress(OSError):
         if not os.path.exists(journal):
             shutil.copyfile(source, copy)
-            return not os.path.exists(journal) and _last_write(source) == before
+            return not os.path.exists(journal) and last_write(source) == before
     return False
 
 

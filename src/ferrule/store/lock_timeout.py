@@ -13,13 +13,13 @@ class LockTimeout:
     def __init__(self, seconds: float) -> None:
         self._seconds = self._left = seconds
         self._counted_at = time.monotonic()
-        self._subject: object = None
+        self._problem: object = None
 
-    def turn_to(self, subject: object) -> None:
+    def begin(self, problem: object) -> None:
         """Refill the budget when the problem changes, since that means a new call."""
-        if self._subject not in (None, subject):
+        if self._problem not in (None, problem):
             self._left = self._seconds
-        self._subject = subject
+        self._problem = problem
 
     def spend(self, waited: float) -> bool:
         """Charge a wait to the budget. Returns whether any budget is left."""

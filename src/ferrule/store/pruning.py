@@ -110,9 +110,9 @@ class Removed:
     leases: int = 0
 
 
-def _doomed(connection: sql.Connection, doomed: Sequence[Tally], *, lock: bool) -> Iterator[list[str]]:
+def _ids_to_delete(connection: sql.Connection, selected: Sequence[Tally], *, lock: bool) -> Iterator[list[str]]:
     """Batches of problem ids to delete. A problem that was written since the verdict is in use, and is spared."""
-    for batch in batches(doomed):
+    for batch in batches(selected):
         judged = {tally.family.id: tally.updated for tally in batch}
         query = sql.select(problems.c.id, problems.c.family, problems.c.updated).where(problems.c.family.in_(judged))
         rows = connection.execute(query.with_for_update() if lock else query).all()
@@ -120,14 +120,14 @@ def _doomed(connection: sql.Connection, doomed: Sequence[Tally], *, lock: bool) 
         yield from batches(unchanged, 512)
 
 
-def _sweep(connection: sql.Connection, doomed: Sequence[Tally], *, dry_run: bool) -> Removed:
+def _delete(connection: sql.Connection, selected: Sequence[Tally], *, dry_run: bool) -> Removed:
     def remove(table: sql.Table, condition: sql.ColumnElement[bool]) -> int:
         if dry_run:
             return connection.scalar(sql.select(sql.func.count()).select_from(table).where(condition)) or 0
         return connection.execute(table.delete().where(condition)).rowcount
 
     removed = Removed()
-    for ids in _doomed(connection, doomed, lock=not dry_run):
+    for ids in _ids_to_delete(connection, selected, lock=not dry_run):
         removed.results += remove(problems, problems.c.id.in_(ids))
         removed.timings += remove(timings, timings.c.problem.in_(ids))
     if sql.inspect(connection).has_table(leases.name):  # version 1 has none
@@ -137,10 +137,10 @@ def _sweep(connection: sql.Connection, doomed: Sequence[Tally], *, dry_run: bool
 
 def carry_out(catalog: Catalog, verdicts: Sequence[Verdict], *, dry_run: bool) -> Removed:
     """Delete in one transaction. A dry run only counts."""
-    doomed = [verdict.tally for verdict in verdicts if verdict.delete]
+    selected = [verdict.tally for verdict in verdicts if verdict.delete]
     if (connection := catalog.connection) is None:
         return Removed()
     if dry_run:
-        return retry_while_locked(connection.engine, lambda: _sweep(connection, doomed, dry_run=True))
+        return retry_while_locked(connection.engine, lambda: _delete(connection, selected, dry_run=True))
     with catalog.transaction():
-        return _sweep(connection, doomed, dry_run=False)
+        return _delete(connection, selected, dry_run=False)

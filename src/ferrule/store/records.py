@@ -123,7 +123,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class FamilyResults:
     """A family's winners and verdicts, which a process reads once."""
 
     winners: dict[Problem, Winner] = field(default_factory=dict)

@@ -13,7 +13,7 @@ ANSWER_SECONDS = 10.0
 # A server takes about a hundred connections, and a fleet has more processes than that.
 IDLE_SECONDS = 3.0
 
-_Errands = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
+_Queries = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 
 
 class ServerClient(Client):
@@ -21,36 +21,36 @@ class ServerClient(Client):
 
     def __init__(self, url: str) -> None:
         super().__init__(url, "The local copy is used until it is back.")
-        self._errands: _Errands | None = None
-        self._handing_over = Lock()
+        self._queries: _Queries | None = None
+        self._queries_lock = Lock()
 
     def _run(self, action: Callable[[], T]) -> T:
         answer: Future[T] = Future()
-        with self._handing_over:
-            if self._errands is None:
-                errands = _Errands()
-                threading.Thread(target=self._serve, args=(errands,), name="ferrule-store", daemon=True).start()
-                self._errands = errands
-            self._errands.put((action, answer))
+        with self._queries_lock:
+            if self._queries is None:
+                queries = _Queries()
+                threading.Thread(target=self._serve, args=(queries,), name="ferrule-store", daemon=True).start()
+                self._queries = queries
+            self._queries.put((action, answer))
         try:
             return answer.result(ANSWER_SECONDS)
         except TimeoutError:
             raise TimeoutError(f"no answer within {ANSWER_SECONDS:g} s") from None
         finally:
             if not answer.done():
-                self._errands = None  # the thread is stuck, so the next query starts another
+                self._queries = None  # the thread is stuck, so the next query starts another
 
-    def _serve(self, errands: _Errands) -> None:
+    def _serve(self, queries: _Queries) -> None:
         while True:
             try:
-                action, answer = errands.get(timeout=IDLE_SECONDS)
+                action, answer = queries.get(timeout=IDLE_SECONDS)
             except queue.Empty:
-                with self._handing_over:
-                    if not errands.empty():
+                with self._queries_lock:
+                    if not queries.empty():
                         continue
-                    if self._errands is errands:
-                        self._errands = None
-                    if self._database and self._errands is None:
+                    if self._queries is queries:
+                        self._queries = None
+                    if self._database and self._queries is None:
                         self._database.engine.dispose()
                 return
             try:
@@ -59,5 +59,5 @@ class ServerClient(Client):
                 answer.set_exception(error)
 
     def leave_connections(self) -> None:
-        self._errands = None
+        self._queries = None
         super().leave_connections()

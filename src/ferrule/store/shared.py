@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ferrule.store.records import SUSPECT, Family, History, Knowledge, Problem, Timing, Winner
+from ferrule.store.records import SUSPECT, Family, FamilyResults, History, Problem, Timing, Winner
 from ferrule.store.server import ServerClient
 from ferrule.store.store import Client, Store, T
 
@@ -111,13 +111,13 @@ class SharedStore(Store):
         if (theirs := self.client.attempt("read", lambda db: db.histories(family, stamps), None)) is not None:
             self._reconcile(ours, theirs)
 
-    def recall(self, family: Family) -> Knowledge:
+    def read_family(self, family: Family) -> FamilyResults:
         self._copy_client.families.add(family)
         failures = self._copy.client.failures
         self._synchronize(family)
         if self._copy.client.failures != failures:  # the copy has moved to memory
             self._synchronize(family)
-        return self._copy.recall(family)
+        return self._copy.read_family(family)
 
     def devices(self, compiler: str) -> list[str]:
         return sorted({*super().devices(compiler), *self._copy.devices(compiler)})
@@ -159,9 +159,9 @@ class SharedStore(Store):
         self._unsent[problem] = seen
         return standing
 
-    def pardon(self, family: Family) -> None:
-        super().pardon(family)
-        self._copy.pardon(family)
+    def clear_crashes(self, family: Family) -> None:
+        super().clear_crashes(family)
+        self._copy.clear_crashes(family)
 
     def claim(self, problem: Problem, holder: str, seconds: float, replaces: Callable[[str], bool]) -> bool:
         claimed = self.client.attempt("write", lambda db: db.claim(problem, holder, seconds, replaces), None)

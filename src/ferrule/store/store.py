@@ -10,7 +10,7 @@ from ferrule import log
 from ferrule.locks import Lock
 from ferrule.store.lock_timeout import CALL_SECONDS, LockTimeout
 from ferrule.store.passwords import explain
-from ferrule.store.records import Family, History, Knowledge, Problem, Timing, Winner
+from ferrule.store.records import Family, FamilyResults, History, Problem, Timing, Winner
 from ferrule.triton_api.disk_cache import is_writable
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Client:
         log.warn_once(
             "read-only folder" if read_only else ("store", self.where),
             f"Cannot {access} the tuning database {explain(self.where, error)}. "
-            f"{self._consequence} `ferrule doctor` says how to mend it.",
+            f"{self._consequence} `ferrule doctor` says how to fix it.",
         )
 
     def leave_connections(self) -> None:
@@ -105,15 +105,15 @@ class Store:
     def open(self) -> None:
         self.client.attempt("read", lambda database: None, None)
 
-    def recall(self, family: Family) -> Knowledge:
-        return self.client.attempt("read", lambda database: database.recall(family), Knowledge())
+    def read_family(self, family: Family) -> FamilyResults:
+        return self.client.attempt("read", lambda database: database.read_family(family), FamilyResults())
 
     def devices(self, compiler: str) -> list[str]:
         """The GPU models that have winners from this compiler."""
         return self.client.attempt("read", lambda database: database.devices(compiler), [])
 
     def latest(self, problem: Problem) -> History:
-        self.client.lock_timeout.turn_to(problem)
+        self.client.lock_timeout.begin(problem)
         return self.client.attempt("read", lambda database: database.history(problem), History(None, {}))
 
     def history(self, problem: Problem) -> History:
@@ -136,12 +136,12 @@ class Store:
         self._lost_a_write |= not done
         return done[0] if done else winner
 
-    def pardon(self, family: Family) -> None:
-        self.client.attempt("write", lambda database: database.pardon(family), None)
+    def clear_crashes(self, family: Family) -> None:
+        self.client.attempt("write", lambda database: database.clear_crashes(family), None)
 
     def claim(self, problem: Problem, holder: str, seconds: float, replaces: Callable[[str], bool]) -> bool:
         """Take the lease. False only while another process is known to hold it."""
-        self.client.lock_timeout.turn_to(problem)
+        self.client.lock_timeout.begin(problem)
         return self.client.attempt("write", lambda database: database.claim(problem, holder, seconds, replaces), True)
 
     def renew(self, holders: Collection[str], seconds: float) -> None:

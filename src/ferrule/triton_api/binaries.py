@@ -55,21 +55,24 @@ def make_source(salt: str, fn: JITFunction, *specialization: Any) -> Any:
     return source
 
 
+def _default_options(target: GPUTarget) -> Any:
+    # Triton 3.9 warns when this option is left to its default, although nothing is compiled here.
+    return make_backend(target).parse_options({"enable_fp_fusion": knobs.language.default_fp_fusion})
+
+
 def compiler_build(target: GPUTarget | None) -> str:
     """Names the compiler: Triton's files, the assembler, and the variables that change their output."""
     if target is None:
         return f"triton {VERSION} interpreter"
     variables = sorted(get_cache_invalidating_env_vars().items())
-    # Triton 3.9 warns when this option takes its default, and nothing is compiled here.
-    options = make_backend(target).parse_options({"enable_fp_fusion": knobs.language.default_fp_fusion})
+    options = _default_options(target)
     defaults = [getattr(options, name, None) for name in ("enable_fp_fusion", "ptx_options", "arch")]
     return f"triton {VERSION} {digest_of(triton_key(), make_backend(target).hash(), variables, defaults)[:16]}"
 
 
 @functools.cache
 def option_names(target: GPUTarget) -> set[str]:
-    # Triton 3.9 warns when this option takes its default, and nothing is compiled here.
-    return set(vars(make_backend(target).parse_options({"enable_fp_fusion": True})))
+    return set(vars(_default_options(target)))
 
 
 def _unmet_annotation(value: Any, declared: str) -> tuple[type[ArgumentError], str] | None:
@@ -231,8 +234,8 @@ class Request:
         """Whether hooks require Triton's own compile path, even for a binary in the disk cache."""
         return bool(self.must_compile_here() or knobs.runtime.jit_post_compile_hook or knobs.compilation.listener)
 
-    def order(self) -> tuple[Any, ...]:
-        """The arguments of `compile_order`."""
+    def worker_arguments(self) -> tuple[Any, ...]:
+        """The arguments of `compile_in_worker`."""
         signature, constants, _ = self._inputs
         named = {self.fn.arg_names[path[0]]: value for path, value in constants.items() if len(path) == 1}
         name = self.fn.repr(_NameHint(named, signature))
@@ -267,10 +270,10 @@ class UnfaithfulCopyError(Exception):
     """The kernel that a worker rebuilt is not the one that was sent."""
 
 
-def compile_order(
+def compile_in_worker(
     fn: JITFunction, name: str, salt: str, inputs: list[Any], target: GPUTarget, options: dict[str, Any], expected: str
 ) -> None:
-    """In a worker: compile into the disk cache, where the parent finds the result."""
+    """Compile into the disk cache, where the parent finds the result."""
     fn._repr = lambda _: name
     try:
         source = make_source(salt, fn, *inputs)

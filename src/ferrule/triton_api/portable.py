@@ -19,7 +19,7 @@ from triton.language import constexpr
 from triton.runtime.driver import driver
 
 from ferrule.triton_api import GPUTarget, JITCallable
-from ferrule.triton_api.references import belongs_to_triton, captures
+from ferrule.triton_api.references import assigned_names, belongs_to_triton, captures
 
 # Attributes that belong to this process, or that are rebuilt on arrival.
 _LEFT_BEHIND = frozenset(
@@ -85,12 +85,11 @@ def _finish_function(fn: Any, state: tuple[Any, ...]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _assigned_names(source: str) -> list[str]:
-    nodes = ast.walk(ast.parse(source))
-    return sorted({node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)})
+    return sorted(assigned_names([ast.parse(source)]))
 
 
 def _shadowed(fn: JITCallable) -> dict[str, Any]:
-    """Triton's hash takes some locals, such as a comprehension's, for the globals of the same name."""
+    """Triton's hash mistakes some locals, such as a comprehension's, for the globals of the same name."""
     found = {name: fn.__globals__.get(name) for name in _assigned_names(fn.src)}
     return {name: value for name, value in found.items() if isinstance(value, JITCallable | constexpr)}
 

@@ -3,7 +3,7 @@
 import ast
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from types import CellType, ModuleType
 from typing import Any
@@ -99,6 +99,11 @@ def dotted_path(node: ast.expr) -> tuple[str, ...] | None:
     return (*base, node.attr) if base and isinstance(node, ast.Attribute) else None
 
 
+def assigned_names(trees: Iterable[ast.AST]) -> frozenset[str]:
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+
+
 class _FreePaths(ast.NodeVisitor):
     """Visits in the order of evaluation, because Triton lets a function read a global and then shadow it."""
 
@@ -157,6 +162,23 @@ def references(fn: JITCallable) -> list[Reference]:
             name, rest = path[: len(steps)], frozenset(path[len(steps) :])
             found[name] = Reference(name, tuple(steps), rest | found[name].attributes if name in found else rest)
     return list(found.values())
+
+
+class ParsedFunction:
+    """A jit function's syntax tree, and the values that its source reads from outside."""
+
+    def __init__(self, fn: JITCallable) -> None:
+        self.tree: ast.FunctionDef = fn.parse().body[0]
+        self.outside = {found.path: found.value for found in references(fn)}
+
+    def resolve(self, node: ast.expr, variables: Container[str], default: Any = None) -> Any:
+        """The outside value for a dotted name. `variables` are the local names, which hide any such."""
+        path = dotted_path(node) or ()
+        for length in range(len(path), 0, -1):
+            if path[0] not in variables and path[:length] in self.outside:
+                found = self.outside[path[:length]]
+                return functools.reduce(lambda owner, name: getattr(owner, name, None), path[length:], found)
+        return default
 
 
 def inlined_scope(fn: JITCallable) -> dict[str, Any]:

@@ -52,7 +52,7 @@ _strategies: dict[str, Bucket | None] = {"default": None, "log": LOG, "align32":
 _BUILT_IN = tuple(_strategies)
 
 
-def fingerprint(function: Any) -> str:
+def function_digest(function: Any) -> str:
     """A digest of a user's function, from its code and the numbers bound to it. It is the same in every process."""
     bound: list[Any] = []
     while isinstance(function, functools.partial):
@@ -72,7 +72,7 @@ def fingerprint(function: Any) -> str:
 
 
 def _custom(function: Strategy) -> Bucket:
-    return Bucket(f"custom {fingerprint(function)}", function)
+    return Bucket(f"custom {function_digest(function)}", function)
 
 
 def automatic(limit: int) -> Bucket:

@@ -70,7 +70,7 @@ class Candidate:
     prepared: bool = False
     loaded: bool = False
     binary: CompiledKernel | None = None
-    kin: str = ""  # equal for candidates whose compiles differ only in num_warps
+    warp_free_key: str = ""  # equal for candidates whose compiles differ only in num_warps
     launch: Any = None  # equal for candidates that launch the same binary in the same way
     twin: "Candidate | None" = None  # a candidate with the same launch, which is timed instead
     settled: bool = False  # its timing comes from a finished sweep, and is not taken again

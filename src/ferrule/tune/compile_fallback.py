@@ -22,8 +22,8 @@ from ferrule.tune.call import Call
 from ferrule.tune.scratch import CannotTuneError
 from ferrule.tune.trials import Trials
 
-_MAX_FAMILIAR = 8
-_DESCRIPTORS = 1024
+_MAX_RECENT = 8
+_OPEN_FILES = 1024
 
 
 @functools.cache
@@ -36,10 +36,10 @@ def _collect_garbage_once() -> None:
         gc.collect()
 
 
-def _make_room_for_descriptors() -> None:
+def _grow_file_table() -> None:
     """Grow the file descriptor table now. Linux doubles it as it fills, which with several threads stalls every `open`
     for 10 ms or more, and each search opens a few files."""
-    highest = min(_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
+    highest = min(_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
     with contextlib.suppress(OSError), open(os.devnull, "rb") as file:
         os.close(fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, highest))
 
@@ -49,11 +49,11 @@ class CompileFallback:
     compiled it, the call runs on another config that is ready, or on a general binary made during the first call."""
 
     def __init__(self, untuned: Config | None = None) -> None:
-        """A patient tuner passes the config that it has run so far, which takes the general binary's place."""
+        """`untuned` is the config that a patient tuner has run so far. It replaces the general binary."""
         self._untuned = untuned
         self._compiling: dict[tuple[int, str], Compilation] = {}
         self._unusable: set[tuple[int, str]] = set()
-        self._familiar: list[Config] = []
+        self._recent: list[Config] = []
         self._general: dict[int, Config] = {}
 
     def must_not_wait(self, call: Call) -> bool:
@@ -88,8 +88,8 @@ class CompileFallback:
             if not is_transient_error(error):
                 self._unusable.add(name)
             return None
-        if not any(config is known for known in self._familiar):
-            self._familiar = [config, *self._familiar][:_MAX_FAMILIAR]
+        if not any(config is known for known in self._recent):
+            self._recent = [config, *self._recent][:_MAX_RECENT]
         return True
 
     def select(self, call: Call, preferred: Sequence[Config], *, verifying: bool) -> tuple[Config, bool]:
@@ -102,7 +102,7 @@ class CompileFallback:
             if ready is not None:
                 break
         allowed = set(map(id, preferred))
-        for config in self._familiar:
+        for config in self._recent:
             if id(config) in allowed and self._is_ready(call, config, start=False):
                 return config, False
         if self._untuned:
@@ -115,7 +115,7 @@ class CompileFallback:
 
     def _first_call(self, call: Call, preferred: Sequence[Config], *, verifying: bool) -> Config:
         """Does all the slow one-time work, so that later calls need not."""
-        _make_room_for_descriptors()
+        _grow_file_table()
         if call.device.target:
             shared_pool().start()
             for general_too in (False, True):

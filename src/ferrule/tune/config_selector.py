@@ -33,7 +33,7 @@ from ferrule.tune.trials import Trials
 from ferrule.tune.tuning_key import Keys, family_of
 
 ADVICE = "Pass reference= to autotune to settle it, or verify=False if that is as intended."
-# Nobody asked for a patient tuner's sweep, so most calls stay on the fast path meanwhile.
+# While a patient tuner sweeps, this many calls take the fast path between two that may run trials.
 _USES_OF_A_PATIENT_STAND_IN = 7
 
 

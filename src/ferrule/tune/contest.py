@@ -67,7 +67,7 @@ class Contest:
 
     def _declare(self, winner: Candidate) -> None:
         task = self.task
-        names = task.search if self.is_complete else "", task.checked, task.order  # an unnamed search is resumed
+        names = task.search if self.is_complete else "", task.checked, task.order  # an empty search is resumed later
         self.outcome = _new_winner(winner.text, *names, disputed=self._disputed, in_order=task.in_order)
 
     def _comparable(self, timing: Timing) -> Timing:

@@ -18,7 +18,7 @@ _FEW = 4
 
 
 @functools.lru_cache(maxsize=16384)
-def facts_of(problem: Problem) -> tuple[dict[str, Any], dict[str, str]]:
+def parsed_key(problem: Problem) -> tuple[dict[str, Any], dict[str, str]]:
     """The key's values and the dtypes by name, and the names of the buckets."""
     dtypes = {f"the dtype of {name}": dtype for name, dtype in json.loads(problem.dtypes).items()}
     key = {name: tuple(value) if isinstance(value, list) else value for name, value in json.loads(problem.key).items()}
@@ -39,7 +39,7 @@ def gap(a: Any, b: Any) -> float:
 
 def differences(wanted: Problem, known: Problem) -> dict[str, tuple[Any, Any]]:
     """The key values and dtypes in which `wanted` falls outside `known`, as pairs by name."""
-    (ours, _), (theirs, buckets) = facts_of(wanted), facts_of(known)
+    (ours, _), (theirs, buckets) = parsed_key(wanted), parsed_key(known)
     return {
         name: (ours.get(name), theirs.get(name))
         for name in ours | theirs
@@ -59,7 +59,7 @@ def _parts(value: Any) -> tuple[Any, ...]:
 
 def _columns(problem: Problem) -> Iterator[tuple[str, int, Any]]:
     """Each number in the key, with its argument's name and its index in that argument."""
-    for name, value in sorted(facts_of(problem)[0].items()):
+    for name, value in sorted(parsed_key(problem)[0].items()):
         yield from ((name, at, part) for at, part in enumerate(_parts(value)) if is_finite_number(part))
 
 
@@ -84,7 +84,7 @@ class _Group:
         if len(self.rows) <= _FEW:
             return list(self.rows)
         problems, codes, numbers = self._arrays
-        (ours, _), (theirs, buckets) = facts_of(wanted), facts_of(problems[0])
+        (ours, _), (theirs, buckets) = parsed_key(wanted), parsed_key(problems[0])
         gaps, inside = dict[str, Any](), dict[str, Any]()
         for column, (name, at, _) in enumerate(_columns(problems[0])):
             own = _parts(ours.get(name))
@@ -115,7 +115,7 @@ class Winners:
         """For each config that has won, its nearest problem, sorted by distance."""
         pending, self._unindexed = self._unindexed, []
         for problem in pending:
-            values = sorted(facts_of(problem)[0].items())
+            values = sorted(parsed_key(problem)[0].items())
             outline = [[name, [0 if is_finite_number(p) else p for p in _parts(value)]] for name, value in values]
             kind = to_json(outline), tuple(isinstance(value, tuple) for _, value in values), problem.buckets
             self._groups.setdefault(kind, _Group()).add(problem, self.by_problem[problem])

@@ -14,7 +14,7 @@ from ferrule import log
 from ferrule.store.records import Problem, Timing, Winner
 from ferrule.triton_api.guards import Guard, watch
 from ferrule.tune.check_names import is_vote, reference_of
-from ferrule.tune.distances import differences, facts_of, is_log
+from ferrule.tune.distances import differences, is_log, parsed_key
 
 UNSTEADY = "changes from run to run"
 
@@ -27,7 +27,7 @@ def still_counts(timing: Timing, check: str) -> bool:
 
 def _overlap(first: Problem, second: Problem) -> bool:
     """Whether one call could have both keys."""
-    ours, theirs = facts_of(first)[1], facts_of(second)[1]
+    ours, theirs = parsed_key(first)[1], parsed_key(second)[1]
     # A bucket other than `log` is stored only by name, so it might contain any value.
     unknown = {name for name, bucket in ours.items() ^ theirs.items() if not is_log(bucket)}
     return any(differences(*pair).keys() <= unknown for pair in ((first, second), (second, first)))

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterable
 from ferrule import log
 from ferrule.settings import current
 from ferrule.store.current import current_store
-from ferrule.store.records import FIRST_DECLARED, Family, History, Knowledge, Problem, Timing, Winner
+from ferrule.store.records import FIRST_DECLARED, Family, FamilyResults, History, Problem, Timing, Winner
 from ferrule.store.shipped import shipped_with
 from ferrule.tune import crash_log
 from ferrule.tune.check_names import check_name
-from ferrule.tune.distances import Winners, differences, facts_of
+from ferrule.tune.distances import Winners, differences, parsed_key
 from ferrule.tune.eligibility import Eligibility
 
 
@@ -25,19 +25,19 @@ class FamilyCache:
         self.family, self.rule, self._winners = family, Eligibility(family.kernel, check, relevant), Winners()
         self.winners = self._winners.by_problem
         fresh = current().retune
-        stored = Knowledge() if fresh or current_store().is_new() else current_store().recall(family)
+        stored = FamilyResults() if fresh or current_store().is_new() else current_store().read_family(family)
         self.shipped = {} if fresh or current().disable_caches else shipped_with(module, family)
         for problem, history in self.shipped.items():
             # The store may have overruled a shipped verdict.
             overruled = problem in stored.winners and any(map(history.condemns, history.timings))
             self.learn(problem, (), history.winner)
-            self.history(problem) if overruled else self.hear(problem, history)
+            self.history(problem) if overruled else self.learn_history(problem, history)
         for problem, winner in stored.winners.items():
             self.learn(problem, (), winner)
         for problem, verdicts in stored.verdicts.items():
             self.history(problem) if any(each.lacked_a_vote for each in verdicts) else self.learn(problem, verdicts)
         self.auto_bucketed = {
-            (name, str(bucket)) for known in self.winners for name, bucket in facts_of(known)[1].items()
+            (name, str(bucket)) for known in self.winners for name, bucket in parsed_key(known)[1].items()
         }
         self._learn_from_ended_processes(blame=not fresh)
         for timing in self.rule.fatal.values():
@@ -50,7 +50,7 @@ class FamilyCache:
     def _learn_from_ended_processes(self, *, blame: bool) -> None:
         notes, problem = crash_log.collect(self.family), Problem.of_crashes(self.family)
         if not blame:
-            current_store().pardon(self.family)
+            current_store().clear_crashes(self.family)
         elif notes:
             current_store().record(problem, notes)
             self.learn(problem, notes)
@@ -60,7 +60,7 @@ class FamilyCache:
             self._winners.add(problem, winner)
         self.rule.learn(problem, timings, winner)
 
-    def hear(self, problem: Problem, history: History) -> None:
+    def learn_history(self, problem: Problem, history: History) -> None:
         """Learn the verdicts in a problem's history."""
         timings = history.timings.values()
         unvoted, timed = [each for each in timings if each.lacked_a_vote], sum(t.status == "timed" for t in timings)
@@ -89,7 +89,7 @@ class FamilyCache:
             return History(None, {})
         stored = History(None, {}) if current_store().is_new() else current_store().history(problem)
         history = stored.over(self.shipped.get(problem))
-        self.hear(problem, history)
+        self.learn_history(problem, history)
         return history
 
     def nearest(self, problem: Problem) -> list[tuple[Problem, Winner]]:

@@ -11,7 +11,7 @@ from ferrule.triton_api import Config
 from ferrule.tune.lattice import coordinates, spread
 from ferrule.tune.search import Search
 
-_FIRST_LOOK = 8
+_INITIAL_CONFIGS = 8
 _NOISE = 0.03
 _OPTIMISM = 2.0
 # A config must have a chance to be this much faster (in log time) for a compile to be worth it.
@@ -31,7 +31,7 @@ class _Model:
         squared = (a**2).sum(axis=1)[:, None] + (b**2).sum(axis=1)[None, :] - 2 * a @ b.T
         return 0.7 * np.exp(-squared / 3.0) + 0.3 * np.exp(-squared / 0.5)
 
-    def hopes(self, times: dict[int, float], pending: list[int], untried: list[int]) -> Any:
+    def optimistic_gains(self, times: dict[int, float], pending: list[int], untried: list[int]) -> Any:
         """For each untried config, an optimistic estimate of its gain over the best. Pending configs reduce the
         uncertainty around them."""
         tried = sorted(times, key=times.__getitem__)[:_MAX_MODELLED]
@@ -42,10 +42,10 @@ class _Model:
         known = tried + pending
         inverse = np.linalg.inv(self._similarity(known, known) + _NOISE * np.eye(len(known)))
         fit = np.linalg.solve(self._similarity(tried, tried) + _NOISE * np.eye(len(tried)), logs - mean)
-        links = self._similarity(untried, known)
-        expected = mean + links[:, : len(tried)] @ fit
-        doubt = scale * np.sqrt(np.maximum(1 - ((links @ inverse) * links).sum(axis=1), 0))
-        return _OPTIMISM * doubt - expected
+        covariance = self._similarity(untried, known)
+        expected = mean + covariance[:, : len(tried)] @ fit
+        deviation = scale * np.sqrt(np.maximum(1 - ((covariance @ inverse) * covariance).sum(axis=1), 0))
+        return _OPTIMISM * deviation - expected
 
 
 def _beside_the_leader(points: Any, times: dict[int, float], rows: list[int]) -> list[int]:
@@ -53,13 +53,13 @@ def _beside_the_leader(points: Any, times: dict[int, float], rows: list[int]) ->
     return [rows[index] for index in np.flatnonzero(steps == 1)]
 
 
-def first_look(configs: list[Config], seeds: list[Config], width: int) -> list[Config]:
+def initial_design(configs: list[Config], seeds: list[Config], width: int) -> list[Config]:
     """The first configs to compile: the seeds, or else the centre of the space, and then a spread of others."""
     points = coordinates(configs)
     rows = {id(config): row for row, config in enumerate(configs)}
     middle = int(np.abs(points - points.max(axis=0, initial=0) / 2).sum(axis=1).argmin())
     first = [rows[id(config)] for config in seeds[:3]] or [middle]
-    return [configs[row] for row in first + spread(points, first, max(_FIRST_LOOK, width) - len(first))]
+    return [configs[row] for row in first + spread(points, first, max(_INITIAL_CONFIGS, width) - len(first))]
 
 
 def guided(search: Search, *, budget: float | None = None) -> None:
@@ -70,7 +70,7 @@ def guided(search: Search, *, budget: float | None = None) -> None:
     configs, points = search.configs, coordinates(search.configs)
     rows = {id(config): row for row, config in enumerate(configs)}
     model = _Model(points)
-    search.start(first_look(configs, search.seeds, search.width))
+    search.start(initial_design(configs, search.seeds, search.width))
     while True:
         times = {row: time for row, config in enumerate(configs) if (time := search.time(config)) is not None}
         pending = [rows[id(config)] for config in search.pending]
@@ -80,9 +80,9 @@ def guided(search: Search, *, budget: float | None = None) -> None:
             return
         while untried and len(pending) < search.width and (has_winner or not pending):
             if has_winner:
-                hopes = model.hopes(times, pending, untried)
-                chosen = [untried[int(hopes.argmax())]]
-                if hopes.max() < _WORTH_TRYING and len(times) >= _FIRST_LOOK:
+                gains = model.optimistic_gains(times, pending, untried)
+                chosen = [untried[int(gains.argmax())]]
+                if gains.max() < _WORTH_TRYING and len(times) >= _INITIAL_CONFIGS:
                     # The model smooths over sharp minima, so the leader's neighbours are always tried.
                     chosen = _beside_the_leader(points, times, untried)
                     if not chosen:
@@ -95,8 +95,8 @@ def guided(search: Search, *, budget: float | None = None) -> None:
         if not pending:
             return
         # The slowest compiles are often of configs that the model no longer finds promising.
-        informed = has_winner and len(times) >= max(_FIRST_LOOK, search.width) and len(pending) < search.width
+        informed = has_winner and len(times) >= max(_INITIAL_CONFIGS, search.width) and len(pending) < search.width
         dispensable = informed and not _beside_the_leader(points, times, pending)
-        if dispensable and model.hopes(times, [], pending + untried).max() < _WORTH_TRYING:
+        if dispensable and model.optimistic_gains(times, [], pending + untried).max() < _WORTH_TRYING:
             return
         search.collect(max(search.time_left - spare, 0) if has_winner else None)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ferrule.tune.buckets import Bucket, fingerprint
+from ferrule.tune.buckets import Bucket, function_digest
 from ferrule.tune.check_names import check_name
 from ferrule.tune.outputs import Reference
 from ferrule.tune.policies import Policy, resolve_policy
@@ -14,14 +14,22 @@ class Options:
     policy: Policy = field(default_factory=lambda: resolve_policy("race", ""))
     verify: bool | None = None  # None follows the setting
     reference: Reference | None = None
-    # A patient tuner runs its first config for this many launches. Then it tunes in the background, in `tune` mode too.
+    # Above 0, the tuner is *patient*: it runs its first config for this many launches, and only then tunes, in the
+    # background whatever the mode.
     patience: int = 0
     reference_name: str = field(init=False)
 
     def __post_init__(self) -> None:
         # Taken once, since a function's closure may change as it runs.
-        object.__setattr__(self, "reference_name", f"reference {fingerprint(self.reference)}" if self.reference else "")
+        object.__setattr__(
+            self, "reference_name", f"reference {function_digest(self.reference)}" if self.reference else ""
+        )
 
     @property
     def checked(self) -> str:
         return check_name(self.verify, self.reference_name)
+
+
+def options_of(tuner: object) -> Options:
+    """Triton's own tuners have the defaults."""
+    return getattr(tuner, "_ferrule_options", None) or Options()

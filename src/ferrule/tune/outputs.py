@@ -15,16 +15,12 @@ from ferrule.tune import compare
 from ferrule.tune.call import Call
 from ferrule.tune.compare import CompareSpec, Grids, Relation, tolerance_name
 from ferrule.tune.scratch import RED_ZONE, CannotTuneError, MemoryBudget, Scratch, storage_span
-from ferrule.tune.write_analysis import RAW, Effects, effects_of
+from ferrule.tune.write_analysis import RAW, effects_of_call, integer_addresses, parameter_of
 
 Reference = Callable[[dict[str, Any]], Any]
 
 # As floats these bytes are a NaN that no arithmetic produces; as integers, an unlikely value.
 _FLOAT_MARKER, _INTEGER_MARKER = 0xFF, 0xA5
-
-
-def _parameter(name: str) -> str:
-    return name.partition("[")[0]
 
 
 def _span(tensor: torch.Tensor) -> Span:
@@ -37,10 +33,6 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
     return elements * tensor.element_size() < end - start
 
 
-def _effects(call: Call, arguments: dict[str, Any]) -> Effects:
-    return effects_of(call.fn, frozenset(_parameter(name) for name, _ in pointers(arguments)))
-
-
 @dataclass
 class Output:
     """The bytes that an output spans, or the red zone on one side of them."""
@@ -51,7 +43,7 @@ class Output:
     live: torch.Tensor  # bytes, in scratch
     kept: torch.Tensor  # bytes: a snapshot of an earlier run's result
     spec: CompareSpec
-    frozen: bool  # `before` is a copy, from which every checked run starts
+    has_snapshot: bool  # `spec.before` is a copy, from which every checked run starts
 
     def shaped(self, data: torch.Tensor) -> torch.Tensor:
         return data.view(self.tensor.dtype).as_strided(self.tensor.shape, self.tensor.stride())
@@ -64,13 +56,8 @@ class Outputs:
         tuner = call.tuner
         found = list(pointers(call.arguments))
         self._call, self._budget = call, budget
-        self._effects = effects = _effects(call, call.arguments)
-        # An integer that is given for a parameter annotated as a pointer is an address too.
-        addresses = {RAW} | {
-            p.name
-            for p in call.fn.params
-            if p.annotation_type.startswith("*") and isinstance(value := call.arguments.get(p.name), int) and value
-        }
+        self._effects = effects = effects_of_call(call.fn, call.arguments)
+        addresses = {RAW, *integer_addresses(call.fn, call.arguments)}
         if addresses & effects.writes:
             raise CannotTuneError(
                 "the kernel writes through addresses that it holds as integers, which trials cannot point at a copy. "
@@ -82,7 +69,7 @@ class Outputs:
                 f"{call.name}: reset_to_zero or restore_value names {unknown[0]!r}, which is no argument. "
                 f"{suggest(unknown[0], tuner.arg_names)}"
             )
-        written = [(name, value) for name, value in found if _parameter(name) in effects.writes | declared]
+        written = [(name, value) for name, value in found if parameter_of(name) in effects.writes | declared]
         for name, value in written:
             if not isinstance(value, torch.Tensor):
                 raise CannotTuneError(f"the kernel may write {name!r}, which is no torch tensor and cannot be copied")
@@ -96,12 +83,14 @@ class Outputs:
             self.scratch.add(name, value)
         # Aliasing is decided by address: one storage may hold an input and an output, and two storages may overlap.
         reads = effects.reads | declared
-        self._read = [_span(t) for name, t in tensors if t.numel() and (_parameter(name) in reads or addresses & reads)]
+        self._read = [
+            _span(t) for name, t in tensors if t.numel() and (parameter_of(name) in reads or addresses & reads)
+        ]
         self._reused = None if hooked else self._read
-        self._zeroed = [self.scratch.private(t) for name, t in tensors if _parameter(name) in tuner.reset_to_zero]
+        self._zeroed = [self.scratch.private(t) for name, t in tensors if parameter_of(name) in tuner.reset_to_zero]
         self._roundings = {*effects.roundings, *filter(None, (tolerance_name(value.dtype) for _, value in tensors))}
         self._inputs = [
-            t for name, t in tensors if _parameter(name) in reads and t.is_floating_point() and t.itemsize > 1
+            t for name, t in tensors if parameter_of(name) in reads and t.is_floating_point() and t.itemsize > 1
         ]
         compared = {id(value): (name, value) for name, value in reversed(written) if verifying and value.numel()}
         spans = [_span(value) for _, value in compared.values()]
@@ -117,10 +106,10 @@ class Outputs:
 
         live, marked = copy[at : at + end - start], not overlaps((start, end), self._read)
         before = whole_storage(tensor)[int(tensor.storage_offset()) * size :][: end - start]
-        if frozen := not marked and _has_gaps(tensor):  # another thread may be writing the gaps
+        if has_snapshot := not marked and _has_gaps(tensor):  # another thread may be writing the gaps
             before = self._budget.like(live, name).copy_(before)
         spec = CompareSpec(before.view(dtype), marker if marked else None, tolerance, slack)
-        yield Output(name, _parameter(name), tensor, live, self._budget.like(live, name), spec, frozen)
+        yield Output(name, parameter_of(name), tensor, live, self._budget.like(live, name), spec, has_snapshot)
 
         # A red zone ends where the copy does, or where another output begins.
         room_below = min([RED_ZONE, at, *(start - last for first, last in written if first < start)])
@@ -136,11 +125,11 @@ class Outputs:
                 before[own:] = marker
                 spec = CompareSpec(before.view(dtype), None, tolerance, slack)
                 kept = torch.empty_like(zone)
-                yield Output(f"the memory {side} {name}", _parameter(name), tensor, zone, kept, spec, True)
+                yield Output(f"the memory {side} {name}", parameter_of(name), tensor, zone, kept, spec, True)
 
     def check_private(self, arguments: dict[str, Any], is_temporary: Callable[[torch.Tensor], bool]) -> None:
         """Raises if the kernel would write outside scratch, to a tensor from a hook, a heuristic or a config."""
-        writes = _effects(self._call, arguments).writes
+        writes = effects_of_call(self._call.fn, arguments).writes
         for parameter in writes & arguments.keys():
             for name, leaf in leaves(parameter, arguments[parameter]):
                 pointer = leaf.base if is_descriptor(leaf) else leaf
@@ -157,7 +146,7 @@ class Outputs:
         """Prepare a verification run: restore everything and fill write-only outputs with the marker."""
         self.scratch.reset()
         for output in self.compared:
-            if output.frozen:
+            if output.has_snapshot:
                 output.live.copy_(output.spec.before.view(torch.uint8))
         for output in self.compared:
             if output.spec.marker is not None:
@@ -189,7 +178,7 @@ class Outputs:
 
     def keep_expected(self, kernel: str, expected: Any) -> list[str]:
         """Store a reference's result as the kept run. Returns the names of the outputs that it covers."""
-        by_name = {output.name: output for output in self.compared if _parameter(output.name) == output.parameter}
+        by_name = {output.name: output for output in self.compared if parameter_of(output.name) == output.parameter}
         if expected is None:  # the reference wrote into the arguments
             self.keep()
             return list(by_name)

@@ -12,7 +12,7 @@ import numpy as np
 from ferrule.errors import SettingError, suggest
 from ferrule.triton_api import Config
 from ferrule.triton_api.code import describe
-from ferrule.tune.guided import first_look, guided
+from ferrule.tune.guided import guided, initial_design
 from ferrule.tune.lattice import bulkiest_first, coordinates
 from ferrule.tune.search import Search
 
@@ -63,7 +63,7 @@ class Policy:
 
 _policies: dict[str, PolicyFunction] = {"race": race, "descent": descent, "guided": guided}
 _BUILT_IN = tuple(_policies)
-_OPENINGS: dict[str, Opening] = {"race": _race_opening, "guided": first_look}
+_OPENINGS: dict[str, Opening] = {"race": _race_opening, "guided": initial_design}
 
 
 def built_in_name(function: PolicyFunction) -> str | None:

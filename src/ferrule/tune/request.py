@@ -24,7 +24,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class TuneRequest(abc.ABC):
-    """One call's problem and candidates. A back end is a candidate like any other: a config that holds its name."""
+    """One call's problem and candidates. A back end takes part as a `Config` that holds its name."""
 
     device: Device
     known: FamilyCache

@@ -48,8 +48,8 @@ class Search:
         self._candidates = {id(candidate.config): candidate for candidate in candidates}
         self._pending: list[Candidate] = []
         self._spilling: list[Candidate] = []
-        self._starved: list[Candidate] = []
-        self._full: dict[str, list[Candidate]] = {}  # by `kin`: configs that spill at the register limit
+        self._predicted_spills: list[Candidate] = []
+        self._at_register_limit: dict[str, list[Candidate]] = {}  # those that spill there, by `warp_free_key`
         self._launches: dict[Any, Candidate] = {}
         self._ends = time.monotonic() + current().search_budget
 
@@ -97,7 +97,7 @@ class Search:
         self._pending = [candidate for candidate in self._pending if candidate not in ready]
         self._bench.each(Trials.load, [c for c in ready if not c.loaded and c.error is None])
         self._screen([candidate for candidate in ready if self._admit(candidate)])
-        ready += self._drop_starved(ready)
+        ready += self._drop_predicted_spills(ready)
         self._report(ready)
         return [candidate.config for candidate in ready]
 
@@ -135,27 +135,27 @@ class Search:
             return False
         return True
 
-    def _drop_starved(self, loaded: list[Candidate]) -> list[Candidate]:
+    def _drop_predicted_spills(self, loaded: list[Candidate]) -> list[Candidate]:
         """Drop pending configs that would spill heavily. Code that already spills at the register limit is worse on
         fewer warps, and takes the assembler many times longer."""
         for candidate in loaded:
             binary = candidate.binary
             full = binary and binary.metadata.target.backend == "cuda" and binary.n_regs >= _NVIDIA_THREAD_REGISTERS
             if binary and full and binary.n_spills and candidate.error is None:
-                self._full.setdefault(candidate.kin, []).append(candidate)
+                self._at_register_limit.setdefault(candidate.warp_free_key, []).append(candidate)
         dropped = []
         for candidate in self._pending:
             compiling = candidate.compilation and not candidate.compilation.future.done()
-            if compiling and candidate not in self._starved and (reason := self._why_starved(candidate)):
+            if compiling and candidate not in self._predicted_spills and (reason := self._predicted_spill(candidate)):
                 candidate.drop("failed", reason)
                 candidate.abandon()
                 dropped.append(candidate)
-        self._starved += dropped
+        self._predicted_spills += dropped
         self._pending = [candidate for candidate in self._pending if candidate not in dropped]
         return dropped
 
-    def _why_starved(self, candidate: Candidate) -> str | None:
-        for other in self._full.get(candidate.kin, ()):
+    def _predicted_spill(self, candidate: Candidate) -> str | None:
+        for other in self._at_register_limit.get(candidate.warp_free_key, ()):
             ratio = other.config.num_warps / candidate.config.num_warps
             if other.binary and ratio > 1:
                 spills = int((other.binary.n_regs + other.binary.n_spills) * ratio) - _NVIDIA_THREAD_REGISTERS
@@ -166,14 +166,14 @@ class Search:
                     )
         return None
 
-    def _recall_starved(self) -> list[Candidate]:
-        """Reopen the configs that `_drop_starved` dropped, for when no other config can win."""
-        recalled = [candidate for candidate in self._starved if not candidate.prepared]
-        for candidate in recalled:
+    def _reopen_predicted_spills(self) -> list[Candidate]:
+        """Reopen the configs that `_drop_predicted_spills` dropped, for when no other config can win."""
+        reopened = [candidate for candidate in self._predicted_spills if not candidate.prepared]
+        for candidate in reopened:
             candidate.timing = None
-        return recalled
+        return reopened
 
-    def _insist(self, candidate: Candidate) -> None:
+    def _time_anyway(self, candidate: Candidate) -> None:
         """Time the candidate, even if it was skipped for its spills."""
         if candidate.timing and candidate.error is None and _SPILLS in candidate.timing.reason:
             candidate.timing = None

@@ -119,7 +119,7 @@ class Selector(abc.ABC, Generic[R]):
     def _tune(self, request: R) -> Selection | None:
         """None if another thread or process finished first, whose winner is then cached."""
         with exclusive_lease(request.problem, functools.partial(self._accepted, request)) as lease:
-            request.known.hear(request.problem, lease.history)
+            request.known.learn_history(request.problem, lease.history)
             if self._cached(request) or self._adopt(request, lease.theirs):
                 return None
             request.device.synchronize()  # an earlier kernel's fault must not be blamed on a candidate

@@ -54,7 +54,7 @@ def none_left(kernel: str, candidates: Sequence[Candidate]) -> TuningError:
     lines = [f"  {label(c.config)}: {c.timing.reason if c.timing else 'not tried'}" for c in candidates[:_MAX_LISTED]]
     if len(candidates) > _MAX_LISTED:
         lines.append(f"  and {len(candidates) - _MAX_LISTED} more")
-    advice = "Mend the kernel or add a config that works. FERRULE_RETUNE=1 tries stored failures again."
+    advice = "Fix the kernel or add a config that works. FERRULE_RETUNE=1 tries stored failures again."
     message = "\n".join([f"{kernel}: none of its {len(candidates)} configs can be used.", *lines, advice])
     errors = [candidate.error for candidate in candidates if candidate.error]
     too_large = errors and all(isinstance(error, OutOfResources) for error in errors)
@@ -76,19 +76,19 @@ class Sweep(Contest):
     def __init__(self, task: SweepTask, call: Call, stored: History, record: Record) -> None:
         super().__init__(task, stored, record)
         self._call, self._own_timing = call, task.problem.family.timer == "do_bench"
-        self._unheard: list[Candidate] = []  # an earlier sweep lost these to a transient error
-        self._appeals: list[Candidate] = []  # rejected for this key by another verification method
+        self._to_retry: list[Candidate] = []  # an earlier sweep lost these to a transient error
+        self._to_reverify: list[Candidate] = []  # rejected for this key by another verification method
         for candidate in self.candidates:
             self._resume(candidate, task.fatal.get(candidate.text) or self._history.timings.get(candidate.text))
-        self._champion = self._champion_to_retime()
+        self._old_winner = self._winner_to_retime()
 
     def _resume(self, candidate: Candidate, known: Timing | None) -> None:
         task, stored = self.task, self._history.winner
         if known is None or not still_counts(known, task.checked):
-            self._unheard += [candidate] * (known is not None)
+            self._to_retry += [candidate] * (known is not None)
         elif known.status == "rejected" and stored and stored.checked and task.checked not in ("", stored.checked):
             candidate.withheld = True
-            self._appeals.append(candidate)
+            self._to_reverify.append(candidate)
         # A failure may have been due to the arguments, so the config is tried again unless that sweep found a winner.
         elif known.status != "aborted" and (stored or known.status != "failed"):
             candidate.timing, candidate.settled = known, stored is not None
@@ -98,18 +98,18 @@ class Sweep(Contest):
         """Whether the stored winner came from this very search, and only has to be verified."""
         stored = self._history.winner
         usable = stored and any(c.text == stored.config and not c.withheld for c in self.candidates)
-        return bool(stored and usable and stored.search == self.task.search and not self._unheard)
+        return bool(stored and usable and stored.search == self.task.search and not self._to_retry)
 
-    def _champion_to_retime(self) -> Candidate | None:
+    def _winner_to_retime(self) -> Candidate | None:
         """The stored winner, if it must be timed again. A bucket's stored timings may be for another size, and so
         cannot be compared with those of new configs."""
         stored, bucketed = self._history.winner, self.task.problem.buckets != "{}"
         if not stored or not bucketed or self._is_recheck or all(c.timing or c.withheld for c in self.candidates):
             return None
-        champion = next((c for c in self.candidates if c.text == stored.config and c.time < math.inf), None)
-        if champion:
-            champion.timing, champion.settled = None, False
-        return champion
+        old_winner = next((c for c in self.candidates if c.text == stored.config and c.time < math.inf), None)
+        if old_winner:
+            old_winner.timing, old_winner.settled = None, False
+        return old_winner
 
     def run(self, bench: Bench) -> Candidate:
         task, call = self.task, self._call
@@ -121,7 +121,7 @@ class Sweep(Contest):
             elif self._is_recheck and (stored := self._history.winner):
                 chosen = task.configs[stored.config]
             else:
-                search.measure(c.config for c in (*filter(None, [self._champion]), *self._unheard))
+                search.measure(c.config for c in (*filter(None, [self._old_winner]), *self._to_retry))
                 chosen = task.policy.run(search)
             search._abandon()
             if chosen is not None:
@@ -146,7 +146,7 @@ class Sweep(Contest):
                 return leader
             if not search._load(leader):
                 continue
-            panel = [] if task.reference else panel_for(leader, self._witnesses(leader))
+            panel = [] if task.reference else panel_for(leader, self._voters(leader))
             search._prepare(panel[:FIRST_PANEL])
             verdict = verifier.judge(leader, panel)
             self._reject(verdict.faults)
@@ -159,7 +159,7 @@ class Sweep(Contest):
             if self._first_declared(search) is leader:
                 return leader
 
-    def _witnesses(self, leader: Candidate) -> list[Candidate]:
+    def _voters(self, leader: Candidate) -> list[Candidate]:
         """The configs that vote on the leader's results: all that have run, the first declared, and untried ones if the
         policy tried too few."""
         others = [c for c in self.candidates if c is not leader and c is not leader.twin and not c.twin]
@@ -174,15 +174,15 @@ class Sweep(Contest):
             (candidate.twin or candidate).drop("rejected", fault)
             log.logger.warning("%s: rejected the config %s: %s.", self._call.name, label(candidate.config), fault)
             if stored and candidate.text == stored.config:  # the old winner was wrong, so its rivals get another chance
-                for appeal in (each for each in self._appeals if each not in faults):
-                    appeal.withheld = False
+                for rival in (each for each in self._to_reverify if each not in faults):
+                    rival.withheld = False
         if faults:
             self._save()
 
     def _first_declared(self, search: Search) -> Candidate | None:
         for candidate in self.candidates:
             if not candidate.withheld:
-                search._insist(candidate)
+                search._time_anyway(candidate)
                 if candidate.time < math.inf:
                     return candidate
         return None
@@ -195,21 +195,23 @@ class Sweep(Contest):
                 return first
             if preferred and preferred.time < math.inf:
                 return preferred
-            if reopened := [c.config for c in self._appeals if not c.withheld and c.timing is None]:
+            if reopened := [c.config for c in self._to_reverify if not c.withheld and c.timing is None]:
                 search.measure(reopened)
             running = [c for c in self.candidates if c.time < math.inf and not (c.twin and not c.twin.withheld)]
-            if self._champion:
+            if self._old_winner:
                 running = [c for c in running if not c.settled] or running
             if running:
                 return self._fastest(running, search, bench)
-            untried = [c for c in self.candidates if c.timing is None and not c.withheld] or search._recall_starved()
+            untried = [
+                c for c in self.candidates if c.timing is None and not c.withheld
+            ] or search._reopen_predicted_spills()
             if untried:
                 search.measure(c.config for c in untried[: search.width])
                 search._settle_spills()
-            elif not self._recall_withheld():
+            elif not self._admit_withheld():
                 raise none_left(self._call.name, self.candidates)
 
-    def _recall_withheld(self) -> bool:
+    def _admit_withheld(self) -> bool:
         """The last resort: let withheld configs win. Not for a bucket, since a check of one size does not cover it."""
         withheld = [c for c in self.candidates if c.withheld] if self.task.problem.buckets == "{}" else []
         for candidate in withheld:
@@ -239,9 +241,9 @@ class Sweep(Contest):
 
     def _comparable(self, timing: Timing) -> Timing:
         """Scale a timing to the size of the bucket's stored timings, so that any two stored timings can be compared."""
-        champion, stored = self._champion, self._history.timings
-        if not champion or not 0 < champion.time < math.inf or timing == stored.get(timing.config):
+        old_winner, stored = self._old_winner, self._history.timings
+        if not old_winner or not 0 < old_winner.time < math.inf or timing == stored.get(timing.config):
             return timing
-        scale = (stored[champion.text].median_us or champion.time) / champion.time
+        scale = (stored[old_winner.text].median_us or old_winner.time) / old_winner.time
         median, low, high = (us and us * scale for us in (timing.median_us, timing.low_us, timing.high_us))
         return replace(timing, median_us=median, low_us=low, high_us=high)

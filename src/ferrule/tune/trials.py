@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from ferrule.compiler.compilation import Compilation
 from ferrule.errors import ArgumentError, CompileError, GridError, LaunchError, TuningError, summarize
+from ferrule.hardware.runtime import Device
 from ferrule.launch import layers
 from ferrule.launch.arguments import pointers
 from ferrule.launch.signature import bind
@@ -49,6 +50,21 @@ def has_own_timing(call: Call) -> bool:
     return custom_bench(call) is not None or type(call.tuner)._bench is not STOCK_BENCH
 
 
+def check_device(device: Device, candidate: Candidate, owner: str, kind: str, shown: str) -> None:
+    """After an error in a trial: if the device has faulted, blames the candidate and raises."""
+    try:
+        device.synchronize()
+    except Exception as error:
+        if is_transient_error(error):
+            raise
+        fault = str(error).strip().partition("\n")[0]
+        candidate.drop("fatal", f"it broke the device in an earlier process: {fault}")
+        raise TuningError(
+            f"{owner}: the {kind} {shown} caused a device fault ({fault}), after which this process cannot use the "
+            f"GPU. Run the program again: that {kind} will be skipped."
+        ) from error
+
+
 class Trials:
     """A context manager for trials of the configs. It raises CannotTuneError, on entry or later, if a trial would write
     the caller's memory."""
@@ -59,7 +75,7 @@ class Trials:
         self._kept: object = None
         self._expected: list[str] = []
         self._timer: timers.Timer | None = None
-        self._confined: set[Candidate | None] = set()
+        self._writes_checked: set[Candidate | None] = set()
         self.broken = False
 
     def __enter__(self) -> "Trials":
@@ -104,7 +120,7 @@ class Trials:
         except Exception as error:  # such as an invalid option
             return candidate.drop("failed", summarize(error), error)
         if request:
-            candidate.kin = repr((request.specialization, {**request.options, "num_warps": None}))
+            candidate.warp_free_key = repr((request.specialization, {**request.options, "num_warps": None}))
             candidate.compilation = Compilation(request)
         return None
 
@@ -155,15 +171,15 @@ class Trials:
             raise
         except Exception as error:  # if it fails on the caller's tensors too, the launch reports that
             raise CannotTuneError(f"a config's hook fails on copies of the arguments ({summarize(error)})") from None
-        if candidate in self._confined:
+        if candidate in self._writes_checked:
             return
         # Configs that add only numbers to the caller's arguments share one check.
         is_plain = not config.pre_hook and call.tuner.fn is call.fn and not any(pointers(config.kwargs))
-        if (checked := None if is_plain else candidate) not in self._confined:
+        if (checked := None if is_plain else candidate) not in self._writes_checked:
             lowered = self._hooks.run(call.lowered, config, hooked=True) or (call.args, call.kwargs)
             self.outputs.check_private(bind(call.fn, *lowered, partial=True), self._hooks.has_made)
-            self._confined.add(checked)
-        self._confined.add(candidate)
+            self._writes_checked.add(checked)
+        self._writes_checked.add(candidate)
 
     def _launch(self, candidate: Candidate) -> None:
         self._configure(candidate)
@@ -197,29 +213,20 @@ class Trials:
                 candidate.drop("failed", summarize(error), error)
 
     def _check_device(self, candidate: Candidate) -> None:
-        try:
-            self.call.device.synchronize()
-        except Exception as error:
-            self.broken = True
-            if is_transient_error(error):
-                raise
-            fault = str(error).strip().partition("\n")[0]
-            candidate.drop("fatal", f"it broke the device in an earlier process: {fault}")
-            raise TuningError(
-                f"{self.call.name}: the config {label(candidate.config)} caused a device fault ({fault}), after which "
-                "this process cannot use the GPU. Run the program again: that config will be skipped."
-            ) from error
+        self.broken = True
+        check_device(self.call.device, candidate, self.call.name, "config", label(candidate.config))
+        self.broken = False
 
     def first_run(self, candidate: Candidate) -> None:
         """Run the candidate alone, so that a fault or a hang can be attributed. A user's `do_bench` also times it."""
         with self._on_trial(candidate):
             if self.own_timing:
-                self._time_as_told(candidate)
+                self._time_with_users_bench(candidate)
             else:
                 self.outputs.reset()
                 self._run(candidate)
 
-    def _time_as_told(self, candidate: Candidate) -> None:
+    def _time_with_users_bench(self, candidate: Candidate) -> None:
         call = self.call
 
         def run() -> None:

@@ -21,7 +21,7 @@ from ferrule.tune import startup
 from ferrule.tune.call import Call
 from ferrule.tune.compile_fallback import CompileFallback
 from ferrule.tune.config_selector import ConfigSelector
-from ferrule.tune.options import Options
+from ferrule.tune.options import options_of
 from ferrule.tune.request import Selection
 
 _CONFIG_FIELDS = ("kwargs", "num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
@@ -32,10 +32,6 @@ def _config_guards(config: Config) -> list[Guard]:
     """Configs are mutable, and Triton reads them anew on each call."""
     fields = [watch(vars(config), name) for name in _CONFIG_FIELDS]
     return [*fields, watch_size(config.kwargs), *(watch(config.kwargs, name) for name in config.kwargs)]
-
-
-def _options_of(tuner: Autotuner) -> Options:
-    return getattr(tuner, "_ferrule_options", None) or Options()
 
 
 def start_compiles(call: Call, configs: list[Config]) -> list[Compilation | None]:
@@ -53,7 +49,7 @@ class TunerNode(Node):
         self._basis: Any = None
         self._shape_guards: list[Guard] = []
         self._buckets: tuple[Any, ...] = ()
-        self._patience = _options_of(tuner).patience
+        self._patience = options_of(tuner).patience
         self._preparing: dict[str, threading.Thread | None] = {}  # by the model of device
 
     def selector(self, call: Call) -> ConfigSelector:
@@ -66,7 +62,7 @@ class TunerNode(Node):
                     self.forget()
                 if len(tuner.configs) > 1:
                     startup.begin(call)
-                self._selector = ConfigSelector(tuner, _options_of(tuner))
+                self._selector = ConfigSelector(tuner, options_of(tuner))
                 self._basis = basis
                 self._shape_guards = [watch(vars(tuner), name) for name in ("configs", "cache")]
                 if isinstance(tuner.configs, list):
@@ -80,9 +76,9 @@ class TunerNode(Node):
         if not warmup:
             check_memory(call.name, call.passed)
         guards = [guard(current()), *code_of(call.fn).guards]
-        if self._patience > 0 or (_options_of(tuner).patience and not self._is_prepared(call)):
-            # Each entry takes a share, since calls that differ in alignment, say, have one each.
-            self._patience -= (uses := min(_options_of(tuner).patience, _USES_OF_A_WAITING_ENTRY))
+        if self._patience > 0 or (options_of(tuner).patience and not self._is_prepared(call)):
+            # Calls that differ in alignment, say, have separate entries, so each takes only part of the launches left.
+            self._patience -= (uses := min(options_of(tuner).patience, _USES_OF_A_WAITING_ENTRY))
             return self._entry(call, key, Selection(tuner.configs[0], uses), guards, self._one_entry())
         selector = self.selector(call)
         guards += self._shape_guards

@@ -111,8 +111,7 @@ class Keys:
         return tuple(_NATIVE_LOG if each is LOG.apply else each for each in functions)
 
     def limit_variety(self, call: Call, auto_bucketed: Container[tuple[str, str]]) -> None:
-        """Give buckets to a numeric key argument that keeps changing, which would otherwise start a sweep on every
-        call.
+        """Give buckets to a numeric key argument that keeps changing, or every call would start a sweep.
 
         `auto_bucketed` pairs arguments with the buckets that earlier processes gave them.
         """

@@ -1,6 +1,6 @@
 """Decides whether a finalist's results are right.
 
-Without a reference, configs vote: those whose results agree form a camp, and a camp that outnumbers the others wins.
+Without a reference, configs vote: they are grouped by their results, and a group that outnumbers the others wins.
 A config is also rejected if its result changes from run to run where another's does not.
 """
 
@@ -19,7 +19,7 @@ _FULL_PANEL = 12
 _REPEATS = 3
 _REVERSED = {Relation.FIRST_LACKS: Relation.SECOND_LACKS, Relation.SECOND_LACKS: Relation.FIRST_LACKS}
 
-Camp = list[Candidate]
+Group = list[Candidate]
 
 
 @dataclass
@@ -38,34 +38,34 @@ def panel_for(finalist: Candidate, others: Sequence[Candidate]) -> list[Candidat
     return [others[row - 1] for row in (*chosen, *spread(points, [0, *chosen], _FULL_PANEL - len(chosen)))]
 
 
-def _votes(camp: Camp, rival: Camp) -> int:
-    """The camp's votes. Configs that differ only in launch options count once, unless the rival camp has a config with
+def _votes(group: Group, rival: Group) -> int:
+    """The group's votes. Configs that differ only in launch options count once, unless the rival group has one with
     the same parameters."""
-    kinds, shared = [repr(each.config.kwargs) for each in camp], {repr(each.config.kwargs) for each in rival}
+    kinds, shared = [repr(each.config.kwargs) for each in group], {repr(each.config.kwargs) for each in rival}
     return len(set(kinds) - shared) + sum(kind in shared for kind in kinds)
 
 
-def _a_parameter_explains(camp: Camp, rival: Camp) -> bool:
-    """Whether the camp might agree only because it shares a parameter value that no rival config has."""
+def _a_parameter_explains(group: Group, rival: Group) -> bool:
+    """Whether the group might agree only because it shares a parameter value that no rival config has."""
     return any(
-        len(values := {repr(each.config.kwargs.get(name)) for each in camp}) == 1
+        len(values := {repr(each.config.kwargs.get(name)) for each in group}) == 1
         and values.isdisjoint(repr(each.config.kwargs.get(name)) for each in rival)
-        for name in camp[0].config.kwargs
+        for name in group[0].config.kwargs
     )
 
 
-def _outvotes(camp: Camp, rival: Camp, *, regrouped: bool) -> bool:
-    votes, against = _votes(camp, rival), _votes(rival, camp)
-    return (not regrouped and votes >= 2 * against) if _a_parameter_explains(camp, rival) else votes > against
+def _outvotes(group: Group, rival: Group, *, regrouped: bool) -> bool:
+    votes, against = _votes(group, rival), _votes(rival, group)
+    return (not regrouped and votes >= 2 * against) if _a_parameter_explains(group, rival) else votes > against
 
 
-def _the_grid_explains(camps: Sequence[Camp]) -> bool:
+def _the_grid_explains(groups: Sequence[Group]) -> bool:
     """Whether configs agree exactly where their grids do, as they would if the output held per-block results."""
-    grids = [{candidate.grid for candidate in camp} for camp in camps]
-    return all(len(sizes) == 1 for sizes in grids) and len(set().union(*grids)) == len(camps)
+    grids = [{candidate.grid for candidate in group} for group in groups]
+    return all(len(sizes) == 1 for sizes in grids) and len(set().union(*grids)) == len(groups)
 
 
-def _reason(name: str, relation: Relation | None, majority: Camp) -> str:
+def _reason(name: str, relation: Relation | None, majority: Group) -> str:
     """`relation` is that of the outvoted config to the majority."""
     others = f"{len(majority)} configs that agree, such as {label(majority[0].config)}"
     if relation is Relation.FIRST_LACKS:
@@ -94,54 +94,54 @@ class Verifier:
             fault = next(filter(None, runs), None)
             return Verdict({finalist: f"{fault} from the {self._reference_name}"} if fault else {})
         unsteady = self._unsteady(finalist) if panel else set()
-        for witness in filter(self._load, panel) if unsteady else ():
-            if (steady := unsteady - self._unsteady(witness)) and witness.error is None:
-                reason = f"{min(steady)!r} {UNSTEADY}, which it does not with {label(witness.config)}"
+        for voter in filter(self._load, panel) if unsteady else ():
+            if (steady := unsteady - self._unsteady(voter)) and voter.error is None:
+                reason = f"{min(steady)!r} {UNSTEADY}, which it does not with {label(voter.config)}"
                 return Verdict({finalist: reason})
-        heard: dict[Candidate, dict[str, Relation]] = {}
-        dissent: set[str] = set()
-        for witness in filter(self._load, panel):
-            if relations := self._compare(finalist, witness):
-                heard[witness] = relations
-            dissent |= {name for name, relation in relations.items() if relation is not Relation.SAME} - unsteady
-            if len(heard) >= FIRST_PANEL and not dissent:
+        compared: dict[Candidate, dict[str, Relation]] = {}
+        differing: set[str] = set()
+        for voter in filter(self._load, panel):
+            if relations := self._compare(finalist, voter):
+                compared[voter] = relations
+            differing |= {name for name, relation in relations.items() if relation is not Relation.SAME} - unsteady
+            if len(compared) >= FIRST_PANEL and not differing:
                 break
-        return self._vote(finalist, heard, sorted(dissent))
+        return self._vote(finalist, compared, sorted(differing))
 
-    def _vote(self, finalist: Candidate, heard: dict[Candidate, dict[str, Relation]], names: list[str]) -> Verdict:
+    def _vote(self, finalist: Candidate, compared: dict[Candidate, dict[str, Relation]], names: list[str]) -> Verdict:
         verdict = Verdict()
-        for witness in (each for each, run in heard.items() if any(run[n] is not Relation.SAME for n in names)):
+        for voter in (each for each, run in compared.items() if any(run[n] is not Relation.SAME for n in names)):
             # A nondeterministic config disagrees even with itself, so it gets no vote.
-            if unsteady := self._unsteady(witness).intersection(names):
+            if unsteady := self._unsteady(voter).intersection(names):
                 reason = f"{min(unsteady)!r} {UNSTEADY}, which it does not with {label(finalist.config)}"
-                verdict.faults[witness] = reason
-        heard = {witness: run for witness, run in heard.items() if witness not in verdict.faults}
-        has_partials = any(run[name] is Relation.REGROUPED for run in heard.values() for name in names)
+                verdict.faults[voter] = reason
+        compared = {voter: run for voter, run in compared.items() if voter not in verdict.faults}
+        has_partials = any(run[name] is Relation.REGROUPED for run in compared.values() for name in names)
         for name in names:
-            relations = {witness: run[name] for witness, run in heard.items()}
-            own, *rivals = camps = self._camps(finalist, name, relations)
+            relations = {voter: run[name] for voter, run in compared.items()}
+            own, *rivals = groups = self._groups(finalist, name, relations)
             regrouped = Relation.REGROUPED in relations.values()
             # With only two grids and two results, one result may simply be wrong.
-            if (has_partials or len(rivals) > 1) and _the_grid_explains(camps):
+            if (has_partials or len(rivals) > 1) and _the_grid_explains(groups):
                 verdict.disputed = verdict.disputed or ("" if has_partials else name)
                 continue
-            for camp in camps:
-                if all(_outvotes(camp, other, regrouped=regrouped) for other in camps if other is not camp):
+            for group in groups:
+                if all(_outvotes(group, other, regrouped=regrouped) for other in groups if other is not group):
                     break
             else:
                 verdict.disputed = verdict.disputed or ("" if regrouped else name)
                 continue
-            if camp is not own:
-                return Verdict({**verdict.faults, finalist: _reason(name, relations[camp[0]], camp)})
-            for witness in (each for rival in rivals for each in rival if relations[each] is not Relation.REGROUPED):
-                verdict.faults[witness] = _reason(name, _REVERSED.get(relations[witness]), own)
+            if group is not own:
+                return Verdict({**verdict.faults, finalist: _reason(name, relations[group[0]], group)})
+            for voter in (each for rival in rivals for each in rival if relations[each] is not Relation.REGROUPED):
+                verdict.faults[voter] = _reason(name, _REVERSED.get(relations[voter]), own)
         return verdict
 
-    def _camps(self, finalist: Candidate, name: str, relations: dict[Candidate, Relation]) -> list[Camp]:
-        """Group the configs by their results for one output. The finalist's camp comes first."""
-        own, rivals = [finalist], list[Camp]()
-        for witness, relation in relations.items():
-            alike = (camp for camp in rivals if self._compare(camp[0], witness).get(name) is Relation.SAME)
-            camp = own if relation is Relation.SAME else next(alike, None)
-            camp.append(witness) if camp else rivals.append([witness])
+    def _groups(self, finalist: Candidate, name: str, relations: dict[Candidate, Relation]) -> list[Group]:
+        """Group the configs by their results for one output. The finalist's group comes first."""
+        own, rivals = [finalist], list[Group]()
+        for voter, relation in relations.items():
+            alike = (group for group in rivals if self._compare(group[0], voter).get(name) is Relation.SAME)
+            group = own if relation is Relation.SAME else next(alike, None)
+            group.append(voter) if group else rivals.append([voter])
         return [own, *rivals]

@@ -10,12 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ferrule.launch.arguments import pointers
 from ferrule.triton_api import JITFunction
 from ferrule.triton_api.code import code_of
 from ferrule.triton_api.references import (
+    ParsedFunction,
     aggregate_class,
     as_jit_callable,
-    dotted_path,
     is_extension,
     is_language_member,
     is_pointer_type,
@@ -62,14 +63,14 @@ class _Function:
 
     def __init__(self, analysis: "_Analysis", fn: JITFunction, given: dict[str, Tags]) -> None:
         self.analysis, self.effects = analysis, analysis.effects
-        self.tree, self.outside = analysis.parse(fn)
+        self.source = analysis.parse(fn)
         self.variables = dict(given)
         self.returned = _NONE
 
     def run(self) -> Tags:
         while True:
             before = dict(self.variables)
-            for statement in self.tree.body:
+            for statement in self.source.tree.body:
                 self.statement(statement)
             if self.variables == before:
                 return self.returned
@@ -108,7 +109,7 @@ class _Function:
         if node is None:
             return _NONE
         if isinstance(node, ast.Name):
-            is_type = is_pointer_type(self.outside.get((node.id,)))
+            is_type = is_pointer_type(self.source.outside.get((node.id,)))
             return self.variables.get(node.id, frozenset({POINTER_TYPE}) if is_type else _NONE)
         if isinstance(node, ast.Call):
             return self.call(node)
@@ -131,16 +132,7 @@ class _Function:
         return tags
 
     def outside_value(self, node: ast.expr) -> Any:
-        path = dotted_path(node)
-        if path is None or path[0] in self.variables:
-            return None
-        for length in range(len(path), 0, -1):
-            if path[:length] in self.outside:
-                value = self.outside[path[:length]]
-                for attribute in path[length:]:
-                    value = getattr(value, attribute, None)
-                return value
-        return None
+        return self.source.resolve(node, self.variables)
 
     def call(self, node: ast.Call) -> Tags:
         positional = [self.tags(argument) for argument in node.args]
@@ -167,10 +159,10 @@ class _Function:
         self.analysis.enter_methods(name, everything)
         if callee is None and isinstance(node.func, ast.Attribute) and is_tensor_method(name):
             # An aggregate's method may share its name with a tensor's, but only the former takes pointers.
-            pointers = [part for part in (*positional, *named.values()) if self.has_pointer([part])]
-            self.analysis.unsure(_NONE.union(*pointers) & self.analysis.tensors)
+            given_pointers = [part for part in (*positional, *named.values()) if self.has_pointer([part])]
+            self.analysis.unknown_call(_NONE.union(*given_pointers) & self.analysis.tensors)
             return self.operation(name, [receiver, *positional], named, everything)
-        return self.analysis.unsure(everything)
+        return self.analysis.unknown_call(everything)
 
     def operation(self, name: str, positional: list[Tags], named: dict[str, Tags], everything: Tags) -> Tags:
         pointer = positional[0] if positional else everything
@@ -195,19 +187,19 @@ class _Function:
             # Casting a pointer keeps it within its tensor. Only a loaded value or an integer can point elsewhere.
             stays_put = POINTER_TYPE not in value or self.has_pointer([pointer])
             return pointer if stays_put else pointer | {RAW}
-        return self.analysis.unsure(everything) if name in _OPAQUE else everything
+        return self.analysis.unknown_call(everything) if name in _OPAQUE else everything
 
 
 class _Analysis:
     def __init__(self, tensors: Tags) -> None:
         self.effects, self.tensors = Effects(), tensors
-        self._parsed: dict[int, tuple[ast.FunctionDef, dict[tuple[str, ...], Any]]] = {}
+        self._parsed: dict[int, ParsedFunction] = {}
         self._results: dict[Any, Tags] = {}
         self._aggregates: dict[type, None] = {}
 
-    def parse(self, fn: JITFunction) -> tuple[ast.FunctionDef, dict[tuple[str, ...], Any]]:
+    def parse(self, fn: JITFunction) -> ParsedFunction:
         if id(fn) not in self._parsed:
-            self._parsed[id(fn)] = fn.parse().body[0], {found.path: found.value for found in references(fn)}
+            self._parsed[id(fn)] = ParsedFunction(fn)
             self.note_aggregates(fn)
         return self._parsed[id(fn)]
 
@@ -228,7 +220,7 @@ class _Analysis:
             if isinstance(method := as_jit_callable(getattr(aggregate, name, None)), JITFunction):
                 self.enter(method, dict.fromkeys(method.arg_names, tags))
 
-    def unsure(self, tags: Tags) -> Tags:
+    def unknown_call(self, tags: Tags) -> Tags:
         self.effects.reads |= tags
         self.effects.write(tags - {VARYING}, frozenset({LOADED}))
         return tags | {LOADED}
@@ -247,3 +239,18 @@ def effects_of(fn: JITFunction, tensors: frozenset[str]) -> Effects:
         known = fn._ferrule_effects = key, analysis.effects
     effects: Effects = known[1]
     return effects
+
+
+def parameter_of(leaf: str) -> str:
+    """`pair` for the name `pair[1]`."""
+    return leaf.partition("[")[0]
+
+
+def effects_of_call(fn: JITFunction, arguments: dict[str, Any]) -> Effects:
+    return effects_of(fn, frozenset(parameter_of(name) for name, _ in pointers(arguments)))
+
+
+def integer_addresses(fn: JITFunction, arguments: dict[str, Any]) -> set[str]:
+    """The parameters that are annotated as pointers and are given an address as an integer."""
+    annotated = (p.name for p in fn.params if p.annotation_type.startswith("*"))
+    return {name for name in annotated if isinstance(value := arguments.get(name), int) and value}

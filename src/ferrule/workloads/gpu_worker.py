@@ -2,16 +2,13 @@
 
 import contextlib
 import functools
-import os
-import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ferrule.compiler.pool import library_path, socket_pair, worker_environment
+from ferrule.compiler.processes import kill_group, killed_by, socket_pair, start_child, worker_environment
 from ferrule.hardware.runtime import gpu_count
 from ferrule.settings import current
 from ferrule.store.transient import is_transient
@@ -35,35 +32,19 @@ class GpuWorker:
         self._settings, self._gpu_index, self._sharing = settings, gpu_index, sharing
         self._process: subprocess.Popen[bytes] | None = None
         self._on_trial: str | None = None
-        self._heard = 0.0
+        self._last_message_at = 0.0
 
     def start(self) -> None:
         self.close()
         ours, theirs = socket_pair()
         environment = {name: value for name, value in worker_environment().items() if not name.startswith("FERRULE_")}
-        environment |= {"PYTHONPATH": os.pathsep.join(library_path()), "LOCAL_WORLD_SIZE": str(self._sharing)}
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "ferrule.workloads.trial_process",
-            str(theirs.fileno()),
-            str(os.getpid()),
-        ]
-        with theirs:  # a new session, so that only the parent gets Ctrl-C
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        environment["LOCAL_WORLD_SIZE"] = str(self._sharing)
+        self._process = start_child("ferrule.workloads.trial_process", theirs, environment, stdout=2)
         self._connection = Connection(ours.detach())
         self._send((self._settings, self._gpu_index))
 
     def _send(self, message: object) -> None:
-        self._on_trial, self._heard = None, time.monotonic()
+        self._on_trial, self._last_message_at = None, time.monotonic()
         with contextlib.suppress(OSError):  # the next `poll` reports that the process died
             self._connection.send(message)
 
@@ -79,14 +60,14 @@ class GpuWorker:
                 kind, *details = self._connection.recv()
             except (EOFError, OSError):
                 return [*events, self._ended(None)]
-            self._heard = time.monotonic()
+            self._last_message_at = time.monotonic()
             if kind == "broken":
                 return [*events, self._ended(f"it broke the device: {details[0]}")]
             if kind == "trial":
                 self._on_trial = details[0]
             else:
                 events.append((kind, *details))
-        silence = 0 if self._connection.poll() else time.monotonic() - self._heard
+        silence = 0 if self._connection.poll() else time.monotonic() - self._last_message_at
         if self._on_trial and silence > (deadline := self._settings["trial_deadline"]):
             events.append(self._ended(f"its trial ran for over {deadline:g} s (trial_deadline)"))
         elif not self._on_trial and silence > self._settings["compile_deadline"] + _PATIENCE_SECONDS:
@@ -100,8 +81,7 @@ class GpuWorker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)
             code = process.returncode or 0
-            how = f"of {signal.Signals(-code).name}" if -code in signal.valid_signals() else f"with status {code}"
-            why = f"the process died {how}"
+            why = f"the process died{killed_by(code) or f' with status {code}'}"
         if is_transient(why):  # such as a signal from outside
             config = None
         self.close()
@@ -112,8 +92,7 @@ class GpuWorker:
         if process:
             self._connection.close()
             if process.poll() is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                kill_group(process.pid)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(60)  # the driver has to get the GPU back first
 

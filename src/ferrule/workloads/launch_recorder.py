@@ -30,17 +30,17 @@ from ferrule.tune.policies import built_in_name
 from ferrule.tune.request import Selection
 from ferrule.tune.trials import custom_bench
 from ferrule.tune.tuning_key import inner_heuristics
-from ferrule.tune.write_analysis import RAW, effects_of
+from ferrule.tune.write_analysis import RAW, effects_of_call, integer_addresses, parameter_of
 from ferrule.workloads import grid_formulas, workload
 from ferrule.workloads.decoding import Decoder
 from ferrule.workloads.encoding import Encoder
 from ferrule.workloads.function_source import UnrecordableError
 from ferrule.workloads.load_analysis import usage_of
 from ferrule.workloads.tensor_specs import Layouts, is_integer
-from ferrule.workloads.workload import OPAQUE, Setting, Tuning, Variant
+from ferrule.workloads.workload import OPAQUE, RecordedConfig, Tuning, Variant
 
 _NO_LIMITS = (2**63,) * 3
-_MAX_SIGHTINGS = 1 << 14
+_MAX_SEEN = 1 << 14
 # The target whose specializations identify a variant. Launches that differ on it differ on every target.
 _ANY_GPU = parse_target("sm_90")
 _IN_CAPTURE = "it was launched only during graph capture, when its index tensors cannot be read"
@@ -78,8 +78,8 @@ class _Draft:
         self, fn: JITFunction, args: tuple[Any, ...], kwargs: dict[str, Any], device: Device, *, contents: bool
     ) -> None:
         arguments = bind(fn, args, kwargs, partial=True)
-        found = [(name.partition("[")[0], value) for name, value in pointers(arguments)]
-        effects, capturing = effects_of(fn, frozenset(name for name, _ in found)), device.is_capturing()
+        found = [(parameter_of(name), value) for name, value in pointers(arguments)]
+        effects, capturing = effects_of_call(fn, arguments), device.is_capturing()
         read, written = (
             {id(each) for name, each in found if name in names} for names in (effects.reads, effects.writes)
         )
@@ -89,7 +89,7 @@ class _Draft:
         self.encoder = Encoder(self.layouts)
         self.encoder.kernel(fn)
         self.fn, self.args, self.kwargs = fn, list(map(self.encoder.value, args)), self.mapping(kwargs)
-        addresses = any(p.annotation_type[:1] == "*" and type(arguments.get(p.name)) is int for p in fn.params)
+        addresses = integer_addresses(fn, arguments)
         raw = addresses or self.encoder.has_opaque_pointer or RAW in effects.reads | effects.writes
         self.obstacle = "it uses addresses, which mean nothing in another process" if raw else _IN_CAPTURE * capturing
 
@@ -104,14 +104,14 @@ class _Draft:
         return Variant(identity, self.fn.__name__, code, program, *parts, tuning, formulas)
 
 
-def _setting(draft: _Draft, call: Call, name: str, config: Config, *, hooks: bool) -> Setting | None:
+def _recorded_config(draft: _Draft, call: Call, name: str, config: Config, *, hooks: bool) -> RecordedConfig | None:
     try:
         lowered = call.lowered(config)
     except Exception:  # the tuner drops such a config too
         return None
     values, derived, descriptors = config.all_kwargs(), dict[str, Any](), dict[str, Any]()
     if lowered is None:
-        return Setting(name, draft.mapping(values), {}, {}, [], None)
+        return RecordedConfig(name, draft.mapping(values), {}, {}, [], None)
     given = {**call.passed, **values}
     for argument, value in {**dict(zip(call.tuner.arg_names, lowered[0], strict=False)), **lowered[1]}.items():
         if argument not in given or value is not given[argument]:
@@ -119,7 +119,7 @@ def _setting(draft: _Draft, call: Call, name: str, config: Config, *, hooks: boo
             (descriptors if shaped else derived)[argument] = value
     hook = draft.encoder.value(config.pre_hook) if hooks else None
     grid = _grid(call.fn, call.grid, *lowered)
-    return Setting(name, draft.mapping(values), draft.mapping(derived), draft.mapping(descriptors), grid, hook)
+    return RecordedConfig(name, draft.mapping(values), draft.mapping(derived), draft.mapping(descriptors), grid, hook)
 
 
 def _options(draft: _Draft, call: Call, selector: ConfigSelector) -> dict[str, Any]:
@@ -153,7 +153,9 @@ def _tuned(
     call, problem, options = request.call, request.problem, selector.options
     draft = _Draft(call.fn, call.args, call.kwargs, call.device, contents=contents)
     draft.obstacle = obstacle or draft.obstacle
-    configs = [_setting(draft, call, name, config, hooks=not obstacle) for name, config in request.allowed.items()]
+    configs = [
+        _recorded_config(draft, call, name, config, hooks=not obstacle) for name, config in request.allowed.items()
+    ]
     tuning = Tuning(
         *(request.shown_key, home_of(call.fn), problem.key, problem.buckets, problem.dtypes, problem.constants),
         *(inner_heuristics(call), _timer(request), selector.search_name(request), options.verify),
@@ -171,7 +173,7 @@ class Recorder:
     def __init__(self, path: workload.File, *, contents: bool = False) -> None:
         self.path, self._contents = os.path.abspath(path), contents
         existing = workload.open_to_add(path)
-        self._faithful: set[str] = set()
+        self._checked_programs: set[str] = set()
         self._written = {(each.variant, each.obstacle == _IN_CAPTURE) for each in existing.variants.values()}
         self._omitted = set(existing.omitted)
         self._seen: set[object] = set()
@@ -193,11 +195,11 @@ class Recorder:
                 with contextlib.suppress(FormatError):
                     workload.append(self.path, {"omitted": fn.__name__, "reason": reason})
 
-    def _is_new(self, *sighting: object) -> bool:
-        new = sighting not in self._seen
-        if len(self._seen) >= _MAX_SIGHTINGS:  # only a cache, so it can be cleared
+    def _is_new(self, *launch: object) -> bool:
+        new = launch not in self._seen
+        if len(self._seen) >= _MAX_SEEN:  # only a cache, so it can be cleared
             self._seen.clear()
-        self._seen.add(sighting)
+        self._seen.add(launch)
         return new
 
     def _add(
@@ -206,11 +208,11 @@ class Recorder:
         if {(identity, False), (identity, capturing)} & self._written:
             return
         variant, objects = make()
-        if variant.program not in self._faithful:
+        if variant.program not in self._checked_programs:
             copy = Decoder(objects).value({"object": 0})
             if _identity(copy) != _identity(fn):
                 raise UnrecordableError("a copy made from its source is not the same kernel")
-            self._faithful.add(variant.program)
+            self._checked_programs.add(variant.program)
         workload.append(self.path, dataclasses.asdict(variant), objects)
         self._written.add((identity, variant.obstacle == _IN_CAPTURE))
 

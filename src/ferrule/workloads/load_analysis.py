@@ -18,7 +18,7 @@ import torch
 from ferrule.launch.arguments import pointers
 from ferrule.launch.spans import reach
 from ferrule.triton_api import JITFunction, sources
-from ferrule.triton_api.references import as_jit_callable, dotted_path, is_library, references
+from ferrule.triton_api.references import ParsedFunction, as_jit_callable, is_library
 from ferrule.workloads.linear_forms import (
     UNKNOWN,
     Item,
@@ -78,11 +78,11 @@ class _Analysis:
         self.ragged: set[Hashable] = set()  # the counters of loops with a loaded bound
         self.program_tests: set[ast.Compare] = set()  # each `if` that orders a program id and a loaded value
         self._loads: dict[Hashable, Load] = {}
-        self._parsed: dict[int, tuple[ast.FunctionDef, dict[tuple[str, ...], Any]]] = {}
+        self._parsed: dict[int, ParsedFunction] = {}
 
-    def parse(self, fn: JITFunction) -> tuple[ast.FunctionDef, dict[tuple[str, ...], Any]]:
+    def parse(self, fn: JITFunction) -> ParsedFunction:
         if id(fn) not in self._parsed:
-            self._parsed[id(fn)] = fn.parse().body[0], {found.path: found.value for found in references(fn)}
+            self._parsed[id(fn)] = ParsedFunction(fn)
         return self._parsed[id(fn)]
 
     def argument(self, value: Any) -> Item:
@@ -163,12 +163,12 @@ class _Function:
 
     def __init__(self, analysis: _Analysis, fn: JITFunction, given: dict[str, Item], path: tuple[Any, ...]) -> None:
         self.analysis, self.path = analysis, path
-        self.tree, self.outside = analysis.parse(fn)
+        self.source = analysis.parse(fn)
         self.variables = {name: given.get(name, opaque((path, name))) for name in fn.arg_names}
         self.returned: Item | None = None
 
     def run(self) -> Item:
-        self.block(self.tree.body)
+        self.block(self.source.tree.body)
         return known(None) if self.returned is None else self.returned
 
     def place(self, node: ast.AST) -> Hashable:
@@ -248,13 +248,7 @@ class _Function:
         return single(self.place(node), self.item(node))
 
     def outside_value(self, node: ast.expr) -> Any:
-        path = dotted_path(node)
-        for length in range(len(path), 0, -1) if path and path[0] not in self.variables else ():
-            if path and (found := self.outside.get(path[:length], UNKNOWN)) is not UNKNOWN:
-                for attribute in path[length:]:
-                    found = getattr(found, attribute, None)
-                return found
-        return UNKNOWN
+        return self.source.resolve(node, self.variables, UNKNOWN)
 
     def item(self, node: ast.AST) -> Item:
         place = self.place(node)

@@ -216,7 +216,7 @@ class OfflineTuner:
         yield (outcome := self._tune(client, first, problem))
         narrowed: dict[Problem, Replay] = {}
         for replay in unit.replays if outcome.winner and problem.buckets != "{}" else ():
-            if outcome.winner not in (allowed := [setting.name for setting in replay.tuning.configs]):
+            if outcome.winner not in (allowed := [config.name for config in replay.tuning.configs]):
                 narrowed.setdefault(problem.narrowed(allowed), replay)
         yield from (self._tune(client, replay, subset) for subset, replay in narrowed.items())
 
@@ -224,7 +224,7 @@ class OfflineTuner:
         tuning, known = replay.tuning, self._families[problem.family]
         checked = check_name(tuning.verify, tuning.reference)
         outcome = Outcome(replay.variant.kernel, tuning.shown, problem.family.device, "failed")
-        allowed = [setting.name for setting in tuning.configs]
+        allowed = [config.name for config in tuning.configs]
         try:
             with self._lock:  # variants share their decoders
                 exact, lacks_indices = replay.is_exact(problem), not replay.variant.obstacle and replay.lacks_indices()
@@ -248,7 +248,7 @@ class OfflineTuner:
             program = self._workload.programs[replay.variant.program]
             history = lease.history.over(known.shipped.get(problem))
             with self._lock:
-                known.hear(problem, history)
+                known.learn_history(problem, history)
                 seeds, withheld = known.seeds(problem, allowed), known.rule.barred(allowed, problem, exact=exact)
             job = Job(
                 replay.variant,

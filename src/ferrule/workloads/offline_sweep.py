@@ -9,9 +9,9 @@ from ferrule.tune.coordination import TuningLease
 from ferrule.workloads.protocol import Event, Job
 
 # If this many configs end a process before any runs, the made-up data is the likelier cause.
-_MAX_UNPROVEN_BLAME = 8
+_MAX_BLAMED_BEFORE_A_RUN = 8
 # The limit on consecutive process deaths that no config is to blame for.
-_MAX_ACCIDENTS = 3
+_MAX_UNEXPLAINED_DEATHS = 3
 ASK_THE_PROGRAM = "Run the program itself to tune it"
 
 
@@ -36,11 +36,11 @@ class OfflineSweep:
         self._job, self._lease, self._lacks_indices = job, lease, lacks_indices
         self.timings = dict(job.history.timings)
         self._unsaved = [timing for name, timing in self.timings.items() if name not in lease.history.timings]
-        allowed = {setting.name for setting in job.variant.tuning.configs} if job.variant.tuning else set()
+        allowed = {config.name for config in job.variant.tuning.configs} if job.variant.tuning else set()
         timed = [name for name, timing in self.timings.items() if timing.status == "timed"]
         self._ran_before = [name for name in timed if name in allowed and name not in job.fatal]
         self._blamed: dict[str, Timing] = {}
-        self._is_proven = False  # whether some config has run on this data
+        self._data_is_valid = False  # whether some config has run on this data
         self._doubt: str | None = None
         self.winner: Winner | None = None
         self.stored: dict[str, Timing] = {}
@@ -48,13 +48,13 @@ class OfflineSweep:
     @property
     def fatal(self) -> dict[str, Timing]:
         """The configs to ban for every key. Empty until some config has run, since the data may be at fault."""
-        return self._blamed if self._is_proven else {}
+        return self._blamed if self._data_is_valid else {}
 
     def _record(self, timings: Sequence[Timing], winner: Winner | None) -> None:
         self._blamed |= {t.config: t for t in timings if t.status == "fatal" and t.config not in self._job.fatal}
         self.timings |= {timing.config: timing for timing in timings}
         news = {timing.config: timing for timing in (*self._unsaved, *timings, *self._blamed.values())}
-        for name in () if self._is_proven else self._blamed:
+        for name in () if self._data_is_valid else self._blamed:
             news[name] = self._job.history.timings[name] if name in self._ran_before else _set_aside(news[name])
         doubts = ["its configs disagree"] if winner and winner.is_disputed and self._lacks_indices else []
         for timing in timings if self._lacks_indices else ():
@@ -73,7 +73,7 @@ class OfflineSweep:
 
     def _next_job(self) -> Job:
         """Before a config is blamed, one that ran on real data runs again as a control for the made-up data."""
-        control = next(iter(self._ran_before), None) if self._blamed and not self._is_proven else None
+        control = next(iter(self._ran_before), None) if self._blamed and not self._data_is_valid else None
         history = History(self._job.history.winner, self.timings | self._blamed)
         return dataclasses.replace(self._job, history=history, fatal=self._job.fatal | self._blamed, control=control)
 
@@ -84,13 +84,13 @@ class OfflineSweep:
             if kind == "record":
                 self._record(*details)
             elif kind == "ran":
-                self._is_proven = True
+                self._data_is_valid = True
             else:
                 return event
 
     def run(self, client: WorkerClient) -> str:
         """Run the sweep. Returns the reason to report if it found no winner."""
-        accidents = 0
+        unexplained = 0
         while True:
             blamed = len(self._blamed)
             client.begin(job := self._next_job())
@@ -100,11 +100,11 @@ class OfflineSweep:
             config, why = details
             if config and config not in self._blamed:
                 self._record([Timing(config, "fatal", reason=why)], None)
-            accidents = 0 if len(self._blamed) > blamed else accidents + 1
+            unexplained = 0 if len(self._blamed) > blamed else unexplained + 1
             client.restart()
-            if self.winner or accidents == _MAX_ACCIDENTS:
+            if self.winner or unexplained == _MAX_UNEXPLAINED_DEATHS:
                 return str(why)
-            if job.control and not self._is_proven:
+            if job.control and not self._data_is_valid:
                 return f"a config that has run before cannot run on made-up data: {why}. {ASK_THE_PROGRAM}"
-            if len(self._blamed) >= _MAX_UNPROVEN_BLAME and not self._is_proven:
+            if len(self._blamed) >= _MAX_BLAMED_BEFORE_A_RUN and not self._data_is_valid:
                 return f"the first {len(self._blamed)} configs each ended a process, the last because {why}"

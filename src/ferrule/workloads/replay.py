@@ -13,11 +13,11 @@ from ferrule.triton_api import Config, JITFunction
 from ferrule.triton_api.code import describe
 from ferrule.tune.call import Call
 from ferrule.tune.tuning_key import family_code, fixes_sizes, timer_name
-from ferrule.tune.write_analysis import effects_of
+from ferrule.tune.write_analysis import effects_of_call, parameter_of
 from ferrule.workloads.decoding import Decoder
 from ferrule.workloads.load_analysis import usage_of
 from ferrule.workloads.tensor_specs import Storages
-from ferrule.workloads.workload import Setting, Tuning, Variant
+from ferrule.workloads.workload import RecordedConfig, Tuning, Variant
 
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "ir_override")
 
@@ -75,11 +75,11 @@ class Replay:
         args = tuple(self._decoder.value(value, memory) for value in self.variant.args)
         return args, self._decoder.mapping(self.variant.kwargs, memory)
 
-    def lowered(self, setting: Setting | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def lowered(self, recorded: RecordedConfig | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments that reach the jit function, with meta tensors."""
         memory = Storages(self.variant.storages, None)
         args, kwargs = self._given(memory)
-        changed = {**setting.values, **setting.derived, **setting.descriptors} if setting else {}
+        changed = {**recorded.values, **recorded.derived, **recorded.descriptors} if recorded else {}
         changed = self._decoder.mapping(changed, memory)
         args = tuple(changed.pop(name, value) for name, value in zip(self.fn.arg_names, args, strict=False))
         return args, {**kwargs, **changed}
@@ -88,9 +88,9 @@ class Replay:
         """Whether the kernel reads made-up integers that may make its stores collide."""
         memory = Storages(self.variant.storages, None)
         arguments = bind(self.fn, *self._given(memory), partial=True)
-        found = [(name.partition("[")[0], value) for name, value in pointers(arguments)]
-        reads = effects_of(self.fn, frozenset(name for name, _ in found)).reads
-        return any(value is tensor for name, value in found if name in reads for tensor in memory.colliding)
+        reads = effects_of_call(self.fn, arguments).reads
+        read = (value for name, value in pointers(arguments) if parameter_of(name) in reads)
+        return any(value is tensor for value in read for tensor in memory.colliding)
 
     def _positive_storages(self) -> set[int]:
         """The storages that must hold no negative values, which a logarithm or a root would turn into NaN."""
@@ -101,18 +101,17 @@ class Replay:
     def is_exact(self, problem: Problem) -> bool:
         return fixes_sizes(problem, self.fn, bind(self.fn, *self.lowered(None), partial=True))
 
-    def _config(self, setting: Setting, memory: Storages) -> Config:
-        values = self._decoder.mapping(setting.values, memory)
+    def _config(self, recorded: RecordedConfig, memory: Storages) -> Config:
+        values = self._decoder.mapping(recorded.values, memory)
         options = {name: values.pop(name, None) for name in _LAUNCH_OPTIONS}
-        return Config(values, pre_hook=self._decoder.value(setting.pre_hook), **options)
+        return Config(values, pre_hook=self._decoder.value(recorded.pre_hook), **options)
 
     def call(self, device: Device | None) -> tuple[Call, dict[str, Config]]:
         """The call, and its configs by their names in the store. Tensors hold made-up data, if there is a device."""
         memory = Storages(self.variant.storages, device, self._positive_storages() if device else ())
-        settings = self.tuning.configs
         args, kwargs = self._given(memory)
-        configs = {setting.name: self._config(setting, memory) for setting in settings}
-        derived = [self._decoder.mapping(setting.derived, memory) for setting in settings]
+        configs = {recorded.name: self._config(recorded, memory) for recorded in self.tuning.configs}
+        derived = [self._decoder.mapping(recorded.derived, memory) for recorded in self.tuning.configs]
         chosen = [config.all_kwargs() for config in configs.values()]
         # A config that leaves a parameter out is told from the others by that parameter's default, or by None.
         defaults = {p.name: p.default for p in self.fn.params if p.has_default}
@@ -122,7 +121,7 @@ class Replay:
         rules = _rules(chosen, [{name: values.get(name) for name in computed} for values in seen])
         # A grid function sees only parameters.
         parameters = {name for values in (*chosen, *derived) for name in values} & set(self.fn.arg_names)
-        grid = _lookup(parameters, zip(seen, (tuple(setting.grid) for setting in settings), strict=True))
+        grid = _lookup(parameters, zip(seen, (tuple(recorded.grid) for recorded in self.tuning.configs), strict=True))
         options = self._decoder.mapping(self.tuning.options)
         tuner = autotune(list(configs.values()), [], **options)(heuristics(rules)(self.fn) if rules else self.fn)
         return Call(tuner, args, kwargs, grid), configs

@@ -47,8 +47,7 @@ class Layouts:
         self.storages: list[dict[str, Any]] = []
         self._numbers: dict[object, int] = {}
         self._read, self._written, self._loads = read, written, loads
-        # By storage and dtype. A replay writes views in turn, so a later view must keep the elements that an earlier
-        # kept.
+        # The unredacted elements, by storage and dtype. A replay writes views in turn, so later views repeat them.
         self._kept: dict[object, redaction.Array] = {}
 
     def _fill(self, tensor: torch.Tensor, data: torch.Tensor) -> bytes | None:

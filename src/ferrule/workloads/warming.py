@@ -27,7 +27,7 @@ from ferrule.tune.distances import differences
 from ferrule.tune.family_cache import FamilyCache
 from ferrule.tune.selector import is_deterministic
 from ferrule.workloads.replay import Hardware, Programs, Replay
-from ferrule.workloads.workload import OPAQUE, File, Setting, Workload
+from ferrule.workloads.workload import OPAQUE, File, RecordedConfig, Workload
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Warmed:
 
 @dataclass
 class _CompileJob:
-    """Compiles the first of `settings` that fits. A setting of None is the launch of a kernel with no tuner."""
+    """Compiles the first of `configs` that fits. A config of None is the launch of a kernel with no tuner."""
 
     replay: Replay
-    settings: list[Setting | None]
+    configs: list[RecordedConfig | None]
     required: bool = True
     compilation: Compilation | None = None
     error: Exception | None = None
@@ -100,7 +100,7 @@ class _Warmer:
             yield from self._tuned_jobs(replay)
 
     def _tuned_jobs(self, replay: Replay) -> Iterator[_CompileJob]:
-        settings: dict[str, Setting | None] = {setting.name: setting for setting in replay.tuning.configs}
+        configs: dict[str, RecordedConfig | None] = {config.name: config for config in replay.tuning.configs}
         for hardware in self._hardware(replay.tuning.home):
             problem = replay.problem(hardware)
             if problem.family not in self._families:
@@ -108,26 +108,26 @@ class _Warmer:
                 self._families[problem.family] = FamilyCache(problem.family, replay.tuning.home, check)
             known = self._families[problem.family]
             if is_deterministic():
-                yield _CompileJob(replay, [settings[name] for name in known.rule.ranked(settings, problem)])
+                yield _CompileJob(replay, [configs[name] for name in known.rule.ranked(configs, problem)])
                 continue
-            order, tuned = _choices(known, replay, problem, list(settings))
-            if not tuned and len(settings) > 1:
+            order, tuned = _choices(known, replay, problem, list(configs))
+            if not tuned and len(configs) > 1:
                 self.untuned[f"{replay.variant.kernel} [{replay.tuning.shown}] on {hardware.model}"] = None
-            yield _CompileJob(replay, [settings[name] for name in order])
-            for name in _within(known, problem) & settings.keys():
-                yield _CompileJob(replay, [settings[name]], required=False)
+            yield _CompileJob(replay, [configs[name] for name in order])
+            for name in _within(known, problem) & configs.keys():
+                yield _CompileJob(replay, [configs[name]], required=False)
         if self._all_configs:
-            yield from (_CompileJob(replay, [setting], required=False) for setting in settings.values())
+            yield from (_CompileJob(replay, [config], required=False) for config in configs.values())
 
     def start(self, job: _CompileJob) -> None:
         """Start compiling the job's next config, if any is left."""
         job.compilation = None
-        while job.settings and job.compilation is None:
-            setting = job.settings.pop(0)
+        while job.configs and job.compilation is None:
+            config = job.configs.pop(0)
             try:
-                if setting and setting.grid:
-                    checked_grid(job.replay.variant.kernel, setting.grid, self._grid_limits)
-                args, kwargs = job.replay.lowered(setting)
+                if config and config.grid:
+                    checked_grid(job.replay.variant.kernel, config.grid, self._grid_limits)
+                args, kwargs = job.replay.lowered(config)
                 request = make_request(job.replay.fn, args, pdl.adapted(kwargs, self._features), self._where)
                 if not request.in_memory() and not request.on_disk():
                     self.compiled.add(request.disk_key)

@@ -28,7 +28,7 @@ _Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
-class Setting:
+class RecordedConfig:
     """One config, and the arguments and grid that it gives the call."""
 
     name: str  # the config's name in the store
@@ -55,7 +55,7 @@ class Tuning:
     verify: Any  # None follows the setting
     reference: str
     options: dict[str, Any]  # the tuner's options, hooks included
-    configs: list[Setting]
+    configs: list[RecordedConfig]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Variant:
 
 def _checked(cls: type[_Record], found: Any) -> _Record:
     if not isinstance(found, dict):
-        raise ValueError(f"a {cls.__name__.lower()} is not an object")
+        raise ValueError(f"a {cls.__name__.removeprefix('Recorded').lower()} is not an object")
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     declared = {each.name: each.type for each in fields if each.name in found or each.name != "formulas"}
     for name, kind in declared.items():
@@ -92,7 +92,7 @@ def _variant(found: dict[str, Any]) -> Variant:
     if variant.tuning is None:
         return variant
     tuning = _checked(Tuning, variant.tuning)
-    configs = [_checked(Setting, config) for config in tuning.configs]
+    configs = [_checked(RecordedConfig, config) for config in tuning.configs]
     if not configs:
         raise ValueError("'configs' is empty")
     return dataclasses.replace(variant, tuning=dataclasses.replace(tuning, configs=configs))

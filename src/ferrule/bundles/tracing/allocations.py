@@ -60,8 +60,8 @@ _MEASURES = {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contig
 
 def _check_harmless(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
     """Refuses torch calls on a real GPU, which would run once at the export and be missing from the bundle."""
-    asker = frame_outside(("torch",), caller)
-    if asker is None or package_of(asker) in ("ferrule", "triton") or function.__name__ in _MEASURES:
+    user_frame = frame_outside(("torch",), caller)
+    if user_frame is None or package_of(user_frame) in ("ferrule", "triton") or function.__name__ in _MEASURES:
         return
     on_gpu = (isinstance(each, torch.Tensor) and each.is_cuda for each in (*args, *kwargs.values()))
     if is_gpu(kwargs.get("device")) or any(on_gpu):

@@ -73,7 +73,7 @@ class _Capture:
 
 
 def _into(outputs: Sequence[SymbolicTensor], spec: Any, inputs: Sequence[Any], guide: Values | None) -> Block:
-    """A region allocates its results. A first run finds which allocations they are, so that `outputs` can be those."""
+    """Traces a region so that it writes to `outputs`. A first run finds which of its allocations are its results."""
     path, function, places = current(), region_kernels.function_for(spec), dict[int, int]()
 
     def find_places() -> None:
@@ -93,7 +93,7 @@ def _into(outputs: Sequence[SymbolicTensor], spec: Any, inputs: Sequence[Any], g
 
 
 def _launch(spec: Any, inputs: Sequence[Any], outputs: Sequence[SymbolicTensor]) -> None:
-    """One pass over rows has too many branches to follow, so it serves only calls that are planned like an example."""
+    """The single-pass row kernel has too many branches to trace, so only calls planned like an example get it."""
     blocks = [_into(outputs, spec, inputs, each) for each in _examples()] if spec.at_once else []
     blocks.append(_into(outputs, spec._replace(at_once=None), inputs, None))
     current().first_of([block for place, block in enumerate(blocks) if block not in blocks[:place]])
@@ -146,7 +146,7 @@ def _layouts(tensors: Sequence[SymbolicTensor], example: Values) -> tuple[Layout
 
 
 def call_fused(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Numbers are compiled in, as a capture has them."""
+    """Number arguments are compiled in, since the captured graph holds them as constants."""
     path, tensors = current(), list[SymbolicTensor]()
     arguments = replaced(Symbol, functools.partial(pinned, "a fused function's number"), (args, kwargs))
     replaced(SymbolicTensor, tensors.append, arguments)

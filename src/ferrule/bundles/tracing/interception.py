@@ -24,7 +24,7 @@ from ferrule.symbolic.proxies import DEVICE
 from ferrule.symbolic.trace import frame_outside, package_of
 from ferrule.triton_api import driver
 
-_GO_BETWEENS = ("contextlib", "functools", "torch", "triton")
+_WRAPPER_PACKAGES = ("contextlib", "functools", "torch", "triton")
 _lock = Lock()
 _tracing: list[object] = []
 _undoing = contextlib.ExitStack()
@@ -60,9 +60,9 @@ def _for_the_function(answer: Callable[..., Any]) -> Callable[..., Any]:
     """Answers only the traced function. ferrule itself, and a module being imported, ask about this machine."""
 
     def replacement(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-        asker = frame_outside(_GO_BETWEENS, sys._getframe(2))
+        caller = frame_outside(_WRAPPER_PACKAGES, sys._getframe(2))
         is_import = any(frame.f_code.co_name == "<module>" for frame in _traced_frames())
-        if asker is None or package_of(asker) == "ferrule" or is_import:
+        if caller is None or package_of(caller) == "ferrule" or is_import:
             return NotImplemented
         _keep_from_caches()
         return answer(tracer, *args, **kwargs)

@@ -53,12 +53,12 @@ class _Limit(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    ones: tuple[Node, ...]  # the arguments specialized as 1, and next as multiples of 16
-    multiples: tuple[Node, ...]
+    ones: tuple[Node, ...]  # the arguments that are specialized as 1
+    multiples: tuple[Node, ...]  # and as multiples of 16
     ranges: tuple[_Limit, ...]  # the limits of the 32-bit integers
     limits: tuple[_Limit, ...]  # the limits of the other parameters' types
     words: tuple[Node, ...]
-    wide: int
+    wide: int  # how many integers have 64 bits
     binary: Binary
 
     @property

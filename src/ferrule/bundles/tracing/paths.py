@@ -228,10 +228,12 @@ class Path(Trace):
         return start.explore(work)
 
     def aside(self, work: Callable[[], object]) -> None:
+        """Traces work with `branch`, and appends its statements to this path."""
         if self.exploration.launches and not self.is_replaying:
             self.first_of([self.branch(work)])
 
     def first_of(self, blocks: list[Block]) -> None:
+        """Appends alternatives, of which a call takes the first that does not refuse it."""
         for statement in blocks[0] if len(blocks) == 1 else [First(blocks)]:
             self.record(statement)
 

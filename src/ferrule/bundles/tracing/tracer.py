@@ -29,10 +29,10 @@ class Tracer:
         self.here = dataclasses.replace(properties.device(target), multiprocessors=Symbol(MULTIPROCESSORS))  # type: ignore[arg-type]
         count = re.search(r"(\d+) SMs\)$", model)
         self.usual_multiprocessors = int(count[1]) if count else _SOME_MULTIPROCESSORS
-        self.neighbours: Callable[[Family, str], FamilyCache] = functools.cache(FamilyCache)
+        self.family_cache: Callable[[Family, str], FamilyCache] = functools.cache(FamilyCache)
         self.untuned: dict[str, None] = {}
         self.has_winners = False
-        self.homes: set[str] = set()
+        self.homes: set[str] = set()  # the modules whose packages may ship results
         self.wanted: dict[Binary, None] = {}
         self.captures: dict[object, Any] = {}  # of fused functions, which every path would repeat
         self._binaries: dict[tuple[int, str], Binary] = {}

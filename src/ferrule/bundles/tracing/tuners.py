@@ -26,7 +26,7 @@ from ferrule.tune.call import Call
 from ferrule.tune.candidates import label, name_configs
 from ferrule.tune.config_selector import ADVICE
 from ferrule.tune.family_cache import FamilyCache
-from ferrule.tune.options import Options
+from ferrule.tune.options import options_of
 from ferrule.tune.policies import race
 from ferrule.tune.selector import is_deterministic
 from ferrule.tune.tuning_key import Keys, family_code, inner_heuristics, timer_name
@@ -44,16 +44,12 @@ class Identity(NamedTuple):
     keys: Keys
 
 
-def _options(tuner: Autotuner) -> Options:
-    return getattr(tuner, "_ferrule_options", None) or Options()
-
-
 def _identity(call: Call) -> Identity:
     return getattr(call.tuner, "_ferrule_identity", None) or Identity(
         family_code(call.fn, inner_heuristics(call)),
         home_of(call.fn),
         name_configs(call.tuner.configs),
-        Keys(list(call.tuner.keys), _options(call.tuner).buckets),
+        Keys(list(call.tuner.keys), options_of(call.tuner).buckets),
     )
 
 
@@ -73,7 +69,7 @@ def _known(tracer: Tracer, blank: Call, identity: Identity) -> FamilyCache:
     tracer.homes.add(identity.home)
     family = functools.partial(Family, blank.name, identity.code, tracer.model, compiler_build(tracer.target))
     by_events, by_bench = (
-        tracer.neighbours(family(timer_name(own=own, on_gpu=True)), identity.home) for own in (False, True)
+        tracer.family_cache(family(timer_name(own=own, on_gpu=True)), identity.home) for own in (False, True)
     )
     return by_bench if (by_bench.winners or by_bench.rule.named()) and not by_events.winners else by_events
 
@@ -158,7 +154,7 @@ def launch_tuned(
     tracer.has_winners |= bool(nearest.configs)
     for example in (each for each in path.examples() if evaluate(nearest.distance, each) != 0):
         tracer.untuned[f"{call.name} [{_shown(key, example)}] on {tracer.model}"] = None
-        for name in allowed if tracer.is_ahead and _options(tuner).policy.run is race else ():
+        for name in allowed if tracer.is_ahead and options_of(tuner).policy.run is race else ():
             with_config(name, example)  # for its binary, which the search will want
 
     blocks = {name: with_config(name) for name in nearest.configs}

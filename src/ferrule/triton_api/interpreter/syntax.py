@@ -3,6 +3,8 @@
 import ast
 import functools
 
+from ferrule.triton_api.references import assigned_names
+
 
 @functools.lru_cache(maxsize=1024)
 def body(source: str) -> list[ast.stmt]:
@@ -15,13 +17,8 @@ def body(source: str) -> list[ast.stmt]:
 def branches(node: ast.If) -> tuple[bool, frozenset[str]]:
     """Whether a branch returns, and the names that both assign: only those outlive a run-time `if`."""
     returns = any(isinstance(inner, ast.Return) for inner in ast.walk(node))
-    return returns, _assigned(node.body) & _assigned(node.orelse)
+    return returns, assigned_names(node.body) & assigned_names(node.orelse)
 
 
 def headline(statement: ast.stmt) -> str:
     return ast.unparse(statement).splitlines()[0][:200]
-
-
-def _assigned(statements: list[ast.stmt]) -> frozenset[str]:
-    nodes = (node for statement in statements for node in ast.walk(statement))
-    return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
