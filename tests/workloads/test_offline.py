@@ -135,7 +135,7 @@ def test_configs_that_crash_hang_overrun_or_are_wrong_are_recorded(recording, fi
 
 
 def test_no_config_is_condemned_when_none_runs_on_the_made_up_data(recording, file, cache_dir, monkeypatch):
-    monkeypatch.setattr(offline_sweep, "_MAX_UNPROVEN_BLAME", 1)
+    monkeypatch.setattr(offline_sweep, "_MAX_BLAMED_BEFORE_A_RUN", 1)
     record_armed(recording, file, "crashes", "none")
     held = torch.zeros(1)
     with recording(), ferrule.settings(mode="frozen"):
