@@ -17,7 +17,7 @@ import ferrule
 def main():
     parser = argparse.ArgumentParser(description="Fine-tune a language model on a text file.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hub, or a folder")
-    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "README.md")
+    parser.add_argument("--text", type=Path, default=Path(__file__), help="by default, this program")
     parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--save", type=Path, help="a folder for the result")

@@ -105,12 +105,13 @@ def test_a_misspelt_variable_and_a_missing_extra_are_notes(monkeypatch):
     def absent(name):
         raise importlib.metadata.PackageNotFoundError(name)
 
-    monkeypatch.setattr("ferrule.cli.doctor._CHECKS", [row for row in _CHECKS if row[0] in ("settings", "CPU")])
+    checks = ["settings", "CPU", "models"]
+    monkeypatch.setattr("ferrule.cli.doctor._CHECKS", [row for row in _CHECKS if row[0] in checks])
     monkeypatch.setattr(importlib.metadata, "version", absent)
     monkeypatch.setenv("FERRULE_CACHEDIR", "/data")
     failed, report = doctor()
-    assert not failed and re.findall(r"^note +(\w+)", report, re.MULTILINE) == ["settings", "CPU"]
-    assert "ignored: FERRULE_CACHEDIR" in report and "ferrule[cpu]" in report
+    assert not failed and re.findall(r"^note +(\w+)", report, re.MULTILINE) == checks
+    assert "ignored: FERRULE_CACHEDIR" in report and "ferrule[cpu]" in report and "ferrule[models]" in report
 
 
 def broken(*_):

@@ -32,6 +32,20 @@ def is_hit(monkeypatch):
     return call
 
 
+def test_without_halide_the_cpu_is_left_to_pytorch_until_it_is_installed(monkeypatch, warnings_logged):
+    def kinds():
+        torch.compiler.reset()
+        with ferrule.settings(cpu_backend="auto"):
+            return {step.kind for step in ferrule.fuse(lambda x: x.exp() * 2).explain(torch.ones(3)).forward}
+
+    pytest.importorskip("halide")
+    with monkeypatch.context() as patch:
+        patch.setattr("ferrule.codegen.cpu.machine_code._halide_version", lambda: "")
+        patch.setattr(graph_cache, "find_spec", lambda name: None)
+        assert kinds() == {"torch"} and "ferrule[cpu]" in warnings_logged()[0]
+    assert kinds() == {"generated"}
+
+
 def test_a_second_process_schedules_only_a_backward_that_is_new(captures):
     for used, scheduled in [((0,), 3), ((0,), 0), ((1,), 1), ((1,), 0), ((0, 1, 2), 0)]:
         torch.compiler.reset()

@@ -102,6 +102,12 @@ def test_anything_else_is_refused(thing):
         ferrule.accelerate(thing)
 
 
+def test_an_old_transformers_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.9.1")
+    with pytest.raises(ImportError, match=r"5\.17 or later, not 5\.9\.1"):
+        ferrule.accelerate(torch.nn.Linear(1, 1))
+
+
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r"ferrule\[models\]"):

@@ -16,6 +16,7 @@ from ferrule.settings import Settings, current, unknown_variables
 
 _NO_DRIVER = "For a GPU, check that nvidia-smi works and that torch is a CUDA or ROCm build."
 _NO_HALIDE = "Run: pip install 'ferrule[cpu]'"
+_NO_MODELS = "Run: pip install 'ferrule[models]'"
 _SPLIT_STORE = "Locks here reach no other machine, so each has its own database. To share one, set FERRULE_DB_URL."
 
 
@@ -72,6 +73,16 @@ def _cpu() -> str:
         return f"Halide {importlib.metadata.version('halide')} compiles generated operators"
     except importlib.metadata.PackageNotFoundError:
         raise _Notice("no Halide, so generated operators are slow on CPU tensors", _NO_HALIDE) from None
+
+
+def _models() -> str:
+    try:
+        version = importlib.metadata.version("transformers")
+    except importlib.metadata.PackageNotFoundError:
+        raise _Notice("no transformers, which accelerate, from_pretrained and generate need", _NO_MODELS) from None
+    if _release(version) < (5, 17):
+        raise _Notice(f"transformers {version} is too old for accelerate, from_pretrained and generate", _NO_MODELS)
+    return f"transformers {version}"
 
 
 def _c_compiler() -> str:
@@ -136,6 +147,7 @@ _CHECKS: list[tuple[str, Callable[[], str], str]] = [
     ("extension", _extension, "Install ferrule again with this Python. It needs a C compiler and Python.h."),
     ("driver", _driver, _NO_DRIVER),
     ("CPU", _cpu, _NO_HALIDE),
+    ("models", _models, _NO_MODELS),
     ("C compiler", _c_compiler, "Triton builds its driver module with one. Install gcc and python3-dev, or set CC."),
     ("compiler", _compiler, "Install triton again, and unset TRITON_PTXAS_PATH if it is set."),
     ("binaries", _binaries, "Point TRITON_CACHE_DIR at a writable folder."),

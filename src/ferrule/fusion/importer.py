@@ -7,12 +7,15 @@ from typing import Any, cast
 
 import torch
 
+from ferrule.codegen.cpu.machine_code import missing_tools
 from ferrule.codegen.dtypes import FP8
 from ferrule.codegen.rows.axes import wrapped_dims
 from ferrule.fusion import decompositions, indexing, scalars, scatters
 from ferrule.fusion.graph import Graph, Node, Unfusible, cast_to, meta_of
 from ferrule.fusion.sizes import Sizes
+from ferrule.log import warn_once
 from ferrule.ops.elementwise import FLOATS, USUAL
+from ferrule.settings import current
 from ferrule.torch_api.capture import expression_of
 from ferrule.torch_api.operators import schema_of
 
@@ -53,6 +56,9 @@ def _check_tensors(node: Node, allowed: frozenset[torch.dtype]) -> None:
         raise Unfusible("its result is empty, not strided, or of a size that depends on data")
     if node.meta.device.type not in ("cpu", "cuda"):
         raise Unfusible(f"it is on {node.meta.device}")
+    if node.meta.device.type == "cpu" and current().cpu_backend == "auto" and (missing := missing_tools()):
+        warn_once("fuse", f"ferrule.fuse leaves CPU tensors to PyTorch, because {missing}.")
+        raise Unfusible(missing)  # the interpreter would take thousands of times as long
     for meta in (node.meta, *(each.meta for each in node.inputs() if each.meta)):
         if meta.dtype not in allowed:
             raise Unfusible(f"it works on {meta.dtype}")

@@ -3,17 +3,23 @@
 from typing import TypeVar
 
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from ferrule.errors import ArgumentError
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_OLDEST_TRANSFORMERS = "5.17"
 
 
 def require_transformers(owner: str) -> None:
     try:
-        import transformers  # noqa: F401
+        import transformers
     except ImportError as error:
         raise ImportError(f"{owner} needs transformers: pip install 'ferrule[models]'") from error
+    if TorchVersion(found := transformers.__version__.partition(".dev")[0]) < _OLDEST_TRANSFORMERS:
+        raise ImportError(
+            f"{owner} needs transformers {_OLDEST_TRANSFORMERS} or later, not {found}: pip install 'ferrule[models]'"
+        )
 
 
 def accelerate(model: _Model) -> _Model:
@@ -27,8 +33,12 @@ def accelerate(model: _Model) -> _Model:
     from ferrule.models.acceleration import Acceleration
     from ferrule.models.overrides import outermost
 
-    found = outermost(model, PreTrainedModel) if isinstance(model, nn.Module) else []
-    if len(found) != 1:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(
+            f"ferrule.accelerate takes one transformers model, not a {type(model).__name__}. Pass a pipeline's or a "
+            "trainer's `.model`, or load a model by name with ferrule.from_pretrained."
+        )
+    if len(found := outermost(model, PreTrainedModel)) != 1:
         raise ArgumentError(
             f"ferrule.accelerate takes one transformers model, but this {type(model).__name__} holds {len(found)}. "
             "Pass each model by itself, or use ferrule.fuse for other modules."
