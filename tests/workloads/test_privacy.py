@@ -1,6 +1,7 @@
 """By default a workload is the same whatever the user's data was, and still replays."""
 
 import contextlib
+import dataclasses
 import os
 import random
 
@@ -485,3 +486,34 @@ def test_a_grouped_product_keeps_its_offsets(recording, file):
         offsets = torch.tensor([5, 16], dtype=torch.int32)
         ferrule.matmul(torch.rand(16, 32), torch.rand(2, 32, 16), offsets=offsets, backend="portable")
     assert replayed_arguments(file, "multiply")["offsets"].tolist() == [5, 16]
+
+
+@dataclasses.dataclass
+class Arguments:
+    sizes: dict
+    token: str = "a secret"
+
+
+class Defaults:
+    BLOCK, PASSWORD = 32, "a secret"
+
+
+ARGUMENTS, STATE = Arguments({"least": 16, "key": "a secret"}), {"calls": 0}
+
+
+def test_of_a_programs_configuration_only_what_is_read_is_recorded(recording, file):
+    options = {"scale": 2, "url": "a secret"}
+
+    def before(arguments, reset_only=False):
+        STATE["calls"] = ARGUMENTS.sizes["least"] * options["scale"] + Defaults.BLOCK
+
+    def after(arguments, exception):
+        return STATE["calls"], ARGUMENTS.sizes["least"]
+
+    kernel, x = doubler(pre_hook=before, post_hook=after), torch.ones(8)
+    with recording(), ferrule.settings(mode="frozen"):
+        kernel[cover](x, x, 8)
+    [variant] = (workload := Workload.read(file)).variants.values()
+    tuner = Programs(workload.programs).replay(variant).call(None)[0].tuner
+    tuner.pre_hook({})
+    assert tuner.post_hook({}, None) == (64, 16) and "secret" not in file.read_text()

@@ -19,8 +19,7 @@ from ferrule.op.buffers import StridedBuffer
 from ferrule.triton_api import JITCallable, TensorWrapper, sources
 from ferrule.triton_api.code import MAX_NESTING
 from ferrule.triton_api.references import as_jit_callable, belongs_to_triton, captures
-from ferrule.workloads import function_source
-from ferrule.workloads.function_source import UnrecordableError
+from ferrule.workloads.function_source import AccessPath, UnrecordableError, access_paths, source_of
 from ferrule.workloads.tensor_specs import Layouts
 
 # Objects from these packages are recorded by import path. All others are recorded by value, so that a workload needs
@@ -57,6 +56,10 @@ def _can_be_written_out(cls: type) -> bool:
     )
 
 
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) or (type(value) is type and value.__bases__ == (object,))
+
+
 class Encoder:
     """Functions, classes and users' modules go to `objects`, and are referred to by their index there."""
 
@@ -67,6 +70,8 @@ class Encoder:
         self._places: dict[int, tuple[int, Any]] = {}  # by id; holds the object so that its id is not reused
         self._scopes: dict[int, int] = {}
         self._excerpts: dict[int, _Excerpt] = {}
+        # For each global that may be cut down: the paths that are read of it, and the tables that hold it.
+        self._reads: dict[tuple[int, str], tuple[list[AccessPath], list[dict[str, Any]]]] = {}
 
     def kernel(self, fn: JITCallable) -> None:
         """Encode the kernel. Call this first, so that it is object 0."""
@@ -163,6 +168,44 @@ class Encoder:
     def _excerpt(self, module: ModuleType) -> "_Excerpt":
         return self._excerpts.setdefault(id(module), _Excerpt(module.__name__))
 
+    def _parts_read(self, value: Any, paths: list[AccessPath]) -> Any:
+        """A dict, a dataclass or a plain class, cut down to the entries that these paths read.
+
+        A hook or a heuristic often reads one number from a program's whole configuration, which may hold secrets.
+        """
+        is_record = _is_record(value)
+        if not (is_record or type(value) is dict) or not paths or not all(paths):
+            return value
+        members = getattr(value, "__dict__", {}) if is_record else value
+        keys = [path[0] if is_record else path[0][0] for path in paths if isinstance(path[0], str) == is_record]
+        if len(keys) < len(paths) or any(key not in members or hasattr(members[key], "__get__") for key in keys):
+            return value  # a method or a property may read anything
+        rests = {key: [path[1:] for path, own in zip(paths, keys, strict=True) if own == key] for key in keys}
+        parts = {key: self._parts_read(members[key], rest) for key, rest in rests.items()}
+        if not is_record:
+            return parts
+        excerpt = _Excerpt(getattr(value, "__name__", type(value).__name__))
+        excerpt.entry["members"] = self._mapping(parts)
+        return excerpt
+
+    def _globals(self, function: FunctionType, used: dict[str, Any], source: str | None) -> dict[str, Any]:
+        """Functions of one module share their globals, so each gets all the parts that any of them reads.
+
+        Without `source`, values are kept whole, since a kernel's identity covers all of them.
+        """
+        encoded: dict[str, Any] = {}
+        for name, value in used.items():
+            if not (_is_record(value) or type(value) is dict):
+                encoded[name] = self.value(value)
+                continue
+            paths, tables = self._reads.setdefault((id(function.__globals__), name), ([], []))
+            paths += access_paths(source, name) if source else [()]
+            tables.append(encoded)
+            count, parts = len(paths), self.value(self._parts_read(value, paths))
+            for table in tables if len(paths) == count else ():  # or else a function inside it has added more
+                table[name] = parts
+        return encoded
+
     def _function(self, value: Any) -> dict[str, Any]:
         function: FunctionType = getattr(value, "fn", value) if isinstance(value, JITCallable) else value
         code = function.__code__
@@ -173,9 +216,12 @@ class Encoder:
             "defaults": self.value(function.__defaults__),
             "keyword_defaults": self.value(function.__kwdefaults__),
         }
-        if function is value:
-            entry |= {"source": function_source.source_of(function), "line": 1}
-            used, cells = globals_of(function), closure_of(function)
+        if source := source_of(function) if function is value else None:
+            entry |= {"source": source, "line": 1}
+            used = globals_of(function)
+            cells = {
+                name: self._parts_read(each, access_paths(source, name)) for name, each in closure_of(function).items()
+            }
         else:
             used, cells, members = captures(value, self._excerpt)
             for excerpt, name, member in members:
@@ -194,7 +240,7 @@ class Encoder:
             }
             entry["annotations"] = {name: self._annotation(annotation) for name, annotation in parameters.items()}
         cells = {name: cells.get(name) for name in code.co_freevars}
-        return {**entry, "globals": self._mapping(used), "cells": self._mapping(cells)}
+        return {**entry, "globals": self._globals(function, used, source), "cells": self._mapping(cells)}
 
     def _annotation(self, annotation: Any) -> Any:
         """Encode a type or dtype as such, and any other annotation as text, which is how Triton reads it."""
@@ -221,7 +267,7 @@ class Encoder:
 
 
 class _Excerpt:
-    """A user's module, with only the attributes that kernels use."""
+    """A user's module or record, with only the attributes that the workload's functions use."""
 
     def __init__(self, name: str) -> None:
         self.entry: dict[str, Any] = {"excerpt": name, "members": {}}

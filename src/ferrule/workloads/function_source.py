@@ -11,6 +11,8 @@ from typing import Any
 
 from ferrule.triton_api.code import digest_of
 
+AccessPath = tuple[Any, ...]  # ("a", ["b"]) for `variable.a["b"]`
+
 
 class UnrecordableError(Exception):
     """A value cannot be written to a workload. The message names it."""
@@ -43,6 +45,24 @@ def source_of(function: FunctionType) -> str:
     if found is None:
         raise UnrecordableError(f"the source of {function.__qualname__} cannot be found")
     return ast.unparse(found)
+
+
+def access_paths(source: str, variable: str) -> list[AccessPath]:
+    """The attributes and constant keys that each use of a variable reads."""
+    tree, paths = ast.parse(source), []
+    parents = {child: parent for parent in ast.walk(tree) for child in ast.iter_child_nodes(parent)}
+    for name in (each for each in ast.walk(tree) if isinstance(each, ast.Name) and each.id == variable):
+        node, path = parents[name], list[Any]()
+        while isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load):
+            if isinstance(node, ast.Attribute):
+                path.append(node.attr)
+            elif isinstance(node.slice, ast.Constant):
+                path.append([node.slice.value])
+            else:
+                break
+            node = parents[node]
+        paths.append(tuple(path))
+    return paths
 
 
 def make_function(source: str, line: int, cells: Sequence[str], scope: dict[str, Any]) -> FunctionType:
