@@ -1,12 +1,12 @@
 """Guards on what a captured function depends on and Dynamo takes for constant."""
 
-import gc
 import operator
 import os
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from ferrule.bytecode import class_dict
 from ferrule.launch.layers import native
 from ferrule.launch.plans import LaunchPlan
 from ferrule.op.plan_cache import PlanCache
@@ -74,7 +74,7 @@ class _Unchanged(PlanCache):
         classes = (value if isinstance(value, type) else type(value)).__mro__
         if classes[0] not in self._classes:
             self._classes.add(classes[0])
-            tables = [gc.get_referents(vars(each))[0] for each in classes]  # the dicts behind the proxies
+            tables = list(map(class_dict, classes))
             methods = {name for each in tables for name in self._names & each.keys() if _is_method(each[name])}
             self._guards += [watch(each, name) for each in tables for name in methods]
             self.forget()

@@ -24,7 +24,7 @@ from ferrule.symbolic.trace import Inexpressible
 from ferrule.torch_api import aot
 from ferrule.triton_api import Autotuner, driver
 from ferrule.triton_api.binaries import installation_hash
-from ferrule.tune.options import Options
+from ferrule.tune.options import options_of
 
 # A function's forward and backward mostly have this many kernels. More workers start on demand.
 _EXPECTED_KERNELS = 4
@@ -83,7 +83,7 @@ def _fake(tensor: Any) -> torch.Tensor:
 def _compile(launch: Launch) -> None:
     kernel, args, kwargs = launch
     # A patient tuner starts with its first config. Any other compiles its configs in parallel itself.
-    if isinstance(kernel, Autotuner) and getattr(kernel, "_ferrule_options", Options()).patience:
+    if isinstance(kernel, Autotuner) and options_of(kernel).patience:
         kernel, kwargs = kernel.fn, kwargs | kernel.configs[0].all_kwargs()
     if kernel is base_function(kernel):
         device = gpu(next(each for _, each in pointers({"arguments": args})).device.index)

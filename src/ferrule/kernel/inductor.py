@@ -32,7 +32,7 @@ from ferrule.tune.candidates import config_text, label, name_configs
 from ferrule.tune.config_selector import ADVICE, ConfigSelector
 from ferrule.tune.eligibility import Eligibility
 from ferrule.tune.selector import is_deterministic
-from ferrule.tune.write_analysis import RAW, effects_of
+from ferrule.tune.write_analysis import RAW, effects_of_call, parameter_of
 
 # Counters that compiled graphs are guarded on.
 EPOCHS = SimpleNamespace()
@@ -84,9 +84,8 @@ def _class_of(tuner: Autotuner) -> type:
 
 
 def _limits_of(call: Call, rule: Eligibility, example: Call) -> _Limits:
-    found = list(pointers(call.passed))
-    writes = effects_of(call.fn, frozenset(name.partition("[")[0] for name, _ in found)).writes
-    written = [name for name, _ in found if name.partition("[")[0] in writes]
+    writes = effects_of_call(call.fn, call.passed).writes
+    written = [name for name, _ in pointers(call.passed) if parameter_of(name) in writes]
     # Inductor clones only the arguments that are tensors themselves.
     can_clone = RAW not in writes and all(isinstance(call.passed.get(name), torch.Tensor) for name in written)
     # Inductor verifies nothing, so it must not tune a kernel whose configs have disagreed.

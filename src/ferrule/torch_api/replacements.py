@@ -4,12 +4,13 @@ Dynamo may apply a replaced method twice, or miss it, and decompositions call fu
 """
 
 import functools
-import gc
 import inspect
 import os
 from typing import Any
 
 import torch
+
+from ferrule.bytecode import class_dict
 
 # PyTorch's folder, and the module that wraps its deprecated functions.
 _OWN_FILES = (os.path.dirname(torch.__file__) + os.sep, "typing_extensions.py")
@@ -21,7 +22,7 @@ def places() -> list[tuple[str, dict[str, Any], list[str]]]:
     functions = {*dir(torch._C._VariableFunctions), *torch.functional.__all__}
     reflected = (f"__r{name}__" for name in ("sub", "truediv", "floordiv", "mod", "pow", "matmul"))
     methods = {*vars(torch._C.TensorBase), *functions, *reflected}
-    found = [("torch.Tensor", gc.get_referents(vars(torch.Tensor))[0], methods & set(dir(torch.Tensor)))]
+    found = [("torch.Tensor", class_dict(torch.Tensor), methods & set(dir(torch.Tensor)))]
     found.append(("torch", vars(torch), functions & vars(torch).keys()))
     for module in (torch.nn.functional, torch.linalg, torch.special, torch.fft):
         found.append((module.__name__, vars(module), {name for name in vars(module) if name.islower()}))
