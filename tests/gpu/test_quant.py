@@ -44,3 +44,7 @@ def test_fp8(dtype):
 
 def test_torch_compile():
     formats.check_compiled("cuda", [3, 5])
+
+
+def test_a_negative_scale_gives_nan():
+    formats.check_negative_scales("cuda")

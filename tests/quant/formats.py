@@ -161,3 +161,11 @@ def check_compiled(device, row_counts):
     for rows in row_counts:
         x = spread(rows, 32, device=device)
         assert all(map(torch.equal, compiled(x), round_trips(x)))
+
+
+def check_negative_scales(device):
+    """Only the device knows a tensor's value, so this cannot be refused."""
+    x, scale = torch.ones(2, 1, 32, device=device), torch.tensor([-2.0, 2.0], device=device)
+    fp8 = quant.fp8_quantize(x, scale.view(2, 1, 1), per="row")[0].float() * 2
+    for values in (fp8, quant.fp4_dequantize(*quant.fp4_quantize(x, scale * 3), scale * 3)):
+        assert values[0].isnan().all() and torch.equal(values[1], x[1])

@@ -133,3 +133,7 @@ X = torch.ones(2, 4, 32)
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(FerruleError, match=message):
         call()
+
+
+def test_a_negative_scale_gives_nan():
+    formats.check_negative_scales("cpu")

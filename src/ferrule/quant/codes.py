@@ -21,10 +21,13 @@ def converts_fp8(where: torch.device | Properties) -> bool:
 
 @triton.jit
 def prescaling(scale: tl.tensor) -> tl.tuple:
-    """A power of two that moves `scale` far enough from fp32's limits for `ratio`, and the inverse of that power."""
+    """A power of two that moves `scale` far enough from fp32's limits for `ratio`, and the inverse of that power.
+
+    For a negative scale the power is NaN, and so is all that it quantizes.
+    """
     large, small = scale > 2.0**64, scale < 2.0**-64
     return (
-        tl.where(large, 2.0**-64, tl.where(small, 2.0**64, 1.0)),
+        tl.where(large, 2.0**-64, tl.where(small, tl.where(scale < 0, float("nan"), 2.0**64), 1.0)),
         tl.where(large, 2.0**64, tl.where(small, 2.0**-64, 1.0)),
     )
 

@@ -58,8 +58,9 @@ def global_scales(x: torch.Tensor, *, per_matrix: bool) -> torch.Tensor:
 
 
 def _prescaling(scale: torch.Tensor) -> torch.Tensor:
-    """The power of two that keeps a scale away from fp32's limits."""
-    return torch.ones_like(scale).masked_fill_(scale > 2.0**64, 2.0**-64).masked_fill_(scale < 2.0**-64, 2.0**64)
+    """The power of two that keeps a scale away from fp32's limits, or NaN for a negative scale."""
+    power = torch.ones_like(scale).masked_fill_(scale > 2.0**64, 2.0**-64).masked_fill_(scale < 2.0**-64, 2.0**64)
+    return power.masked_fill_(scale < 0, torch.nan)
 
 
 def _fma(x: torch.Tensor, y: torch.Tensor, addend: torch.Tensor) -> torch.Tensor:
