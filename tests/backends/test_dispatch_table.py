@@ -302,6 +302,12 @@ def test_a_librarys_state_is_read_every_time(tmp_path, request, warnings_logged)
         assert not judge(X) and cause in warnings_logged()[-1]
 
 
+def test_an_extensions_function_is_asked_every_time(decided, warnings_logged):
+    bucket = layers.native.log_bucket
+    judge = judged_by(lambda a: bucket(abs, len(a)) == 4)
+    assert judge(X) and judge(X) and len(decided) == 2 and "log_bucket" in warnings_logged()[0]
+
+
 def read_flag(path):
     with open(path) as file:
         return file.read()
