@@ -41,6 +41,7 @@ def test_it_streams_the_answer_to_the_chat_and_then_its_speed(saved):
     result = run(folder, "w3. w4.", "--max-new-tokens", 6, "--temperature", 0)
     wanted = model.generate(torch.tensor([[7, 3, 4, 8]]), max_new_tokens=6)[0, 4:]
     assert result.stdout == scenarios.tokenizer().decode(wanted, skip_special_tokens=True) + "\n"
+    assert "runs on the CPU" in result.stderr
     assert re.search(
         r"6 tokens, the first after \d+ ms, then [\d.]+ tokens/s. The limit .* tokens/s.\n$", result.stderr
     )

@@ -32,13 +32,16 @@ def make_table(titles: Sequence[str], rows: Iterable[Sequence[str]], numbers: Co
     return table
 
 
+def make_progress(console: Console) -> Progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=console, transient=True, redirect_stdout=False)
+
+
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Progress]:
     """Shown only on a terminal."""
-    console = make_console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    with progress if console.is_terminal else contextlib.nullcontext():
+    progress = make_progress(make_console(stderr=True))
+    with progress if progress.console.is_terminal else contextlib.nullcontext():
         yield progress
 
 

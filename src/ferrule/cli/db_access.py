@@ -1,4 +1,4 @@
-"""Opens the configured database for the commands, and words their errors about it."""
+"""Opens the configured database for the commands, and reports when it has nothing to show."""
 
 import contextlib
 import io

@@ -117,6 +117,8 @@ def _answer(model: Any, tokenizer: Any, prompt: str, options: dict[str, Any]) ->
         start = time.perf_counter()
         model.generate(**inputs, **{**options, "max_new_tokens": 2})
         note(f"Kernels ready in {time.perf_counter() - start:.1f} s.")
+    else:
+        note("PyTorch finds no GPU, so this runs on the CPU.")
     times, start = list[float](), time.perf_counter()
     model.generate(**inputs, **options, streamer=_timed_streamer(tokenizer, times))
 

@@ -16,7 +16,7 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 import ferrule
-from ferrule.cli.run_summary import Summary
+from ferrule.cli.run_summary import RunSummary
 from ferrule.errors import DeviceError
 from ferrule.hardware.runtime import gpu_count
 from ferrule.launch import activity
@@ -156,7 +156,7 @@ def prepare(
 
 def run_program(program: str, arguments: list[str], *, module: bool) -> None:
     """The program's exceptions propagate, so the exit status is Python's, also after Ctrl-C."""
-    summary = activity.listener = Summary()
+    summary = activity.listener = RunSummary()
     atexit.register(summary.show)  # after the program's own threads and exit handlers
     sys.argv = ["-m" if module else program, *arguments]
     try:

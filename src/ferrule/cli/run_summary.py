@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, TaskID
 
-from ferrule.cli.console import make_console, make_table
+from ferrule.cli.console import make_console, make_progress, make_table
 from ferrule.launch.activity import Listener
 from ferrule.locks import Lock
 from ferrule.settings import current
@@ -25,7 +25,7 @@ class _Kernel:
     has_more_keys: bool = False
 
 
-class Summary(Listener):
+class RunSummary(Listener):
     def __init__(self) -> None:
         self._console = make_console(stderr=True)
         self._lock = Lock()
@@ -60,13 +60,10 @@ class Summary(Listener):
             if done == total:
                 return self.stop_progress()
             if self._progress is None:
-                columns = TextColumn("tuning {task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-                self._progress = Progress(
-                    *columns, TimeElapsedColumn(), console=self._console, transient=True, redirect_stdout=False
-                )
+                self._progress = make_progress(self._console)
                 self._progress.start()
             if fn.__name__ not in self._bars:
-                self._bars[fn.__name__] = self._progress.add_task(fn.__name__, total=total)
+                self._bars[fn.__name__] = self._progress.add_task(f"tuning {fn.__name__}", total=total)
             self._progress.update(self._bars[fn.__name__], completed=done)
 
     def stop_progress(self) -> None:

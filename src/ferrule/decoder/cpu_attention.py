@@ -25,6 +25,6 @@ def attend_request(part: Attention, q: Tensor, keys: Tensor, values: Tensor, pag
     elif count > 1 and not is_causal:
         mask = q.new_ones(count, len(k), dtype=torch.bool).tril_(len(k) - count).triu_(len(k) - count - window + 1)
     dtype = q.dtype if count > 1 else torch.float32  # in 16 bits, packing the keys costs more than one query gains
-    operands = [each.transpose(0, 1)[None].to(dtype) for each in (q, k, v)]
-    out = F.scaled_dot_product_attention(*operands, mask, is_causal=is_causal, scale=part.scale, enable_gqa=True)
+    query, k, v = (each.transpose(0, 1)[None].to(dtype) for each in (q, k, v))
+    out = F.scaled_dot_product_attention(query, k, v, mask, is_causal=is_causal, scale=part.scale, enable_gqa=True)
     return out[0].transpose(0, 1).to(q.dtype)

@@ -1,4 +1,4 @@
-"""Keeps a model's graphs between calls, for as long as they would launch what its decoder would."""
+"""Keeps a model's graphs between calls, until the model's constants or the addresses of its tensors change."""
 
 import contextlib
 import weakref
@@ -39,7 +39,7 @@ class Workspaces:
     def __init__(self) -> None:
         self._lock = Lock()
         self._facts: list[Any] = []
-        self._served = weakref.WeakSet[Decoder]()  # those with these facts
+        self._served = weakref.WeakSet[Decoder]()  # the decoders that are known to have these facts
         self._idle: list[tuple[Any, Workspace]] = []
 
     def clear(self) -> None:

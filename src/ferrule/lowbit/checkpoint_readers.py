@@ -241,7 +241,7 @@ def _with_bias(schema: Schema, tensors: Tensors, name: str) -> Schema:
     return _with(schema, Field(name, "bias", FLOATS, schema.weight.shape[:-1]))
 
 
-READERS = {
+_READERS = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
@@ -251,11 +251,19 @@ READERS = {
 }
 
 
+def _default_method(config: Config) -> str | None:
+    """ModelOpt's own file names no method."""
+    return "modelopt" if "quantization" in config or "quant_algo" in config else None
+
+
+def has_reader(config: Config) -> bool:
+    return str(config.get("quant_method") or _default_method(config)).lower() in _READERS
+
+
 def read_schema(tensors: Tensors, config: Config) -> Schema:
     """Raises unless the tensors are exactly those that the config describes."""
     tensors, config = section("tensors", tensors), section("quantization_config", config)
-    is_modelopt = "quantization" in config or "quant_algo" in config  # its own file names no method
-    reader = READERS[option(config, "quant_method", READERS, "modelopt" if is_modelopt else None)]
+    reader = _READERS[option(config, "quant_method", _READERS, _default_method(config))]
     schema = _with_bias(reader(tensors, config), tensors, "bias")
     schema.check(tensors)
     return schema

@@ -56,7 +56,7 @@ class Linear(ConversionAware, nn.Linear):
         self._schema = read_schema(tensors, quantization_config)
         self.quantization_config = copy.deepcopy(dict(quantization_config))
         self.out_features, self.in_features = self._schema.weight.shape[-2:]
-        self._whole = Whole()  # of the joined layers that this one was last part of
+        self._whole = Whole()  # the joined tensors that this layer was last a slice of
         self._dtypes: dict[str, torch.dtype] = {}
         self.register_parameter("bias", None)
         self._store(tensors, tensors[self._schema.fields[0].name].device, in_place=False)
@@ -96,7 +96,7 @@ class Linear(ConversionAware, nn.Linear):
         return JoinedLinear(_members([layer for layers in each for layer in layers]), len(each))
 
     @property
-    def weight(self) -> torch.Tensor:  # type: ignore[override]
+    def weight(self) -> Any:  # type: ignore[override]
         """It has the weight's shape and device, but no values: `dequantize` gives those."""
         return WeightStandIn(self._schema.weight.shape, self.qweight)
 
@@ -189,7 +189,7 @@ class Linear(ConversionAware, nn.Linear):
         self._whole.clear()
 
     def _checkpoint(self) -> dict[str, torch.Tensor]:
-        """Its tensors by their last names, but for the bias."""
+        """The checkpoint's tensors by their last names, without the bias."""
         weight, parts = self._schema.weight, self._packed().parts
         plain = parts if self._layout is weight else {**parts, **weight.restore(parts, self._layout)}
         tensors = {}

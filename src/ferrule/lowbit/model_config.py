@@ -101,7 +101,7 @@ def _config_to_save(model: Any, kind: type[Any]) -> Any:
 
 
 @functools.cache
-def _wrap_save_pretrained(model_class: Any, kind: type[Any]) -> None:
+def _wrap_save_pretrained(model_class: Any, kind: Any) -> None:
     save = model_class.save_pretrained
 
     @functools.wraps(save)
@@ -115,7 +115,7 @@ def _wrap_save_pretrained(model_class: Any, kind: type[Any]) -> None:
     model_class.save_pretrained = save_pretrained
 
 
-def describe_when_saved(kind: type[Any]) -> None:
+def describe_when_saved(kind: Any) -> None:
     """Wraps `save_pretrained` for all models, since a layer does not know its model, and transformers has no hook."""
     if transformers := sys.modules.get("transformers"):
         _wrap_save_pretrained(transformers.PreTrainedModel, kind)

@@ -41,7 +41,7 @@ def _is_lowbit(name: str, reader: Callable[[], Tensor]) -> bool:
 
 
 def weight_files(name: str, config: Any, options: Mapping[str, Any], hub: Mapping[str, Any]) -> list[str]:
-    """The files that transformers will load, in its order of preference. It reports it if there are none."""
+    """The files that transformers will load. If there are none, the load itself raises."""
     variant = f".{options['variant']}" if options.get("variant") else ""
     names = []
     for stem, suffix, unless in (("model", "safetensors", False), ("pytorch_model", "bin", True)):
@@ -64,7 +64,7 @@ def first_lowbit_key(files: Iterable[str]) -> str | None:
 
 
 class Checkpoint:
-    """Modules go by the model's names, which for some models are not the files'."""
+    """Modules are named as in the model, also where transformers renames the checkpoint's keys."""
 
     def __init__(self, files: Iterable[str], model: Any) -> None:
         renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]

@@ -31,7 +31,7 @@ _LOOP_METHODS = "_sample", "_prefill", "prepare_inputs_for_generation", "_update
 _MOST_POSITIONAL = 10  # the next one is `custom_generate`
 
 
-def _is_gemmas(function: Any) -> bool:
+def _is_gemma3_preparation(function: Any) -> bool:
     """Gemma 3's own preparation of the inputs only leaves out those that concern images."""
     name = getattr(function, "__qualname__", None)
     return name == "Gemma3ForConditionalGeneration.prepare_inputs_for_generation" and is_original(function)
@@ -95,7 +95,7 @@ class Generator:
             raise Refusal("continuous batching was asked for")
         for name, method in (("generate", eager), *((name, getattr(model, name)) for name in _LOOP_METHODS)):
             function = getattr(method, "__func__", None)
-            if function is not getattr(GenerationMixin, name) and not _is_gemmas(function):
+            if function is not getattr(GenerationMixin, name) and not _is_gemma3_preparation(function):
                 raise Refusal(f"the model has a {name} of its own")
         if not is_plain_call(()):
             raise Refusal("a mode or transform is active")

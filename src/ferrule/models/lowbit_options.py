@@ -1,4 +1,4 @@
-"""Decides whether a load has low-bit layers, and words the options under which transformers leaves them to ferrule."""
+"""Decides whether a load has low-bit layers, and gives the options under which transformers leaves them to ferrule."""
 
 import copy
 import json
@@ -12,7 +12,7 @@ from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ferrule.errors import ArgumentError, UnsupportedError
-from ferrule.lowbit.checkpoint_readers import READERS
+from ferrule.lowbit.checkpoint_readers import has_reader
 from ferrule.models.checkpoint import QUIET, first_lowbit_key, weight_files
 from ferrule.models.lowbit_sources import OWNER, Rounded, Source, Stored
 from ferrule.models.quantizer import LowBitRequest
@@ -30,7 +30,7 @@ def _base_of(name: str, hub: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def _read_config(name: str, options: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A config of our own, and the options that are left. As in transformers, options may name a config's fields."""
+    """A private copy of the config, and the other options. As in transformers, an option may name one of its fields."""
     others = {key: each for key, each in options.items() if key != "config"}
     if isinstance(config := options.get("config"), PreTrainedConfig):
         return copy.deepcopy(config), others
@@ -46,10 +46,6 @@ def _stored_config(name: str, config: Any, hub: dict[str, Any]) -> dict[str, Any
         return dict(stored if isinstance(stored, dict) else stored.to_dict())
     file = cached_file(name, "hf_quant_config.json", **QUIET, **hub)
     return {"quant_method": "modelopt", **json.loads(Path(file).read_text())} if file else None
-
-
-def _is_ours(stored: dict[str, Any]) -> bool:
-    return str(stored.get("quant_method", "modelopt" if "quant_algo" in stored else "")).lower() in READERS
 
 
 def _refuse_undescribed(name: str, config: Any, stored: Any, options: dict[str, Any], hub: dict[str, Any]) -> None:
@@ -83,7 +79,7 @@ def lowbit_options(name: str, quantize: str | None, device: torch.device | None,
     stored = _stored_config(name, config, hub)
     if stored and source:
         raise ArgumentError(f"{OWNER}: {name} is quantized already, so quantize={quantize!r} cannot apply.")
-    if stored and _is_ours(stored):
+    if stored and has_reader(stored):
         source = Stored(stored)
     if source is None:
         _refuse_undescribed(name, config, stored, options, hub)

@@ -55,7 +55,7 @@ class Source(ABC):
         """The names of the modules to replace, each with the rough size of its replacement in bytes."""
 
     @abstractmethod
-    def saved_config(self, model: nn.Module) -> dict[str, Any]:
+    def saved_config(self, model: nn.Module) -> dict[str, Any] | None:
         """The `quantization_config` of the loaded model."""
 
     @abstractmethod
@@ -100,7 +100,7 @@ class Stored(Source):
             )
         return found
 
-    def saved_config(self, model: nn.Module) -> dict[str, Any]:
+    def saved_config(self, model: nn.Module) -> dict[str, Any] | None:
         return dict(self._config)
 
     def _linear(self, layer: _Layer, tensors: dict[str, Tensor], like: Tensor) -> Linear:
@@ -150,8 +150,8 @@ class Rounded(Source):
             raise UnsupportedError(f"{OWNER}: a {type(model).__name__} has no torch.nn.Linear to quantize.")
         return found
 
-    def saved_config(self, model: nn.Module) -> dict[str, Any]:
-        return config_for(model, Linear) or {}
+    def saved_config(self, model: nn.Module) -> dict[str, Any] | None:
+        return config_for(model, Linear)
 
     def _linear(self, layer: _Layer, tensors: dict[str, Tensor], like: Tensor) -> Linear:
         layer.check(tuple(tensors["weight"].shape) if "weight" in tensors else (), "bias" in tensors)

@@ -25,7 +25,7 @@ _WARPERS = {
 class TokenPlan:
     sampling: Sampling
     rules: Rules | None  # None if the processors and criteria have to be called
-    processors: Any  # those that `sampling` does not stand for
+    processors: Any  # the logits processors that `sampling` does not replace
 
 
 def _split_warpers(processors: list[Any]) -> tuple[list[Any], Sampling]:

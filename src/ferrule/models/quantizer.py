@@ -70,7 +70,5 @@ class _Quantizer(HfQuantizer):
             model.set_submodule(name, request.source.build(self._checkpoint, name, module, like).eval())
         model._keys_to_ignore_on_load_unexpected = self._ignored
         del model.hf_quantizer
-        del model.config.quantization_config
-        if saved := request.source.saved_config(model):
-            model.config.quantization_config = saved
+        model.config.quantization_config = request.source.saved_config(model)
         mark_as_loaded(model, Linear)

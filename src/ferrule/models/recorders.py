@@ -1,4 +1,4 @@
-"""transformers' hooks for `output_attentions` and the like. They stay on a model for good, and are mostly idle."""
+"""The forward hooks that transformers adds for `output_attentions` and the like, and never removes."""
 
 import inspect
 from typing import Any
