@@ -1,6 +1,7 @@
 """How a captured graph runs: its node in autograd, its first call and its second shape."""
 
 import itertools
+import sys
 import warnings
 
 import pytest
@@ -236,3 +237,10 @@ def test_a_launch_finds_the_binary_that_a_worker_compiled(gpu, monkeypatch):
     monkeypatch.setattr(torch, "empty_strided", lambda *args, dtype, **_: gpu.to_gpu(torch.empty(args[0], dtype=dtype)))
     schedules.plan_for(schedule)([x])
     assert len(gpu.take()) == 1
+
+
+def test_hashing_triton_leaves_the_switch_interval_as_it_was(monkeypatch):
+    usual, seen = sys.getswitchinterval(), []
+    monkeypatch.setattr(precompiling, "installation_hash", lambda: seen.append(sys.getswitchinterval()))
+    precompiling._hash_triton()
+    assert seen[0] < usual / 10 and sys.getswitchinterval() == usual

@@ -1,6 +1,7 @@
 """Starts all of a graph's compiles in the worker pool, before its first launch would wait for each in turn."""
 
 import functools
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,18 @@ from ferrule.tune.options import options_of
 # A function's forward and backward mostly have this many kernels. More workers start on demand.
 _EXPECTED_KERNELS = 4
 _ALIGNMENT = 256
+_SWITCH_SECONDS = 2e-5
+
+
+def _hash_triton() -> None:
+    """Triton reads and hashes a megabyte at a time. Beside a capture, each would wait a switch interval for the GIL."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        installation_hash()
+    finally:
+        if sys.getswitchinterval() <= _SWITCH_SECONDS:  # or else the program has set its own meanwhile
+            sys.setswitchinterval(usual)
 
 
 @functools.cache
@@ -41,7 +54,7 @@ def _preparers() -> list[threading.Thread]:
         except Exception as error:  # the first launch will meet it again
             logger.debug("Triton could not be prepared: %s", error)
 
-    works = (installation_hash, driver.active)
+    works = (_hash_triton, driver.active)
     return [thread for x in works if (thread := start_thread("start", functools.partial(quietly, x), daemon=False))]
 
 

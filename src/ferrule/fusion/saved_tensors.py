@@ -6,6 +6,7 @@ Copies would cost what fusing gains. So a call site gets them only until one of 
 
 import os
 import sys
+import traceback
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,17 +49,23 @@ def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tenso
     return restored
 
 
-def _call_site() -> Any:
-    """The line that called the fused function. The nearest frame outside the libraries is the function's own."""
-    frame: Any = sys._getframe(2)
-    is_outside = False
-    while frame:
+def _call_depth() -> int:
+    """How far above the caller's frame the fused function was called. The nearest outside the libraries is its own."""
+    is_outside, depth = False, 0
+    for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1))):
         if not frame.f_code.co_filename.startswith(_LIBRARIES):
             if is_outside:
-                return frame.f_code.co_filename, frame.f_lineno
+                return depth
             is_outside = not frame.f_code.co_name.startswith("torch_dynamo_resume")  # as after a graph break
-        frame = frame.f_back
-    return None
+    return depth
+
+
+def _line_at(depth: int) -> tuple[str, int] | None:
+    try:
+        frame = sys._getframe(depth + 1)
+    except ValueError:
+        return None
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _memory_of(tensor: Any) -> int | None:
@@ -107,10 +114,14 @@ def protected(function: Callable[..., Any], fingerprint: int) -> Callable[..., A
     """
     marker = torch.empty(0, fingerprint, device="cpu")
     writes: dict[Any, bool] = {}  # by call site, once a call's graph has been used or dropped
+    depth = 0  # of the last call site, which is tried first, since walking the stack is slow
 
     def call(*inputs: Any) -> Any:
+        nonlocal depth
         hooks = current_saved_tensors_hooks()
-        site = None if hooks else _call_site()  # a checkpoint recomputes from another line
+        site = None if hooks else _line_at(depth)  # a checkpoint recomputes from another line
+        if not hooks and (site is None or site not in writes):
+            site = _line_at(depth := _call_depth())
         if not (copies := writes.get(site, True)) and not hooks:
             return function(*inputs)
         is_checkpoint = bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
