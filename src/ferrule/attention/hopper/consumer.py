@@ -27,6 +27,14 @@ def _mma_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
+@gluon.constexpr_function
+def _sector_layout(columns: int) -> gl.DistributedLinearLayout:
+    """One warp shuffle away from the MMA's layout. Four threads have 16 adjacent columns, a whole memory sector."""
+    registers = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << bit] for bit in range(4, columns.bit_length() - 1)]
+    lanes, warps = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [64, columns])
+
+
 @gluon.jit
 def _scaled(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout))[:, None]
@@ -98,7 +106,8 @@ def _epilogue(
         row_max = gl.convert_layout(row_max, offsets.type.layout)
         row_sum = gl.convert_layout(row_sum, offsets.type.layout)
     if work.slot < 0:
-        wide: gl.constexpr = acc_layout if SHAPE.LATENT else BY_ROWS  # MLA has no shared memory left for a conversion.
+        # MLA has no shared memory left for the conversion to BY_ROWS.
+        wide: gl.constexpr = _sector_layout(WIDTH) if SHAPE.LATENT else BY_ROWS
         wide_offsets = FIRST_ROW + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, wide))
         stored = work_items.describe_rows(wide_offsets, work, SHAPE.GROUP)
         out = outputs.out + (stored.tokens * layout.out_token + stored.q_heads * layout.out_head) * UNIT + FIRST_COLUMN
@@ -175,10 +184,11 @@ def _lead(
                     scores, row_max, row_sum, start, context, None, MODS
                 )
                 rounded = exact.to(values.dtype)
+                probs, v = gl.convert_layout(rounded, probs_layout), shared.k_first.index(count % STAGES)
+                next_acc = warpgroup_mma(probs, v, _scaled(acc, rescale), is_async=True)
                 _hand_over(shared, handover, count + turn, rescale, rounded)
                 mbarrier.arrive(empty.index(QUERIES), count=2, pred=start + KEYS >= high)
-                probs, v = gl.convert_layout(rounded, probs_layout), shared.k_first.index(count % STAGES)
-                acc = warpgroup_mma(probs, v, _scaled(acc, rescale))
+                acc, probs = warpgroup_mma_wait(0, (next_acc, probs))
                 release(empty.index(KEYS_AT + count % STAGES))
                 count += 1
         elif low < high:
