@@ -1,10 +1,12 @@
 """What a decoder would launch and compile on a GPU."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import ferrule
-from ferrule.decoder import model_passes, rehearsing
+from ferrule.decoder import model_passes, projections, rehearsing
 from ferrule.launch.layers import base_function
 from tests.decoder import tiny
 from tests.decoder.launches import binaries, collected
@@ -69,6 +71,21 @@ def test_experts_and_low_bit_layers_take_a_new_length_with_no_compile_or_tuning(
             len(each.configs(target)) == 1 for each in launches if "multiply" in base_function(each.kernel).__name__
         )
     assert len(set(found)) == 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "depth", "matrices", "may_split"),
+    [
+        ([4096, 1024, 1024], 4096, 1, False),
+        ([12288], 4096, 2, False),
+        ([4096], 12288, 1, True),
+        ([3584], 3584, 1, True),
+    ],
+)
+def test_a_batchs_matmul_gives_nearly_every_processor_one_program(sizes, depth, matrices, may_split):
+    device = dataclasses.replace(ferrule.device("sm_90"), multiprocessors=132)
+    tile = projections.tile_for(32, sizes, depth, 2, matrices, may_split, device)
+    assert 128 <= tile.splits * sum(-(-size // tile.used) for size in sizes) <= 132
 
 
 CASES = [

@@ -92,7 +92,15 @@ def test_overlapping_kernels_give_the_bits_of_kernels_in_turn(batch, monkeypatch
 
 
 @pytest.mark.parametrize("rows", [1, 20])
-@pytest.mark.parametrize(("depth", "sizes", "gate"), [(14336, [4096], None), (2880, [1000, 1000], "silu")])
+@pytest.mark.parametrize(
+    ("depth", "sizes", "gate"),
+    [
+        (14336, [4096], None),
+        (2880, [1000, 1000], "silu"),
+        (1024, [12288] * 2, "silu"),
+        (1024, [4096, 1024, 1024], None),
+    ],
+)
 def test_products_of_real_sizes(rows, depth, sizes, gate):
     checks.check_product(DEVICE, BF16, rows, depth, sizes, gate)
 

@@ -16,18 +16,24 @@ VECTOR = tl.constexpr(8)  # the elements that a thread of `project_row` loads at
 
 @triton.jit
 def _find_tile(
-    tile: tl.tensor, weights: tl.tuple, biases: tl.tuple, SIZES: tl.constexpr, GATED: tl.constexpr, BN: tl.constexpr
-) -> tl.tuple:
-    """The tile's weight, its bias or 0, its rows of the weight, which of them exist, and its columns of the result."""
+    tile: tl.tensor, weights: tl.tuple, biases: tl.tuple, SIZES: tl.constexpr, GATED: tl.constexpr,
+    BN: tl.constexpr, USED: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The tile's weight, its bias or 0, its rows of the weight, which of them exist, and its columns of the result.
+
+    Only the first USED of the BN rows belong to the tile.
+    """
     weight, size, start = weights[0], tl.full([], SIZES[0], tl.int32), 0
     bias = weight if biases is None else biases[0]
     if not GATED:
         for at in tl.static_range(1, len(weights)):
-            if tile * BN >= size:
-                tile, start = tile - tl.cdiv(size, BN), start + size
+            if tile * USED >= size:
+                tile, start = tile - tl.cdiv(size, USED), start + size
                 weight, size = weights[at], tl.full([], SIZES[at], tl.int32)
                 bias = weight if biases is None else biases[at]
-    rows = tile * BN + tl.arange(0, BN)
+    rows = tile * USED + tl.arange(0, BN)
+    if USED < BN:
+        size = tl.minimum(size, (tile + 1) * USED)
     added = 0.0 if biases is None else tl.load(bias + rows, rows < size, 0).to(tl.float32)
     return weight, added, tl.minimum(rows, size - 1), rows < size, start + rows
 
@@ -75,7 +81,7 @@ def project_row(
     """
     GATED: tl.constexpr = ACTIVATION is not None
     release_next(PDL)
-    weight, bias, rows, exists, columns = _find_tile(tl.program_id(0), weights, biases, SIZES, GATED, BN)
+    weight, bias, rows, exists, columns = _find_tile(tl.program_id(0), weights, biases, SIZES, GATED, BN, BN)
     starts = rows.to(tl.int64)[:, None] * K
     held = _load_rows(weight + starts, K, LANES, CHUNKS, "evict_first")
     if GATED:
@@ -108,7 +114,8 @@ def project_row(
 def project_rows(
     out: tl.tensor, x: tl.tensor, weights: tl.tuple, biases: tl.tuple, residual: tl.tensor, M: tl.int32,
     N: tl.constexpr, SIZES: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, USED: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr,
+    AHEAD: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """On tensor cores, as the transposed matmul. The grid is tiles of M, tiles of N, and splits of K.
 
@@ -118,7 +125,7 @@ def project_rows(
     GATED: tl.constexpr = ACTIVATION is not None
     SPAN: tl.constexpr = (K + SPLITS * BK - 1) // (SPLITS * BK) * BK
     release_next(PDL)
-    weight, bias, rows, exists, columns = _find_tile(tl.program_id(1), weights, biases, SIZES, GATED, BN)
+    weight, bias, rows, exists, columns = _find_tile(tl.program_id(1), weights, biases, SIZES, GATED, BN, USED)
     first, along = tl.program_id(2) * SPAN, tl.arange(0, BK)
     starts = rows.to(tl.int64)[:, None] * K + first
     if AHEAD:
@@ -134,6 +141,8 @@ def project_rows(
     for step in range(0, tl.minimum(SPAN, K - first), BK):
         inside = tl.full([1, BK], True, tl.int1) if K % BK == 0 else (first + step + along < K)[None, :]
         values = tl.load(inputs + step, inside, 0.0).T
+        if USED < BN:
+            inside &= exists[:, None]
         tile = tl.load(weight + starts + step, inside, 0.0, eviction_policy="evict_first")
         acc = tl.dot(tile, values, acc, input_precision="ieee")
         if GATED:

@@ -29,6 +29,8 @@ _MOST_ROWS = 64
 _MOST_ROW_BYTES = 1 << 16
 _INVARIANT_STEP_ROWS, _INVARIANT_PREFILL_ROWS = 32, 128
 _WARP, _MOST_SPLITS = 32, 8
+_LEAST_OUTPUTS, _USUAL_OUTPUTS, _MOST_OUTPUTS = 16, 64, 128  # of a program of `project_rows`
+_STEP_BYTES = 256  # of each weight row, in one iteration of the mainloop
 _INTERPRETED_PROCESSORS, _LEAST_SHARED_MEMORY = 4, 48 << 10
 
 
@@ -44,6 +46,7 @@ class Tile(NamedTuple):
 
     rows: int
     outputs: int
+    used: int  # of the outputs. The others only pad the tile to a power of 2
     depth: int
     splits: int
     stages: int
@@ -58,25 +61,35 @@ def row_tile(depth: int, itemsize: int, matrices: int) -> RowTile:
     return RowTile(min(outputs, 8), next_power_of_2(warps))
 
 
+def _one_wave(sizes: Sequence[int], programs: int) -> int | None:
+    """The fewest outputs for each program with which so many programs suffice, or None if they are over a tile's."""
+    choices = range(_LEAST_OUTPUTS, _MOST_OUTPUTS + 1, 8)
+    return next((used for used in choices if sum(cdiv(size, used) for size in sizes) <= programs), None)
+
+
 def tile_for(
-    rows: int, outputs: int, depth: int, itemsize: int, matrices: int, may_split: bool, device: properties.Properties
-) -> Tile:
-    """Splits of K, or else narrower tiles, give most processors a program. Two programs share a processor's memory."""
-    processors, width, is_prefill = device.multiprocessors or _INTERPRETED_PROCESSORS, 64, rows > _MOST_ROWS
-    while width > 16 and not (may_split or is_prefill) and 3 * cdiv(outputs, width) < 2 * processors:
-        width //= 2
-    # A step takes about 16 KB of weights.
-    step = min((16 << 10) // (width * max(matrices, 1 + is_prefill) * itemsize), 512 // itemsize)
-    step = min(step, next_power_of_2(max(depth, 16)))
-    tiles, steps = cdiv(outputs, width), cdiv(depth, step)
-    wanted = max(min(2 * processors // tiles, steps // 2, _MOST_SPLITS), 1) if may_split else 1
-    splits = cdiv(steps, cdiv(steps, wanted))  # so that none is empty
-    sharing = 1 if tiles * splits <= processors and not is_prefill else 2
-    room = max((device.shared_memory or 0) // sharing - 2048, _LEAST_SHARED_MEMORY)
-    stages = min(
-        room // ((width * matrices + rows) * step * itemsize), 7 if sharing == 1 else 4, cdiv(steps, splits) + 1
-    )
-    return Tile(rows, width, step, splits, max(stages, 2), 0 if is_prefill else 1024 // matrices)
+    rows: int, sizes: Sequence[int], depth: int, itemsize: int, matrices: int, may_split: bool,
+    device: properties.Properties,
+) -> Tile:  # fmt: skip
+    """If it can, each processor gets one program, with an equal share of the weights and a deep pipeline.
+
+    A layer that is too large for that, or a prefill, takes several waves of two programs for each processor.
+    """
+    processors, is_prefill = device.multiprocessors or _INTERPRETED_PROCESSORS, rows > _MOST_ROWS
+    step = min(_STEP_BYTES // itemsize, next_power_of_2(max(depth, 16)))
+    splits = min(processors // cdiv(sum(sizes), _USUAL_OUTPUTS), cdiv(depth, step) // 2, _MOST_SPLITS) * may_split or 1
+    used = None if is_prefill else _one_wave(sizes, processors // splits)
+    sharing, used = (1, used) if used else (2, _USUAL_OUTPUTS)
+    width, room = next_power_of_2(used), max((device.shared_memory or 0) // sharing - 2048, _LEAST_SHARED_MEMORY)
+    column_bytes = (width * matrices + rows) * itemsize
+    if width < _USUAL_OUTPUTS and splits == 1:
+        step = min(2 * step, next_power_of_2(max(depth, 16)))
+    while step > 16 and 3 * step * column_bytes > room:
+        step //= 2
+    steps = cdiv(depth, step)
+    splits = cdiv(steps, cdiv(steps, splits))  # so that none is empty
+    stages = min(room // (step * column_bytes), 7 if sharing == 1 else 4, cdiv(steps, splits) + 1)
+    return Tile(rows, width, used, step, splits, max(stages, 2), 0 if is_prefill else 1024 // matrices)
 
 
 def _operands(linears: Sequence[Any]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...] | None, tuple[int, ...]]:
@@ -162,7 +175,7 @@ class Projector:
         return out
 
     def _tile(self, x: Tensor, sizes: list[int], activation: str | None, may_split: bool) -> Tile:
-        shape = max(self._rows, 16), sum(sizes), x.shape[1]
+        shape = max(self._rows, 16), sizes, x.shape[1]
         return tile_for(*shape, x.itemsize, 2 if activation else 1, may_split, properties.device(x.device))
 
     def _multiply_one(self, x: Tensor, linear: Linear, norm: Norm | None, residual: Tensor | None) -> list[Tensor]:
@@ -195,13 +208,14 @@ class Projector:
         residual: Tensor | None,
     ) -> None:  # fmt: skip
         (weights, biases, all_sizes), (rows, depth) = _operands(linears), x.shape
-        grid = cdiv(rows, tile.rows), sum(cdiv(size, tile.outputs) for size in sizes), tile.splits
+        grid = cdiv(rows, tile.rows), sum(cdiv(size, tile.used) for size in sizes), tile.splits
         is_aligned = depth * x.itemsize % 32 == 0 and all(weight.data_ptr() % 16 == 0 for weight in weights)
         last_split = depth - (tile.splits - 1) * cdiv(depth, tile.splits * tile.depth) * tile.depth
         ahead = min(tile.ahead // x.itemsize, last_split) if is_aligned and pdl.is_supported(x.device) else 0
         project_rows[grid](
             *(out, x, weights, biases, residual, rows, sum(sizes), all_sizes, depth, activation),
-            *(tile.rows, tile.outputs, tile.depth, tile.splits, ahead),
+            *(tile.rows, tile.outputs, tile.used, tile.depth, tile.splits, ahead),
+            num_warps=8 if tile.outputs > _USUAL_OUTPUTS else 4,
             num_stages=tile.stages,
             **launch_options(x.device),
         )
