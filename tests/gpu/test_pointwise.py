@@ -20,6 +20,12 @@ def test_random_calls_equal_eager(batch):
         compare_with_eager(seed, "cuda", most_elements=3_000_000, sizes=[1, 2, 3, 8, 17, 24, 64, 96, 256, 1001])
 
 
+@pytest.mark.parametrize("shape", [(6000, 6016), (6004, 6000), (6001, 5999)], ids=str)
+def test_a_large_transposed_operand(shape):
+    a, b = normal(*shape, dtype=torch.bfloat16), normal(*reversed(shape), dtype=torch.bfloat16).t()
+    assert torch.equal(add(a, b), a + b)
+
+
 def test_every_row_past_2_to_the_31_elements():
     x = torch.zeros(4194305, 512, device="cuda", dtype=torch.float16)
     row = torch.arange(512, device="cuda", dtype=torch.float16)

@@ -13,7 +13,7 @@ from ferrule.codegen.operands import Number, Operand, Strided
 from ferrule.codegen.promotion import Conversion
 from ferrule.codegen.results import Results
 from ferrule.codegen.schema import Schema
-from ferrule.codegen.traversal import EXTENTS, Traversal, traverse, traverse_with_index
+from ferrule.codegen.traversal import EXTENTS, Traversal, traverse_elementwise, traverse_with_index
 from ferrule.kernel.decorators import autotune
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.buffers import StridedBuffer
@@ -120,7 +120,7 @@ class Planner:
         # An operand that is the same along a vector, such as a row's scale, must not shorten it.
         sizes = [(each.dtype.itemsize, along[0]) for each, along in zip(tensors.values(), layout.strides, strict=False)]
         widest = max([size for size, stride in sizes if stride] or [size for size, _ in sizes])
-        walk = traverse_with_index if self.schema.indexed else traverse
+        walk = traverse_with_index if self.schema.indexed else traverse_elementwise
         traversal = walk(layout, widest, tiles.shrunk(self.schema.limits, shrink), MAX_PROGRAMS)
         computed = computations([self.function], self.schema, parameters, results, exact)
         form = pinned("the kernel's form", traversal.form)

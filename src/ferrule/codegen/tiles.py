@@ -61,6 +61,13 @@ def _side(size: int, longest: int) -> int:
     return side
 
 
+def large_square(width: int, height: int, count: int, limits: Limits) -> tuple[Tile, ...]:
+    """The tile that reads 16-bit elements in runs of two cache lines, if the layout is large enough to gain."""
+    side = 2 * _SQUARE
+    suits = count >= 2 * _FEW_TILES * side**2 and _side(width, side) == _side(height, side) == side
+    return (Tile((side, side), 16),) if suits and not (limits.max_tile_size or limits.max_num_warps) else ()
+
+
 def rectangles(width: int, height: int, count: int, limits: Limits) -> tuple[Tile, ...]:
     """2-D tiles, default first. Empty if both axes are so short that a flat walk already hits the cache."""
     sides = [_SQUARE, _SQUARE]

@@ -135,6 +135,17 @@ def traverse(layout: Layout, widest_itemsize: int, limits: Limits, device_limit:
     return Traversal(form, _numbers(layout, form), choices, layout.sizes, most_programs, layout.strides)
 
 
+def traverse_elementwise(layout: Layout, widest_itemsize: int, limits: Limits, device_limit: int) -> Traversal:
+    """As `traverse`, with a larger default tile for two layouts that are faster in one."""
+    found = traverse(layout, widest_itemsize, limits, device_limit)
+    form, preferred = found.form, tuple[Tile, ...]()
+    if form.tiled and widest_itemsize == 2 and len(form.patterns) <= 3:  # more tensors would not fit the registers
+        preferred = tiles.large_square(found.sizes[0], found.sizes[1], math.prod(found.sizes), limits)
+    elif not form.tiled and any(pattern and pattern[0] == 0 for pattern in form.patterns):
+        preferred = found.tiles[1:2]  # a tensor with one value for each row is loaded only after a division
+    return found._replace(tiles=tuple(dict.fromkeys((*preferred, *found.tiles))))
+
+
 def traverse_with_index(layout: Layout, widest_itemsize: int, limits: Limits, device_limit: int) -> Traversal:
     """The last tensor is the element's index. Four consecutive ones share a Philox counter, if one thread has them."""
     if layout.strides[-1][0] != 1 and math.prod(layout.sizes) >= FEWEST_TO_SHARE:
