@@ -1,12 +1,18 @@
 """Short rows, scans, persistent rows and pads move in vectors at any alignment. The interpreter checks the bounds."""
 
+import math
+
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import ferrule
 from ferrule import ops
 from ferrule.codegen.indexed import padded_rows
 from ferrule.codegen.rows import planner, tiling
+from ferrule.codegen.rows.stages import row_map_of
+from ferrule.codegen.rows.within_blocks import chunks_max, chunks_sum
 from ferrule.ops import padding
 from tests.families import empty
 from tests.fusion.scenarios import as_on_a_gpu
@@ -15,7 +21,7 @@ from tests.ops.selection import WHOLE, some
 from tests.targets import collecting
 
 from . import unaligned
-from .operators import running_total, total
+from .operators import normed, running_total, total
 from .test_kernels import accesses
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -37,6 +43,33 @@ SHORT = [(7, BF16), (12, BF16), (31, BF16), (49, BF16), (62, BF16), (3, FP32), (
 def test_short_rows(all_large, length, dtype):
     unaligned.check_operators("cpu", 11, length, dtype)
     unaligned.check_rows("cpu", 11, length, dtype, gap=2, offset=length % 3)
+
+
+@triton.jit
+def _one_peak(x):
+    return x, 1
+
+
+@row_map_of(_one_peak)
+@triton.jit
+def _peaks_of_rows(chunks, masks, count):
+    peak = chunks_max([tl.max(x, 2) for x in chunks], masks)
+    return peak, chunks_sum([tl.sum((x == peak[:, :, None]).to(tl.int32), 2) for x in chunks], masks)
+
+
+@ferrule.reduction(identity=(-math.inf, 0), map=_one_peak)
+@triton.jit
+def peak_and_ties(a, m, b, n):
+    return tl.maximum(a, b), tl.where(a >= b, m, 0) + tl.where(b >= a, n, 0)
+
+
+@pytest.mark.parametrize("length", [96, 149])
+def test_a_row_map_sees_each_element_once_and_weights_may_come_late(all_large, length):
+    x, weight = -torch.randint(1, 4, (5, length)).float(), torch.randn(length)
+    assert "row_map(chunks" in peak_and_ties.source(x, 1) and "again = fetch" in normed.source(x, 0.5, weight, 1)
+    peak, ties = peak_and_ties(x, 1)
+    assert torch.equal(peak, x.amax(1)) and torch.equal(ties, (x == peak[:, None]).sum(1).float())
+    torch.testing.assert_close(normed(x, 0.5, weight, 1)[0], torch.rms_norm(x, (length,), weight, 0.5))
 
 
 LONG = [(5, 127, "looped"), (4, 257, "looped"), (1, 639, "split"), (2, 511, "split")]

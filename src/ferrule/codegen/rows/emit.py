@@ -23,15 +23,8 @@ _HELPERS = (
     *(shifting.completed, shifting.padded_state, shifting.apply_shifted),
     *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
     *(states.merged, states.through_scalars, states.in_vectors, states.over_vectors, states.state_types),
-    *(
-        reducing.block_state,
-        reducing.reduce_loop,
-        reducing.map_loop,
-        reducing.partial_row,
-        reducing.save_part,
-        reducing.load_parts,
-    ),
-    *(reducing.arrive, reducing.await_arrivals),
+    *(reducing.vectors_in_row, reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.partial_row),
+    *(reducing.save_part, reducing.load_parts, reducing.arrive, reducing.await_arrivals),
     *(scanning.block_number, scanning.aggregate_of, scanning.scan_loop, chain.claim_program_id, chain.look_back),
 )
 
@@ -204,6 +197,7 @@ class _Writer(OffsetWriter):
             reads={suffix: self._reads(vectors) for suffix, vectors in variants.items()},
             state=self._call("map_function", stages.map, plain),
             vector_state=stages.vector_map and self._call("vector_map", stages.map, ""),
+            row_input=stages.map and stages.row_map and self._value(stages.map.named[0]),
             identity=list(map(_literal, stages.identity)),
             reduced=self._call("finalize_function", stages.finalize, "state"),
             reduced_count=stages.finalize.returned if stages.finalize else len(stages.identity),
@@ -229,7 +223,7 @@ def render_steps(stages: Stages, spec: RowSpec) -> str:
 def visible_names(stages: Stages, results: Sequence[OutputSpec]) -> dict[str, Any]:
     """The globals of the generated steps and entry point."""
     visible = {helper.__name__: helper for helper in _HELPERS}
-    visible |= {"vector_map": stages.vector_map, "HEADER_WORDS": chain.HEADER_WORDS}
+    visible |= {"vector_map": stages.vector_map, "row_map": stages.row_map, "HEADER_WORDS": chain.HEADER_WORDS}
     named = {"map": stages.map, "finalize": stages.finalize, "then": stages.then}
     functions = {"combine": stages.combine} | {
         f"{name}_function": each.function for name, each in named.items() if each
@@ -244,6 +238,7 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
     numbers = [*spec.numbers, *(each for each in extra if each in ("parts", "steps", "lag"))]
     by_value = [operand for operand, each in zip(writer.operands, spec.parameters, strict=True) if each.by_value]
     types = {each: f": {emit.number_type(each, form.index_bits)}" for each in numbers}
+    lanes = 1 if form.outer or form.invariant or form.shifted else form.vector
     return name, emit.fill(
         "rows/entry",
         name=name,
@@ -259,7 +254,9 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
             *map(emit.declared, writer.operands, spec.parameters),
             *(each + types.get(each, ": tl.constexpr" * each.isupper()) for each in [*spec.numbers, *extra]),
         ],
-        lanes=1 if form.outer or form.invariant or form.shifted else form.vector,
+        lanes=lanes,
+        by_row_map=stages.row_map and spec.phase == "whole" and lanes > 1,
+        fetched=len(writer.tensors) - len(spec.results) + stages.uses_index,
         eviction=None if stages.full_outputs else '"evict_first"',
     )
 

@@ -35,6 +35,7 @@ class RowForm(NamedTuple):
     grain: int = 1
     lanes: int = 1  # how many of a row's elements a thread of an outer reduction folds at once
     joined: int = 1  # how many rows of a matrix a reduction down its columns takes as one, to have whole vectors
+    late: Ints = ()  # the weights that are loaded after a whole row is reduced, to leave more registers until then
 
     @property
     def leading_axis(self) -> int:

@@ -249,11 +249,12 @@ class PersistentReduction:
         elif chunks > 1:
             tile, stages, resident = tiling.tile_chunks(length, chunks, streamed, self._is_mixed, bool(form.shifted))
         else:
-            tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps)
-        if self._is_mixed and resident == 1:
+            sums = self._domains.count("columns")
+            tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps, sums)
+        if self._is_mixed and resident <= 2:
             buffered = sum(each.element_size() for each in tensors if each.ndim > rank and each.shape[-1] > 1) or 1
             room = properties.device(tensors[0].device).shared_memory or 0
-            stages = max(stages, tiling.lone_stages(tile.rows * tile.block * chunks * buffered, room))
+            stages = max(stages, tiling.deep_stages(tile.rows * tile.block * chunks * buffered, room // resident))
         return tile, stages, resident
 
     def _shifted(self, rows: Rows, form: RowForm, inputs: Sequence[Any], tile: Tiling) -> RowForm:

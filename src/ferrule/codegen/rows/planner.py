@@ -128,6 +128,8 @@ class RowPlanner:
         form = forms.with_vectors(rows, form, itemsizes, tile, may_peel=chunked or (any_order and tile.walk != "whole"))
         if not invariant and shrink == 1 and problem.is_large:
             form, tile = self._for_large(problem, rows, form, tile, itemsizes, leader)
+            if tile.walk == "whole" and any_order and not (problem.outer or form.shifted) and problem.takes_waves:
+                form = form._replace(late=self._weights(parameters, form))
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         lengths = tuple(results.shape[dim] for dim in options.dims)
@@ -138,6 +140,13 @@ class RowPlanner:
             elif shrink == 1 and not is_exporting() and problem.is_large:
                 aligned = self._joined(spec, problem, rows, itemsizes, tile)
         return RowPlan(numbers, *(aligned or self._launches(spec, problem, tile, options.flag)), rows, lengths)
+
+    def _weights(self, parameters: Sequence[Parameter], form: RowForm) -> Ints:
+        """The tensors that all rows share and only `then` takes."""
+        stages = self.stages
+        names = [x.name for x, each in zip(stages.inputs, parameters, strict=False) if each.dtype and not each.by_value]
+        unmapped = (at for at, name in enumerate(names) if stages.map and name not in stages.map.named)
+        return tuple(at for at in unmapped if form.patterns[at][0] == 1 and set(form.patterns[at][1:]) == {0})
 
     def _for_large(
         self, problem: RowProblem, rows: Rows, form: RowForm, tile: Tiling, itemsizes: Sequence[int], leader: int
@@ -187,9 +196,10 @@ class RowPlanner:
         if not joined or (self.stages.uses_index and rows.along.strides[-1] != (1,)):
             return None
         wide = problem._replace(rows=problem.rows * count, length=problem.length // count)
-        tile, lanes = tiling.tile_reduction(wide, False, False), 1
         if self.stages.vector_map:
-            tile, lanes = tiling.in_strides(wide, tile, vector)
+            tile, lanes = tiling.in_strides(wide, tiling.tile_reduction(wide, False, False), vector)
+        else:
+            tile, lanes = tiling.tile_joined(wide), 1
         bits, patterns = max(spec.form.index_bits, index_bits(joined, tile)), forms.patterns_of(joined, known=True)
         form = pinned("the joined form", RowForm(1, patterns, True, vector, bits, False, lanes=lanes, joined=count))
         numbers = forms.numbers_of(joined, form)

@@ -11,11 +11,17 @@ from ferrule.codegen.rows.states import from_bits, identity_state, in_strides, m
 
 
 @triton.jit
+def vectors_in_row(start: tl.tensor, length: tl.tensor, COUNT: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """Which of a block's COUNT vectors lie before `length`, a multiple of LANES."""
+    return (start + tl.arange(0, COUNT) * LANES)[None, :] < length
+
+
+@triton.jit
 def block_state(
     pad: tl.constexpr, state: tl.tuple, start: tl.tensor, length: tl.tensor, LANES: tl.constexpr
 ) -> tl.tuple:
-    """Pads a block's state past `length`, a multiple of LANES. Rows past the last need none, as they are not stored."""
-    return pad(state, (start + tl.arange(0, state[0].shape[1]) * LANES)[None, :] < length)
+    """Pads a block's state past `length`. Rows past the last need none, as they are not stored."""
+    return pad(state, vectors_in_row(start, length, state[0].shape[1], LANES))
 
 
 @triton.jit

@@ -60,6 +60,10 @@ class Stages:
         return self.map and getattr(self.map.function, "_ferrule_vector_map", None)
 
     @property
+    def row_map(self) -> JITFunction | None:
+        return self.map and getattr(self.map.function, "_ferrule_row_map", None)
+
+    @property
     def inputs(self) -> tuple[Input, ...]:
         return self.schema.inputs[:-OPTION_COUNT]
 
@@ -80,6 +84,20 @@ def vector_map_of(map: JITFunction) -> Callable[[JITFunction], JITFunction]:
 
     def declare(function: JITFunction) -> JITFunction:
         map._ferrule_vector_map = function
+        return function
+
+    return declare
+
+
+def row_map_of(map: JITFunction) -> Callable[[JITFunction], JITFunction]:
+    """Declares a quicker way to reduce whole rows that are held in registers, for a map of one tensor.
+
+    The function takes the rows as a tuple of [rows, vectors, lanes] chunks, a mask of each chunk's vectors, and the
+    row length. It gives each row's state, as [rows, 1].
+    """
+
+    def declare(function: JITFunction) -> JITFunction:
+        map._ferrule_row_map = function
         return function
 
     return declare

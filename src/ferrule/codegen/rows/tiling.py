@@ -19,7 +19,7 @@ CUT_BLOCK = 256
 LONGEST_KEPT = 16384
 LOOPED_TILE, REREAD_TILE = 8192, 16384
 # Up to this many bytes of rows in flight for each SM, the misses of a second read cost less than cooperating does.
-CACHED_BYTES = 512 << 10
+CACHED_BYTES = 320 << 10
 MOST_COOPERATING = 256
 OUTER_ROWS = 64
 OUTER_BYTES = 128  # that a thread of a large outer reduction loads at once
@@ -27,7 +27,7 @@ OUTER_BYTES = 128  # that a thread of a large outer reduction loads at once
 SHORT_OUTER = 8
 # An unaligned matrix's rows are joined if this many remain, since each joined row adds a partial result.
 FEWEST_JOINED = 128
-PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "strides": 4, "mapped": 2}
+PROGRAMS_PER_PROCESSOR = {"inner": 8, "compound": 16, "outer": 8, "strides": 4, "joined": 4, "mapped": 2}
 # A second launch costs more than this many steps of a loop.
 FEWEST_STEPS_TO_SPLIT = 8
 MOST_PARTS, SHORTEST_RUN = 2048, 512
@@ -66,6 +66,11 @@ class RowProblem(NamedTuple):
     @property
     def is_large(self) -> bool:
         return self.length * self.rows >= LARGE
+
+    @property
+    def takes_waves(self) -> bool:
+        """Whether the rows exceed a GPU's registers, so that occupancy matters more than one program's latency."""
+        return self.length * self.rows >= 4 * LARGE
 
 
 class Tiling(NamedTuple):
@@ -153,7 +158,8 @@ def tile_reduction(problem: RowProblem, mapped: bool, invariant: bool) -> Tiling
     steps = cdiv(problem.length, LOOPED_TILE)
     if (steps >= FEWEST_STEPS_TO_SPLIT) & (problem.rows * steps <= problem.processors):  # or SMs would idle
         return _tiling(problem, 1, TILE, cdiv(problem.length, TILE))
-    block = REREAD_TILE if problem.rows * 2 >= problem.processors else LOOPED_TILE
+    idles_lanes = (problem.length > REREAD_TILE) & (problem.length < 2 * REREAD_TILE)
+    block = LOOPED_TILE if idles_lanes | (problem.rows * 2 < problem.processors) else REREAD_TILE
     return _tiling(problem, 1, block, _parts(problem, 1, block, "mapped"))
 
 
@@ -168,6 +174,15 @@ def in_strides(problem: RowProblem, tile: Tiling, vector: int) -> tuple[Tiling, 
     if lanes < 4 or problem.length < FEWEST_STEPS_TO_SPLIT * block:
         return tile, 1
     return _tiling(problem, tile.rows, block, _parts(problem, tile.rows, block, "strides"), vector * lanes), lanes
+
+
+def tile_joined(problem: RowProblem) -> Tiling:
+    """For a matrix with joined rows. They start anywhere in a cache line, so a wider tile wastes less of each."""
+    if problem.compound or problem.words > 1:  # the registers would not hold it
+        return tile_reduction(problem, False, False)
+    rows = _within(problem.rows, 2 * OUTER_ROWS)
+    block = _within(problem.length, 2 * LOOPED_TILE // max(problem.itemsize, 2) // rows)
+    return _tiling(problem, rows, block, _parts(problem, rows, block, "joined"), 64 // max(problem.itemsize, 2))
 
 
 def tile_runs(problem: RowProblem, run: int) -> Tiling | None:
@@ -201,21 +216,26 @@ def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool, alon
     return Tiling("whole", rows, block, min(max(rows * block // (32 * vector), 1), 32)), chunks
 
 
-def tile_persistent(length: int, group: int, streamed: int, few_warps: bool = False) -> tuple[Tiling, int, int]:
+def tile_persistent(
+    length: int, group: int, streamed: int, few_warps: bool = False, sums: int = 0
+) -> tuple[Tiling, int, int]:
     """The tile, the pipeline's stages, and the programs for each SM. `streamed` is the bytes read for each element.
 
     A mixed-order reduction has few programs, to keep few partial sums, so it hides latency by loading ahead.
     With `few_warps` a thread has 32 elements, so that each reduction has fewer threads to wait for.
+    With three `sums` of columns a thread needs about 160 registers, so an SM holds 12 warps and not 16.
     """
     block = int(next_power_of_2(max(length, group, SHORTEST_SHRUNK)))
     halving = 2 if few_warps and block >= TILE // 2 else 1
-    rows = max(TILE // halving // block, 1)
+    is_crowded = sums >= 3 and not few_warps and block <= TILE
+    rows = max(TILE // (2 if is_crowded else halving) // block, 1)
     tile = Tiling("whole", rows, block, min(max(rows * block // 512 // halving, 1), 16))
-    return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), max(16 // halving // tile.num_warps, 1)
+    resident = (12 if is_crowded else 16 // halving) // tile.num_warps
+    return tile, 1 + min(PIPELINED_BYTES // (rows * block * streamed), 2), max(resident, 1)
 
 
-def lone_stages(tile_bytes: int, shared_memory: int) -> int:
-    """For a program that has an SM to itself, and so needs three tiles in flight."""
+def deep_stages(tile_bytes: int, shared_memory: int) -> int:
+    """For an SM with few programs, which each need three tiles in flight. `shared_memory` is a program's share."""
     return 1 + min(shared_memory * 3 // 4 // tile_bytes, 3)
 
 
