@@ -53,14 +53,14 @@ def test_a_recorded_backward_is_right_for_new_sizes_and_layouts(a_axes, b_axes):
             torch.testing.assert_close(found, expected)
 
 
-def test_a_warm_backward_runs_no_python_of_its_rule():
+def test_a_warm_backward_neither_runs_its_rule_nor_plans():
     x, weight = leaves((2, 4, 8), (6, 8))
     with ferrule.settings(cpu_backend="interpreter"):
         for _ in range(3):
             y = matmul(x, weight.T)
             with python_calls() as calls:
                 y.backward(torch.ones_like(y))
-        assert not [each for each in calls if each.co_filename.endswith("gemm/gradients.py")]
+        assert not [each for each in calls if each.co_filename.endswith(("gemm/gradients.py", "gemm/problems.py"))]
         with pytest.raises(FerruleError, match="epilogue that was fused"):
             matmul(x, weight.T, epilogue=silu).backward(torch.ones_like(y))
 

@@ -164,7 +164,11 @@ class FunctionRecording(Recording):
             return self._plan.launch(kernel, grid, *args, **kwargs)
         _, args, kwargs = call
         inferred = table.infer(table.bind(args, kwargs))
-        result = self._plan.call(table, *self._referenced(args), **self._referenced(kwargs))
+        # A plain call that passes outputs by position would have no cache key.
+        callee = (
+            (layers.native.run_operands, table) if len(args) == len(table.operand_names) and not kwargs else (table,)
+        )
+        result = self._plan.call(*callee, *self._referenced(args), **self._referenced(kwargs))
         outputs = list(inferred.given)
         for at, new in enumerate(table.layouts(inferred)):
             if outputs[at] is None:
