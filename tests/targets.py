@@ -10,7 +10,7 @@ from ferrule.attention import device_schedule, kernel_arguments, kernel_configs
 from ferrule.codegen import pdl
 from ferrule.codegen.rows import planner as row_planner
 from ferrule.experts import token_tiles
-from ferrule.gemm import gemv_planner, grouped_wgrad, hopper_planner, planner, spaces
+from ferrule.gemm import gemv_planner, grouped_wgrad, hopper_planner, planner, spaces, wide_tile
 from ferrule.hardware import properties
 from ferrule.launch.launcher import Launcher
 from ferrule.op.plan_cache import RecordedFunction
@@ -27,7 +27,7 @@ KERNEL_MAKERS = [
     (spaces, "for_few_rows"),
     (hopper_planner, "kernel"),
     (kernel_configs, "hopper_kernel"),
-    (spaces, "tuned"),
+    *[(spaces, "tuned"), (wide_tile, "kernel")],
     (grouped_wgrad, "tuned"),
     (token_tiles, "tuned"),
 ]

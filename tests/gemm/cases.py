@@ -1,6 +1,8 @@
 """Products that every device must get right, against float64. Each case takes a `Bench`."""
 
 import contextlib
+import dataclasses
+from unittest import mock
 
 import torch
 import triton
@@ -9,6 +11,7 @@ import triton.language as tl
 import ferrule
 from ferrule import math as fm
 from ferrule import ops, quant
+from ferrule.gemm import wide_tile
 from tests.quant import formats
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -79,6 +82,22 @@ class Bench:
 def tiles_with_edges(bench):
     for dtype, M in ((BF16, 300), (FP16, 1), (BF16, 40)):
         assert bench.check(bench.random(M, 200, dtype=dtype), bench.random(264, 200, dtype=dtype).T) == dtype
+
+
+def tiles_of_160_and_192_columns(bench):
+    """On a GPU that pretends to have four SMs, so that these sizes fill one wave."""
+    small = dataclasses.replace(ferrule.device("sm_90"), multiprocessors=4)
+    with (
+        mock.patch.object(wide_tile, "properties", mock.Mock(device=lambda _: small)),
+        mock.patch.object(wide_tile, "kernel", wraps=wide_tile.kernel) as kernel,
+    ):
+        a, b = bench.random(100, 2056) / 8, bench.random(300, 2056).T / 4
+        bench.check(a, b)
+        bias, residual = bench.random(300), bench.random(100, 300)
+        expected = (wide(a) @ wide(b) + bias) * residual
+        bench.check(a, b, expected, bias=bias, epilogue=ferrule.ops.mul, operands=(residual,), out_dtype=FP32)
+        bench.check(bench.random(2050, 72, dtype=FP16).T / 8, bench.random(2050, 376, dtype=FP16) / 4)
+    assert {each.args[0] for each in kernel.call_args_list} == {7, 8}  # the stages of the two widths
 
 
 def transposed_factors(bench):

@@ -65,7 +65,8 @@ def test_k_is_split_only_where_the_tiles_are_few():
         (1, 512, 8192, 8),
         (16, 2048, 8192, 4),
         (1, 4096, 8192, 1),
-        (1024, 512, 8192, 1),
+        (1024, 512, 8192, 4),
+        (1024, 512, 4096, 1),
         (1, 64, 1024, 1),
     ]:
         launches = launches_of(zeros(M, K), zeros(N, K).T)
@@ -176,7 +177,7 @@ def test_every_kind_of_kernel_compiles(target):
         matmul(zeros(4, 1024), fp4(2, 64, 1024), offsets=offsets, bias=zeros(2, 64), epilogue=silu)
         quant.fp4_quantize(zeros(4, 64), scale)
         quant.fp8_quantize(zeros(4, 64), per="row")
-    assert len(launches) == 5
+    assert len(launches) == 6
     for launch in launches:
         assert launch.compile(target).metadata.shared <= ferrule.device(target).shared_memory
 
@@ -187,3 +188,10 @@ def test_the_persistent_kernel_compiles_to_tma_and_wgmma():
     binary = launch.compile("sm_90")
     assert all(word in binary.asm["ptx"] for word in ("wgmma.mma_async", "cp.async.bulk.tensor"))
     assert binary.metadata.shared <= ferrule.device("sm_90").shared_memory
+
+
+@pytest.mark.parametrize(("M", "N", "tail"), [(1000, 1280, 32), (256, 6144, 64)])
+def test_wide_tiles_fill_one_wave_and_fit(M, N, tail):
+    [launch] = launches_of(zeros(M, 2048), zeros(N, 2048).T, bias=zeros(N))
+    assert launch.named("TAIL") == tail
+    assert fits(launch.compile("sm_90"), "sm_90")

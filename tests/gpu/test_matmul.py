@@ -24,6 +24,7 @@ from tests.gemm.cases import (
     assert_near,
     silu,
     tf32,
+    tiles_of_160_and_192_columns,
     wide,
 )
 from tests.launch.helpers import library_calls, python_calls
@@ -43,7 +44,7 @@ def test_portable(case):
     case(Bench("cuda", "portable"))
 
 
-@pytest.mark.parametrize("case", ON_BOTH)
+@pytest.mark.parametrize("case", [*ON_BOTH, tiles_of_160_and_192_columns])
 def test_hopper(case):
     if "hopper" not in backend_choice.matmul.supported():
         pytest.skip("needs sm_90")

@@ -13,6 +13,7 @@ from ferrule.gemm.hopper_planner import HopperPlan
 from ferrule.gemm.planner import GemmPlan, Target, UntunedPlan, runs_natively
 from ferrule.gemm.problems import GemmProblem
 from ferrule.gemm.reference import TorchPlan
+from ferrule.gemm.wide_tile import WideTilePlan, tail_for
 from ferrule.hardware import properties
 from ferrule.op.recording import is_exporting
 from ferrule.quant.checks import chosen
@@ -22,7 +23,7 @@ from ferrule.symbolic.trace import active
 HOPPER = "sm_90"
 # In place of a back end, for a caller that must never wait for a compile: one untuned binary serves any number of rows.
 ONE_BINARY = "one binary"
-Plan = GemmPlan | GemvPlan | HopperPlan | TorchPlan
+Plan = GemmPlan | GemvPlan | HopperPlan | TorchPlan | WideTilePlan
 
 
 def suits_descriptors(problem: GemmProblem, aligned: bool, device: Target) -> str | None:
@@ -77,6 +78,8 @@ def _hopper(problem: GemmProblem, aligned: bool, device: torch.device) -> Plan:
         return GemvPlan(problem)
     if problem.quantization or (problem.a.dtype in FP8 and _gains_from_specializing(problem)):
         return HopperPlan(problem, device)
+    if tail := tail_for(problem, device):
+        return WideTilePlan(problem, device, tail)
     return GemmPlan(problem, device, with_descriptors=True)
 
 

@@ -20,9 +20,8 @@ class DescriptorLayout(NamedTuple):
     batch_steps: Ints  # the stride of each batch axis, in units of the descriptor's first axis
     along_last: bool  # whether the matrices' last axis is the contiguous one
 
-    def of(self, plan: LaunchPlan, tensor: Value) -> Value:
-        """Adds a step that builds the descriptor. `shape_blocks` sets its block shape later."""
-        block = 1, 1, _ALIGNMENT
+    def of(self, plan: LaunchPlan, tensor: Value, block: Ints = (1, 1, _ALIGNMENT)) -> Value:
+        """Adds a step that builds the descriptor. For a tuned kernel, `shape_blocks` sets the block later."""
         return plan.call(native.descriptor, base=tensor, shape=self.shape, strides=self.strides, block_shape=block)
 
 
@@ -57,12 +56,16 @@ def layouts_of_a_and_b(problem: GemmProblem) -> tuple[DescriptorLayout | None, D
     )
 
 
+def block(rows: int, depth: int, along_k: bool) -> Ints:
+    return (1, rows, depth) if along_k else (1, depth, rows)
+
+
 def shape_blocks(arguments: dict[str, Any]) -> None:
     """Sets the descriptors' block shapes to the tile. The `pre_hook` of every TMA config."""
     height, width, depth = arguments["BM"], arguments["BN"], arguments["BK"]
     if arguments["a"].base.dtype in FP8:
         depth = min(depth, PROMOTION_INTERVAL.value)
-    arguments["a"].block_shape = (1, height, depth) if arguments["A_ALONG_K"] else (1, depth, height)
-    arguments["b"].block_shape = (1, width, depth) if arguments["B_ALONG_K"] else (1, depth, width)
+    arguments["a"].block_shape = block(height, depth, arguments["A_ALONG_K"])
+    arguments["b"].block_shape = block(width, depth, arguments["B_ALONG_K"])
     if isinstance(arguments["out"], TensorDescriptor):
         arguments["out"].block_shape = (1, height, width // arguments["PIECES"])

@@ -34,11 +34,13 @@ _SCALE_TYPES: dict[Any, Any] = {
 _REGISTERS = {1: (168, 240), 2: (80, 104)}
 # Past this, the last wave of tiles no longer matters.
 _MANY_ROWS = 4096
-# With few rows, the portable kernel splits K among its warps, and saves a launch. It loses only on large 4-bit weights.
+# With few rows, the portable kernel splits K among its warps, and saves a launch. It loses on large 4-bit weights, and
+# on long rows of FP8 blocks, whose scales it does not prefetch.
 FEW_ROWS, _MANY_WEIGHTS = 16, 80 << 20
 _MOST_SPLITS, _MOST_STAGES = 16, 8
 # The second launch of split-K: its own nanoseconds, and those for each partial sum.
 _MERGE_NS, _PARTIAL_NS = 2800, 1.2e-3
+_BYTES_PER_NS = 3700
 
 
 class Tile(NamedTuple):
@@ -49,6 +51,7 @@ class Tile(NamedTuple):
     resident: int  # programs on each SM
     step_ns: float  # what an SM takes for one step of one program
     epilogue_ns: float
+    bits: int = 4  # of a weight
 
 
 class Schedule(NamedTuple):
@@ -64,11 +67,15 @@ _REPACKED_TILES = (
     *(Tile(16, 256, 2, 640, 2000), Tile(16, 128, 2, 380, 1200), Tile(32, 128, 2, 430, 300), Tile(64, 128, 2, 540, 500)),
     *(Tile(64, 256, 1, 1000, 1000), Tile(128, 128, 1, 720, 1500), Tile(256, 128, 1, 1300, 3000)),
 )
-_FP8_TILES = Tile(128, 128, 1, 430, 1200), Tile(256, 128, 1, 740, 2500)
+_FP8_TILES = (
+    *(Tile(64, 128, 1, 360, 600, 8), Tile(64, 256, 1, 700, 1000, 8)),
+    *(Tile(128, 128, 1, 410, 1200, 8), Tile(256, 128, 1, 770, 2500, 8)),
+)
 
 
 def drawback(problem: GemmProblem) -> str | None:
-    if problem.M <= FEW_ROWS and not (problem.has_4_bits and problem.N * problem.K >= _MANY_WEIGHTS):
+    _, N, K = problem[:3]
+    if problem.M <= FEW_ROWS and not (N * K >= _MANY_WEIGHTS if problem.has_4_bits else problem.scale_dtype and K > N):
         return "few rows are served faster without split-K, by the portable kernel"
     return None
 
@@ -113,7 +120,8 @@ def estimated_ns(M: int, N: int, steps: int, processors: int, schedule: Schedule
     waves, unsplit_waves = cdiv(schedule.items(M, N), processors), cdiv(cdiv(M, tile.rows) * unsplit, processors)
     all_steps = unsplit_waves * steps + (waves - unsplit_waves) * cdiv(steps, splits)
     merging = _MERGE_NS + splits * M * (N - unsplit * tile.columns) * _PARTIAL_NS if splits > 1 else 0
-    return float(all_steps * tile.step_ns + waves * tile.epilogue_ns + merging)
+    reading = N * steps * STEP * tile.bits / 8 / _BYTES_PER_NS
+    return float(max(all_steps * tile.step_ns, reading) + waves * tile.epilogue_ns + merging)
 
 
 @functools.cache

@@ -242,7 +242,7 @@ def repacked_mainloop(
 
 
 @triton.jit
-def _load_tile(
+def load_tile(
     matrices: tl.tensor_descriptor,
     plane: tl.tensor,
     first: tl.tensor,
@@ -284,8 +284,8 @@ def tma_mainloop(
         xs, ws = (), ()  # type: tl.tuple, tl.tuple
         for dot in tl.static_range(BK // DOT_K):  # loads issued before the first dot share a barrier
             k = start + step * BK + dot * DOT_K
-            xs += (_load_tile(a, a_plane, start_m, k, BM, DOT_K, A_ALONG_K),)
-            ws += (_load_tile(b, b_plane, start_n, k, BN, DOT_K, B_ALONG_K),)
+            xs += (load_tile(a, a_plane, start_m, k, BM, DOT_K, A_ALONG_K),)
+            ws += (load_tile(b, b_plane, start_n, k, BN, DOT_K, B_ALONG_K),)
         for dot in tl.static_range(BK // DOT_K):
             x = xs[dot]
             if NORM:

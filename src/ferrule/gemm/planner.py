@@ -25,7 +25,7 @@ _BLOCK_SCALES, _OFFSETS = FIXED_INPUTS.index("block_scales"), FIXED_INPUTS.index
 _MERGE_WIDTH = 512
 # In a grouped GEMM, the tile is chosen for groups of this share of the mean row count.
 _IMBALANCE_PERCENT = 130
-_LEAST_CHUNK = 1024
+_LEAST_CHUNK, _LONG_K = 1024, 8192
 # Their tcgen05 tensor cores accumulate FP8 in full precision, in tensor memory that is slow to read in the mainloop.
 _FULL_PRECISION_FP8 = ("sm_100", "sm_101", "sm_103", "sm_110")
 # The GEMM kernel's epilogue arguments under split-K, where `merge_splits` runs the epilogue.
@@ -58,7 +58,10 @@ def split_length(problem: GemmProblem, multiprocessors: int) -> int:
     """The length of K in each split. By default, split-K is used only if the tiles leave most of the GPU idle."""
     splits = 1 if problem.prologue and problem.prologue.is_norm else problem.split_k  # the norm needs whole rows
     if splits is None and not (problem.invariant or problem.grouped):
-        tiles = math.prod(problem.sizes) * cdiv(next_power_of_2(problem.M), 64) * cdiv(problem.N, 64)
+        # Large tiles read less from L2. With a long K that pays for the merge.
+        is_16_bit = problem.a.dtype.itemsize == 2 and not (problem.packing or problem.quantization)
+        side = select((problem.M > 64) & (problem.K >= _LONG_K), 128, 64) if is_16_bit else 64
+        tiles = math.prod(problem.sizes) * cdiv(next_power_of_2(problem.M), side) * cdiv(problem.N, side)
         splits = min(multiprocessors // tiles, problem.K // _LEAST_CHUNK) if 3 * tiles <= multiprocessors else 1
     step = spaces.longest_step(packed=problem.has_4_bits)
     return min(cdiv(cdiv(problem.K, splits or 1), step) * step, problem.K)
