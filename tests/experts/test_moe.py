@@ -7,14 +7,14 @@ import torch
 
 import ferrule
 from ferrule import FerruleError
-from ferrule.experts import token_tiles
+from ferrule.experts import layer, token_tiles
 from tests import targets
 from tests.experts.layers import Shape, assert_close, expected, random_layer, with_tile
 from tests.launch.helpers import python_calls
 from tests.ops.selection import some
 
 BACKENDS = ["torch", "triton"]
-TILES = [int(name) for name in token_tiles.experts_layer.backends]
+GEMV, *TILES = [int(name) for name in token_tiles.experts_layer.backends]
 VARIANTS = {
     "plain": {},
     "gpt-oss": {"activation": "clamped_swiglu", "interleaved": True, "biased": True, "transposed": True},
@@ -39,6 +39,25 @@ def test_the_kernels(variant, tile):
     assert_close(with_tile(tile, arguments, options), expected(*arguments, **options))
 
 
+def check_gemv(variant, shape, dtype, device):
+    arguments, options = random_layer(shape, dtype, device, **VARIANTS[variant] | {"transposed": False})
+    assert_close(with_tile(GEMV, arguments, options), expected(*arguments, **options))
+
+
+@pytest.mark.parametrize("variant", ["plain", "gpt-oss"])
+def test_the_gemv_kernels(variant, monkeypatch):
+    """Neither the choices, the columns nor the two steps along a row fill their tiles."""
+    monkeypatch.setattr("ferrule.experts.expert_gemv._DOWN_TILE", 16)
+    check_gemv(variant, Shape(2, 4, 3, 5, 6), torch.float16, "cpu")
+
+
+def test_the_gemv_kernels_assert_on_an_id_out_of_range():
+    arguments, _ = random_layer(Shape(1, 4, 2, 2, 2), torch.float32)
+    arguments[3][0, 1] = 2**32
+    with pytest.raises(FerruleError, match="expert id"):
+        with_tile(GEMV, arguments, {})
+
+
 def check_unused_choices(device, tile):
     """Also an expert that a token names twice, one that nobody names, and strided ids."""
     (x, gate_up, down, _, weights), _ = random_layer(TINY, torch.float32, device)
@@ -46,10 +65,12 @@ def check_unused_choices(device, tile):
     wanted = expected(x, gate_up, down, ids, weights)
     gate_up[1] = down[2] = weights[0] = math.nan
     arguments = x, gate_up, down, ids, weights
-    assert_close(with_tile(tile, arguments, {}) if tile else ferrule.moe(*arguments, backend="torch"), wanted)
+    assert_close(
+        with_tile(tile, arguments, {}) if tile is not None else ferrule.moe(*arguments, backend="torch"), wanted
+    )
 
 
-@pytest.mark.parametrize("tile", [None, 1, 16])
+@pytest.mark.parametrize("tile", [None, GEMV, 1, 16])
 def test_unused_choices_add_nothing(tile):
     check_unused_choices("cpu", tile)
 
@@ -76,7 +97,7 @@ def check_race(dtype, device):
     (x, gate_up, down, ids, weights), _ = random_layer(Shape(2, 4, 1, 32, 16), dtype, device)
     assert_close(found := ferrule.moe(x, gate_up, down, ids, weights), expected(x, gate_up, down, ids, weights))
     why = token_tiles.experts_layer.explain(found, x, ids, weights, gate_up, down, (None,) * 12, "silu", False, False)
-    assert (why.reason, set(why.fitting)) == ("the winner of a race", {"1", "16"})
+    assert (why.reason, set(why.fitting)) == ("the winner of a race", {"0", "1", "16"})
 
 
 def test_the_tiles_race(monkeypatch, warnings_logged):
@@ -86,7 +107,7 @@ def test_the_tiles_race(monkeypatch, warnings_logged):
 
 
 def test_a_warm_call_is_not_planned_in_python(monkeypatch):
-    """With two tiles to choose from, which no launch plan can express."""
+    """With several tiles to choose from, which no launch plan can express."""
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     with ferrule.settings(mode="deterministic"):
         for tokens in (2, 2, 3):
@@ -94,7 +115,9 @@ def test_a_warm_call_is_not_planned_in_python(monkeypatch):
             with python_calls() as calls:
                 found = ferrule.moe(*arguments, **options)
     assert_close(found, expected(*arguments, **options))
-    assert token_tiles.launch_with_tile.__code__ not in calls
+    assert not {token_tiles.launch_with_tile.__code__, layer._checked.__code__} & set(calls)
+    with pytest.raises(FerruleError, match="tokens, k"):
+        ferrule.moe(*arguments[:4], arguments[4][:2], **options)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -7,7 +7,7 @@ import torch
 
 import ferrule
 from tests.experts.layers import Shape, assert_close, expected, random_layer, with_tile
-from tests.experts.test_moe import TILES, VARIANTS, check_race, check_unused_choices
+from tests.experts.test_moe import GEMV, TILES, VARIANTS, check_gemv, check_race, check_unused_choices
 from tests.experts.test_router import check_odd_rows, check_routes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_config")]
@@ -32,7 +32,19 @@ def test_every_tile(variant, shape, dtype, tile):
     assert torch.equal(with_tile(tile, arguments, options), found)
 
 
-@pytest.mark.parametrize("tile", [1, 16])
+@pytest.mark.parametrize(
+    ("variant", "shape", "dtype"),
+    [
+        ("plain", Shape(1, 16, 8, 2048, 768), torch.bfloat16),
+        ("gpt-oss", Shape(2, 7, 3, 321, 1100), torch.float16),
+        ("gelu", Shape(2, 5, 1, 96, 80), torch.float32),
+    ],
+)
+def test_the_gemv_kernels(variant, shape, dtype):
+    check_gemv(variant, shape, dtype, DEVICE)
+
+
+@pytest.mark.parametrize("tile", [GEMV, 1, 16])
 def test_unused_choices_add_nothing(tile):
     check_unused_choices(DEVICE, tile)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ferrule.errors import DimensionError, OperandError
 from ferrule.experts.expert_weights import ExpertWeights
@@ -11,10 +12,13 @@ from ferrule.experts.gates import TORCH_GATES
 from ferrule.experts.token_tiles import launch_layer
 from ferrule.gemm.backend_choice import ONE_BINARY
 from ferrule.gemm.reference import exact_dtype
+from ferrule.op.backward_rules import is_tracked
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
+from ferrule.op.plan_cache import RecordedFunction
+from ferrule.op.torch_states import is_plain_call
 from ferrule.quant.checks import FLOATS, INDICES, check_tensor, chosen
-from ferrule.quant.reference import uses_torch
+from ferrule.quant.reference import serves, uses_torch
 from ferrule.settings import current
 from ferrule.torch_api.constants import constant_when_traced
 from ferrule.torch_api.modes import fp32_precision
@@ -65,6 +69,52 @@ def _expect(name: str, value: Tensor | ExpertWeights | None, shape: tuple[int, .
         raise OperandError(f"moe: {name!r} has the shape {list(value.shape)}, but must be {axes} = {list(shape)}.")
 
 
+def _checked(
+    x: Tensor, gate_up: Any, down: Any, expert_ids: Tensor, expert_weights: Tensor,
+    gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: str, interleaved: bool,
+) -> tuple[ExpertWeights, ExpertWeights]:  # fmt: skip
+    check_tensor("moe", "x", x, FLOATS)
+    device = x.device
+    first = ExpertWeights.of("gate_up", gate_up, gate_up_bias, x, in_halves=not interleaved)
+    second = ExpertWeights.of("down", down, down_bias, x)
+    check_tensor("moe", "expert_ids", expert_ids, INDICES, device=device)
+    check_tensor("moe", "expert_weights", expert_weights, FLOATS, device=device)
+    if (x.ndim, len(second.shape), expert_ids.ndim) != (2, 3, 2) or any(
+        n == 0 for n in (*second.shape, expert_ids.shape[1])
+    ):
+        raise OperandError(
+            f"moe: 'x', 'down' and 'expert_ids' have the shapes {list(x.shape)}, {list(second.shape)} and "
+            f"{list(expert_ids.shape)}. They must be [tokens, H], [E, H, I] and [tokens, k], and only tokens may be 0."
+        )
+    (tokens, hidden), (experts, _, intermediate), top_k = x.shape, second.shape, expert_ids.shape[1]
+    _expect("down", second, (experts, hidden, intermediate), "[E, H, I]")
+    _expect("gate_up", first, (experts, 2 * intermediate, hidden), "[E, 2I, H]")
+    _expect("expert_ids", expert_ids, (tokens, top_k), "[tokens, k]")
+    _expect("expert_weights", expert_weights, (tokens, top_k), "[tokens, k]")
+    _expect("gate_up_bias", first.bias, (experts, 2 * intermediate), "[E, 2I]")
+    _expect("down_bias", second.bias, (experts, hidden), "[E, H]")
+    if expert_ids.numel() > _MOST_PAIRS:
+        raise OperandError(f"moe: tokens * k is {expert_ids.numel()}, over the limit of 2**30. Split the tokens.")
+    chosen("moe", "activation", activation, TORCH_GATES)
+    return first, second
+
+
+def _checked_output(x: Tensor, *others: Any) -> Tensor:
+    _checked(x, *others)
+    return x.new_empty(x.shape)
+
+
+_CHECKED_OUTPUT = RecordedFunction("moe", _checked_output, 9)
+_UNQUANTIZED = tuple(ExpertWeights._field_defaults.values())
+
+
+def _is_direct(tensors: tuple[Any, ...]) -> bool:
+    """Whether the call needs nothing of `Handwritten`. Then its checks are replayed too, not run in Python."""
+    if is_dynamo_compiling() or not is_plain_call(tensors) or is_tracked(tensors):
+        return False
+    return not (tensors[0].is_meta or serves(tensors[0]) or tensors[0].numel() == 0)
+
+
 def moe(
     x: Tensor,
     gate_up: Tensor | torch.nn.Module,
@@ -87,29 +137,14 @@ def moe(
     interleaved                 gate and up rows alternate. By default the gate's I rows come first
     backend                     "auto", "triton" or "torch"
     """
-    check_tensor("moe", "x", x, FLOATS)
-    dtype, device = x.dtype, x.device
-    first = ExpertWeights.of("gate_up", gate_up, gate_up_bias, x, in_halves=not interleaved)
-    second = ExpertWeights.of("down", down, down_bias, x)
-    check_tensor("moe", "expert_ids", expert_ids, INDICES, device=device)
-    check_tensor("moe", "expert_weights", expert_weights, FLOATS, device=device)
-    if (x.ndim, len(second.shape), expert_ids.ndim) != (2, 3, 2) or any(
-        n == 0 for n in (*second.shape, expert_ids.shape[1])
-    ):
-        raise OperandError(
-            f"moe: 'x', 'down' and 'expert_ids' have the shapes {list(x.shape)}, {list(second.shape)} and "
-            f"{list(expert_ids.shape)}. They must be [tokens, H], [E, H, I] and [tokens, k], and only tokens may be 0."
-        )
-    (tokens, hidden), (experts, _, intermediate), top_k = x.shape, second.shape, expert_ids.shape[1]
-    _expect("down", second, (experts, hidden, intermediate), "[E, H, I]")
-    _expect("gate_up", first, (experts, 2 * intermediate, hidden), "[E, 2I, H]")
-    _expect("expert_ids", expert_ids, (tokens, top_k), "[tokens, k]")
-    _expect("expert_weights", expert_weights, (tokens, top_k), "[tokens, k]")
-    _expect("gate_up_bias", first.bias, (experts, 2 * intermediate), "[E, 2I]")
-    _expect("down_bias", second.bias, (experts, hidden), "[E, H]")
-    if expert_ids.numel() > _MOST_PAIRS:
-        raise OperandError(f"moe: tokens * k is {expert_ids.numel()}, over the limit of 2**30. Split the tokens.")
-    chosen("moe", "activation", activation, TORCH_GATES)
+    arguments = x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias, activation, bool(interleaved)
+    if backend == "auto" and _is_direct(arguments[:5] + tuple(each for each in arguments[5:7] if each is not None)):
+        out: Tensor = _CHECKED_OUTPUT(*arguments)
+        others = gate_up_bias, *_UNQUANTIZED, down_bias, *_UNQUANTIZED
+        routes, options = (expert_ids.contiguous(), expert_weights.contiguous()), (*arguments[7:], _allows_tf32())
+        launch_layer(out, x, *routes, gate_up, down, others, *options, one_binary=False)
+        return out
+    first, second = _checked(*arguments)
     layer = first.data, second.data, *first[1:], *second[1:], activation, bool(interleaved), _allows_tf32()
     in_torch = uses_torch("moe", "auto" if backend == ONE_BINARY else backend, x)
-    return _MOE([New(x.shape, dtype)], x, expert_ids, expert_weights, *layer, in_torch, backend == ONE_BINARY)[0]
+    return _MOE([New(x.shape, x.dtype)], x, expert_ids, expert_weights, *layer, in_torch, backend == ONE_BINARY)[0]

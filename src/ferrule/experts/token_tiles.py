@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ferrule.backends.dispatcher import dispatch
 from ferrule.codegen import pdl
+from ferrule.experts.expert_gemv import launch_gemv, suits_gemv
 from ferrule.experts.expert_kernels import combine_experts, group_pairs, multiply_experts
 from ferrule.experts.expert_weights import ExpertWeights
 from ferrule.gemm import spaces
@@ -27,7 +28,8 @@ from ferrule.symbolic.trace import active
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
 # A tile of 1 does no grouping. That saves a launch, but reads an expert's weights again for each of its tokens.
-_TILES, _UNGROUPED, _MOST_UNGROUPED_PAIRS = (1, 16, 32, 64, 128), 1, 32
+# A tile of 0 stands for the kernels of `expert_gemv`.
+_TILES, _GEMV, _UNGROUPED, _MOST_UNGROUPED_PAIRS = (0, 1, 16, 32, 64, 128), 0, 1, 32
 # For batch invariance, and for an export or a prefill, which serve any number of tokens.
 _FIXED_TILE = 64
 _LEAST_BM, _COMBINING_BLOCK = 16, 1024
@@ -51,6 +53,9 @@ def _grid(meta: dict[str, Any]) -> tuple[int]:
 def launch_with_tile(
     tile: int, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *layer: Any, tunes: bool = True
 ) -> None:
+    if tile == _GEMV:
+        launch_gemv(out, x, ids, weights, *layer)
+        return
     (gate_up, down), (activation, interleaved, allows_tf32) = ExpertWeights.pair_from(*layer[:3]), layer[3:]
     (tokens, hidden), (experts, _, intermediate), top_k = x.shape, down.shape, pinned("top-k", ids.shape[1])
     pairs, here, invariant = tokens * top_k, properties.device(x.device), current().batch_invariant
@@ -109,15 +114,19 @@ def launch_with_tile(
     )
 
 
-def _rank(names: list[str], ids: Tensor, down: Tensor) -> list[str]:
+def _rank(names: list[str], x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor) -> list[str]:
     """The tiles that may win, the likeliest first."""
     pairs, experts = ids.numel(), down.shape[0]
     usual = max(token_tile(pairs, experts), _LEAST_BM)
-    near_the_mean = [tile for tile in _TILES[1:] if min(pairs, 64 * experts) <= tile * experts <= 4 * pairs]
+    near_the_mean = [tile for tile in _GROUPING if min(pairs, 64 * experts) <= tile * experts <= 4 * pairs]
     tiles = [usual, *(tile for tile in near_the_mean if tile != usual)]
     if pairs <= _MOST_UNGROUPED_PAIRS:
         tiles.insert(0 if ids.shape[0] == 1 else 1, _UNGROUPED)
-    return list(map(str, tiles[:1] if ids.is_cpu else tiles))  # interpreter timings mean nothing
+    if ids.is_cpu:  # interpreter timings mean nothing
+        return [str(tiles[0])]
+    if suits_gemv(x, ids, gate_up, down):
+        tiles.insert(1, _GEMV)
+    return list(map(str, tiles))
 
 
 @dispatch(rank=_rank, race=True, key=["x", "ids", "gate_up", "down"], writes=["out"])
