@@ -32,6 +32,15 @@ def test_long_rows(length, k, dtype):
         orders.check(x, k, descending=descending)
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.bool, torch.int32], ids=str)
+def test_sorts_that_pytorchs_radix_sort_takes(dtype):
+    """NaNs of both signs, and both zeros, keep their order and their bits."""
+    for shape, dim in [((600_000,), 0), ((9, 70_001), 1), ((3000, 200), 0)]:
+        x = orders.awkward(shape, dtype).to(DEVICE)
+        for descending in (False, True):
+            orders.check(x, None, dim, descending)
+
+
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_any_dim_and_strides(dim):
     for x in orders.strided_views(orders.awkward((5, 3, 2500), torch.float32).to(DEVICE)):

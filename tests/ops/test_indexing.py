@@ -43,6 +43,7 @@ def test_segments_that_span_chunks(width):
 def test_wide_rows_whose_segments_span_chunks(monkeypatch):
     """With chunks of 4, segments start and end at each place in a chunk. The longest has more heads than a tile."""
     monkeypatch.setattr(row_sums, "_CHUNK", 4)
+    monkeypatch.setattr(row_sums, "_ROWS_IN_FLIGHT", 2)
     monkeypatch.setattr(row_sums, "_PARTIALS_TILE", (2, 128))
     generator, lengths = torch.Generator().manual_seed(0), torch.tensor([4, 3, 1, 0, 6, 15, 2, 1, 5])
     index = torch.arange(9).repeat_interleave(lengths)[torch.randperm(37, generator=generator)]

@@ -71,8 +71,8 @@ def test_offsets_past_32_bits_get_wide_keys_and_indices():
     with collecting("sm_90") as launches:
         ops.index_add_(table, 0, index(2), table.new_empty(2, 64))
         ops.cat([table[:: 2**24], table[:1]], 0)
-    assert launches[1].named("keys").dtype == torch.int64
-    assert "count_0: tl.int64" in launches[2].kernel.src
+    assert launches[2].named("keys").dtype == torch.int64
+    assert "count_0: tl.int64" in launches[3].kernel.src
 
 
 @pytest.mark.parametrize("name", CALLS)

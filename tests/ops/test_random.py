@@ -243,7 +243,8 @@ def test_a_vector_of_eight_takes_two_philox_calls(kernel, numbers):
     """A call has at most 20 wide multiplications, and the kernel has a branch for whole tiles and one for the last."""
     ptx = compiled(kernel, "sm_90", meta(4096), meta((), dtype=torch.int64), *numbers).result().asm["ptx"]
     assert "st.global.v4" in ptx and ("ld.global.v4" in ptx) == bool(numbers)
-    assert 40 < len(re.findall(r"mul\.(?:wide\.u32|lo\.s64|hi\.u32)", ptx)) <= 2 * 2 * 20
+    vectors = 1 if numbers else 4  # for each thread
+    assert 40 < len(re.findall(r"mul\.(?:wide\.u32|lo\.s64|hi\.u32)", ptx)) / vectors <= 2 * 2 * 20
 
 
 def test_a_transposed_input_has_the_same_numbers_in_stacked_vectors(monkeypatch):

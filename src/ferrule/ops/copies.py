@@ -104,7 +104,16 @@ def _check_fill(input: Tensor, value: Any) -> None:
         raise OperandError(f"The value must be a number or a 0-dim tensor, but has {value.ndim} dimension(s).")
 
 
-@group.kernel("fill", "NO_OPMATH", dtypes=STORABLE, either="value", apart="value", check=_check_fill, layout=_PRESERVE)
+@group.kernel(
+    "fill",
+    "NO_OPMATH",
+    dtypes=STORABLE,
+    either="value",
+    apart="value",
+    check=_check_fill,
+    layout=_PRESERVE,
+    write_only=True,
+)
 def filled(input: tl.tensor, value: tl.tensor) -> tl.tensor:
     return value
 

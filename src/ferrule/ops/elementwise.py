@@ -50,6 +50,7 @@ class Rules:
     numbers: str = ""  # always numbers, of any type
     apart: str = ""  # operands that take no part in promotion
     narrow: bool = False  # whether its one operand arrives in a half type, and not as float32
+    write_only: bool = False  # whether it reads no tensor's elements
     indexed: bool = False  # whether its last parameter is no input, but the element's index
     result: torch.dtype | None = None  # where promotion does not decide it
     casts: bool | None = None  # whether out= may have another dtype. By default, unless a unary operator keeps it
@@ -145,10 +146,24 @@ class _NarrowPlanner(Planner):
         )
 
 
+class _WriteOnlyPlanner(Planner):
+    """Prefers the longest flat tile of the default's warps. With nothing to read, starting programs is the limit."""
+
+    def plan(self, operands: Sequence[Operand], results: Results, exact: bool, shrink: int = 1) -> PointwisePlan:
+        spec, traversal = super().plan(operands, results, exact, shrink)
+        sides, warps = traversal.tiles[0]
+        if len(sides) == 1:
+            tiles = sorted(traversal.tiles, key=lambda tile: (tile.num_warps != warps, -tile.sides[0]))
+            traversal = traversal._replace(tiles=tuple(tiles))
+        return PointwisePlan(spec, traversal)
+
+
 class _CheckedElementwise(Elementwise):
     def __init__(self, name: str, function: JITFunction, rules: Rules, reference: Function | None) -> None:
         schema = _schema(name, function, rules)
-        planner = (_NarrowPlanner if rules.narrow else Planner)(function, schema)
+        planner = (_NarrowPlanner if rules.narrow else _WriteOnlyPlanner if rules.write_only else Planner)(
+            function, schema
+        )
         backward = Backward(torch_backward(schema, rules.like or reference, bool(rules.like))) if reference else None
         result = "" if rules.result is None else f".{short_name(rules.result)}"
         super().__init__(planner, backward, f"ops.{name}.{function.__name__}{result}")

@@ -33,6 +33,7 @@ from ferrule.ops.elementwise import USUAL
 from ferrule.ops.half_precision import widened
 from ferrule.ops.row_sums import add_row_sums
 from ferrule.ops.sorting import sort_and_topk
+from ferrule.ops.sorting.planner import MAX_LENGTH
 from ferrule.ops.variadic import DescribedCall, FixedArity, Variadic
 from ferrule.triton_api.guards import MISSING
 
@@ -140,6 +141,11 @@ def _covering(grad: Tensor, shape: Sequence[int]) -> Tensor:
 def _scaled(x: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     x = widened(x)
     return x & fm.cast(alpha, x.dtype) if x.dtype == tl.int1 else x * fm.cast(alpha, x.dtype)
+
+
+def _sort(keys: Tensor, stable: bool) -> Any:
+    """ferrule's sort takes half of PyTorch's time on few keys, but has a limit on their number."""
+    return (sort_and_topk.sort if len(keys) <= MAX_LENGTH else torch.sort)(keys, stable=stable)
 
 
 class _Indexed(FixedArity[IndexedCall]):
@@ -254,20 +260,25 @@ class _Store(_Indexed):
 
     def launches(self, call: IndexedCall, plan: LaunchPlan, values: list[Value], any_sizes: bool = False) -> None:
         out, shape, start = self.output(call), call.addressing.shape, call.values[_START]
+        transfer = None if 0 in shape else self._transfer(call, values)
+        sums_rows = self.rules.sums_rows and start != "copy" and not any_sizes
+        if transfer and sums_rows and add_row_sums(plan, transfer, start == "zeros"):
+            return
         if start != "in place":
             rank = len(out.view.shape)
             first = integer(0) if start == "zeros" else direct(values[_INPUT], call.tensor(_INPUT), rank)
             add_transfer(plan, Transfer(out.view.shape, [first], direct(values[-1], out, rank)), any_sizes=any_sizes)
-        if 0 not in shape:
-            source, alpha = call.described[_VALUES], call.described[_ALPHA]
-            strides = ending_at(source.view, len(shape), len(shape)) if isinstance(source, Strided) else ()
-            transfer = Transfer(shape, [Access(values[_VALUES], source, strides)], call.access(values[-1], out, values))
-            if alpha:
-                transfer = transfer._replace(loads=[*transfer.loads, Access(values[_ALPHA], alpha)], function=_scaled)
-            if self.rules.sums_rows and not any_sizes and add_row_sums(plan, transfer, start == "zeros"):
-                return
-            ordered, sort = self.rules.always_ordered, sort_and_topk.sort if is_exporting() else torch.sort
+        if transfer:
+            ordered, sort = self.rules.always_ordered, sort_and_topk.sort if is_exporting() else _sort
             add_scatter(plan, transfer, sort, adds=call.values[_ADDS], always_ordered=ordered, any_sizes=any_sizes)
+
+    def _transfer(self, call: IndexedCall, values: list[Value]) -> Transfer:
+        shape, source, alpha = call.addressing.shape, call.described[_VALUES], call.described[_ALPHA]
+        strides = ending_at(source.view, len(shape), len(shape)) if isinstance(source, Strided) else ()
+        load, store = Access(values[_VALUES], source, strides), call.access(values[-1], self.output(call), values)
+        if alpha:
+            return Transfer(shape, [load, Access(values[_ALPHA], alpha)], store, _scaled)
+        return Transfer(shape, [load], store)
 
     def in_pytorch(self, call: IndexedCall, *values: Any) -> None:
         (_, input, source, alpha, adds, start, *_, out), indices = values, values[call.first_index : -1]

@@ -142,10 +142,11 @@ def forward(
         """A function, so that its logits are freed before the next are made."""
         part, part_rows = criterion._replace(target=criterion.target[chunk]), rows.part(chunk)
         matrix = _logits(input[chunk], weight, bias)
-        part.measure(part_rows, logits := matrix[..., None])
         if differentiates:
-            part.write_gradient(logits, logits, part_rows, scales[chunk], classes)
+            part.measure_and_differentiate(part_rows, logits := matrix[..., None], scales[chunk])
             put(logits, zeros[chunk], part.target, part.ignore_index)
+        else:
+            part.measure(part_rows, matrix[..., None])
         if d_input.numel():
             _multiply(d_input[chunk], matrix, weight)
         if d_weight.numel():

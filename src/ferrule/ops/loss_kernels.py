@@ -137,6 +137,28 @@ def _row_scale(
     return scale
 
 
+@triton.jit
+def _before_cap(gradient: tl.tensor, capped: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    if softcap is not None:
+        tanh = capped * (1 / softcap)
+        gradient *= 1 - tanh * tanh
+    return gradient
+
+
+@triton.jit
+def _hard_gradient(
+    peak: tl.tensor,
+    log: tl.tensor,
+    input: tl.tensor,
+    scale: tl.tensor,
+    softcap: float = None,
+    target_weight: tl.tensor = None,
+) -> tl.tensor:
+    """`_logit_gradient` without soft shares, as the last stage of the reduction that finds `peak` and `log`."""
+    capped = _capped(input, softcap)
+    return _before_cap(_scaled(quick_exp(capped - peak - log), target_weight), capped, softcap) * scale
+
+
 def _logit_gradient(
     input: tl.tensor,
     peak: tl.tensor,
@@ -158,10 +180,7 @@ def _logit_gradient(
         gradient = _scaled(1 - smoothing, target_weight) * (softmax - 1 if AT_TARGET else softmax)
     if mass is not None:
         gradient += softmax * mass - _soft_share(probability, weight, smoothing, classes).to(input.dtype)
-    if softcap is not None:
-        tanh = capped * (1 / softcap)
-        gradient *= 1 - tanh * tanh
-    return gradient * scale
+    return _before_cap(gradient, capped, softcap) * scale
 
 
 def _reduction(*stages: Any, outputs: int = 1) -> Any:
@@ -174,6 +193,12 @@ def _kernel(scalar: Any, apart: str) -> Any:
 
 _statistics = _reduction(add_exponentials, combines.NO_EXPONENTIALS, _exponential, _peak_and_log, outputs=2)
 _soft_statistics = _reduction(_add_soft_terms, (*combines.NO_EXPONENTIALS, 0, 0), _soft_term, _soft_results, outputs=4)
+_statistics_and_gradient = make_reduction(
+    "cross_entropy",
+    *(add_exponentials, combines.NO_EXPONENTIALS, _exponential, _peak_and_log, _hard_gradient),
+    outputs="DEFAULT COMPUTE_TYPE COMPUTE_TYPE",
+    dtypes=FLOATS,
+)
 _denominator = _reduction(combines.add, 0, _counted)
 _loss = _reduction(_add_pairs, (0, 0), _row_loss, _reduced)
 _scales = _kernel(_row_scale, "grad target denominator")
@@ -267,6 +292,16 @@ class Criterion(NamedTuple):
         inputs = logits, rows.peak, rows.log, scales, self._smoothing, classes, False, self.softcap
         weight = self.weight if self.is_soft else None
         _gradient(*inputs, rows.target_weight, rows.mass, self.probabilities, weight, out=out)
+
+    def measure_and_differentiate(self, rows: Rows, logits: Tensor, scales: Tensor) -> None:
+        """`measure`, and then `write_gradient` over the logits. Without soft shares, one kernel does both."""
+        if self.is_soft:
+            self.measure(rows, logits)
+            self.write_gradient(logits, logits, rows, scales, logits.shape[1])
+        else:
+            self.pick(rows, logits)
+            inputs = logits, self.softcap, scales, rows.target_weight
+            _statistics_and_gradient(*inputs, 1, True, out0=logits, out1=rows.peak, out2=rows.log)
 
     def target_gradients(self, rows: Rows, scales: Tensor, classes: int) -> Any:
         inputs = rows.picked, rows.peak, rows.log, scales, self._smoothing, classes, True, self.softcap

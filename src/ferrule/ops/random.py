@@ -32,13 +32,13 @@ def _draw_key(name: str, like: Tensor, generator: torch.Generator | None = None)
     return draw_key(name, like.device, generator)
 
 
-@group.kernel("rand_like", "NO_OPMATH", apart="key", indexed=True)
+@group.kernel("rand_like", "NO_OPMATH", apart="key", indexed=True, write_only=True)
 def _uniform(input: tl.tensor, key: tl.tensor, index: tl.tensor) -> tl.tensor:
     """`input` gives the shape and the dtype. The compiler drops its load."""
     return philox.uniform(key, index, input.dtype)
 
 
-@group.kernel("randn_like", apart="key", indexed=True)
+@group.kernel("randn_like", apart="key", indexed=True, write_only=True)
 def _normal(input: tl.tensor, key: tl.tensor, index: tl.tensor) -> tl.tensor:
     return philox.normal(key, index, input.dtype)
 

@@ -1,5 +1,6 @@
 """`sort` and `topk`, as definitions for the operator layer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,15 +19,18 @@ from ferrule.op import registry
 from ferrule.op.definition import Definition, Planning
 from ferrule.op.inference import Inferred, New
 from ferrule.op.layout import Ints, output_strides
+from ferrule.op.recording import is_exporting
 from ferrule.op.sharding import Axes
 from ferrule.ops.checks import check_is_tensor
 from ferrule.ops.elementwise import USUAL
-from ferrule.ops.sorting.planner import MAX_LENGTH, Rows, SortPlanner
+from ferrule.ops.sorting.planner import FEW_RECORDS, MAX_LENGTH, TILE, Rows, SortPlanner
 from ferrule.settings import current
 
 TOO_LONG = f"Rows have at most {MAX_LENGTH:,} elements."
 _INPUT, _DIM, _VALUES, _INDICES = 0, 2, 4, 5
 _TENSORS = _INPUT, _INDICES, _VALUES  # in the kernels' order
+# Between these two ranges of lengths, PyTorch takes a segmented sort that is slower than merging.
+_RADIX_LENGTHS = (TILE, 4096), (32768, MAX_LENGTH)
 
 
 @dataclass
@@ -47,13 +51,31 @@ def _with_pytorch(input: Tensor, k: int | None, dim: int, descending: bool, valu
         torch.topk(input, k, dim, descending, out=out)
 
 
+def _with_one_nan(input: Tensor) -> Tensor:
+    """PyTorch's radix sort orders NaNs by their bits, and so puts a negative one first."""
+    return input.data.nan_to_num(math.nan, math.inf, -math.inf)
+
+
+def _suits_radix_sort(call: SortCall, rows: int) -> bool:
+    """Merging takes O(n log n), and loses to PyTorch's radix sorts unless there are few records."""
+    if call.inputs[1] is not None or call.device.type != "cuda" or is_exporting():
+        return False
+    return rows * call.length > FEW_RECORDS and any(low < call.length <= high for low, high in _RADIX_LENGTHS)
+
+
 def _add_launches(
     call: SortCall, across: Ints, strides: Sequence[Ints], any_sizes: bool, plan: LaunchPlan, operands: list[Value]
 ) -> None:
     tensors = tuple(Rows(operands[at], each) for at, each in zip(_TENSORS, strides, strict=True))
     k = call.k if call.input.view.shape else 1  # as in PyTorch, even for k=0
     planner = SortPlanner(plan, call.device, across, k, any_sizes)
-    planner.add(tensors, call.input.dtype.itemsize, call.length, call.inputs[3])
+    if not _suits_radix_sort(call, math.prod(across)):
+        planner.add(tensors, call.input.dtype.itemsize, call.length, call.inputs[3])
+    elif call.input.dtype.is_floating_point:
+        plan.call(_with_pytorch, plan.call(_with_one_nan, operands[_INPUT]), *operands[1:])
+        planner.add_nan_restoring(tensors)
+    else:
+        plan.call(_with_pytorch, *operands)
 
 
 class Sorting(Definition[SortCall]):

@@ -1,4 +1,4 @@
-"""The three kernels of a sort. `planner` says how they combine.
+"""The kernels of a sort. `planner` says how they combine.
 
 A tensor's strides are the one along its rows, then those across, innermost first. `sizes` has the sizes across, but
 for the outermost. `runs` is scratch memory, with an array for each word of a record.
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ferrule.codegen.walks import offset_of
 from ferrule.kernel.decorators import jit
+from ferrule.math import isnan
 from ferrule.ops.sorting.bitonic import first_in_order
 from ferrule.ops.sorting.sort_records import load_keys, position_of, precedes, records_of
 
@@ -146,3 +147,14 @@ def merge_runs(
         _write_results(tensors, strides, sizes, row, rank, records, kept)
     else:
         _write_runs(merged, row * merged_count + at // run // WAYS * merged_run + rank, records, kept)
+
+
+@jit
+def restore_nans(tensors: tl.tuple, strides: tl.tuple, sizes: tl.tuple, length: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Gives each NaN among the sorted values the bits that it has in the input."""
+    tiles = tl.cdiv(length, BLOCK)
+    row, at = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
+    values = _pointers(tensors[2], strides[2], sizes, row, at)
+    is_nan = isnan(tl.load(values, at < length, 0.0))
+    position = tl.load(_pointers(tensors[1], strides[1], sizes, row, at), is_nan)
+    tl.store(values, tl.load(_pointers(tensors[0], strides[0], sizes, row, position), is_nan), is_nan)

@@ -13,7 +13,7 @@ import torch
 
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.layout import Ints, packed_strides
-from ferrule.ops.sorting.kernels import best_of_groups, merge_runs, sort_tiles
+from ferrule.ops.sorting.kernels import best_of_groups, merge_runs, restore_nans, sort_tiles
 from ferrule.symbolic.symbols import pinned, select
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
@@ -25,9 +25,9 @@ TILE = 1024
 UNGROUPED = 1024
 _SMALLEST_GROUP, _LARGEST_GROUP = 4, 256
 _SMALLEST_TILE, _RECORDS_OF_A_WARP = 128, 256
-_GROUPING_BLOCK, _MERGING_BLOCK = 4096, 512
+_GROUPING_BLOCK, _MERGING_BLOCK, _RESTORING_BLOCK = 4096, 512, 1024
 # With few records a launch costs more than a search, so each pass merges this many runs, and not two.
-_WIDE_MERGE, _WIDE_MERGING_BLOCK, _FEW_RECORDS = 8, 128, 1 << 18
+_WIDE_MERGE, _WIDE_MERGING_BLOCK, FEW_RECORDS = 4, 128, 1 << 19
 _FALLBACK_TILE = 256
 _NO_OPERANDS = None, None, None  # only the last merge reads or writes the tensors
 
@@ -91,6 +91,12 @@ class SortPlanner(NamedTuple):
         if runs:
             self._merge(operands, runs, words, tiles * kept, kept)
 
+    def add_nan_restoring(self, tensors: tuple[Rows, ...]) -> None:
+        """For a whole sort that was done elsewhere, on a copy of the input in which all NaNs are the same."""
+        operands = tuple(each.tensor for each in tensors), tuple(each.strides for each in tensors), self.across[:-1]
+        programs = math.prod(self.across) * cdiv(self.k, _RESTORING_BLOCK)
+        self._launch(restore_nans, programs, *operands, self.k, _RESTORING_BLOCK)
+
     def _runs(self, count: int, words: tuple[torch.dtype, ...]) -> tuple[Value, ...]:
         return tuple(self._scratch(count, each).tensor for each in words)
 
@@ -99,7 +105,7 @@ class SortPlanner(NamedTuple):
     ) -> None:
         """Each row has `count` records. Its last run may be short."""
         rows = math.prod(self.across)
-        ways = _WIDE_MERGE if not self.any_sizes and rows * count <= _FEW_RECORDS else 2
+        ways = _WIDE_MERGE if not self.any_sizes and rows * count <= FEW_RECORDS else 2
         if self.any_sizes:
             run = self._merge_whole(runs, self._runs(count, words), rows, count, run)
         elif count > ways * run:
