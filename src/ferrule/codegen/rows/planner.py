@@ -128,8 +128,8 @@ class RowPlanner:
         form = forms.with_vectors(rows, form, itemsizes, tile, may_peel=chunked or (any_order and tile.walk != "whole"))
         if not invariant and shrink == 1 and problem.is_large:
             form, tile = self._for_large(problem, rows, form, tile, itemsizes, leader)
-            if tile.walk == "whole" and any_order and not (problem.outer or form.shifted) and problem.takes_waves:
-                form = form._replace(late=self._weights(parameters, form))
+            if chunked and not form.shifted and (weights := self._weights(parameters, form)) and problem.takes_waves:
+                form = form._replace(late=weights)
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
         lengths = tuple(results.shape[dim] for dim in options.dims)
