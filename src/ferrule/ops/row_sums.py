@@ -16,7 +16,7 @@ from ferrule.codegen.indexed.planner import Transfer, add_transfer
 from ferrule.codegen.indexed.segments import NO_KEY
 from ferrule.codegen.operands import Strided
 from ferrule.kernel.decorators import jit
-from ferrule.launch.plans import LaunchPlan
+from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.math import cast
 from ferrule.op.layout import View, contiguous_strides
 from ferrule.op.recording import is_exporting
@@ -129,6 +129,7 @@ def add_row_sums(plan: LaunchPlan, transfer: Transfer, from_zeros: bool) -> bool
     indices = scratch(plan, View(shape, contiguous_strides(shape)), torch.int32, device)
     checked = Access(None, None, (0,) * len(shape), (lookup._replace(stride=1),), integer(NO_KEY.value))
     add_transfer(plan, Transfer(shape, [checked], indices))
+    assert isinstance(indices.value, Value)
     order, keys = (plan.allocate((count,), (1,), torch.int32, device) for _ in range(2))
     vectors = tuple(Rows(each, (1, 0)) for each in (indices.value, order, keys))
     SortPlanner(plan, device, (1,), count).add(vectors, torch.int32.itemsize, count, descending=False)
