@@ -63,10 +63,11 @@ def peak_and_ties(a, m, b, n):
     return tl.maximum(a, b), tl.where(a >= b, m, 0) + tl.where(b >= a, n, 0)
 
 
-@pytest.mark.parametrize("length", [96, 149])
+@pytest.mark.parametrize("length", [13, 96, 149])
 def test_a_row_map_sees_each_element_once_and_weights_may_come_late(all_large, length):
     x, weight = -torch.randint(1, 4, (5, length)).float(), torch.randn(length)
-    assert "row_map(chunks" in peak_and_ties.source(x, 1) and "again = fetch" in normed.source(x, 0.5, weight, 1)
+    assert "= row_map(" in peak_and_ties.source(x, 1)
+    assert ("again = fetch" in normed.source(x, 0.5, weight, 1)) == (length > 16)  # shorter rows are shifted
     peak, ties = peak_and_ties(x, 1)
     assert torch.equal(peak, x.amax(1)) and torch.equal(ties, (x == peak[:, None]).sum(1).float())
     torch.testing.assert_close(normed(x, 0.5, weight, 1)[0], torch.rms_norm(x, (length,), weight, 0.5))

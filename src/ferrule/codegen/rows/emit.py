@@ -19,8 +19,8 @@ _HELPERS = (
     *(walks.unravel, walks.round_down, walks.offset_of),
     *(places.locate, places.run_from, places.inside, places.peel, places.edges_of),
     *(places.vector_starts, places.spliced, states.in_strides, reducing.reduce_in_strides),
-    *(shifting.head_of, shifting.lane_offsets, shifting.elements, shifting.covering),
-    *(shifting.completed, shifting.padded_state, shifting.apply_shifted),
+    *(shifting.head_of, shifting.lane_offsets, shifting.elements, shifting.in_length, shifting.covering),
+    *(shifting.completed, shifting.padded_state, shifting.apply_shifted, shifting.interior, shifting.apply_to_ends),
     *(states.typed_state, states.tupled, states.padded, states.fold_as_tree, states.with_prefix),
     *(states.merged, states.through_scalars, states.in_vectors, states.over_vectors, states.state_types),
     *(reducing.vectors_in_row, reducing.block_state, reducing.reduce_loop, reducing.map_loop, reducing.partial_row),
@@ -179,7 +179,8 @@ class _Writer(OffsetWriter):
 
     def steps(self) -> str:
         stages, spec = self.stages, self.spec
-        variants = {"": True, "_edges": False} if self.form.ragged else {"": True}
+        has_edges = self.form.ragged or (self.form.shifted and stages.then and not stages.is_scan)
+        variants = {"": True, "_edges": False} if has_edges else {"": True}
         plain = "" if stages.map else tuple_text(map(self._input, range(len(stages.identity))))
         # Streaming stores leave room in the cache for the rows that will be read again.
         streaming = ', CACHING=".cs"' * (not stages.is_scan and spec.phase != "whole")
@@ -255,7 +256,7 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
             *(each + types.get(each, ": tl.constexpr" * each.isupper()) for each in [*spec.numbers, *extra]),
         ],
         lanes=lanes,
-        by_row_map=stages.row_map and spec.phase == "whole" and lanes > 1,
+        by_row_map=stages.row_map and spec.phase == "whole" and (lanes > 1 or form.shifted),
         fetched=len(writer.tensors) - len(spec.results) + stages.uses_index,
         eviction=None if stages.full_outputs else '"evict_first"',
     )

@@ -41,7 +41,7 @@ def in_length(index: tl.tensor, length: tl.tensor) -> tl.tensor:
 def elements(row: tl.tensor, at: tl.tensor, ends: tl.tuple) -> tl.tensor:
     """The lanes that hold a row's elements."""
     rows, length, head = ends
-    return in_length(head + at[None, :], length) & (row < rows)[:, None]
+    return in_length(head + as_rows(at), length) & (row < rows)[:, None]
 
 
 @triton.jit
@@ -93,3 +93,18 @@ def apply_shifted(
     apply(state, values, row, at, whole, *arguments)
     if has_ends:
         apply(state, values, row, at, elements(row, at, ends) & ~whole, *arguments)
+
+
+@triton.jit
+def apply_to_ends(
+    fetch: tl.constexpr, apply: tl.constexpr, arguments: tl.tuple, reduced: tl.tuple, row: tl.tensor, ends: tl.tuple,
+    VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    """Maps each row's two partial vectors with a lane for each thread, so that their stores coalesce."""
+    _, length, head = ends
+    first = tl.max_contiguous(head * 0 + tl.arange(0, VECTOR)[None, :], [1, VECTOR])
+    last = tl.max_contiguous(_floor(length - head, VECTOR) + first, [1, VECTOR])
+    in_first, in_last = elements(row, first, ends) & (head < 0), elements(row, last, ends)
+    opening, closing = fetch(row, first, in_first, None, *arguments), fetch(row, last, in_last, None, *arguments)
+    apply(reduced, opening, row, first, in_first, *arguments)
+    apply(reduced, closing, row, last, in_last, *arguments)
