@@ -5,12 +5,12 @@ A function that only adds gets its booleans as int32. One that also uses logic n
 
 import ast
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import triton
-import triton.language as tl
 
 from ferrule.codegen import emit
+from ferrule.codegen.elements import plus
 from ferrule.codegen.emit import OutputSpec
 from ferrule.codegen.inspection import called_name, with_callees
 from ferrule.triton_api import JITFunction
@@ -27,19 +27,6 @@ def remedy(functions: Sequence[JITFunction]) -> Literal["widen", "rewrite"] | No
         return None
     uses_logic = any(isinstance(node, _LOGIC) or called_name(node) == "where" for node in trees[0] + adding)
     return "rewrite" if uses_logic else "widen"
-
-
-@triton.constexpr_function
-def _is_boolean(x: Any) -> bool:
-    return bool(x.dtype == tl.int1) if isinstance(x, tl.tensor) else isinstance(x, bool)
-
-
-@triton.jit
-def plus(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if _is_boolean(a) and _is_boolean(b):
-        return a | b
-    else:
-        return a + b
 
 
 class _Rewriter(ast.NodeTransformer):

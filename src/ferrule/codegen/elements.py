@@ -18,6 +18,20 @@ def is_float(x: Any) -> bool:
     return bool(x.dtype.is_floating() if isinstance(x, tl.tensor) else isinstance(x, float))
 
 
+@triton.constexpr_function
+def _is_boolean(x: Any) -> bool:
+    return bool(x.dtype == tl.int1) if isinstance(x, tl.tensor) else isinstance(x, bool)
+
+
+@triton.jit
+def plus(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Triton's `+`, except that True + True is True."""
+    if _is_boolean(a) and _is_boolean(b):
+        return a | b
+    else:
+        return a + b
+
+
 @triton.jit
 def not_a_float(x: tl.tensor) -> tl.tensor:
     tl.static_assert(not is_float(x), "the function returns floats for integers: give promotion_methods INT_TO_FLOAT")
