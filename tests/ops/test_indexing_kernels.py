@@ -7,10 +7,11 @@ import torch
 
 import ferrule
 from ferrule import ops
+from ferrule.ops.row_sums import sum_partials
 from ferrule.ops.scatter_gather import add_rows
 from tests.launch.helpers import library_calls, python_calls
 from tests.op.test_general_plans import compare
-from tests.targets import collecting
+from tests.targets import TARGETS, collecting, fits
 
 from .indexing import CALLS, Draw, deterministic, with_gradients
 from .selection import some
@@ -87,6 +88,15 @@ def test_general_plans_launch_what_python_would(name):
     leaves = [[x for x in torch.utils._pytree.tree_leaves(args) if isinstance(x, torch.Tensor)] for args, _ in drawn]
     by_tensors = {id(tensors[0]): each for tensors, each in zip(leaves, drawn, strict=True)}
     compare(call, leaves)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("target", some(TARGETS, 1, "row sums"))
+def test_the_partial_sums_of_wide_rows_compile(target):
+    """Triton's layout pass has crashed on this kernel's loop."""
+    with collecting(target) as launches:
+        add_rows(new(9, 768), index(200), new(200, 768))
+    assert launches[-1].kernel is sum_partials and fits(launches[-1].compile(target), target)
 
 
 def test_general_plans_for_sums_of_wide_rows():

@@ -26,7 +26,8 @@ from ferrule.triton_api.host_math import cdiv
 
 FEWEST_COLUMNS = 64
 # A thread has four columns in any dtype. With more, the float32 partial sums would need another layout.
-_CHUNK, _ROWS_IN_FLIGHT, _BLOCK = 32, 16, 128
+_CHUNK, _ROWS_IN_FLIGHT, _BLOCK = 64, 16, 128
+# Triton 3.6 fails to compile `sum_partials` with some other tiles, such as this one on one warp.
 _PARTIALS_TILE, _PARTIALS_WARPS = (32, 64), 2
 _FILLED_BYTES = 16384
 
