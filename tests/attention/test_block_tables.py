@@ -248,6 +248,16 @@ def test_the_launches_on_hopper(case, kernels):
     assert [launch.kernel.fn.__name__ for launch in launches] == kernels
 
 
+def test_a_middle_sized_batch_is_split_for_three_programs_on_each_processor():
+    cache, programs = torch.empty(1, 16, 8, 128).half(), []
+    for requests in (8, 12, 13, 16, 23):
+        q, table = torch.empty(requests, 32, 128).half(), torch.zeros(requests, 256).int()
+        with pretending("sm_90") as launches:
+            attention.paged(q, cache, cache, table, torch.zeros(requests).int())
+        programs.append(round(8 / launches[0].named("share")))
+    assert programs == [264, 330, 264, 330, 264]
+
+
 def test_a_batch_that_would_just_need_a_second_wave_gets_fewer_stages():
     cache, stages = torch.empty(1, 16, 8, 128).half(), []
     for requests in (16, 32, 48, 64):

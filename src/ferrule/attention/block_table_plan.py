@@ -96,6 +96,8 @@ def _add_pass(
     typical = _typical_rows(problem, requests)
     backend = choose(problem, typical, device, True, refusal, backend=call.backend)
     machine = kernel_configs.machine_for(backend, problem, typical, device)
+    if requests.q_indptr is None and requests.count > 0:
+        machine = kernel_configs.filled(problem, requests.count, machine, device)
     frame, paging, tiles = _frame(problem, requests, backend, machine, call.may_split)
     table = plan.allocate((pages_at(problem, frame),), (1,), torch.int32, call.device)
     partials = plan.allocate((workspace_bytes(problem, frame) // 4 + 1,), (1,), torch.float32, call.device)

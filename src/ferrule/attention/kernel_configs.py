@@ -39,13 +39,28 @@ def machine_for(backend: str, problem: Problem, rows: int, device: properties.Pr
     return Machine(tile, processors * (1 if problem.is_latent else 2), in_waves=False)
 
 
-def is_crowded(problem: Problem, requests: Any, machine: Machine, device: properties.Properties) -> bool:
-    """Whether requests of equal length need a fourth program on each processor, or else a second wave.
-
-    With heads of 128 in 16 bits, Hopper's shared memory holds three programs of three stages, or four of two.
-    """
+def _fits_three_programs(problem: Problem, machine: Machine, device: properties.Properties) -> bool:
+    """With heads of 128 in 16 bits, Hopper's shared memory holds three programs of three stages, or four of two."""
     key_bytes = (problem.head_dim + problem.value_dim) * problem.kv_dtype.itemsize
-    if not device.matches("sm_90") or key_bytes != 512 or machine.rows != LEAST_ROWS:
+    return device.matches("sm_90") and key_bytes == 512 and machine.rows == LEAST_ROWS
+
+
+def filled(problem: Problem, requests: Any, machine: Machine, device: properties.Properties) -> Machine:
+    """For a split on the device: a machine on which a middle-sized batch gives each processor three programs.
+
+    The launch has spare programs. If it has work for only two on each processor, some get three and others one.
+    """
+    if not _fits_three_programs(problem, machine, device):
+        return machine
+    unsplit, processors = requests * problem.kv_heads, device.multiprocessors or 0
+    width = 5 * processors // 2
+    fits = (2 * unsplit > processors) & (unsplit <= processors) & (unsplit * cdiv(width, unsplit) <= 3 * processors)
+    return machine._replace(width=width) if fits else machine
+
+
+def is_crowded(problem: Problem, requests: Any, machine: Machine, device: properties.Properties) -> bool:
+    """Whether requests of equal length need a fourth program on each processor, or else a second wave."""
+    if not _fits_three_programs(problem, machine, device):
         return False
     unsplit, processors = requests * problem.kv_heads, device.multiprocessors or 0
     programs = unsplit * cdiv(machine.width, unsplit)
