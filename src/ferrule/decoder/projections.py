@@ -61,7 +61,7 @@ def row_tile(depth: int, itemsize: int, matrices: int) -> RowTile:
     return RowTile(min(outputs, 8), next_power_of_2(warps))
 
 
-def _one_wave(sizes: Sequence[int], programs: int) -> int | None:
+def _share(sizes: Sequence[int], programs: int) -> int | None:
     """The fewest outputs for each program with which so many programs suffice, or None if they are over a tile's."""
     choices = range(_LEAST_OUTPUTS, _MOST_OUTPUTS + 1, 8)
     return next((used for used in choices if sum(cdiv(size, used) for size in sizes) <= programs), None)
@@ -71,14 +71,14 @@ def tile_for(
     rows: int, sizes: Sequence[int], depth: int, itemsize: int, matrices: int, may_split: bool,
     device: properties.Properties,
 ) -> Tile:  # fmt: skip
-    """If it can, each processor gets one program, with an equal share of the weights and a deep pipeline.
+    """Each processor runs one program, or two in turn, with an equal share of the weights and a deep pipeline.
 
-    A layer that is too large for that, or a prefill, takes several waves of two programs for each processor.
+    A layer that is too large for that, or a prefill, takes smaller programs, two at a time on each processor.
     """
     processors, is_prefill = device.multiprocessors or _INTERPRETED_PROCESSORS, rows > _MOST_ROWS
     step = min(_STEP_BYTES // itemsize, next_power_of_2(max(depth, 16)))
     splits = min(processors // cdiv(sum(sizes), _USUAL_OUTPUTS), cdiv(depth, step) // 2, _MOST_SPLITS) * may_split or 1
-    used = None if is_prefill else _one_wave(sizes, processors // splits)
+    used = None if is_prefill else _share(sizes, processors // splits) or _share(sizes, 2 * processors)
     sharing, used = (1, used) if used else (2, _USUAL_OUTPUTS)
     width, room = next_power_of_2(used), max((device.shared_memory or 0) // sharing - 2048, _LEAST_SHARED_MEMORY)
     column_bytes = (width * matrices + rows) * itemsize

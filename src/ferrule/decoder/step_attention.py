@@ -27,7 +27,7 @@ from ferrule.triton_api.host_math import cdiv, next_power_of_2
 _MOST_SPLITS, _INVARIANT_SPLITS, _INTERPRETED_PROCESSORS = 32, 16, 6
 _TILE_BYTES = 16 << 10  # of the keys that a program holds in registers, and of the values
 _WARPS, _MERGED_DIMS = 4, 32
-_AHEAD, _LINE = 1, 128
+_LINE_BYTES = tl.constexpr(128)
 _NO_WINDOW = 2**31 - 1
 
 
@@ -72,10 +72,10 @@ def _load_tile(
 @triton.jit
 def _prefetch_tiles(
     keys: tl.tensor, values: tl.tensor, page: tl.tensor, start: tl.tensor, end: tl.tensor,
-    STRIDE: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, LINE: tl.constexpr,
+    STRIDE: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Brings a later tile into L2. The one tile that registers hold is too little in flight to keep memory busy."""
-    ELEMENTS: tl.constexpr = 8 * LINE // keys.dtype.element_ty.primitive_bitwidth
+    ELEMENTS: tl.constexpr = 8 * _LINE_BYTES // keys.dtype.element_ty.primitive_bitwidth
     LINES: tl.constexpr = (padded(D) + ELEMENTS - 1) // ELEMENTS
     if start < end:
         lines = tl.arange(0, KEYS * LINES)
@@ -114,8 +114,7 @@ def attend_step(
     cos_sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor, SHIFT: tl.constexpr, sinks: tl.tensor,
     directory: tl.tensor, lengths: tl.tensor, partials: tl.tensor, logs: tl.tensor,
     layer: tl.int32, window: tl.int32, scale: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr,
-    PAGE: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, AHEAD: tl.constexpr, LINE: tl.constexpr,
-    PDL: tl.constexpr,
+    PAGE: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is requests and their KV heads by splits. `lengths` already counts the new token.
 
@@ -146,12 +145,10 @@ def attend_step(
     end = tl.where(new_page >= 0, end, 0)  # A request without room reads and writes no page.
     key_tile = _load_tile(keys, page, begin, low, end, STRIDE, D, PAGE, KEYS)
     value_tile = _load_tile(values, page, begin, low, end, STRIDE, D, PAGE, KEYS)
-    if AHEAD:
-        for tile in tl.static_range(1, AHEAD + 1):
-            later = begin + tile * KEYS
-            _prefetch_tiles(
-                keys, values, tl.load(table + later // PAGE, later < end, 0), later, end, STRIDE, D, PAGE, KEYS, LINE
-            )
+    if PREFETCH:
+        later = begin + KEYS
+        later_page = tl.load(table + later // PAGE, later < end, 0)
+        _prefetch_tiles(keys, values, later_page, later, end, STRIDE, D, PAGE, KEYS)
         later_page = tl.load(table + (later + KEYS) // PAGE, later + KEYS < end, 0)
 
     # Every row loads the new key and value, which is quicker than a broadcast through shared memory.
@@ -195,9 +192,9 @@ def attend_step(
         key_tile = _load_tile(keys, next_page, start + KEYS, low, end, STRIDE, D, PAGE, KEYS)
         value_tile = _load_tile(values, next_page, start + KEYS, low, end, STRIDE, D, PAGE, KEYS)
         next_page = tl.load(table + (start + 2 * KEYS) // PAGE, start + 2 * KEYS < end, 0)
-        if AHEAD:
-            later = start + (AHEAD + 1) * KEYS
-            _prefetch_tiles(keys, values, later_page, later, end, STRIDE, D, PAGE, KEYS, LINE)
+        if PREFETCH:
+            later = start + 2 * KEYS
+            _prefetch_tiles(keys, values, later_page, later, end, STRIDE, D, PAGE, KEYS)
             later_page = tl.load(table + (later + KEYS) // PAGE, later + KEYS < end, 0)
         scores = tl.dot(query, held_keys.T, input_precision="ieee") * scale
         places = start + tl.arange(0, KEYS)[None, :]
@@ -274,7 +271,7 @@ def attend(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_s
         *(out, q, k, v, q.stride(0), k.stride(0), cos_sin, *norms, part.sinks, cache.directory, cache.lengths),
         *(partials, logs, layer, window, part.scale, kv_heads, group, dim, PAGE, keys),
         max(next_power_of_2(group), _WARPS),  # so that a head's norm stays within a warp
-        *(_AHEAD if options["PDL"] else 0, _LINE),
+        options["PDL"] and splits == 1 and dim * q.itemsize >= 256,  # Small batches and heads lose by a prefetch.
         num_warps=_WARPS,
         num_stages=1,
         **options,
