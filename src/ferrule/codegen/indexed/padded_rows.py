@@ -54,6 +54,13 @@ def _kernel(
     return emit.define("pad_rows", text, {each.__name__: each for each in helpers})
 
 
+def _tile(length: int) -> tuple[int, int]:
+    """For a row of `length` vectors: the threads that share it, and the vectors that each of them moves."""
+    if length < 2048:  # The columns near the ends go one by one, so few threads would make many trips to memory.
+        return (16, 1) if length <= 16 else (32, 1) if length <= 32 else (32, 2)
+    return _THREADS, 4
+
+
 def add_padded_rows(plan: LaunchPlan, source: Access, store: Access) -> bool:
     """Adds the launch, if this kernel suits the pad. The source's lookups are all of coordinates."""
     tensor, out = source.operand, store.operand
@@ -75,8 +82,8 @@ def add_padded_rows(plan: LaunchPlan, source: Access, store: Access) -> bool:
     rows = math.prod(shape[:-1])
     sizes = [rows, width + extent, *(axis.size + axis.padding.size for axis in outer if axis.padding)]
     bits = 32 if all(each < 2**30 for each in sizes) else 64
-    threads = 8 if width < 128 * vector else 32 if width < 2048 * vector else _THREADS  # that share a row
-    blocks = cdiv(width // vector, threads * realigning.VECTORS_PER_THREAD.value)
+    threads, vectors = _tile(width // vector)
+    blocks = cdiv(width // vector, threads * vectors)
     numbers = {"rows": rows, "width": width, "extent": extent, "before": before, "blocks": blocks}
     for at, (size, stride, lookup) in enumerate(outer):
         numbers |= divisor_numbers(at, size, bits) if at < len(outer) - 1 else {}
@@ -89,7 +96,7 @@ def add_padded_rows(plan: LaunchPlan, source: Access, store: Access) -> bool:
         _kernel(mode, padded, parameter, out.dtype.itemsize, tuple(numbers), bits),
         (cdiv(rows, _THREADS // threads) * blocks,),
         *(store.value, source.value, argument_of(plan, value, parameter), *numbers.values()),
-        *(_THREADS // threads, threads),
+        *(_THREADS // threads, threads, vectors),
         num_warps=4,
         enable_fp_fusion=True,
         **pdl.options(out.device),

@@ -9,8 +9,6 @@ import triton.language as tl
 
 from ferrule.codegen.indexed.lookups import bounded
 
-VECTORS_PER_THREAD = tl.constexpr(4)
-
 
 @triton.jit
 def _vectors_at(addresses: tl.tensor, vector: tl.tensor, DTYPE: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
@@ -51,11 +49,12 @@ def _cut(low: tl.tensor, high: tl.tensor, skew: tl.tensor, ITEMSIZE: tl.constexp
 def copy_padded(
     target: tl.tensor, source: tl.tensor, is_row: tl.tensor, has_source: tl.tensor, value: tl.tensor,
     width: tl.tensor, size: tl.tensor, before: tl.tensor, block: tl.tensor, blocks: tl.tensor,
-    MODE: tl.constexpr, ITEMSIZE: tl.constexpr, THREADS: tl.constexpr,
+    MODE: tl.constexpr, ITEMSIZE: tl.constexpr, THREADS: tl.constexpr, VECTORS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block of rows of `width` columns, from rows of `size`. The first four arguments have a value for each row.
 
-    `has_source` is None if all rows have one, and otherwise `value` fills the others. THREADS share a row.
+    `has_source` is None if all rows have one, and otherwise `value` fills the others. THREADS share a row,
+    and each moves VECTORS vectors.
     """
     VECTOR: tl.constexpr = 16 // ITEMSIZE
     goal, origin = target.to(tl.int64), source.to(tl.int64) - before.to(tl.int64) * ITEMSIZE
@@ -69,12 +68,12 @@ def copy_padded(
 
     thread = tl.arange(0, THREADS)
     loaded = ()  # type: tl.tuple
-    for step in tl.static_range(VECTORS_PER_THREAD):
-        vector = (block * VECTORS_PER_THREAD + step) * THREADS + thread
+    for step in tl.static_range(VECTORS):
+        vector = (block * VECTORS + step) * THREADS + thread
         words, mask = _vectors_at(origin, vector, tl.uint32, 4), vector[None, :, None] < copied
         loaded = loaded + ((tl.load(words, mask), tl.load(words + 4, mask & (skew != 0)[:, None, None])),)
-    for step in tl.static_range(VECTORS_PER_THREAD):
-        vector = (block * VECTORS_PER_THREAD + step) * THREADS + thread
+    for step in tl.static_range(VECTORS):
+        vector = (block * VECTORS + step) * THREADS + thread
         mask = vector[None, :, None] < copied
         tl.store(_vectors_at(goal, vector, tl.uint32, 4), _cut(*loaded[step], skew[:, None], ITEMSIZE), mask)
         if has_source is not None:
