@@ -178,10 +178,9 @@ def test_tensors_move_in_16_byte_vectors(layout):
     assert stores and loads == (1.5 if layout == "broadcast" else 2) * stores
 
 
-def test_the_default_tile_follows_the_layout():
+def test_only_a_large_transposed_layout_gets_the_large_tile():
     def tile(a, b):
         return re.search(r"runs with (.*) and", ferrule.pointwise(plus).source(a, b))[1]
 
     assert tile(meta(8192, 8192), meta(8192, 8192).t()) == "WIDTH=128, HEIGHT=128"
     assert tile(meta(1024, 1024), meta(1024, 1024).t()) == "WIDTH=64, HEIGHT=64"
-    assert [tile(meta(64, 64), b) for b in (meta(64, 1), meta(64))] == ["TILE=2048", "TILE=1024"]

@@ -136,14 +136,12 @@ def traverse(layout: Layout, widest_itemsize: int, limits: Limits, device_limit:
 
 
 def traverse_elementwise(layout: Layout, widest_itemsize: int, limits: Limits, device_limit: int) -> Traversal:
-    """As `traverse`, with a larger default tile for two layouts that are faster in one."""
+    """As `traverse`, with a larger default tile for 16-bit tensors that are transposed."""
     found = traverse(layout, widest_itemsize, limits, device_limit)
-    form, preferred = found.form, tuple[Tile, ...]()
-    if form.tiled and widest_itemsize == 2 and len(form.patterns) <= 3:  # more tensors would not fit the registers
-        preferred = tiles.large_square(found.sizes[0], found.sizes[1], math.prod(found.sizes), limits)
-    elif not form.tiled and any(pattern and pattern[0] == 0 for pattern in form.patterns):
-        preferred = found.tiles[1:2]  # a tensor with one value for each row is loaded only after a division
-    return found._replace(tiles=tuple(dict.fromkeys((*preferred, *found.tiles))))
+    if not found.form.tiled or widest_itemsize != 2 or len(layout.strides) > 3:  # more would not fit the registers
+        return found
+    large = tiles.large_square(found.sizes[0], found.sizes[1], math.prod(found.sizes), limits)
+    return found._replace(tiles=(*large, *found.tiles))
 
 
 def traverse_with_index(layout: Layout, widest_itemsize: int, limits: Limits, device_limit: int) -> Traversal:

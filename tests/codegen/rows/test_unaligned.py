@@ -17,6 +17,7 @@ from ferrule.ops import padding
 from tests.families import empty
 from tests.fusion.scenarios import as_on_a_gpu
 from tests.launch.helpers import python_calls
+from tests.ops import vectors
 from tests.ops.selection import WHOLE, some
 from tests.targets import collecting
 
@@ -63,14 +64,24 @@ def peak_and_ties(a, m, b, n):
     return tl.maximum(a, b), tl.where(a >= b, m, 0) + tl.where(b >= a, n, 0)
 
 
-@pytest.mark.parametrize("length", [13, 96, 149])
-def test_a_row_map_sees_each_element_once_and_weights_may_come_late(all_large, length):
-    x, weight = -torch.randint(1, 4, (5, length)).float(), torch.randn(length)
+@pytest.mark.parametrize("length", [13, 280, 1029])
+def test_a_row_map_sees_each_element_once(all_large, length):
+    x = -torch.randint(1, 9, (5, length)).bfloat16()
     assert "= row_map(" in peak_and_ties.source(x, 1)
-    assert ("again = fetch" in normed.source(x, 0.5, weight, 1)) == (length > 16)  # shorter rows are shifted
     peak, ties = peak_and_ties(x, 1)
-    assert torch.equal(peak, x.amax(1)) and torch.equal(ties, (x == peak[:, None]).sum(1).float())
+    assert torch.equal(peak, x.amax(1)) and torch.equal(ties, (x == peak[:, None]).sum(1).bfloat16())
+
+
+@pytest.mark.parametrize("length", [1024, 1157])
+def test_weights_are_loaded_after_a_long_row_is_reduced(all_large, length):
+    x, weight = torch.randn(3, length), torch.randn(length)
+    assert "again = fetch" in normed.source(x, 0.5, weight, 1)
     torch.testing.assert_close(normed(x, 0.5, weight, 1)[0], torch.rms_norm(x, (length,), weight, 0.5))
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(49, BF16), (259, FP32)])
+def test_nans_and_infinities_in_whole_rows(all_large, length, dtype):
+    vectors.check_folds(length, dtype, "cpu")
 
 
 LONG = [(5, 127, "looped"), (4, 257, "looped"), (1, 639, "split"), (2, 511, "split")]

@@ -179,7 +179,7 @@ class _Writer(OffsetWriter):
 
     def steps(self) -> str:
         stages, spec = self.stages, self.spec
-        has_edges = self.form.ragged or (self.form.shifted and stages.then and not stages.is_scan)
+        has_edges = self.form.ragged or (self.form.has_long_ends and stages.then and not stages.is_scan)
         variants = {"": True, "_edges": False} if has_edges else {"": True}
         plain = "" if stages.map else tuple_text(map(self._input, range(len(stages.identity))))
         # Streaming stores leave room in the cache for the rows that will be read again.
@@ -198,7 +198,7 @@ class _Writer(OffsetWriter):
             reads={suffix: self._reads(vectors) for suffix, vectors in variants.items()},
             state=self._call("map_function", stages.map, plain),
             vector_state=stages.vector_map and self._call("vector_map", stages.map, ""),
-            row_input=stages.map and stages.row_map and self._value(stages.map.named[0]),
+            row_input=stages.map and self.form.two_pass and self._value(stages.map.named[0]),
             identity=list(map(_literal, stages.identity)),
             reduced=self._call("finalize_function", stages.finalize, "state"),
             reduced_count=stages.finalize.returned if stages.finalize else len(stages.identity),
@@ -239,7 +239,6 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
     numbers = [*spec.numbers, *(each for each in extra if each in ("parts", "steps", "lag"))]
     by_value = [operand for operand, each in zip(writer.operands, spec.parameters, strict=True) if each.by_value]
     types = {each: f": {emit.number_type(each, form.index_bits)}" for each in numbers}
-    lanes = 1 if form.outer or form.invariant or form.shifted else form.vector
     return name, emit.fill(
         "rows/entry",
         name=name,
@@ -255,8 +254,7 @@ def render(stages: Stages, spec: RowSpec) -> tuple[str, str]:
             *map(emit.declared, writer.operands, spec.parameters),
             *(each + types.get(each, ": tl.constexpr" * each.isupper()) for each in [*spec.numbers, *extra]),
         ],
-        lanes=lanes,
-        by_row_map=stages.row_map and spec.phase == "whole" and (lanes > 1 or form.shifted),
+        lanes=1 if form.outer or form.invariant or form.shifted else form.vector,
         fetched=len(writer.tensors) - len(spec.results) + stages.uses_index,
         eviction=None if stages.full_outputs else '"evict_first"',
     )

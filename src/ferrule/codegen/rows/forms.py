@@ -35,6 +35,7 @@ class RowForm(NamedTuple):
     grain: int = 1
     lanes: int = 1  # how many of a row's elements a thread of an outer reduction folds at once
     joined: int = 1  # how many rows of a matrix a reduction down its columns takes as one, to have whole vectors
+    two_pass: bool = False  # whole rows are reduced by the operator's `row_map`
     late: Ints = ()  # the weights that are loaded after a whole row is reduced, to leave more registers until then
 
     @property
@@ -51,6 +52,11 @@ class RowForm(NamedTuple):
     def period(self) -> int:
         """Evenly spaced rows repeat their shifts after this many."""
         return self.vector // self.grain if self.shifted else 1
+
+    @property
+    def has_long_ends(self) -> bool:
+        """Whether a shifted row's partial vectors have enough lanes to be worth a block of their own."""
+        return bool(self.shifted) and self.vector >= 8
 
     @property
     def beside_shifted(self) -> list[int]:

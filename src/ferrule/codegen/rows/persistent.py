@@ -251,7 +251,9 @@ class PersistentReduction:
         else:
             sums = self._domains.count("columns")
             tile, stages, resident = tiling.tile_persistent(length, self._group, streamed, features.few_warps, sums)
-        if self._is_mixed and resident <= 2:
+        # A tile with idle lanes has fewer bytes in flight.
+        is_sparse = features.few_warps and resident == 2 and chunks == 1 and 4 * length <= 3 * tile.block
+        if self._is_mixed and (resident == 1 or is_sparse):
             buffered = sum(each.element_size() for each in tensors if each.ndim > rank and each.shape[-1] > 1) or 1
             room = properties.device(tensors[0].device).shared_memory or 0
             stages = max(stages, tiling.deep_stages(tile.rows * tile.block * chunks * buffered, room // resident))

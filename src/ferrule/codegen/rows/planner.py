@@ -128,7 +128,10 @@ class RowPlanner:
         form = forms.with_vectors(rows, form, itemsizes, tile, may_peel=chunked or (any_order and tile.walk != "whole"))
         if not invariant and shrink == 1 and problem.is_large:
             form, tile = self._for_large(problem, rows, form, tile, itemsizes, leader)
-            if chunked and not form.shifted and (weights := self._weights(parameters, form)) and problem.takes_waves:
+            if chunked and stages.row_map and (form.has_long_ends if form.shifted else form.vector > 1):
+                form = form._replace(two_pass=True)
+            is_crowded = chunked and not form.shifted and (tile.rows == 1 or form.chunks == 5)
+            if is_crowded and (weights := self._weights(parameters, form)) and problem.takes_waves:
                 form = form._replace(late=weights)
         numbers = forms.numbers_of(rows, form := pinned("the kernel's form", form))
         spec = RowSpec(parameters, computed, form, tuple(numbers), "whole", _strategy(tile, form.outer))
@@ -162,7 +165,9 @@ class RowPlanner:
             form = form._replace(lanes=lanes)
         elif is_whole and not (is_scan or problem.outer or shifted.shifted) and form.vector > 1:
             alone = form.ragged and form.along_rank > 1
-            tile, chunks = tiling.in_chunks(problem, tile, int(form.vector), form.ragged, alone)
+            tile, chunks = tiling.in_chunks(
+                problem, tile, int(form.vector), form.ragged, alone, bool(self.stages.row_map)
+            )
             form = form._replace(chunks=chunks)
         return form._replace(index_bits=index_bits(rows, tile)), tile
 

@@ -19,7 +19,7 @@ CUT_BLOCK = 256
 LONGEST_KEPT = 16384
 LOOPED_TILE, REREAD_TILE = 8192, 16384
 # Up to this many bytes of rows in flight for each SM, the misses of a second read cost less than cooperating does.
-CACHED_BYTES = 320 << 10
+CACHED_BYTES = 512 << 10
 MOST_COOPERATING = 256
 OUTER_ROWS = 64
 OUTER_BYTES = 128  # that a thread of a large outer reduction loads at once
@@ -178,7 +178,7 @@ def in_strides(problem: RowProblem, tile: Tiling, vector: int) -> tuple[Tiling, 
 
 def tile_joined(problem: RowProblem) -> Tiling:
     """For a matrix with joined rows. They start anywhere in a cache line, so a wider tile wastes less of each."""
-    if problem.compound or problem.words > 1:  # the registers would not hold it
+    if problem.compound or problem.words > 1 or not problem.takes_waves:  # too few registers, or too few tiles
         return tile_reduction(problem, False, False)
     rows = _within(problem.rows, 2 * OUTER_ROWS)
     block = _within(problem.length, 2 * LOOPED_TILE // max(problem.itemsize, 2) // rows)
@@ -202,7 +202,9 @@ def _chunks(length: int, shortest: int) -> tuple[int, int]:
     return (block, chunks) if chunks <= 5 else (2 * block, cdiv(chunks, 2))
 
 
-def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool, alone: bool) -> tuple[Tiling, int]:
+def in_chunks(
+    problem: RowProblem, tile: Tiling, vector: int, ragged: bool, alone: bool, two_pass: bool
+) -> tuple[Tiling, int]:
     """Holds whole rows in several blocks, so that fewer lanes idle than in one whose length is a power of two.
 
     A thread has one vector of each block. For a ragged row it also has one element of the edges.
@@ -210,6 +212,8 @@ def in_chunks(problem: RowProblem, tile: Tiling, vector: int, ragged: bool, alon
     """
     body = problem.length // vector * vector
     block, chunks = _chunks(body, max(2 * vector, 32 * alone) * vector)
+    if two_pass and not ragged and vector == 8 and chunks == 3 and body <= 5 * LINE_LENGTH:
+        block, chunks = LINE_LENGTH, 5  # only without the online merge do a thread's registers hold five vectors
     if not ragged and chunks * block >= tile.block:
         return tile, 1
     rows = 1 if alone else max(CHUNKED_THREADS * vector // block, 1)
@@ -282,7 +286,8 @@ def tile_scan(problem: RowProblem, invariant: bool) -> Tiling:
     tile = SCAN_TILE // shrink
     rows = _within(problem.rows, max(128 // problem.itemsize, tile // length)) if problem.outer else 1
     block = _within(length, tile // rows)
-    if cdiv(problem.rows, rows) >= problem.processors or cdiv(problem.length, block) < FEWEST_STEPS_TO_SPLIT:
+    enough = problem.processors * (1 if problem.outer or problem.processors == 1 else 2)
+    if cdiv(problem.rows, rows) >= enough or cdiv(problem.length, block) < FEWEST_STEPS_TO_SPLIT:
         return _tiling(problem, rows, block, per_thread=32 // shrink or 1)
     block = max(CHAINED_TILE // shrink // rows, 1)
     return _tiling(problem, rows, block, cdiv(problem.length, block), 64 // shrink or 1)
