@@ -59,7 +59,7 @@ class Schedule(NamedTuple):
     splits: int
     unsplit: int  # the leading tiles along N that split-K leaves whole
 
-    def items(self, M: int, N: int) -> int:
+    def items(self, M: int, N: int) -> Any:
         return cdiv(M, self.tile.rows) * (self.unsplit + (cdiv(N, self.tile.columns) - self.unsplit) * self.splits)
 
 

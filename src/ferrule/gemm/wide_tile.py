@@ -60,7 +60,8 @@ def kernel(stages: int) -> Any:
 
 
 def _tile_count(problem: GemmProblem, tail: int) -> int:
-    return cdiv(problem.M, _ROWS.value) * cdiv(problem.N, _HEAD.value + tail)
+    count: int = cdiv(problem.M, _ROWS.value) * cdiv(problem.N, _HEAD.value + tail)
+    return count
 
 
 def tail_for(problem: GemmProblem, device: torch.device) -> int:
