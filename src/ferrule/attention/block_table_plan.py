@@ -24,6 +24,7 @@ from ferrule.errors import ArgumentError
 from ferrule.hardware import properties
 from ferrule.launch.plans import LaunchPlan, Value
 from ferrule.op.inference import New
+from ferrule.op.recording import is_exporting
 from ferrule.settings import current
 from ferrule.symbolic.symbols import is_symbol, maximum, minimum, select, typical_value
 from ferrule.triton_api.host_math import cdiv
@@ -96,7 +97,8 @@ def _add_pass(
     typical = _typical_rows(problem, requests)
     backend = choose(problem, typical, device, True, refusal, backend=call.backend)
     machine = kernel_configs.machine_for(backend, problem, typical, device)
-    if requests.q_indptr is None and requests.count > 0:
+    # An export serves only calls that are planned like an example, so its plan must change at few batch sizes.
+    if requests.q_indptr is None and not is_exporting() and requests.count > 0:
         machine = kernel_configs.filled(problem, requests.count, machine, device)
     frame, paging, tiles = _frame(problem, requests, backend, machine, call.may_split)
     table = plan.allocate((pages_at(problem, frame),), (1,), torch.int32, call.device)
