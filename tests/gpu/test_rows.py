@@ -204,6 +204,11 @@ def test_unaligned_persistent_rows(rows, length):
     unaligned.check_persistent("cuda", rows, length, torch.bfloat16)
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(280, torch.bfloat16), (1025, torch.float32), (768, torch.float64)])
+def test_huge_rows(length, dtype):
+    unaligned.check_huge_rows("cuda", 30_000, length, dtype)
+
+
 @pytest.mark.parametrize(("name", "length"), [*((name, 577) for name in unaligned.FUSED), ("masked softmax", 8191)])
 def test_unaligned_fused_rows(name, length):
     unaligned.check_fused("cuda", name, 1001, length)

@@ -72,6 +72,11 @@ def test_a_row_map_sees_each_element_once(all_large, length):
     assert torch.equal(peak, x.amax(1)) and torch.equal(ties, (x == peak[:, None]).sum(1).bfloat16())
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(280, BF16), (259, FP32), (70, torch.float64)])
+def test_huge_rows(all_large, length, dtype):
+    unaligned.check_huge_rows("cpu", 6, length, dtype)
+
+
 @pytest.mark.parametrize("length", [1024, 1157])
 def test_weights_are_loaded_after_a_long_row_is_reduced(all_large, length):
     x, weight = torch.randn(3, length), torch.randn(length)

@@ -44,6 +44,17 @@ def check_operators(device, rows, length, dtype):
     assert torch.equal(ops.cummax(x.float(), 1).indices, x.float().cummax(1).indices)
 
 
+def check_huge_rows(device, rows, length, dtype):
+    """Constant rows have no variance, however large. Rows around a huge mean keep theirs."""
+    largest = torch.finfo(dtype).max
+    levels = torch.tensor([-largest, largest, largest / 3, 1e27, 0.1, 2e19], dtype=dtype, device=device)
+    x = levels.repeat(rows // 6)[:, None].repeat(1, length)
+    x[5::6] *= 1 + torch.rand(length, device=device) / 16
+    variance, mean = (each.view(-1, 6) for each in ops.var_mean(x, 1))
+    assert not variance[:, :5].any() and (mean[:, :5] == levels[:5]).all()
+    torch.testing.assert_close(variance[:, 5], x[5::6].double().var(1).to(dtype), rtol=1e-2, atol=0)
+
+
 def check_persistent(device, rows, length, dtype):
     check_norm_backwards(device, rows, length, dtype)
     x, _ = spaced(rows, length, 2, dtype, device)
