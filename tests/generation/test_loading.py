@@ -262,7 +262,7 @@ def test_an_adapter_on_all_linear_layers_is_saved_and_loaded(tmp_path, format, q
 
 
 def test_the_forward_leaves_low_bit_layers_unfused(tmp_path, monkeypatch):
-    monkeypatch.setattr("ferrule.models.fused_layers.serves", lambda tensor: False)
+    monkeypatch.setattr("ferrule.models.fused_layers.runs_on_torch", lambda tensor: False)
     _, plain = lowbit_checkpoint(tmp_path / "first", "awq")
     check_logits(model := load(tmp_path / "first"), reference_of(tmp_path / "first", plain))
     assert model.ferrule.summary()["forward"] == Counts(0, {NOT_PLAIN: 1})

@@ -139,7 +139,7 @@ def test_smollm2_follows_eagers_loss_curve(tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
     pytest.importorskip("halide")
     for module in (acceleration, fused_layers):
-        monkeypatch.setattr(module, "serves", lambda tensor: False)
+        monkeypatch.setattr(module, "runs_on_torch", lambda tensor: False)
     name, text = "HuggingFaceTB/SmolLM2-135M", inspect.getdoc(torch.optim.AdamW).partition("Args:")[2]
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0, :128]
     rows, curves = [{"input_ids": each, "labels": each} for each in tokens.view(4, 32)], []

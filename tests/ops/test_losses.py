@@ -28,7 +28,7 @@ from .selection import WHOLE, some
 def in_torch(monkeypatch):
     """The hand-written kernels take their default back end on the CPU. The generated ones stay in the interpreter."""
     for module in class_indices, linear_losses:
-        monkeypatch.setattr(module, "serves", lambda x: True)
+        monkeypatch.setattr(module, "runs_on_torch", lambda x: True)
 
 
 @pytest.fixture

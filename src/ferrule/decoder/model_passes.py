@@ -18,7 +18,7 @@ from ferrule.decoder.parts import Architecture, Attention, Norm, widths_of
 from ferrule.decoder.residual_stream import ResidualStream
 from ferrule.decoder.stream_kernels import embed, widened
 from ferrule.errors import DimensionError, OperandError
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.settings import current
 from ferrule.symbolic.proxies import allocate
 
@@ -75,7 +75,7 @@ def _attend_chunk(chunk: _Chunk, part: Attention, layer: int, qkv: list[Tensor],
         eps=part.q_norm.eps if part.q_norm else 1.0,
         out=chunk.queries[:count],
     )
-    if serves(cos_sin) and part.sinks is None:
+    if runs_on_torch(cos_sin) and part.sinks is None:
         requests = zip(chunk.queries.split(chunk.indptr.diff().tolist()), table, chunk.lengths.tolist(), strict=True)
         return torch.cat([attend_request(part, rows, keys, values, *rest) for rows, *rest in requests]).flatten(1)
     out: Tensor = paged(
@@ -183,7 +183,7 @@ class Decoder:
                 f"step needs int64 [{cache.batch}] on {self.device}, not {tokens.dtype} {list(tokens.shape)} on "
                 f"{tokens.device}."
             )
-        if serves(tokens) and any(map(operator.ge, cache.lengths.tolist(), cache.capacities)):
+        if runs_on_torch(tokens) and any(map(operator.ge, cache.lengths.tolist(), cache.capacities)):
             raise OperandError("The KV cache is full. Call its `reserve` first.")
         return self._logits(_run_step(self.architecture, tokens.contiguous(), cache))
 
@@ -208,7 +208,7 @@ class Decoder:
             for window, layer in firsts.items()
         }
         layers = [(*cache.layer(layer)[:2], *pagings[window]) for layer, window in enumerate(cache.windows)]
-        rows = len(tokens) + (0 if serves(tokens) else len(spans) + _SPARE_ROWS)
+        rows = len(tokens) + (0 if runs_on_torch(tokens) else len(spans) + _SPARE_ROWS)
         queries = torch.zeros((rows, model.q_heads, model.head_dim), dtype=self.dtype, device=device)
         stream = _run_chunk(model, tokens, positions, _Chunk(order, indptr, ends, queries, layers))
         cache.lengths[owners] = ends

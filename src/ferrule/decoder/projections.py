@@ -18,7 +18,7 @@ from ferrule.decoder.parts import Dense, Linear, Norm, widths_of
 from ferrule.decoder.projection_kernels import VECTOR, project_row, project_rows
 from ferrule.decoder.stream_kernels import gated, widened
 from ferrule.hardware import properties
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.settings import current
 from ferrule.symbolic.proxies import SymbolicTensor
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
@@ -116,7 +116,7 @@ class Projector:
     def __init__(self, like: Tensor, is_prefill: bool) -> None:
         self.is_prefill, rows, invariant = is_prefill, len(like), current().batch_invariant
         # The rows of a tile, or 0 if PyTorch multiplies by plain weights.
-        if serves(like) or (not invariant and (is_prefill or rows > _MOST_ROWS)):
+        if runs_on_torch(like) or (not invariant and (is_prefill or rows > _MOST_ROWS)):
             self._rows = 0
         elif invariant:
             self._rows = _INVARIANT_PREFILL_ROWS if is_prefill else _INVARIANT_STEP_ROWS

@@ -20,7 +20,7 @@ from ferrule.decoder.stream_kernels import norm_on_cpu, widened
 from ferrule.gemm.mainloop import prefetch
 from ferrule.hardware import properties
 from ferrule.kernel.decorators import jit
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.settings import current
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
@@ -259,7 +259,7 @@ def _in_torch(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], co
 
 def attend(cache: KVCache, part: Attention, layer: int, qkv: list[Tensor], cos_sin: Tensor) -> Tensor:
     """Takes the projections' results, [requests, heads * D], and gives the same shape as the queries."""
-    if serves(cos_sin):
+    if runs_on_torch(cos_sin):
         return _in_torch(cache, part, layer, qkv, cos_sin)
     (q, k, v), (_, kv_heads, dim) = qkv, cache.page_shape
     pairs, group = len(q) * kv_heads, q.shape[1] // (kv_heads * dim)

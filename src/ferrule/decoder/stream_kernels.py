@@ -14,7 +14,7 @@ from ferrule.decoder.overlapping import launch_options, release_next, wait_for_p
 from ferrule.decoder.parts import Architecture, Norm
 from ferrule.experts.gates import TORCH_GATES, apply_gate
 from ferrule.kernel.decorators import jit
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.settings import current
 from ferrule.triton_api.host_math import cdiv, next_power_of_2
 
@@ -56,7 +56,7 @@ def embed_tokens(
 def embed(model: Architecture, tokens: Tensor, positions: Tensor, advance: bool) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The embeddings, and for each RoPE the tokens' cosines then sines. `advance` then adds 1 to the positions."""
     (vocabulary, width), count, scale = model.embedding.shape, len(tokens), model.embedding_scale
-    if serves(tokens):
+    if runs_on_torch(tokens):
         angles = [(widened(positions[:, None] * rope.frequencies.float()), rope.magnitude) for rope in model.ropes]
         tables = tuple(torch.cat([each.cos(), each.sin()], 1).float() * magnitude for each, magnitude in angles)
         positions += advance
@@ -116,7 +116,7 @@ def add_and_norm(hidden: Tensor, norm: Norm, update: Tensor | None, update_norm:
 
     For the kernel, `update` may also be the splits of a matmul, [splits, rows, width].
     """
-    if serves(hidden):
+    if runs_on_torch(hidden):
         if update is not None:
             hidden += update if update_norm is None else norm_on_cpu(update, update_norm)
         return norm_on_cpu(hidden, norm)
@@ -145,7 +145,7 @@ def gate_rows(
 
 def gated(gates: Tensor, ups: Tensor, activation: str) -> Tensor:
     """The two have the same strides."""
-    if serves(gates):
+    if runs_on_torch(gates):
         halves = (widened(gates), widened(ups)) if current().batch_invariant else (gates, ups)
         result: Tensor = TORCH_GATES[activation](*halves)
         return result.to(gates.dtype)

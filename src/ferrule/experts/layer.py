@@ -18,7 +18,7 @@ from ferrule.op.inference import New
 from ferrule.op.plan_cache import RecordedFunction
 from ferrule.op.torch_states import is_plain_call
 from ferrule.quant.checks import FLOATS, INDICES, check_tensor, chosen
-from ferrule.quant.reference import serves, uses_torch
+from ferrule.quant.reference import runs_on_torch, uses_torch
 from ferrule.settings import current
 from ferrule.torch_api.constants import constant_when_traced
 from ferrule.torch_api.modes import fp32_precision
@@ -112,7 +112,7 @@ def _is_direct(tensors: tuple[Any, ...]) -> bool:
     """Whether the call needs nothing of `Handwritten`. Then its checks are replayed too, not run in Python."""
     if is_dynamo_compiling() or not is_plain_call(tensors) or is_tracked(tensors):
         return False
-    return not (tensors[0].is_meta or serves(tensors[0]) or tensors[0].numel() == 0)
+    return not (tensors[0].is_meta or runs_on_torch(tensors[0]) or tensors[0].numel() == 0)
 
 
 def moe(

@@ -18,7 +18,7 @@ from ferrule.hardware import properties
 from ferrule.kernel.decorators import autotune, jit
 from ferrule.op.handwritten import Handwritten
 from ferrule.op.inference import New
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.settings import current
 from ferrule.torch_api.modes import fp32_precision
 from ferrule.triton_api.host_math import cdiv
@@ -71,7 +71,7 @@ def _in_torch(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor, offsets: torc
 
 
 def _launch(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor, offsets: torch.Tensor, allows_tf32: bool) -> None:
-    if serves(out):
+    if runs_on_torch(out):
         _in_torch(out, x, y, offsets)
     elif out.numel():
         (groups, M, N), here = out.shape, properties.device(out.device)

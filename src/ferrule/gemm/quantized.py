@@ -112,7 +112,7 @@ def dequantize_repacked(
 
 def _dequantize(out: torch.Tensor, data: torch.Tensor, scales: Any, zeros: Any, row_scales: Any, fields: Any) -> None:
     format, N, K, _, group, divides = quantization = Quantization(*fields)
-    if format != BYTES and not reference.serves(out):
+    if format != BYTES and not reference.runs_on_torch(out):
         grid = cdiv(N, _TILES_OF_A_PROGRAM * TILE_ROWS), cdiv(K, STEP), out.numel() // (N * K)
         dequantize_repacked[grid](
             out, (data, scales, zeros), row_scales, N, K, format, group, divides, _TILES_OF_A_PROGRAM

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ferrule.kernel.decorators import jit
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.triton_api.host_math import cdiv
 
 _BLOCK = 2048
@@ -27,7 +27,7 @@ def _penalize(
 
 def penalize(logits: Tensor, seen: Tensor, is_end: Tensor, penalty: Tensor, banned_steps: Tensor) -> Tensor:
     """fp32 scores, with the repetition penalty, and without the end tokens in rows that have banned steps left."""
-    if serves(logits):
+    if runs_on_torch(logits):
         x = logits.float()
         x = torch.where(seen.bool(), torch.where(x < 0, x * penalty, x / penalty), x)
         return x.masked_fill_(is_end.bool() & (banned_steps > 0)[:, None], -torch.inf)
@@ -70,7 +70,7 @@ def advance(
 
     `progress` is int64 [2, rows]: each row's last token, and whether the row is still running.
     """
-    if not serves(drawn):
+    if not runs_on_torch(drawn):
         state = seen, is_end, pad, banned_steps, seeds, is_broken
         _advance[(len(drawn),)](progress, drawn, scores, *scores.stride(), *state, len(is_end), num_warps=1)
         return

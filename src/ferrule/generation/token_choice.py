@@ -10,7 +10,7 @@ from torch import Tensor
 from ferrule.errors import OperandError
 from ferrule.generation import choice_kernels
 from ferrule.generation.step_graphs import capture_lock
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.sampling.samplers import sample
 from ferrule.settings import current
 
@@ -95,9 +95,9 @@ class TokenChooser:
 
     def _draw(self, scores: Tensor) -> Tensor:
         """On the CPU `sample` sorts each row, so it gets only the scores that top-k keeps, with their ties."""
-        if serves(scores) and not self._sampling.temperature:
+        if runs_on_torch(scores) and not self._sampling.temperature:
             return scores.argmax(1)
-        if serves(scores) and 0 < (count := self._sampling.top_k) < scores.shape[1]:
+        if runs_on_torch(scores) and 0 < (count := self._sampling.top_k) < scores.shape[1]:
             count = max(count, int((scores >= scores.topk(count).values[:, -1:]).sum(1).max()))
             tokens = scores.topk(count).indices.sort().values
             return tokens.gather(1, self._sample(scores.gather(1, tokens))[:, None])[:, 0]

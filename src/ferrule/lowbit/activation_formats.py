@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from ferrule.gemm import functors
 from ferrule.lowbit import activation_kernel
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 
 # A layer's tensors, by role.
 Parts = Mapping[str, torch.Tensor]
@@ -34,7 +34,7 @@ class Activations(NamedTuple):
         """
         scale, zero = parts.get("input_scale"), parts.get("input_zero")
         # A compiler gets PyTorch's operators, which it can fuse into the norm or the gate before them.
-        in_kernel = not (serves(x) or is_compiling()) and activation_kernel.takes(self, x, scale)
+        in_kernel = not (runs_on_torch(x) or is_compiling()) and activation_kernel.takes(self, x, scale)
         fused = activation_kernel.fused(prologue, operands, x) if in_kernel else None
         if prologue is not None and fused is None:
             x = functors.run_alone(prologue, x, operands).to(x.dtype)

@@ -15,7 +15,7 @@ from ferrule.models.generate_method import Generator
 from ferrule.models.logits import Projection
 from ferrule.models.thread_state import Call, thread
 from ferrule.op.torch_states import is_plain_call
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.summary import Counts, Summary
 from ferrule.torch_api.modules import forward_hooks, has_other_hooks, is_sharded
 
@@ -149,7 +149,7 @@ class Acceleration:
         tokens = hidden.numel() // hidden.shape[-1]
         is_large = tokens >= _FEWEST_CPU_TOKENS and tokens * len(weight) >= _FEWEST_CPU_LOGITS
         pays = is_large and hidden.requires_grad and not self._were_logits_read
-        return NO_GAIN if serves(hidden) and not pays else None
+        return NO_GAIN if runs_on_torch(hidden) and not pays else None
 
     def _note_read(self) -> None:
         self._were_logits_read = True

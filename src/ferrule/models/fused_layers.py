@@ -15,7 +15,7 @@ from ferrule.lowbit.linear_module import Linear
 from ferrule.models import kv_cache, overrides, recorders
 from ferrule.models.thread_state import Call, thread
 from ferrule.op.torch_states import is_plain_call
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.torch_api.autograd import in_backward
 from ferrule.torch_api.modules import forward_hooks, has_global_hooks, has_other_hooks, own_parameters, survey
 
@@ -99,7 +99,7 @@ class FusedLayer:
         layer, call, arguments = self._layer, thread.call, (*args, *kwargs.values())
         first = next((each for each in arguments if isinstance(each, torch.Tensor)), None)
         if not in_backward():  # a checkpoint has to be recomputed in the way that it was computed
-            self._refusal = ON_CPU if first is None or serves(first) else _refusal(layer)
+            self._refusal = ON_CPU if first is None or runs_on_torch(first) else _refusal(layer)
         reason, checkpointing = self._refusal, layer.gradient_checkpointing and layer.training
         caches = [] if reason else [each for each in arguments if isinstance(each, Cache)]
         if caches and (checkpointing or len(caches) > 1 or not _was_empty(caches[0], call)):

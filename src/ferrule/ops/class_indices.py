@@ -11,7 +11,7 @@ from ferrule import math as fm
 from ferrule.errors import DimensionError
 from ferrule.kernel.decorators import jit
 from ferrule.op.recording import is_exporting
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.triton_api.host_math import cdiv
 
 _BLOCK = 128
@@ -60,7 +60,7 @@ def take(out: Tensor, source: Tensor, target: Tensor, ignored: int) -> Tensor:
     source = source.resolve_neg() if source.is_neg() else source
     if target.is_cpu:
         _check_on_host(target, source.shape[1], ignored)
-    if serves(out):
+    if runs_on_torch(out):
         skipped = target == ignored
         out.copy_(source.gather(1, target.masked_fill(skipped, 0)).masked_fill_(skipped, 0))
     elif is_exporting() or target.numel():  # a branch would double the paths after it, and an empty grid does no harm
@@ -70,7 +70,7 @@ def take(out: Tensor, source: Tensor, target: Tensor, ignored: int) -> Tensor:
 
 def put(out: Tensor, values: Tensor, target: Tensor, ignored: int, first: int = 0) -> None:
     """`out` has the classes from `first` on. Rows whose target is ignored or elsewhere are left alone."""
-    if serves(out):
+    if runs_on_torch(out):
         inside = (target != ignored) & (target >= first) & (target < first + out.shape[1])
         batch, _, position = inside.nonzero(as_tuple=True)
         out[batch, target[inside] - first, position] = values[inside].to(out.dtype)

@@ -21,7 +21,7 @@ from ferrule.ops import logit_chunks, losses
 from ferrule.ops.arithmetic import mul
 from ferrule.ops.elementwise import FLOATS, derivative_of
 from ferrule.ops.loss_kernels import Criterion
-from ferrule.quant.reference import serves
+from ferrule.quant.reference import runs_on_torch
 from ferrule.symbolic.symbols import as_float
 from ferrule.torch_api.autograd import retains_graph
 from ferrule.triton_api.host_math import cdiv
@@ -44,7 +44,7 @@ def rescale(x: tl.tensor, factor: tl.tensor, count: tl.tensor, BLOCK: tl.constex
 
 
 def _rescale(x: Tensor, factor: Tensor) -> None:
-    if serves(x):
+    if runs_on_torch(x):
         x.mul_(factor.item())
     else:
         rescale[(cdiv(x.numel(), _BLOCK),)](x, factor, x.numel(), _BLOCK, num_warps=_WARPS, enable_fp_fusion=False)

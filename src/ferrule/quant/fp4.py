@@ -39,7 +39,7 @@ def _launch(
         matrix, (padded_rows, width) = as_matrix(x), scales.shape
         rows, length = matrix.shape
         given = global_scale if global_scales is None else global_scales
-        if reference.serves(x):
+        if reference.runs_on_torch(x):
             reference.quantize_fp4(data, scales, matrix, given, block, tile_rows)
             return
         programs, tile = tiling(padded_rows, width, block, tile_rows)

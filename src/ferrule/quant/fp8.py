@@ -76,7 +76,7 @@ def _launch(
     """Quantizes with the `given` scales, or computes scales and writes them to `found`."""
     if x.numel():
         matrix, [scales] = as_matrix(x), [each.reshape(-1) for each in (found, given) if each is not None]
-        if reference.serves(x):
+        if reference.runs_on_torch(x):
             if given is None:
                 scales.copy_(reference.fp8_scales(matrix, torch.finfo(dtype).max, per_row=True)[:, 0])
             reference.quantize_fp8(data, matrix, scales, dtype)

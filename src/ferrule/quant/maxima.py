@@ -34,7 +34,7 @@ _global_scales = reduction(larger, finalize=_global_scale, name="fp4_global_scal
 def find_fp8_scales(out: torch.Tensor, x: torch.Tensor, limit: float) -> None:
     """Writes one scale per row, or one for the tensor if `out` is 0-dim."""
     per_row = out.ndim > 0
-    if reference.serves(x):
+    if reference.runs_on_torch(x):
         out.copy_(reference.fp8_scales(x, limit, per_row=per_row))
     else:
         _fp8_scales(x, limit, dim=-1 if per_row else None, keepdim=per_row, out=out)
@@ -42,7 +42,7 @@ def find_fp8_scales(out: torch.Tensor, x: torch.Tensor, limit: float) -> None:
 
 def find_global_scales(out: torch.Tensor, x: torch.Tensor) -> None:
     """Writes one scale per index of the first axis, or one for the tensor if `out` is 0-dim."""
-    if reference.serves(x):
+    if reference.runs_on_torch(x):
         out.copy_(reference.global_scales(x, per_matrix=out.ndim > 0))
     else:
         _global_scales(x, dim=tuple(range(out.ndim, x.ndim)), out=out)

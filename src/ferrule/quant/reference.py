@@ -29,13 +29,13 @@ def forces_interpreter() -> bool:
     return current().cpu_backend == "interpreter"
 
 
-def serves(x: torch.Tensor) -> bool:
+def runs_on_torch(x: torch.Tensor) -> bool:
     return x.is_cpu and not forces_interpreter()
 
 
 def uses_torch(owner: str, backend: str, x: torch.Tensor) -> bool:
     """Whether a call with this `backend` option runs in plain PyTorch."""
-    return chosen(owner, "backend", backend, {"auto": serves(x), "triton": False, "torch": True})
+    return chosen(owner, "backend", backend, {"auto": runs_on_torch(x), "triton": False, "torch": True})
 
 
 def _chunks(rows: int, length: int) -> Iterator[slice]:

@@ -41,7 +41,7 @@ def _launch(
     if out.numel():
         scales = scales.view(torch.uint8)
         given = global_scale if global_scales is None else global_scales
-        if reference.serves(out):
+        if reference.runs_on_torch(out):
             reference.dequantize_fp4(out, data, scales, given, start_row, width, block, tile_rows)
             return
         rows = math.prod(out.shape[:-1])
