@@ -1,5 +1,6 @@
 import functools
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,8 @@ class Options(Base): ...
 class Holder: ...
 TABLE, HELD = {{"sizes": [2]}}, Holder()
 HELD.size = 2
+SPACE = Namespace(size=2, inner=Namespace(size=2))
+SPACE.itself = SPACE
 @triton.constexpr_function
 def size():
     return {}
@@ -101,12 +104,14 @@ class Passed:
         ("Options.Inner.SIZE", "Base.Inner.SIZE = tl.constexpr(3)"),
         ("TABLE['sizes'][-1]", "TABLE['sizes'].append(3)"),
         ("HELD.size", "HELD.size = 3"),
+        ("SPACE.size", "SPACE.size = 3"),
+        ("SPACE.itself.inner.size", "SPACE.inner.size = 3"),
         ("2", "Passed.SIZE = 1"),
     ],
 )
 def test_a_value_that_is_changed_in_place_gets_another_binary(standin, read, edit):
-    scope, x = define(IN_PLACE.format(read), {"cdiv": ferrule.cdiv}), standin.tensor(1, dtype=torch.int32)
-    kernel = ferrule.jit(scope["kernel"])
+    scope = define(IN_PLACE.format(read), {"cdiv": ferrule.cdiv, "Namespace": SimpleNamespace})
+    kernel, x = ferrule.jit(scope["kernel"]), standin.tensor(1, dtype=torch.int32)
 
     def stored():
         binaries = [kernel[(1,)](x, scope["Passed"]) for _ in range(2)]

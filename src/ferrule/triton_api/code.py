@@ -103,6 +103,14 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return getattr(value, "__dict__", None) if is_plain else None
 
 
+def _attribute_guards(value: Any, names: frozenset[str]) -> Iterator[Guard]:
+    """An object with its own `repr`, such as a namespace, may refer to anything. So only these names are followed."""
+    members = getattr(value, "__dict__", None)
+    for name in sorted(names.intersection(members)) if isinstance(members, dict) else ():
+        yield watch(members, name)
+        yield from _attribute_guards(vars(value)[name], names - {name})
+
+
 def _contents_guards(value: Any, attributes: frozenset[str] = frozenset()) -> Iterator[Guard]:
     """Guards that hold until a list, a dict, an object or a class is changed in place."""
     items: Iterable[Any] = ()
@@ -126,6 +134,7 @@ def _contents_guards(value: Any, attributes: frozenset[str] = frozenset()) -> It
         fields = _fields(value) or {}
         yield from (watch(vars(value), name) for name in fields if hasattr(value, "__dict__"))
         items = fields.values()
+        yield from () if fields else _attribute_guards(value, attributes)
     for item in items:
         yield from _contents_guards(item)
 
