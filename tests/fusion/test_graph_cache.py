@@ -1,6 +1,7 @@
 """The disk cache of schedules. Resetting Dynamo stands for a new process."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,7 +33,8 @@ def is_hit(monkeypatch):
     return call
 
 
-def test_without_halide_the_cpu_is_left_to_pytorch_until_it_is_installed(monkeypatch, warnings_logged):
+@pytest.mark.parametrize(("version", "advice"), [("", "ferrule[cpu]"), ("1.0", "Upgrade")])
+def test_without_halide_the_cpu_is_left_to_pytorch_until_it_is_installed(monkeypatch, warnings_logged, version, advice):
     def kinds():
         torch.compiler.reset()
         with ferrule.settings(cpu_backend="auto"):
@@ -40,9 +42,9 @@ def test_without_halide_the_cpu_is_left_to_pytorch_until_it_is_installed(monkeyp
 
     pytest.importorskip("halide")
     with monkeypatch.context() as patch:
-        patch.setattr("ferrule.codegen.cpu.machine_code._halide_version", lambda: "")
-        patch.setattr(graph_cache, "find_spec", lambda name: None)
-        assert kinds() == {"torch"} and "ferrule[cpu]" in warnings_logged()[0]
+        patch.setattr("ferrule.codegen.cpu.machine_code._halide_version", lambda: version)
+        patch.setattr(graph_cache, "distributions", lambda name: [SimpleNamespace(version=version)] * bool(version))
+        assert kinds() == {"torch"} and advice in warnings_logged()[0]
     assert kinds() == {"generated"}
 
 

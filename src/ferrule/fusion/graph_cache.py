@@ -9,7 +9,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Sequence
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,7 +112,8 @@ def entry_for(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Entry | No
     try:
         if (described := graph_keys.describe(module)) is None:
             return None
-        facts = described, _source_digest(), VERSION, current(), bool(find_spec("halide"))
+        halide = [each.version for each in distributions(name="halide")]  # importing it would take longer
+        facts = described, _source_digest(), VERSION, current(), halide
         return Entry(_digest(repr(facts)), graph_keys.Sizes(module))
     except Exception as error:
         logger.debug("A fused graph has no key in the disk cache: %s", error)
