@@ -1,8 +1,6 @@
 """How a captured graph runs: its node in autograd, its first call and its second shape."""
 
 import itertools
-import os
-import sys
 import warnings
 
 import pytest
@@ -238,31 +236,3 @@ def test_a_launch_finds_the_binary_that_a_worker_compiled(gpu, monkeypatch):
     monkeypatch.setattr(torch, "empty_strided", lambda *args, dtype, **_: gpu.to_gpu(torch.empty(args[0], dtype=dtype)))
     schedules.plan_for(schedule)([x])
     assert len(gpu.take()) == 1
-
-
-def test_hashing_triton_leaves_the_switch_interval_as_it_was(monkeypatch):
-    usual, seen = sys.getswitchinterval(), []
-    monkeypatch.setattr(precompiling, "installation_hash", lambda: seen.append(sys.getswitchinterval()))
-    precompiling._hash_triton()
-    assert seen[0] < usual / 10 and sys.getswitchinterval() == usual
-
-
-def test_a_switch_interval_that_is_set_while_triton_is_hashed_stays(monkeypatch, request):
-    usual = sys.getswitchinterval()
-    request.addfinalizer(lambda: sys.setswitchinterval(usual))
-    monkeypatch.setattr(precompiling, "installation_hash", lambda: sys.setswitchinterval(1e-5))
-    precompiling._hash_triton()
-    assert sys.getswitchinterval() == pytest.approx(1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_child_that_is_forked_while_triton_is_hashed_has_the_usual_switch_interval(monkeypatch):
-    usual = sys.getswitchinterval()
-
-    def fork():
-        if not (child := os.fork()):
-            os._exit(sys.getswitchinterval() != usual)
-        assert os.waitpid(child, 0)[1] == 0
-
-    monkeypatch.setattr(precompiling, "installation_hash", fork)
-    precompiling._hash_triton()

@@ -1,8 +1,6 @@
 """Starts all of a graph's compiles in the worker pool, before its first launch would wait for each in turn."""
 
 import functools
-import math
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -31,27 +29,6 @@ from ferrule.tune.options import options_of
 # A function's forward and backward mostly have this many kernels. More workers start on demand.
 _EXPECTED_KERNELS = 4
 _ALIGNMENT = 256
-_SWITCH_SECONDS = 2e-5
-
-_usual_intervals: list[float] = []  # holds the program's switch interval while it is shortened
-
-
-@after_fork  # the thread that would restore it does not exist in the child
-def _restore_switch_interval() -> None:
-    if _usual_intervals:
-        usual = _usual_intervals.pop()
-        if math.isclose(sys.getswitchinterval(), _SWITCH_SECONDS):  # or else the program has set its own meanwhile
-            sys.setswitchinterval(usual)
-
-
-def _hash_triton() -> None:
-    """Triton reads and hashes a megabyte at a time. Beside a capture, each would wait a switch interval for the GIL."""
-    _usual_intervals.append(sys.getswitchinterval())
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
-        installation_hash()
-    finally:
-        _restore_switch_interval()
 
 
 @functools.cache
@@ -64,7 +41,7 @@ def _preparers() -> list[threading.Thread]:
         except Exception as error:  # the first launch will meet it again
             logger.debug("Triton could not be prepared: %s", error)
 
-    works = (_hash_triton, driver.active)
+    works = (installation_hash, driver.active)
     return [thread for x in works if (thread := start_thread("start", functools.partial(quietly, x), daemon=False))]
 
 
