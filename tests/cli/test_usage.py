@@ -30,7 +30,7 @@ def test_help(words):
 
 
 def test_the_docs_have_every_command_and_option(pytestconfig):
-    docs = "".join(page.read_text() for page in (pytestconfig.rootpath / "docs").glob("*.md"))
+    docs = "".join(page.read_text() for page in (pytestconfig.rootpath / "docs").rglob("*.md"))
     names = {" ".join(path) for path, _ in commands()}
     names |= {option.opts[0] for _, each in commands() for option in each.params if option.opts[0].startswith("-")}
     assert "db prune" in names and "--ops-device" in names

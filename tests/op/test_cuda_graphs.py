@@ -72,6 +72,7 @@ def capture(standin, function, arguments, **settings):
     with (
         ferrule.settings(**settings),
         mock.patch.object(Call, "launch", autospec=True, side_effect=Call.launch) as trial,
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True),
         Runtime(standin) as runtime,
     ):
         function(*arguments)

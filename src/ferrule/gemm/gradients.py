@@ -9,7 +9,7 @@ import torch
 
 from ferrule.codegen.dtypes import FP8
 from ferrule.gemm.grouped_wgrad import grouped_wgrad
-from ferrule.gemm.inference import FIRST_INPUT, FIXED_INPUTS, GemmOptions
+from ferrule.gemm.inference import FIRST_INPUT, FIXED_INPUTS, INPUTS, GemmOptions
 from ferrule.op import bridge
 from ferrule.op.backward_rules import Backward
 from ferrule.quant.tensor import FP4Tensor
@@ -128,4 +128,4 @@ def backward_by(multiply: Multiply) -> Backward:
         gradients = _Gradients(multiply, grads[0], GemmOptions(*saved[FIRST_INPUT - 1]), inputs)
         return [getattr(gradients, _DIFFERENTIABLE[position])() for position in wanted]
 
-    return Backward(rule, _saves, recordable=True, measured=(_AT["a"], _AT["b"]))
+    return Backward(rule, _saves, recordable=True, measured=range(FIRST_INPUT, FIRST_INPUT + len(INPUTS)))

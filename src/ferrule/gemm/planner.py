@@ -251,7 +251,9 @@ class GemmPlan:
         if self._widens:
             a, b = (plan.call(as_bytes, x) if each.dtype in FP8 else x for x, each in ((a, problem.a), (b, problem.b)))
         if problem.grouped:
-            plan.launch(check_offsets, (1,), inputs[_OFFSETS], problem.sizes[0], sanitize_overflow=False)
+            # `debug`, which keeps the assertion, would also check every 32-bit sum.
+            options = {"sanitize_overflow": False, "enable_fp_fusion": not problem.invariant}
+            plan.launch(check_offsets, (1,), inputs[_OFFSETS], problem.sizes[0], **options)
         parts = None
         if self._splits > 1:
             parts = plan.allocate(self._parts_shape, contiguous_strides(self._parts_shape), torch.float32, self._device)

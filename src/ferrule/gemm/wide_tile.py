@@ -92,4 +92,5 @@ class WideTilePlan:
             ),
             *(out, *problem[:3], problem.out.strides, *epilogue_arguments(plan, problem, epilogue, inputs)),
             *(of_a.along_last, of_b.along_last, self._tail),
+            enable_fp_fusion=True,
         )
