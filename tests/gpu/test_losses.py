@@ -124,7 +124,7 @@ def test_a_target_out_of_range_fails_an_assertion(call, run_python):
     source = f"""
         import torch
         import ferrule
-from ferrule import ops
+        from ferrule import ops
 
         x = torch.ones(2, 2, device="cuda")
         for index in (-100, 2):

@@ -157,7 +157,7 @@ class Planner:
             def grid(meta: dict[str, int]) -> Ints:
                 return traversal.grid(tuple(meta[name] for name in names))
 
-            plan.launch(self._tuner(spec, traversal.tiles), grid, *arguments, **options)
+            plan.launch(self._tuner(spec, pinned("the tiles", traversal.tiles)), grid, *arguments, **options)
         else:
             kernel, (sides, warps) = self.kernel(spec), traversal.tiles[0]
             plan.launch(kernel, traversal.grid(sides), *arguments, *sides, num_warps=warps, **options)

@@ -69,7 +69,8 @@ class RowPlanner:
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
         self.kernel = functools.cache(functools.partial(emit.build, stages))
-        self._tuner = functools.cache(tuning.tuner_for)
+        # Not keyed by the kernel, whose hash changes at its first launch.
+        self._tuner = functools.cache(lambda spec, *terms: tuning.tuner_for(self.kernel(spec), *terms))
 
     def _rows(self, tensors: Sequence[Strided], shape: Ints, dims: Ints, invariant: bool) -> tuple[Rows, int]:
         """The layout of the rows, and the leader: the largest input, whose memory order the kernel follows."""
@@ -291,5 +292,5 @@ class RowPlanner:
             kernel, constants = self.kernel(spec), constants | pdl.options(device)
             if patience is not None and not self.stages.is_scan and tuning.is_worth_it(spec, planned.numbers):
                 tile = tuple((name, constants.pop(name)) for name in tuning.tuned_names(spec))
-                kernel = self._tuner(kernel, tile, patience)
+                kernel = self._tuner(spec, pinned("the tile", tile), patience)
             plan.launch(kernel, (programs,), *arguments, *(numbers or planned.numbers).values(), *scratch, **constants)
