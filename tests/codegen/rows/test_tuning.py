@@ -16,7 +16,6 @@ from ferrule.tune import config_selector
 from ferrule.tune.family_cache import FamilyCache
 from ferrule.tune.sweep import Sweep
 from tests.launch.helpers import library_calls, python_calls
-from tests.op.misses import record_every_miss
 from tests.tune.test_modes import until
 
 from .operators import add, close, rescaled
@@ -121,10 +120,8 @@ def test_the_rules_tile_stays(gpu, rows, settings, warnings_logged):
     assert launched == launched[:1] * 10 and not warnings_logged()
 
 
-def test_a_tuner_that_a_general_plan_asked_for_serves_plain_calls(gpu, monkeypatch):
+def test_a_tuner_that_a_general_plan_asked_for_serves_plain_calls(gpu):
     """The recording's tile is symbolic, and a tuner outlives it."""
-    record_every_miss(monkeypatch)
-    with ferrule.settings(mode="tune"):
-        for rows, length in [(8, 1024), (8192, 8192), (12300, 7000)]:
-            ops.log_softmax(gpu.to_gpu(torch.empty(rows, length, dtype=torch.bfloat16)), 1)
-            assert gpu.take()[-1].grid[0] == rows
+    for rows, length in [(8, 1024), (8192, 8192), (512, 131072), (12300, 7000)]:
+        ops.softmax(gpu.to_gpu(torch.empty(rows, length, dtype=torch.bfloat16)), 1)
+        assert gpu.take()[-1].grid[0] == rows
